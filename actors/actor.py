@@ -1,0 +1,145 @@
+"""The actor: steps environments as far as it is granted, and sends what they did to replay."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from volery.actors.episodes import Episodes
+from volery.actors.outbox import Outbox
+from volery.actors.router import Router
+from volery.actors.rows import RowWriter, select
+from volery.actors.vector import Envs, Outcome
+from volery.common.agent import Agent, Explore, Weights
+from volery.common.board import Board
+from volery.common.messages import PLAN_KEY, ActorReport, Grant, Plan, Version, grant_key
+from volery.common.roles import Clock, Finished, Waiting
+from volery.common.spec import Array, Columns, Field
+
+FLUSH_SECONDS = 0.25
+"""A slow environment's steps are sent this often, however few they are."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    env_id: str
+    slot: int
+    incarnation: int
+
+
+class Actor:
+    def __init__(
+        self,
+        identity: Identity,
+        envs: Envs,
+        action: Field,
+        agent: Agent,
+        router: Router,
+        outbox: Outbox,
+        board: Board,
+        rng: np.random.Generator,
+        clock: Clock,
+    ) -> None:
+        self._identity = identity
+        self._envs = envs
+        self._action = action
+        self._agent = agent
+        self._router = router
+        self._outbox = outbox
+        self._board = board
+        self._rng = rng
+        self._clock = clock
+        self._writer = RowWriter(envs.count)
+        self._episodes = Episodes(f"actor {identity.slot}: {identity.env_id}", envs.count)
+        self._episode_count = 0
+        self._recent_episodes: deque[tuple[float, int]] = deque(maxlen=32)
+        self._version: Version = (0, 0)
+        self._routed = self._flushed = 0
+        self._flushed_at = clock()
+        self._unsent: Columns | None = None  # the rest of a vector step that went past the grant
+        first_seed = int(rng.integers(2**31 - envs.count))
+        self._record(envs.reset(list(range(first_seed, first_seed + envs.count))), action.zeros(envs.count))
+
+    def step(self) -> Waiting | None:
+        plan = self._board.watch(PLAN_KEY, Plan)
+        grant = self._board.watch(grant_key(self._identity.incarnation), Grant)
+        if plan is None or grant is None:
+            return Waiting("supervisor")
+        may_act = self._routed < grant.steps and not grant.dismissed
+        acted = may_act and self._collect(plan, grant)
+        if (
+            not may_act  # flush before waiting, or the learner could be waiting for these very steps
+            or self._routed - self._flushed >= plan.chunk_steps
+            or self._clock() - self._flushed_at >= FLUSH_SECONDS
+        ):
+            self._flush()
+
+        acknowledged = self._outbox.acknowledged
+        delivering = self._outbox.pump(plan.shards)
+        self._board.urgent |= self._outbox.acknowledged > acknowledged
+        if grant.dismissed and not delivering:
+            raise Finished
+        return None if acted else delivering or Waiting("learner")
+
+    def report(self) -> ActorReport:
+        return ActorReport(
+            progress=self._outbox.acknowledged,
+            acknowledged=self._outbox.acknowledged,
+            episodes=self._episode_count,
+            recent_episodes=tuple(self._recent_episodes),
+            bad_steps=self._episodes.bad_steps,
+            last_bad_step=self._episodes.last_bad_step,
+        )
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _collect(self, plan: Plan, grant: Grant) -> bool:
+        """Route up to one vector step. False if the weights for it have not arrived."""
+        if self._unsent is None:
+            if self._routed < grant.random_steps:
+                actions = _random_actions(self._action, self._envs.count, self._rng)
+            elif self._has_weights(plan):
+                explore = Explore(self._rng, plan.env_steps, self._identity.slot)
+                actions = self._agent.act(self._outcome.obs, self._outcome.began, explore)
+            else:
+                return False
+            self._record(self._envs.step(actions), actions)
+        self._route(grant.steps - self._routed)
+        return True
+
+    def _has_weights(self, plan: Plan) -> bool:
+        if plan.weights is None:
+            return False
+        if plan.weights > self._version and (weights := Weights.fetch(self._board, plan.weights)):
+            self._agent.load(weights.tensors)
+            self._version = weights.version
+        return self._version >= plan.weights
+
+    def _record(self, outcome: Outcome, actions: Array) -> None:
+        self._outcome = outcome
+        self._unsent = self._writer.rows(outcome, actions, self._version[1])
+        for _, episode_return, length in self._episodes.add(outcome):
+            self._episode_count += 1
+            self._recent_episodes.append((episode_return, length))
+
+    def _route(self, allowed: int) -> None:
+        """Steps beyond `allowed` stay here for the next grant; if none comes, they are never sent."""
+        assert self._unsent is not None
+        rows, steps = self._unsent, int(np.count_nonzero(self._unsent["counted"]))
+        self._unsent = None
+        if steps > allowed:  # steps come first among the rows
+            rows, self._unsent = select(rows, slice(allowed)), select(rows, slice(allowed, None))
+        self._router.add(rows, completes_step=self._unsent is None)
+        self._routed += min(steps, allowed)
+
+    def _flush(self) -> None:
+        for shard, rows in self._router.drain():
+            self._outbox.put(shard, rows)
+        self._flushed, self._flushed_at = self._routed, self._clock()
+
+
+def _random_actions(action: Field, count: int, rng: np.random.Generator) -> Array:
+    low, high, size = np.array(action.low), np.array(action.high), (count, action.size)
+    drawn = rng.integers(low, high, size, endpoint=True) if action.discrete else rng.uniform(low, high, size)
+    return drawn.astype(action.dtype).reshape(count, *action.shape)

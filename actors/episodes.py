@@ -1,0 +1,43 @@
+"""Keeping score of episodes, and of the bad numbers that cut them short."""
+
+import numpy as np
+
+from volery.actors.vector import Outcome
+from volery.common.errors import RunFailed
+
+MAX_BAD_STREAK = 20
+RECOVERED_AFTER_STEPS = 10
+
+
+class Episodes:
+    def __init__(self, env_id: str, count: int) -> None:
+        self.returns = np.zeros(count)
+        self.lengths = np.zeros(count, np.int64)
+        self.bad_steps = 0
+        self.last_bad_step: str | None = None
+        self._env_id = env_id
+        self._streaks = np.zeros(count, np.int64)
+
+    def add(self, outcome: Outcome) -> list[tuple[int, float, int]]:
+        """The env, return and length of each episode that this call ended, by itself or through a bad number."""
+        np.add(self.returns, outcome.reward, out=self.returns, where=outcome.stepped)
+        self.lengths += outcome.stepped
+        ended = outcome.stepped & (outcome.terminated | outcome.truncated)
+        over = np.flatnonzero(ended | outcome.began).tolist()
+        if not over and not outcome.problems:
+            return []
+        self._streaks[ended | (self.lengths >= RECOVERED_AFTER_STEPS)] = 0
+        for env, problem in outcome.problems.items():
+            self._note(env, problem)
+        finished = [(env, float(self.returns[env]), int(self.lengths[env])) for env in over if self.lengths[env]]
+        self.returns[over], self.lengths[over] = 0, 0
+        return finished
+
+    def _note(self, env: int, problem: str) -> None:
+        self.bad_steps += 1
+        self.last_bad_step = f"{self._env_id}, env {env}, step {self.lengths[env] + 1} of its episode: {problem}"
+        self._streaks[env] += 1
+        if self._streaks[env] >= MAX_BAD_STREAK:
+            raise RunFailed(
+                f"{self.last_bad_step}.\nIt gave a bad number early in each of its last {MAX_BAD_STREAK} episodes."
+            )

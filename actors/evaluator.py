@@ -1,0 +1,106 @@
+"""Scoring a policy with deterministic actions, in environments of its own."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from volery.actors.episodes import Episodes
+from volery.actors.vector import Envs
+from volery.common.agent import Agent, Weights
+from volery.common.board import Board
+from volery.common.messages import PLAN_KEY, Evaluation, EvaluationRequest, EvaluatorReport, Grant, Plan, grant_key
+from volery.common.roles import Finished, Waiting
+
+
+class Trial:
+    """A fixed number of episodes, played in waves of one for each env, so that short ones are not favoured.
+
+    Episode i starts from the seed `seed + i`.
+    """
+
+    def __init__(self, env_id: str, envs: Envs, agent: Agent, episodes: int, seed: int, max_steps: int) -> None:
+        self.returns = [0.0] * episodes
+        self.lengths = [0] * episodes
+        self._env_id = env_id
+        self._envs = envs
+        self._agent = agent
+        self._seed = seed
+        self._max_steps = max_steps
+        self._started = 0
+        self._playing: dict[int, int] = {}  # env: episode
+
+    @property
+    def finished(self) -> bool:
+        return self._started >= len(self.returns) and not self._playing
+
+    def step(self) -> None:
+        if self._playing:
+            self._outcome = self._envs.step(self._agent.act(self._outcome.obs, self._outcome.began, None))
+        else:
+            wave = range(self._started, self._started + self._envs.count)
+            self._started = wave.stop
+            self._playing = {env: episode for env, episode in enumerate(wave) if episode < len(self.returns)}
+            self._episodes = Episodes(f"evaluation: {self._env_id}", self._envs.count)
+            self._outcome = self._envs.reset([self._seed + episode for episode in wave])
+        over = self._episodes.add(self._outcome)
+        for env in np.flatnonzero(self._episodes.lengths >= self._max_steps).tolist():
+            over.append((env, float(self._episodes.returns[env]), self._max_steps))
+        for env, episode_return, length in over:
+            if (episode := self._playing.pop(env, None)) is not None:
+                self.returns[episode], self.lengths[episode] = episode_return, length
+
+
+class Evaluator:
+    """Takes the newest request with the newest weights, so it skips ahead when it falls behind. Nobody waits for it."""
+
+    def __init__(
+        self,
+        incarnation: int,
+        envs: Envs,
+        new_trial: Callable[[Weights], Trial],
+        on_result: Callable[[Weights, Evaluation], None],
+        board: Board,
+    ) -> None:
+        self._incarnation = incarnation
+        self._envs = envs
+        self._new_trial = new_trial
+        self._on_result = on_result
+        self._board = board
+        self._running: tuple[EvaluationRequest, Weights, Trial] | None = None
+        self._latest: Evaluation | None = None
+        self._caught_up = False
+
+    def step(self) -> Waiting | None:
+        plan = self._board.watch(PLAN_KEY, Plan)
+        if (grant := self._board.watch(grant_key(self._incarnation), Grant)) and grant.dismissed:
+            raise Finished
+        if plan is None:
+            return Waiting("supervisor")
+        request = plan.evaluation
+        if self._running and request and request.final and not self._running[0].final:
+            self._running = None
+        if self._running:
+            self._play(*self._running)
+            return None
+        if request is None or (self._latest and self._latest.request == request):
+            self._caught_up = True
+        elif plan.weights and (weights := Weights.fetch(self._board, plan.weights)):
+            self._running = request, weights, self._new_trial(weights)
+            return None
+        return Waiting("learner")
+
+    def report(self) -> EvaluatorReport:
+        return EvaluatorReport(progress=int(self._caught_up or self._latest is not None), latest=self._latest)
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _play(self, request: EvaluationRequest, weights: Weights, trial: Trial) -> None:
+        trial.step()
+        if trial.finished:
+            self._running = None
+            self._latest = Evaluation(
+                request=request, updates=weights.updates, returns=tuple(trial.returns), lengths=tuple(trial.lengths)
+            )
+            self._on_result(weights, self._latest)
+            self._board.urgent = True

@@ -1,0 +1,1 @@
+"""Data types, protocols and the wire format that every other package shares."""

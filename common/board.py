@@ -1,0 +1,90 @@
+"""A role's view of the store."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol, TypeVar
+
+from volery.common.settings import Record
+
+R = TypeVar("R", bound=Record)
+
+
+class StoreUnavailable(Exception):
+    pass
+
+
+class Store(Protocol):
+    """Small latest-wins values. It may come back empty at any time."""
+
+    def exchange(self, reads: Sequence[str], writes: Mapping[str, bytes | None]) -> list[bytes | None]:
+        """In one atomic round trip, read some keys and then write others. Writing None deletes."""
+
+    def close(self) -> None:
+        """Drop everything that the run stored."""
+
+
+class Board:
+    """Roles post and read here without blocking; the runtime calls `sync` between their steps.
+
+    A board remembers what it posted, and posts it again when it finds that the store has lost it.
+    """
+
+    def __init__(self, store: Store, name: str) -> None:
+        self.urgent = True
+        """Somebody is waiting for what the next sync sends or brings."""
+        self._store = store
+        self._marker = marker_key(name)
+        self._posted: dict[str, bytes] = {}
+        self._unsent: dict[str, bytes | None] = {}
+        self._watched: dict[str, bytes | None] = {}
+        self._parsed: dict[str, Record] = {}
+        self._wanted: list[str] = []
+        self._fetched: dict[str, bytes | None] = {}
+
+    def post(self, key: str, value: bytes | Record) -> None:
+        data = value if isinstance(value, bytes) else value.model_dump_json().encode()
+        if self._posted.get(key) != data:
+            self._posted[key] = self._unsent[key] = data
+            self.urgent = True
+
+    def remove(self, key: str) -> None:
+        """Delete a key from the store, and stop watching it."""
+        for table in (self._posted, self._watched, self._parsed):
+            table.pop(key, None)
+        self._unsent[key] = None
+
+    def watch(self, key: str, kind: type[R]) -> R | None:
+        """The latest value seen under `key`, which every sync reads from now on."""
+        if key not in self._watched:
+            self._watched[key] = None
+            self.urgent = True
+        if key not in self._parsed and (data := self._watched[key]) is not None:
+            self._parsed[key] = kind.model_validate_json(data)
+        value = self._parsed.get(key)
+        return value if isinstance(value, kind) else None
+
+    def fetch(self, key: str) -> bytes | None:
+        """Read a large value once: the first call asks for it, and a call after the next sync gets it."""
+        if (data := self._fetched.get(key)) is None and key not in self._wanted:
+            self._wanted.append(key)
+            self.urgent |= key not in self._fetched  # it was not there just now, so there is no hurry
+        self._fetched.pop(key, None)
+        return data
+
+    def sync(self) -> None:
+        """Raises StoreUnavailable, after which nothing is lost and a later sync tries again."""
+        self.urgent = False
+        reads = [*self._watched, *self._wanted]
+        marker, *values = self._store.exchange([self._marker, *reads], {**self._unsent, self._marker: b"1"})
+        resend = {key: data for key, data in self._posted.items() if key not in self._unsent} if marker is None else {}
+        self._unsent, self.urgent = dict(resend), bool(resend)
+        found = dict(zip(reads, values, strict=True))
+        if self._wanted:
+            self._fetched, self._wanted = {key: found[key] for key in self._wanted}, []
+        for key, old in self._watched.items():
+            if found[key] not in (None, old):
+                self._watched[key] = found[key]
+                self._parsed.pop(key, None)
+
+
+def marker_key(name: str) -> str:
+    return f"present/{name}"

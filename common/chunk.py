@@ -1,0 +1,76 @@
+"""What actors send to shards.
+
+Each environment yields a stream of rows. A row holds an action, the reward and flags that it earned, and the
+observation that it *led to*, so the observation that a step acted on is the previous row's and travels only once.
+An episode opens with a `first` row, which carries the reset observation and is not a step.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from volery.common import wire
+from volery.common.spec import Columns, Field, Spec
+
+MAX_ENVS = 65_536
+
+Schema = dict[str, Field]
+
+PLACEMENT: Schema = {
+    "env": Field(dtype="uint16"),  # which of the actor's streams
+    "index": Field(dtype="int64"),  # the row's position in it; a gap ends the episode there, as a truncation
+    "first": Field(dtype="bool"),
+    "counted": Field(dtype="bool"),  # false for `first` rows and for context repeated from another shard
+}
+"""The columns that tell a shard where a row belongs. They are not kept."""
+
+
+def stored_schema(spec: Spec) -> Schema:
+    """The columns that a shard keeps."""
+    return {
+        **spec.observation,
+        "action": spec.action,
+        "reward": Field(dtype="float32"),
+        "terminated": Field(dtype="bool"),
+        "truncated": Field(dtype="bool"),
+        "version": Field(dtype="int64"),  # the updates in the weights that acted
+    }
+
+
+def concatenate(parts: list[Columns]) -> Columns:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+@dataclass(frozen=True)
+class Chunk:
+    slot: int
+    incarnation: int
+    sequence: int
+    rows: Columns
+
+    @property
+    def steps(self) -> int:
+        return int(np.count_nonzero(self.rows["counted"]))
+
+    def encode(self) -> bytes:
+        return wire.encode((self.slot, self.incarnation, self.sequence), self.rows)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        (slot, incarnation, sequence), rows = wire.decode(data, header_size=3)
+        return cls(slot, incarnation, sequence, rows)
+
+    def validate(self, stored: Schema) -> None:
+        schema = stored | PLACEMENT
+        if self.rows.keys() != schema.keys():
+            raise wire.WireError(f"the chunk has the columns {list(self.rows)}, not {list(schema)}")
+        count = self.rows["env"].size
+        for name, field in schema.items():
+            column, shape = self.rows[name], (count, *field.shape)
+            if column.shape != shape or column.dtype != field.dtype:
+                raise wire.WireError(f"{name} is {column.dtype}{column.shape}, not {field.dtype}{shape}")
+            if column.dtype.kind == "f" and not np.isfinite(column).all():
+                raise wire.WireError(f"{name} holds a NaN or an infinity")
+        if (self.rows["first"] & self.rows["counted"]).any():
+            raise wire.WireError("a reset is counted as a step")

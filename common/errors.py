@@ -1,0 +1,19 @@
+"""The errors that Volery reports without a traceback of its own."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """The input is wrong. The message names the thing, the cause and the way out."""
+
+
+class RunFailed(Exception):
+    """The run cannot go on, and restarting the role that raised this would not help."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the known name most like `name`, with a leading space; empty if none is close."""
+    by_folded = {option.casefold(): option for option in known}
+    close = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[close[0]]}?" if close else ""

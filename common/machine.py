@@ -1,0 +1,37 @@
+"""The memory and cores that this process may use. The only module with Linux-only calls."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def memory_bytes() -> int:
+    """What is free for a new run: the machine's available memory, or less under a container's limit."""
+    limits = (int(text) for text in _cgroup_values("memory.max", "memory.limit_in_bytes") if text.isdigit())
+    return min([psutil.virtual_memory().available, *limits])
+
+
+def cores() -> int:
+    visible = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quotas = (text.split() for text in _cgroup_values("cpu.max"))
+    return min([visible, *(math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit())])
+
+
+def _cgroup_values(*names: str) -> Iterator[str]:
+    """The named files of each cgroup that holds this process, and of its ancestors, whose limits apply too."""
+    if not CGROUP_MEMBERSHIP.exists():
+        return
+    for line in CGROUP_MEMBERSHIP.read_text().splitlines():
+        _, controller, group = line.split(":", 2)
+        relative = Path(group.lstrip("/"))
+        for folder in (relative, *relative.parents):
+            for name in names:
+                if (path := CGROUP_ROOT / controller / folder / name).exists():
+                    yield path.read_text().strip()

@@ -1,0 +1,105 @@
+"""What the supervisor and the roles tell one another through the store.
+
+Every key that a role writes holds its incarnation, so nobody reads what a replaced role goes on writing.
+"""
+
+from typing import Generic, TypeVar
+
+from volery.common.settings import Record
+
+Version = tuple[int, int]
+"""A learner's incarnation and its updates. A restarted learner's weights are newer, though it has fewer updates."""
+
+PLAN_KEY = "plan"
+
+
+def grant_key(incarnation: int) -> str:
+    return f"grant/{incarnation}"
+
+
+def heartbeat_key(incarnation: int) -> str:
+    return f"heartbeat/{incarnation}"
+
+
+def weights_key(incarnation: int) -> str:
+    return f"weights/{incarnation}"
+
+
+class EvaluationRequest(Record):
+    env_steps: int
+    final: bool = False
+
+
+class Plan(Record):
+    """The state of the run, for everybody."""
+
+    shards: tuple[int | None, ...]
+    env_steps: int = 0
+    warmup_steps: int = 0
+    """The setting, plus the steps that went into refilling lost replay."""
+    chunk_steps: int = 1
+    learner: int = 0
+    weights: Version | None = None
+    halted: bool = False
+    checkpoint: str | None = None
+    evaluation: EvaluationRequest | None = None
+
+
+class Grant(Record):
+    """One actor's part of the step allowance, counted from its start. The evaluator's only dismisses it."""
+
+    steps: int = 0
+    random_steps: int = 0
+    dismissed: bool = False
+
+
+class Report(Record):
+    progress: int
+    """Rises when the role achieves something. A fault counts as a repeat if this did not."""
+
+
+class ActorReport(Report):
+    acknowledged: int
+    episodes: int
+    recent_episodes: tuple[tuple[float, int], ...]
+    """The return and length of the last few."""
+    bad_steps: int
+    last_bad_step: str | None
+
+
+class LearnerReport(Report):
+    updates: int
+    published: int
+    starved_at: int | None
+    """The run's env steps when updates were due and nothing could be sampled."""
+    checkpoint: tuple[str, int] | None
+    """The name and updates of the last one written."""
+    metrics: dict[str, float]
+
+
+class Evaluation(Record):
+    request: EvaluationRequest
+    updates: int
+    returns: tuple[float, ...]
+    lengths: tuple[int, ...]
+
+    @property
+    def mean_return(self) -> float:
+        return sum(self.returns) / len(self.returns)
+
+
+class EvaluatorReport(Report):
+    latest: Evaluation | None
+
+
+ReportT = TypeVar("ReportT", bound=Report, covariant=True)
+
+
+class Heartbeat(Record, Generic[ReportT]):
+    beat: int
+    waiting_on: str | None
+    seconds: dict[str, float]
+    """Time since the role started, by `working` or whom it waited for."""
+    report: ReportT
+    notes: tuple[tuple[int, str], ...] = ()
+    """The level and text of the first few messages that the role logged in a process of its own."""

@@ -1,0 +1,14 @@
+"""A row of the metric table."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    unit: str
+    help: str
+    tag: str | None = None
+    """Its name in TensorBoard: Stable-Baselines3's, where that has one."""
+    counter: bool = False
+    labels: tuple[str, ...] = ()

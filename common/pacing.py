@@ -1,0 +1,43 @@
+"""The arithmetic of the steady ratio: pure, and in fractions so that it is exact."""
+
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Pacing:
+    total_steps: int
+    warmup_steps: int
+    updates_per_step: Fraction
+    max_lag: int
+    free_running: bool = False
+    """Actors never wait for the learner, which does as many of the due updates as it can."""
+
+    def updates_due(self, env_steps: int) -> int:
+        return max(0, math.floor(self.updates_per_step * (env_steps - self.warmup_steps)))
+
+    def steps_allowed(self, published_updates: int) -> int:
+        """The last step that these weights may take: before it, at most `max_lag` more updates are due.
+
+        When the learner has done and published all that is due this allows one more step, so the two never deadlock.
+        """
+        if self.free_running:
+            return self.total_steps
+        ahead = math.ceil((published_updates + self.max_lag + 1) / self.updates_per_step)
+        return min(self.total_steps, self.warmup_steps + ahead)
+
+    @property
+    def total_updates(self) -> int:
+        return self.updates_due(self.total_steps)
+
+    @property
+    def slack_steps(self) -> int:
+        """How far the actors may run ahead of the learner."""
+        return self.total_steps if self.free_running else math.ceil((self.max_lag + 1) / self.updates_per_step)
+
+    def refilling(self, env_steps: int, updates: int, missing_steps: int) -> Self:
+        """After replay was lost: no further update is due until `missing_steps` more steps are stored."""
+        paid_for = math.floor(updates / self.updates_per_step)
+        return replace(self, warmup_steps=max(self.warmup_steps, env_steps + missing_steps - paid_for))

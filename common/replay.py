@@ -1,0 +1,98 @@
+"""How the other roles talk to replay."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from volery.common.roles import Waiting
+from volery.common.spec import Array, Columns
+
+
+@dataclass(frozen=True)
+class Window:
+    """What is gathered around a sampled step. Every part of it stops at the ends of the step's episode."""
+
+    n_step: int = 1
+    discount: float = 0.99
+    stack: int = 1
+    """Observations in `obs` and `next_obs`, oldest first and zero-padded. Above 1 they gain an axis."""
+    sequence: int = 0
+    """Steps, from the sampled one on, that are also given one by one in the `sequence_*` columns."""
+
+    @property
+    def horizon(self) -> int:
+        """Steps, from the sampled one on, that must be stored before it can be sampled."""
+        return max(self.n_step, self.sequence)
+
+
+@dataclass(frozen=True)
+class ShardStats:
+    inserted: int
+    """Steps ever acknowledged, evicted ones included."""
+    held: int
+    served: int
+    """Steps that this incarnation has stored or given out."""
+    mass: float
+    """The summed priorities of the steps that can be sampled."""
+    max_priority: float
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Request:
+    count: int
+    max_priority: float
+    """The highest over all shards, so that new steps start equal wherever they land."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    columns: Columns
+    """Empty if nothing was asked for, or nothing could be sampled."""
+    stats: ShardStats
+
+
+class Shard(Protocol):
+    """A handle on one incarnation of a shard. When that is gone, the futures fail."""
+
+    def insert(self, chunk: bytes) -> Future[str | None]:
+        """None acknowledges that the chunk is stored, now or by an earlier attempt. A string refuses it."""
+
+    def sample(self, request: Request) -> Future[Samples]: ...
+
+    def reprioritize(self, keys: Array, errors: Array) -> None: ...
+
+    def retire(self, slot: int, incarnation: int) -> Future[int]:
+        """Refuse this actor from now on and truncate its open episodes. Gives the steps that it stored here."""
+
+    def save(self, path: Path | None) -> Future[None]:
+        """Force the log to disk, and write the priorities to `path`."""
+
+    def stats(self) -> Future[ShardStats]: ...
+
+
+Connect = Callable[[int, int], Shard]
+"""Gives the handle for a shard's index and incarnation."""
+
+Directory = Sequence[int | None]
+"""The serving incarnation of each shard, or None while it has none."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Many batches, fetched at once."""
+
+    columns: Columns
+    """Each [batches, batch size, ...]."""
+    reprioritize: Callable[[Array], None]
+    """Takes the error of every sample, [batches, batch size]."""
+
+
+class BatchSource(Protocol):
+    starved: bool
+    """The last attempt found nothing that can be sampled."""
+
+    def poll(self, batches: int, shards: Directory) -> Block | Waiting:
+        """Ask for up to `batches` batches, or take those that an earlier call asked for."""

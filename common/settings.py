@@ -1,0 +1,43 @@
+"""The base of every config section, which takes values as people type them."""
+
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any, Literal, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+
+LARGEST_COUNT = 10**15
+
+
+def _whole_number(value: Any) -> Any:
+    try:
+        number = Decimal(str(value))
+    except InvalidOperation:
+        raise ValueError("must be a whole number, such as 5000, 1e6 or 1_000_000") from None
+    if not number.is_finite() or number.copy_abs() > LARGEST_COUNT or number != number.to_integral_value():
+        raise ValueError("must be a whole number no larger than 1e15")
+    return int(number)
+
+
+Count = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
+PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Settings(BaseModel):
+    """A config section. The docstring under each field is its `--help` text."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _choices_in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
+        is_choice = get_origin(cls.model_fields[str(info.field_name)].annotation) is Literal
+        return value.lower().replace("-", "_") if is_choice and isinstance(value, str) else value
+
+
+class Record(BaseModel):
+    """Data that is sent or stored as JSON, and validated when it is read."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")

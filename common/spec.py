@@ -1,0 +1,58 @@
+"""What an environment's observations and actions look like, without Gymnasium."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from volery.common.settings import Record
+
+Array = NDArray[Any]
+Columns = dict[str, Array]
+"""Named arrays that share their first axis."""
+
+
+class Field(Record):
+    """One array: a leaf of the observation, the action, or another column."""
+
+    shape: tuple[int, ...] = ()
+    dtype: str
+    path: tuple[str | int, ...] = ()
+    """The keys that lead to this leaf in a nested observation."""
+    discrete: bool = False
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    """Inclusive bounds, flattened. Only actions and discrete observations have them."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    def zeros(self, count: int) -> Array:
+        return np.zeros((count, *self.shape), self.dtype)
+
+
+class Spec(Record):
+    observation: dict[str, Field]
+    """The leaves by column name: `obs` for a plain space, `obs/arm/angle` inside a nested one."""
+    action: Field
+    action_space: str
+    """As Gymnasium prints it, for messages."""
+
+    def matches(self, other: "Spec") -> bool:
+        return (self.observation, self.action) == (other.observation, other.action)
+
+    def leaves(self, observation: Any) -> Columns:
+        """Copy an observation, or a batch of them, into columns of the stored dtypes."""
+        with np.errstate(over="ignore"):  # too large for float32 becomes infinite, which callers look for
+            return {
+                name: np.array(functools.reduce(operator.getitem, field.path, observation), field.dtype)
+                for name, field in self.observation.items()
+            }

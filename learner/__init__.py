@@ -1,0 +1,1 @@
+"""The update loop, and the algorithms, networks, losses and backend that it runs."""

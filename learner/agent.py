@@ -1,0 +1,32 @@
+"""Running a policy on NumPy arrays, as actors, evaluation and `load_policy` all do."""
+
+import torch
+
+from volery.common.agent import Explore
+from volery.common.spec import Array, Columns, Spec
+from volery.learner.algorithms.base import Algorithm, AlgorithmConfig
+from volery.learner.batch import Tree
+
+
+class TorchAgent:
+    """A `volery.common.agent.Agent`, on the CPU and in fp32."""
+
+    def __init__(self, algorithm: type[Algorithm], config: AlgorithmConfig, spec: Spec) -> None:
+        with torch.random.fork_rng(devices=[]):  # these weights are replaced, so they must not use up a learner's draws
+            self._policy = algorithm.make_policy(config, spec).eval()
+        self._state: Tree = {}
+        self._count = 0
+
+    def load(self, tensors: Columns) -> None:
+        self._policy.load_state_dict({name: torch.tensor(array) for name, array in tensors.items()})
+
+    @torch.inference_mode()
+    def act(self, obs: Columns, first: Array, explore: Explore | None) -> Array:
+        if len(first) != self._count:
+            self._count, self._state = len(first), self._policy.initial_state(len(first))
+        elif self._state and first.any():
+            for name, initial in self._policy.initial_state(int(first.sum())).items():
+                self._state[name][torch.from_numpy(first)] = initial
+        inputs = {name: torch.from_numpy(value) for name, value in obs.items()}
+        action, self._state = self._policy.act(inputs, self._state, explore)
+        return action.numpy()

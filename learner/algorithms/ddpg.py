@@ -1,0 +1,69 @@
+"""Deep deterministic policy gradient (Lillicrap et al., 2016)."""
+
+from collections.abc import Iterator
+
+import torch
+
+from volery.common.replay import Window
+from volery.common.spec import Spec
+from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm, Needs
+from volery.learner.backend.backend import Backend
+from volery.learner.batch import Batch, Step, Update
+from volery.learner.losses.values import td_loss, td_target
+from volery.learner.networks.critics import Critics
+from volery.learner.networks.deterministic import DeterministicPolicy, DeterministicPolicyConfig
+from volery.learner.networks.policy import require_bounded_actions
+
+
+class DDPGConfig(DeterministicPolicyConfig, ActorCriticConfig):
+    pass
+
+
+class DDPG(Algorithm):
+    Config = DDPGConfig
+    metrics = ACTOR_CRITIC_METRICS
+    policy: DeterministicPolicy
+
+    @staticmethod
+    def needs(config: DDPGConfig, spec: Spec) -> Needs:
+        require_bounded_actions(spec)
+        return Needs(Window(config.n_step, config.discount))
+
+    @staticmethod
+    def make_policy(config: DDPGConfig, spec: Spec) -> DeterministicPolicy:
+        return DeterministicPolicy(spec, config)
+
+    def __init__(self, config: DDPGConfig, spec: Spec, backend: Backend) -> None:
+        super().__init__(config, spec, backend)
+        self.config = config
+        self.policy = backend.place(self.make_policy(config, spec))
+        self.critic = backend.place(Critics(self.policy.encoder.size, spec.action.size, config, count=1))
+        self.target_head = backend.target(self.policy.head)
+        self.target_critic = backend.target(self.critic)
+        self.policy_optimizer = backend.optimizer(self.policy.head, config.scheduled(config.policy_learning_rate))
+        self.critic_optimizer = backend.optimizer(self.critic, config.scheduled(config.critic_learning_rate))
+
+    def plan(self, updates: int) -> Iterator[Step]:
+        yield self.update_critic
+        yield self.update_policy
+
+    def update_critic(self, batch: Batch) -> Update:
+        self.policy.encoder.observe(batch.obs)
+        with torch.no_grad():
+            features = self.policy.encoder(batch.next_obs)
+            target = td_target(
+                batch.reward, batch.discount, self.target_critic(features, self.target_head(features))[0]
+            )
+        values = self.critic(self.policy.encoder(batch.obs), self.policy.actions.to_unit(batch.action))  # [1, B]
+        error = values - target
+        loss = td_loss(error, batch.weight, self.config.critic_loss)
+        self.critic_optimizer.minimize(loss)
+        return Update({"critic_loss": loss.detach(), "q_value": values.detach().mean()}, error.detach()[0].abs())
+
+    def update_policy(self, batch: Batch) -> Update:
+        features = self.policy.encoder(batch.obs)
+        loss = -self.critic(features, self.policy.head(features)).mean()
+        self.policy_optimizer.minimize(loss)
+        self.target_head.follow(self.config.tau)
+        self.target_critic.follow(self.config.tau)
+        return Update({"policy_loss": loss.detach()})

@@ -1,0 +1,104 @@
+"""Soft actor-critic (Haarnoja et al., 2018, "Soft Actor-Critic Algorithms and Applications")."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from volery.common.metric import Metric
+from volery.common.replay import Window
+from volery.common.settings import Positive
+from volery.common.spec import Spec
+from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm, Needs
+from volery.learner.backend.backend import Backend
+from volery.learner.batch import Batch, Step, Update
+from volery.learner.losses.values import td_loss, td_target
+from volery.learner.networks.critics import Critics
+from volery.learner.networks.gaussian import GaussianPolicy
+from volery.learner.networks.mlp import NetworkConfig
+from volery.learner.networks.policy import require_bounded_actions
+
+
+class SACConfig(NetworkConfig, ActorCriticConfig):
+    temperature: Positive = 1.0
+    """The weight of entropy against reward (alpha): its first value, or its only one if it is not learned."""
+    learn_temperature: bool = True
+    """Adjust the temperature, at the critics' learning rate, to hold the policy at the target entropy."""
+    target_entropy: float | None = None
+    """In nats, for actions in [-1, 1]. By default minus the number of action dimensions."""
+    state_independent_std: bool = False
+    """Learn one standard deviation for each action dimension, the same in every state."""
+
+
+class Temperature(nn.Module):
+    def __init__(self, initial: float) -> None:
+        super().__init__()
+        self.log = nn.Parameter(torch.tensor(math.log(initial)))
+
+    def forward(self) -> Tensor:
+        return self.log.detach().exp()
+
+
+class SAC(Algorithm):
+    Config = SACConfig
+    metrics = (
+        *ACTOR_CRITIC_METRICS,
+        Metric("temperature", "", "The weight of entropy against reward", "train/ent_coef"),
+        Metric("entropy", "nats", "The policy's entropy on the latest batch", "train/entropy"),
+    )
+    policy: GaussianPolicy
+
+    @staticmethod
+    def needs(config: SACConfig, spec: Spec) -> Needs:
+        require_bounded_actions(spec)
+        return Needs(Window(config.n_step, config.discount))
+
+    @staticmethod
+    def make_policy(config: SACConfig, spec: Spec) -> GaussianPolicy:
+        return GaussianPolicy(spec, config, config.state_independent_std)
+
+    def __init__(self, config: SACConfig, spec: Spec, backend: Backend) -> None:
+        super().__init__(config, spec, backend)
+        self.config = config
+        self.target_entropy = -spec.action.size if config.target_entropy is None else config.target_entropy
+        self.policy = backend.place(self.make_policy(config, spec))
+        self.critics = backend.place(Critics(self.policy.encoder.size, spec.action.size, config, count=2))
+        self.temperature = backend.place(Temperature(config.temperature))
+        self.target_critics = backend.target(self.critics)
+        self.policy_optimizer = backend.optimizer(self.policy.head, config.scheduled(config.policy_learning_rate))
+        self.critic_optimizer = backend.optimizer(self.critics, config.scheduled(config.critic_learning_rate))
+        self.temperature_optimizer = backend.optimizer(self.temperature, config.scheduled(config.critic_learning_rate))
+
+    def plan(self, updates: int) -> Iterator[Step]:
+        yield self.update_critics
+        yield self.update_policy
+
+    def update_critics(self, batch: Batch) -> Update:
+        """Equation 5."""
+        self.policy.encoder.observe(batch.obs)
+        with torch.no_grad():
+            target = td_target(batch.reward, batch.discount, self.soft_value(self.policy.encoder(batch.next_obs)))
+        values = self.critics(self.policy.encoder(batch.obs), self.policy.actions.to_unit(batch.action))  # [2, B]
+        error = values - target
+        loss = td_loss(error, batch.weight, self.config.critic_loss)
+        self.critic_optimizer.minimize(loss)
+        self.target_critics.follow(self.config.tau)
+        return Update({"critic_loss": loss.detach(), "q_value": values.detach().mean()}, error.detach().abs().mean(0))
+
+    def soft_value(self, features: Tensor) -> Tensor:
+        """Equation 3, by the lower of the two target critics: [B]."""
+        action, log_density = self.policy.head.sample(features)
+        value: Tensor = self.target_critics(features, action).amin(0) - self.temperature() * log_density
+        return value
+
+    def update_policy(self, batch: Batch) -> Update:
+        """Equations 9 and 18. The temperature's loss is taken on its logarithm, which keeps it positive."""
+        features, temperature = self.policy.encoder(batch.obs), self.temperature()
+        action, log_density = self.policy.head.sample(features)
+        loss = (temperature * log_density - torch.minimum(*self.critics(features, action))).mean()
+        self.policy_optimizer.minimize(loss)
+        entropy = -log_density.detach().mean()
+        if self.config.learn_temperature:
+            self.temperature_optimizer.minimize(self.temperature.log * (entropy - self.target_entropy))
+        return Update({"policy_loss": loss.detach(), "temperature": temperature, "entropy": entropy})

@@ -1,0 +1,83 @@
+"""Twin delayed DDPG (Fujimoto et al., 2018, "Addressing Function Approximation Error in Actor-Critic Methods")."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from volery.common.replay import Window
+from volery.common.settings import NonNegative, PositiveCount
+from volery.common.spec import Spec
+from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm, Needs
+from volery.learner.backend.backend import Backend
+from volery.learner.batch import Batch, Step, Update
+from volery.learner.losses.values import smoothed_action, td_loss, td_target
+from volery.learner.networks.critics import Critics
+from volery.learner.networks.deterministic import DeterministicPolicy, DeterministicPolicyConfig
+from volery.learner.networks.policy import require_bounded_actions
+
+
+class TD3Config(DeterministicPolicyConfig, ActorCriticConfig):
+    policy_delay: Annotated[PositiveCount, Field(le=1_000)] = 2
+    """Critic updates for each update of the policy and the targets."""
+    target_noise_std: NonNegative = 0.2
+    """The noise on the target policy's actions, where the action range is [-1, 1]."""
+    target_noise_clip: NonNegative = 0.5
+    """The limit on that noise."""
+
+
+class TD3(Algorithm):
+    Config = TD3Config
+    metrics = ACTOR_CRITIC_METRICS
+    policy: DeterministicPolicy
+
+    @staticmethod
+    def needs(config: TD3Config, spec: Spec) -> Needs:
+        require_bounded_actions(spec)
+        return Needs(Window(config.n_step, config.discount), period=config.policy_delay)
+
+    @staticmethod
+    def make_policy(config: TD3Config, spec: Spec) -> DeterministicPolicy:
+        return DeterministicPolicy(spec, config)
+
+    def __init__(self, config: TD3Config, spec: Spec, backend: Backend) -> None:
+        super().__init__(config, spec, backend)
+        self.config = config
+        self.policy = backend.place(self.make_policy(config, spec))
+        self.critics = backend.place(Critics(self.policy.encoder.size, spec.action.size, config, count=2))
+        self.target_head = backend.target(self.policy.head)
+        self.target_critics = backend.target(self.critics)
+        self.policy_optimizer = backend.optimizer(self.policy.head, config.scheduled(config.policy_learning_rate))
+        self.critic_optimizer = backend.optimizer(self.critics, config.scheduled(config.critic_learning_rate))
+
+    def plan(self, updates: int) -> Iterator[Step]:
+        yield self.update_critics
+        if (updates + 1) % self.config.policy_delay == 0:
+            yield self.update_policy
+
+    def update_critics(self, batch: Batch) -> Update:
+        self.policy.encoder.observe(batch.obs)
+        with torch.no_grad():
+            target = td_target(batch.reward, batch.discount, self.smoothed_value(self.policy.encoder(batch.next_obs)))
+        values = self.critics(self.policy.encoder(batch.obs), self.policy.actions.to_unit(batch.action))  # [2, B]
+        error = values - target
+        loss = td_loss(error, batch.weight, self.config.critic_loss)
+        self.critic_optimizer.minimize(loss)
+        return Update({"critic_loss": loss.detach(), "q_value": values.detach().mean()}, error.detach().abs().mean(0))
+
+    def smoothed_value(self, features: Tensor) -> Tensor:
+        """The lower target critic's value of the target policy's action, with noise on it: [B]."""
+        action = self.target_head(features)
+        std, clip = self.config.target_noise_std, self.config.target_noise_clip
+        values: Tensor = self.target_critics(features, smoothed_action(action, torch.randn_like(action), std, clip))
+        return values.amin(0)
+
+    def update_policy(self, batch: Batch) -> Update:
+        features = self.policy.encoder(batch.obs)
+        loss = -self.critics(features, self.policy.head(features))[0].mean()  # by the first critic alone
+        self.policy_optimizer.minimize(loss)
+        self.target_head.follow(self.config.tau)
+        self.target_critics.follow(self.config.tau)
+        return Update({"policy_loss": loss.detach()})

@@ -1,0 +1,1 @@
+"""Precision, parameter layout and graph capture, shared by every algorithm."""

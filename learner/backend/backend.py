@@ -1,0 +1,72 @@
+"""What an algorithm is given to build its optimisers, targets and schedules with."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from volery.learner.backend import hardware
+from volery.learner.backend.flat import FlatParameters
+from volery.learner.backend.optimizer import Optimizer
+from volery.learner.backend.target import Target
+
+Schedule = Callable[[float], float]
+"""A value, from the share of the run's updates that is done."""
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class Backend:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.fuse = device.type == "cpu" and dtype == torch.bfloat16 and hardware.suits_cpu_kernels()
+        self._flats: dict[nn.Module, FlatParameters] = {}
+        self._scalars: list[tuple[Tensor, Schedule]] = []
+        self._values: list[float] = []
+
+    def place(self, module: ModuleT) -> ModuleT:
+        """Networks are built on the CPU and then moved, so that a seed gives the same ones on every device."""
+        return module.to(self.device)
+
+    def optimizer(self, module: nn.Module, learning_rate: Schedule) -> Optimizer:
+        return Optimizer(self._flat(module), self.scalar(learning_rate))
+
+    def target(self, module: nn.Module) -> Target:
+        target = Target(module, self._flat(module), self.dtype, self.fuse)
+        self._flats[target] = target.flat
+        return target
+
+    def scalar(self, schedule: Schedule) -> Tensor:
+        """A number that changes over the run. It lives on the device, as a captured graph would freeze a float."""
+        self._values.append(schedule(0.0))
+        self._scalars.append((torch.tensor(schedule(0.0), device=self.device), schedule))
+        return self._scalars[-1][0]
+
+    def advance(self, progress: float) -> None:
+        for index, (scalar, schedule) in enumerate(self._scalars):
+            if (value := schedule(progress)) != self._values[index]:
+                self._values[index] = value
+                scalar.fill_(value)
+
+    def refresh(self) -> None:
+        """Call after loading a state dict."""
+        for flat in self._flats.values():
+            flat.refresh()
+
+    def rng_state(self) -> dict[str, Tensor]:
+        state = {"cpu": torch.get_rng_state()}
+        if self.device.type == "cuda":
+            state["cuda"] = torch.cuda.get_rng_state(self.device)
+        return state
+
+    def set_rng_state(self, state: dict[str, Tensor]) -> None:
+        torch.set_rng_state(state["cpu"])
+        if self.device.type == "cuda" and "cuda" in state:
+            torch.cuda.set_rng_state(state["cuda"], self.device)
+
+    def _flat(self, module: nn.Module) -> FlatParameters:
+        if module not in self._flats:
+            self._flats[module] = FlatParameters(module, self.dtype, self.fuse)
+        return self._flats[module]

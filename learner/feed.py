@@ -1,0 +1,69 @@
+"""Batches on the learner's device, fetched a block ahead, and their errors on the way back."""
+
+from collections import deque
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from volery.common.replay import BatchSource, Block, Directory
+from volery.common.roles import Waiting
+from volery.common.spec import Array
+from volery.learner.algorithms.base import AlgorithmConfig
+from volery.learner.batch import Batch
+
+
+def importance_weights(priorities: Array, exponent: float) -> Array:
+    """(N P(i)) ** -beta over its largest in each batch (Schaul et al., 2016), in which N and the total mass cancel.
+
+    priorities: [batches, B], from any mixture of shards.
+    """
+    weights: Array = (priorities.min(axis=1, keepdims=True) / priorities) ** exponent
+    return weights.astype(np.float32)
+
+
+class Feed:
+    def __init__(self, source: BatchSource, config: AlgorithmConfig, device: torch.device, block_batches: int) -> None:
+        self.source = source
+        self._config = config
+        self._device = device
+        self._block_batches = block_batches
+        self._batches: deque[Batch] = deque()
+        self._blocks: deque[Block] = deque()
+        self._errors: list[Tensor] = []
+
+    def take(self, due: int, progress: float, shards: Directory) -> Batch | Waiting:
+        """The next of `due` batches. None is fetched before it is due, so each can hold the steps that paid for it."""
+        queued = len(self._batches)
+        if queued < due and queued <= self._block_batches // 2:
+            block = self.source.poll(min(self._block_batches, due - queued), shards)
+            if isinstance(block, Block):
+                self._unpack(block, progress)
+            elif not queued:
+                return block
+        return self._batches.popleft()
+
+    def give_back(self, errors: Tensor | None) -> None:
+        """Call once for each batch taken."""
+        if not self._config.prioritized:
+            return
+        assert errors is not None, "prioritised replay needs an algorithm that reports errors"
+        self._errors.append(errors.clone())
+        if len(self._errors) == len(self._blocks[0].columns["priority"]):
+            self._blocks.popleft().reprioritize(torch.stack(self._errors).cpu().numpy())
+            self._errors = []
+
+    def _unpack(self, block: Block, progress: float) -> None:
+        start = self._config.importance_exponent
+        weights = importance_weights(block.columns["priority"], start + (1 - start) * progress)
+        unused = ("priority", "version")
+        arrays = {name: array for name, array in block.columns.items() if name not in unused} | {"weight": weights}
+        columns = [self._upload(array).unbind() for array in arrays.values()]
+        self._batches += (Batch(dict(zip(arrays, batch, strict=True))) for batch in zip(*columns, strict=True))
+        if self._config.prioritized:
+            self._blocks.append(block)
+
+    def _upload(self, array: Array) -> Tensor:
+        tensor = torch.from_numpy(array)
+        # From pinned memory the copy is queued behind the updates in progress, and the host does not wait for it.
+        return tensor.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else tensor

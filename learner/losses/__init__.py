@@ -1,0 +1,1 @@
+"""Targets and losses, as small stateless functions."""

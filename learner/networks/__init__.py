@@ -1,0 +1,1 @@
+"""The parts that algorithms build their networks from."""

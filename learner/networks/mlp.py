@@ -1,0 +1,55 @@
+"""Multilayer perceptrons."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Literal
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from volery.common.settings import PositiveCount, Settings
+from volery.learner.backend.mixed import Perceptron
+from volery.learner.networks.layers import Hidden, LayerNorm, Output
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": partial(nn.ReLU, inplace=True),
+    "swish": nn.SiLU,
+    "tanh": nn.Tanh,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+}
+
+
+class NetworkConfig(Settings):
+    depth: Annotated[PositiveCount, Field(le=64)] = 2
+    """Hidden layers in each network."""
+    width: Annotated[PositiveCount, Field(le=16_384)] = 256
+    """Units in each hidden layer."""
+    activation: Literal["relu", "swish", "tanh", "elu", "gelu"] = "relu"
+    """Of the hidden layers."""
+    layer_norm: bool = False
+    """Normalise each hidden layer before its activation."""
+    normalize_observations: bool = False
+    """Standardise observations by the running mean and variance of those trained on."""
+
+
+class MLP(Perceptron):
+    def __init__(self, inputs: int, outputs: int, config: NetworkConfig, members: int | None = None) -> None:
+        super().__init__()
+        widths = [inputs] + [config.width] * (config.depth - 1)
+        self.hidden = nn.ModuleList(Hidden(width, config.width, members) for width in widths)
+        self.norms = nn.ModuleList(LayerNorm(config.width, members) for _ in widths if config.layer_norm)
+        self.activation = _ACTIVATIONS[config.activation]()
+        self.output = Output(config.width, outputs, members)
+        self.is_plain_relu = config.activation == "relu" and not config.layer_norm
+
+    def weights_and_biases(self) -> list[nn.Parameter]:
+        return [*self.hidden.parameters(), *self.output.parameters()]
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[B, inputs] to [B, outputs], or with `members` to [members, B, outputs]."""
+        if self.fused:
+            return self.fused(x)
+        for depth, layer in enumerate(self.hidden):
+            x = self.activation(self.norms[depth](layer(x)) if self.norms else layer(x))
+        return self.output.forward(x)

@@ -1,0 +1,91 @@
+"""An algorithm in training: one update after another, and the state that a checkpoint holds."""
+
+import math
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from volery.common.files import write_atomically
+from volery.common.spec import Columns, Spec
+from volery.learner.algorithms.base import Algorithm, AlgorithmConfig
+from volery.learner.backend import graphs
+from volery.learner.backend.backend import Backend
+from volery.learner.backend.hardware import resolve_device, resolve_precision
+from volery.learner.batch import Batch, Tree
+from volery.learner.config import LearnerConfig
+
+_RNG = "rng."
+
+
+class Trainer:
+    """Draws from torch's global generator, which it seeds and checkpoints."""
+
+    def __init__(
+        self, algorithm: type[Algorithm], config: AlgorithmConfig, spec: Spec, learner: LearnerConfig, seed: int
+    ) -> None:
+        device = resolve_device(learner.device)
+        if device.index is not None:
+            torch.cuda.set_device(device)
+        torch.manual_seed(seed)
+        self.backend = Backend(device, resolve_precision(learner.precision, device))
+        self.algorithm = algorithm(config, spec, self.backend)
+        self.updates = 0
+        self.execute: graphs.Execute = graphs.eager
+        self._wants_graphs = device.type == "cuda" and learner.cuda_graphs
+        self._period = algorithm.needs(config, spec).period
+        self._metrics: Tree = {}
+
+    def update(self, batch: Batch, progress: float) -> Tensor | None:
+        """`progress` is the share of the run's updates that is done. Gives the samples' errors, valid until the next."""
+        self.backend.advance(progress)
+        if self._wants_graphs:
+            self._wants_graphs = False
+            plans = [list(self.algorithm.plan(updates)) for updates in range(self._period)]
+            self.execute = graphs.capture(plans, batch, self._snapshot, self._restore)
+        errors = None
+        for update in self.execute(self.algorithm.plan(self.updates), batch):
+            self._metrics |= update.metrics
+            errors = errors if update.errors is None else update.errors
+        self.updates += 1
+        return errors
+
+    def metrics(self) -> dict[str, float]:
+        values = torch.stack(list(self._metrics.values())).tolist() if self._metrics else []
+        return dict(zip(self._metrics, values, strict=True))
+
+    def policy_weights(self) -> Columns:
+        """Raises FloatingPointError rather than let the result of a non-finite loss out."""
+        return {name: tensor.numpy() for name, tensor in self._checked(self.algorithm.policy.state_dict()).items()}
+
+    def save(self, path: Path) -> None:
+        """Raises FloatingPointError, like `policy_weights`."""
+        tensors = self._checked(self._state()) | {"updates": torch.tensor(self.updates)}
+        write_atomically(path, safetensors.torch.save(tensors, {"format": "1"}))
+
+    def load(self, path: Path) -> None:
+        tensors = safetensors.torch.load_file(path)
+        self.updates = int(tensors.pop("updates"))
+        self._restore(tensors)
+
+    def _state(self) -> Tree:
+        return self.algorithm.state_dict() | {_RNG + name: state for name, state in self.backend.rng_state().items()}
+
+    def _snapshot(self) -> Tree:
+        return {name: tensor.clone() for name, tensor in self._state().items()}
+
+    def _restore(self, state: Tree) -> None:
+        self.algorithm.load_state_dict({name: value for name, value in state.items() if not name.startswith(_RNG)})
+        self.backend.refresh()
+        self.backend.set_rng_state({name[len(_RNG) :]: value for name, value in state.items() if name.startswith(_RNG)})
+
+    def _checked(self, tensors: Tree) -> Tree:
+        copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        bad = [name for name, value in self.metrics().items() if not math.isfinite(value)]
+        if bad := bad or [name for name, tensor in copies.items() if not tensor.isfinite().all()]:
+            raise FloatingPointError(
+                f"{bad[0]} is not finite after update {self.updates}. "
+                "Lower the learning rates, or scale down very large rewards or observations."
+            )
+        return copies

@@ -1,0 +1,58 @@
+"""Replay's settings, and the sizes that follow from them."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from volery.common.chunk import Schema, stored_schema
+from volery.common.replay import Window
+from volery.common.settings import PositiveCount, Settings
+from volery.common.spec import Spec
+
+_INDEX_BYTES_PER_ROW = 49  # two links, a state, and up to four nodes of the sum tree
+_DEFAULT_BYTES = 8 * 10**9
+
+
+class ReplayConfig(Settings):
+    shards: Annotated[PositiveCount, Field(le=1024)] = 1
+    """Processes that hold replay. They sample like one buffer."""
+    capacity: PositiveCount = 1_000_000
+    """Steps kept, split evenly over the shards. The default is less where a million would take over 8 GB."""
+    log: bool = True
+    """Write steps to disk before acknowledging them. Without it, a shard that dies comes back empty."""
+
+
+def row_bytes(spec: Spec) -> int:
+    return sum(field.nbytes for field in stored_schema(spec).values()) + _INDEX_BYTES_PER_ROW
+
+
+def default_capacity(spec: Spec) -> int:
+    return max(1, min(1_000_000, _DEFAULT_BYTES // row_bytes(spec)))
+
+
+def even_shares(total: int, parts: int) -> list[int]:
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What one shard holds."""
+
+    spec: Spec
+    window: Window
+    capacity: int
+    priority_exponent: float = 0.0
+
+    @property
+    def schema(self) -> Schema:
+        return stored_schema(self.spec)
+
+    @property
+    def rows(self) -> int:
+        """Resets and context take rows too. A ring grows if episodes are too short for this margin."""
+        return self.capacity + self.capacity // 16 + 64
+
+    @property
+    def row_bytes(self) -> int:
+        return row_bytes(self.spec)

@@ -1,0 +1,120 @@
+"""The kernels that chain the rows of a ring into episodes.
+
+Every row gets the next *serial* and lives at `serial % size`. Serials are never reused, so a link or a key that
+points below `oldest` is known to be stale.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from volery.common.spec import Array
+
+NO_ROW = -1
+MISSING = -2  # the episode has earlier rows, but this shard never had them
+
+NOT_A_STEP, PENDING, READY = 0, 1, 2
+"""A row's state. A step is pending until its window is complete."""
+
+
+class Links(NamedTuple):
+    previous: Array
+    following: Array
+    state: Array
+
+
+def new_links(size: int) -> Links:
+    return Links(np.zeros(size, np.int64), np.zeros(size, np.int64), np.zeros(size, np.uint8))
+
+
+@njit(cache=True)
+def append(
+    links: Links, oldest: int, end: int, stack: int, horizon: int, tails: Array, placement: Array, ready: Array
+) -> tuple[int, int]:
+    """Chain new rows to their streams. Returns how many steps were added and how many rows were put in `ready`.
+
+    placement: [5, rows], each row's env, index, first, counted, and whether it ends its episode.
+    tails: [envs, 2], the serial and index of each stream's last row. Updated in place.
+    """
+    size = len(links.state)
+    added = found = 0
+    for i in range(placement.shape[1]):
+        env, index, first = placement[0, i], placement[1, i], placement[2, i]
+        serial, tail = end + i, tails[env, 0]
+        row = serial % size
+        links.following[row] = NO_ROW
+        if tail != NO_ROW and tails[env, 1] + 1 == index and not first:
+            links.previous[row] = tail
+            if tail >= oldest:
+                links.following[tail % size] = serial
+        else:
+            links.previous[row] = NO_ROW if first else MISSING
+            found = release(links, oldest, tail, 0, horizon, ready, found)
+        tails[env, 0], tails[env, 1] = serial, index
+
+        links.state[row] = NOT_A_STEP
+        if placement[3, i]:
+            earlier = serial
+            for _ in range(stack):
+                if earlier >= oldest:
+                    earlier = links.previous[earlier % size]
+            if earlier >= oldest or earlier == NO_ROW:  # otherwise it is evicted along with a frame that it shows
+                links.state[row] = PENDING
+                added += 1
+        found = release(links, oldest, serial, 0 if placement[4, i] else horizon - 1, horizon, ready, found)
+    return added, found
+
+
+@njit(cache=True)
+def release(links: Links, oldest: int, serial: int, start: int, stop: int, ready: Array, found: int) -> int:
+    """Make ready the pending steps that lie `start` to `stop - 1` rows before `serial`. Appends them to `ready`."""
+    for distance in range(stop):
+        if serial < oldest:
+            break
+        row = serial % len(links.state)
+        if distance >= start and links.state[row] == PENDING:
+            links.state[row] = READY
+            ready[found] = row
+            found += 1
+        serial = links.previous[row]
+    return found
+
+
+@njit(cache=True)
+def evict(links: Links, oldest: int, stack: int, excess: int, evicted: Array) -> tuple[int, int]:
+    """Drop the oldest rows, and each step that shows one of them, until `excess` steps are gone.
+
+    Returns the new oldest serial and how many rows were put in `evicted`.
+    """
+    size = len(links.state)
+    found = 0
+    while found < excess:
+        serial = oldest
+        oldest += 1
+        for _ in range(stack):
+            serial = links.following[serial % size]
+            if serial == NO_ROW:
+                break
+            if links.state[serial % size] != NOT_A_STEP:
+                links.state[serial % size] = NOT_A_STEP
+                evicted[found] = serial % size
+                found += 1
+    return oldest, found
+
+
+@njit(cache=True)
+def trace(links: Links, rows: Array, stack: int, horizon: int) -> Array:
+    """[steps, stack + horizon]: the `stack` rows before each step, the step, and those after it; NO_ROW where none."""
+    size = len(links.state)
+    path = np.empty((len(rows), stack + horizon), np.int64)
+    for i in range(len(rows)):
+        path[i, stack] = row = rows[i]
+        for column in range(stack - 1, -1, -1):
+            serial = NO_ROW if row == NO_ROW else links.previous[row]
+            path[i, column] = row = NO_ROW if serial < 0 else serial % size
+        row = rows[i]
+        for column in range(stack + 1, stack + horizon):
+            serial = NO_ROW if row == NO_ROW else links.following[row]
+            path[i, column] = row = NO_ROW if serial < 0 else serial % size
+    return path

@@ -1,0 +1,71 @@
+"""Dealing the steps of some shards out to another number of them."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from volery.common.chunk import Chunk
+from volery.common.spec import Array, Columns
+from volery.replay_server import links
+from volery.replay_server.config import even_shares
+from volery.replay_server.ring import Ring
+from volery.replay_server.shard import ReplayShard
+
+_ROUNDS = 16
+_LARGEST_CHUNK_BYTES = 32 << 20
+
+
+def fill(target: ReplayShard, index: int, count: int, sources: Sequence[ReplayShard]) -> None:
+    """Give `target`, shard `index` of `count` new ones, an even part of the sources' old and recent steps alike.
+
+    The sources' actors must all be retired, so that every step they hold has a complete window.
+    """
+    serials = [source.ring.ready_serials() for source in sources]
+    by_age = np.argsort(np.concatenate([np.linspace(0, 1, len(part)) for part in serials]), kind="stable")
+    owners = np.repeat(np.arange(len(sources)), [len(part) for part in serials])[by_age]
+    ordered = np.concatenate(serials)[by_age]
+
+    sequence = 0
+    for part in _parts(len(ordered), index, count, target.ring.layout.row_bytes):
+        for owner, source in enumerate(sources):
+            if len(steps := ordered[part][owners[part] == owner]):
+                rows, priorities = _excerpt(source.ring, steps)
+                rows["index"] += 2 * target.ring.end  # beyond the previous chunk's, so the two do not join
+                refusal = target.insert(Chunk(0, 0, sequence, rows).encode())
+                assert refusal is None, refusal
+                target.ring.truncate(target.book.marks[0].tails)
+                target.ring.prioritize(np.arange(target.ring.end - len(priorities), target.ring.end), priorities)
+                sequence += 1
+    target.retire(0, 0)
+
+
+def _parts(total: int, index: int, count: int, row_bytes: int) -> Iterator[slice]:
+    """The stretches of all steps, by age, that fall to shard `index` when they are dealt out in rounds."""
+    rounds = max(_ROUNDS, total * row_bytes // count // _LARGEST_CHUNK_BYTES)
+    sizes = np.array([even_shares(share, rounds) for share in even_shares(total, count)]).T  # [rounds, count]
+    ends = np.cumsum(sizes).reshape(sizes.shape)
+    return (slice(end - size, end) for end, size in zip(ends[:, index], sizes[:, index], strict=True))
+
+
+def _excerpt(ring: Ring, steps: Array) -> tuple[Columns, Array]:
+    """These steps and the context that their windows need, as one stream with a gap between episodes.
+
+    Also gives each row's priority.
+    """
+    window = ring.layout.window
+    path = links.trace(ring.links, steps % ring.size, window.stack, window.horizon)
+    serials = np.unique(ring.serials(path[path != links.NO_ROW]))
+    previous = ring.links.previous[serials % ring.size]
+
+    heads = np.where(np.isin(previous, serials), np.searchsorted(serials, previous), np.arange(len(serials)))
+    while (heads != heads[heads]).any():
+        heads = heads[heads]
+    order = np.argsort(heads, kind="stable")  # each episode's rows together, in their order
+    serials, previous = serials[order], previous[order]
+
+    rows = {name: column[serials % ring.size] for name, column in ring.columns.items()}
+    rows["env"] = np.zeros(len(serials), np.uint16)
+    rows["index"] = np.cumsum(1 + (heads[order] == order))
+    rows["first"] = previous == links.NO_ROW
+    rows["counted"] = np.isin(serials, steps)
+    return rows, ring.tree.leaves[serials % ring.size]

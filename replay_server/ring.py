@@ -1,0 +1,86 @@
+"""A shard's memory: rows in preallocated columns, oldest evicted first."""
+
+import numpy as np
+
+from volery.common.spec import Array, Columns
+from volery.replay_server import links
+from volery.replay_server.config import Layout
+from volery.replay_server.sum_tree import SumTree
+
+_GROWTH = 1.25
+
+
+class Ring:
+    def __init__(self, layout: Layout, first_serial: int = 0) -> None:
+        self.layout = layout
+        self.oldest = self.end = first_serial
+        self.held = 0
+        self.max_priority = 1.0
+        self._allocate(layout.rows)
+
+    def append(self, rows: Columns, tails: Array) -> None:
+        """Add one actor's rows. `tails` is where its streams left off; see `links.append`."""
+        window, count = self.layout.window, len(rows["env"])
+        if (needed := self.end - self.oldest + count) > self.size:
+            self._grow(int(needed * _GROWTH))
+        start = self.end % self.size
+        fitting = min(count, self.size - start)
+        for name, column in self.columns.items():
+            column[start : start + fitting] = rows[name][:fitting]
+            if fitting < count:
+                column[: count - fitting] = rows[name][fitting:]
+
+        ends = rows["terminated"] | rows["truncated"]
+        placement = np.array([rows["env"], rows["index"], rows["first"], rows["counted"], ends], np.int64)
+        changed = np.empty(count + len(tails) * window.horizon + window.stack, np.int64)
+        added, ready = links.append(
+            self.links, self.oldest, self.end, window.stack, window.horizon, tails, placement, changed
+        )
+        self.tree.set(changed[:ready], self.max_priority)
+        self.end += count
+        self.held += added
+
+        if (excess := self.held - self.layout.capacity) > 0:
+            self.oldest, evicted = links.evict(self.links, self.oldest, window.stack, excess, changed)
+            self.tree.set(changed[:evicted], 0.0)
+            self.held -= evicted
+
+    def truncate(self, tails: Array) -> None:
+        """These streams will not go on: their last steps can be sampled with the shorter windows that they have."""
+        horizon = self.layout.window.horizon
+        ready = np.empty(len(tails) * horizon, np.int64)
+        found = 0
+        for serial in tails[:, 0]:
+            found = links.release(self.links, self.oldest, serial, 0, horizon, ready, found)
+        self.tree.set(ready[:found], self.max_priority)
+
+    def prioritize(self, serials: Array, priorities: Array) -> None:
+        """Steps that have been evicted since they were sampled are passed over."""
+        rows = serials % self.size
+        alive = (serials >= self.oldest) & (serials < self.end) & (self.links.state[rows] == links.READY)
+        self.tree.set(rows[alive], priorities[alive])
+        self.max_priority = max(self.max_priority, float(priorities.max(initial=0.0)))
+
+    def serials(self, rows: Array) -> Array:
+        return (rows - self.oldest) % self.size + self.oldest
+
+    def ready_serials(self) -> Array:
+        """Every step that can be sampled, oldest first."""
+        return np.sort(self.serials(np.flatnonzero(self.links.state == links.READY)))
+
+    def _allocate(self, size: int) -> None:
+        self.size = size
+        # The extra last row stays zero. NO_ROW indexes it, so gathers pad without a second pass.
+        self.columns = {name: field.zeros(size + 1) for name, field in self.layout.schema.items()}
+        self.links = links.new_links(size)
+        self.tree = SumTree(size)
+
+    def _grow(self, size: int) -> None:
+        serials = np.arange(self.oldest, self.end)
+        sources, targets = serials % self.size, serials % size
+        old_arrays, priorities = [*self.columns.values(), *self.links], self.tree.leaves[sources]
+        self._allocate(size)
+        for old, new in zip(old_arrays, [*self.columns.values(), *self.links], strict=True):
+            for start in range(0, len(serials), 4096):  # in slices, or indexing would make a third copy
+                new[targets[start : start + 4096]] = old[sources[start : start + 4096]]
+        self.tree.set(targets, priorities)

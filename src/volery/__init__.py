@@ -1,0 +1,22 @@
+"""Volery: a distributed actor-learner training service for reinforcement learning.
+
+The names in `__all__` are public. Every module is private.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from volery.common.errors import RunFailed, UserError
+
+if TYPE_CHECKING:
+    from volery.api import load_policy, resume, train
+
+__all__ = ["RunFailed", "UserError", "load_policy", "resume", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """Importing on first use keeps torch and Ray out of processes that need neither."""
+    if name not in __all__:
+        raise AttributeError(f"module 'volery' has no attribute {name!r}")
+    from volery import api
+
+    return getattr(api, name)

@@ -1,0 +1,5 @@
+import sys
+
+from volery.cli.main import main
+
+sys.exit(main())

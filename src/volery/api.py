@@ -1,0 +1,52 @@
+"""The Python interface, which the command line also goes through."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from volery.runs.folder import RunFolder
+from volery.runs.status import Status
+
+if TYPE_CHECKING:
+    from volery.runs.policies import LoadedPolicy
+
+PathLike = str | os.PathLike[str]
+
+
+def train(
+    algorithm: str | None = None,
+    env: str | None = None,
+    *,
+    run_dir: PathLike | None = None,
+    preset: str | Sequence[str] = (),
+    config: PathLike | None = None,
+    resume_if_present: bool = False,
+    **settings: Any,
+) -> Status:
+    """Train until the run finishes or is stopped, and give its last status.
+
+    `settings` are the config keys, with a dict for each section: `steps=20_000, actors={"count": 4}`.
+    They override the TOML file `config`, which overrides the presets.
+
+    Raises UserError for wrong input, before anything starts, and RunFailed if the run cannot go on.
+    """
+    from volery.config.resolve import resolve
+    from volery.supervisor.start import start_run
+
+    named = {"algorithm": algorithm, "env": env, "presets": [preset] if isinstance(preset, str) else list(preset)}
+    experiment = resolve(settings | {key: value for key, value in named.items() if value}, config)
+    return start_run(experiment, RunFolder.at(run_dir) if run_dir else None, resume_if_present)
+
+
+def resume(run_dir: PathLike, **settings: Any) -> Status:
+    """Continue a run, however it ended. `settings` are as for `train`, but only those that leave it the same run."""
+    from volery.supervisor.start import resume_run
+
+    return resume_run(RunFolder.existing(run_dir), settings)
+
+
+def load_policy(path: PathLike, which: Literal["latest", "best"] = "latest") -> "LoadedPolicy":
+    """The policy of a run folder, or one policy file. Neither Ray nor the environment is imported."""
+    from volery.runs.policies import load_policy
+
+    return load_policy(path, which)

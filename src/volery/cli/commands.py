@@ -1,0 +1,117 @@
+"""What each command calls, and how its result is printed. Imports wait until then, so that --help is quick."""
+
+import argparse
+import contextlib
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from volery.cli.settings import describe
+from volery.common.errors import UserError, nearest
+from volery.runs.folder import RunFolder
+
+Options = argparse.Namespace
+Settings = dict[str, Any]
+
+
+def count(text: str) -> int:
+    from pydantic import TypeAdapter
+
+    from volery.common.settings import Count
+
+    number: int = TypeAdapter(Count).validate_python(text)
+    return number
+
+
+def settings_help(options: Options) -> str:
+    from volery.config.schema import is_changeable
+
+    return describe(options.algorithm) if options.command == "train" else describe(None, is_changeable)
+
+
+def train(options: Options, settings: Settings) -> None:
+    from volery import api
+
+    for key in settings:
+        if not set(key) & {"."} and (hint := nearest(key, ("run_dir", "preset", "config", "resume_if_present"))):
+            raise UserError(f"there is no flag --{key.replace('_', '-')}.{hint.replace('_', '-')}")
+    api.train(
+        **{"algorithm": options.algorithm} | settings,
+        run_dir=options.run_dir,
+        preset=options.preset,
+        config=options.config,
+        resume_if_present=options.resume_if_present,
+    )
+
+
+def resume(options: Options, settings: Settings) -> None:
+    from volery import api
+
+    if options.dir is None or "run_dir" in settings:
+        raise UserError("name the run folder first, as in: volery resume runs/my-run")
+    api.resume(options.dir, **settings)
+
+
+def status(options: Options, _: Settings) -> None:
+    from volery.runs.status import read_status
+
+    current = read_status(folder := RunFolder.existing(options.dir))
+    if options.json:
+        print(current.model_dump_json(indent=1))
+        return
+    from volery.telemetry.terminal import facts
+
+    print(f"{current.algorithm} on {current.env}: {current.state}")
+    for name, value in (facts(current) | {"metrics": current.metrics_url, "error": current.error}).items():
+        if value:
+            print(f"  {name:<11} {value}")
+    for role in current.roles:
+        place = f"pid {role.pid} on {role.host}" if role.pid else "no process"
+        faults = f", restarts {role.restarts}, last {role.last_fault}" if role.last_fault else ""
+        print(f"  {role.role + ' ' + str(role.index):<13} {place}{faults}")
+    if current.state in ("stopped", "failed"):
+        print(f"next: volery resume {folder}")
+
+
+def scale(options: Options, _: Settings) -> None:
+    from volery.tools import control
+
+    control.scale(folder := RunFolder.existing(options.dir), options.count)
+    print(f"{folder} is scaling to {options.count} actors")
+
+
+def stop(options: Options, _: Settings) -> None:
+    from volery.tools import control
+
+    ended = control.stop(folder := RunFolder.existing(options.dir))
+    print(f"{ended.state} at {ended.env_steps:,} steps and {ended.updates:,} updates")
+    if ended.state != "finished":
+        print(f"next: volery resume {folder}")
+
+
+def evaluate(options: Options, _: Settings) -> None:
+    folder = RunFolder.existing(options.dir)
+    if not 1 <= options.episodes <= 1_000_000:
+        raise UserError(f"--episodes is {options.episodes:,}, but must be from 1 to 1,000,000.")
+    from volery.tools.evaluate import evaluate
+
+    with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not part of the result
+        result = evaluate(folder, options.policy, options.episodes, options.seed)
+    if options.json:
+        print(json.dumps(result))
+    else:
+        print(
+            f"mean return {result['mean_return']:,.2f} ± {result['std_return']:,.2f} over {options.episodes} episodes "
+            f"({options.policy} policy, {result['updates']:,} updates)"
+        )
+
+
+COMMANDS: dict[str, Callable[[Options, Settings], None]] = {
+    "train": train,
+    "resume": resume,
+    "status": status,
+    "scale": scale,
+    "stop": stop,
+    "eval": evaluate,
+}

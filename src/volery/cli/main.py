@@ -1,0 +1,79 @@
+"""The `volery` command. It exits with 0 when finished or stopped, 1 when a run failed, and 2 for wrong input."""
+
+import argparse
+import sys
+import textwrap
+from collections.abc import Sequence
+from typing import NoReturn
+
+from volery.cli import commands, settings
+from volery.common.errors import RunFailed, UserError, nearest
+
+_OWN_FLAGS = {
+    "train": ("--help", "--run-dir", "--preset", "--config", "--resume-if-present"),
+    "resume": ("--help",),
+}
+"""For the commands on which every other flag is a config key."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}\nSee: {self.prog} --help")
+
+
+def _parser() -> tuple[_Parser, dict[str, _Parser]]:
+    parser = _Parser(prog="volery", description="Train reinforcement-learning agents, on one machine or on Ray.")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def add(name: str, summary: str) -> _Parser:
+        command = subparsers.add_parser(
+            name, help=summary, description=summary, add_help=name not in _OWN_FLAGS, allow_abbrev=False
+        )
+        if name in _OWN_FLAGS:
+            command.add_argument("-h", "--help", action="store_true", help="show this, with every setting")
+        if name != "train":
+            command.add_argument("dir", metavar="DIR", nargs="?" if name in _OWN_FLAGS else None, help="the run folder")
+        return command
+
+    train = add("train", "Start a run, as in: volery train sac --env Pendulum-v1")
+    train.add_argument("algorithm", metavar="ALGO", nargs="?", help="sac, ddpg or td3; with --help, lists its settings")
+    train.add_argument("--run-dir", metavar="DIR", help="the run folder; by default a new one under runs/")
+    train.add_argument("--preset", metavar="NAME", action="append", default=[], help="may be given several times")
+    train.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags override it")
+    train.add_argument(
+        "--resume-if-present", action="store_true", help="continue the run in --run-dir, if there is one"
+    )
+    add("resume", "Continue a run, however it ended.")
+    add("status", "Show how a run is doing, live or afterwards.").add_argument("--json", action="store_true")
+    add("scale", "Change the number of actors of a live run.").add_argument("count", metavar="N", type=commands.count)
+    add("stop", "Save a checkpoint and end a live run.")
+    evaluate = add("eval", "Score a run's policy with deterministic actions.")
+    evaluate.add_argument("--episodes", metavar="N", type=commands.count, default=10, help="default: 10")
+    evaluate.add_argument("--seed", metavar="S", type=commands.count, default=0, help="episode i starts from S + i")
+    evaluate.add_argument("--policy", type=str.lower, choices=("latest", "best"), default="latest")
+    evaluate.add_argument("--json", action="store_true")
+    return parser, subparsers.choices
+
+
+def _run(arguments: list[str]) -> None:
+    parser, parsers = _parser()
+    name = arguments[0] if arguments else "--help"
+    if name not in parsers and not name.startswith("-"):
+        raise UserError(f"there is no command {name}.{nearest(name, parsers)}\nSee: volery --help")
+    own, given = settings.split(arguments, _OWN_FLAGS[name]) if name in _OWN_FLAGS else (arguments or [name], {})
+    options = parser.parse_args(own)
+    if name in _OWN_FLAGS and options.help:
+        print(parsers[name].format_help(), commands.settings_help(options), sep="\n")
+    else:
+        commands.COMMANDS[name](options, given)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        _run(list(sys.argv[1:] if arguments is None else arguments))
+    except (UserError, RunFailed) as error:
+        print("error: " + textwrap.indent(str(error), " " * 7).lstrip(), file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:  # before a run had begun, or in a command that only reads
+        return 130
+    return 0

@@ -1,0 +1,1 @@
+"""Composing each component's own settings into the config of a run."""

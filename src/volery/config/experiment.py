@@ -1,0 +1,108 @@
+"""A config together with its environment's spaces, and all that follows from the two."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Self
+
+from volery.actors.source import EnvFacts, EnvSource
+from volery.common import machine
+from volery.common.errors import UserError
+from volery.common.pacing import Pacing
+from volery.common.spec import Spec
+from volery.config.schema import Config
+from volery.learner.algorithms import find_algorithm
+from volery.learner.algorithms.base import Algorithm, Needs
+from volery.learner.backend.hardware import resolve_device
+from volery.learner.networks.policy import UnfitSpace
+from volery.replay_server.config import Layout, even_shares
+
+_DEFAULT_LAG = 256
+_DEFAULT_EPISODE_CAP = 10_000
+
+
+@dataclass(frozen=True)
+class Experiment:
+    config: Config
+    source: EnvSource
+    spec: Spec
+    time_limit: int | None
+    needs: Needs
+
+    @classmethod
+    def checked(cls, config: Config, facts: EnvFacts | None = None) -> Self:
+        source = EnvSource(config.env, config.env_kwargs)
+        facts = facts or source.probe()
+        try:
+            needs = find_algorithm(config.algorithm).needs(config.algo, facts.spec)
+        except UnfitSpace as error:
+            needed, found, way_out = error.args
+            raise UserError(f"{config.algorithm} needs {needed}, but {config.env} has {found}.\n{way_out}") from None
+        capacity = config.replay.capacity
+        if config.algo.warmup_steps > capacity:
+            raise UserError(
+                f"algo.warmup_steps is {config.algo.warmup_steps:,}, but replay.capacity holds only {capacity:,}.\n"
+                "Shorten the warm-up, or raise the capacity."
+            )
+        if capacity < config.replay.shards * needs.window.horizon:
+            raise UserError(
+                f"replay.capacity is {capacity:,}, too few steps for {config.replay.shards} shards with windows of "
+                f"{needs.window.horizon}.\nRaise the capacity."
+            )
+        if config.address and config.runtime == "inline":
+            raise UserError("--address names a Ray cluster, but the runtime is inline. Leave out one of the two.")
+        return cls(config, source, facts.spec, facts.time_limit, needs)
+
+    def check_machine(self) -> None:
+        """Refuse what this machine cannot run. On a cluster, others do the running."""
+        if self.config.address:
+            return
+        resolve_device(self.config.learner.device)
+        if self.replay_bytes > (free := machine.memory_bytes()):
+            fitting = int(0.8 * self.config.replay.capacity * free / self.replay_bytes)
+            raise UserError(
+                f"replay.capacity {self.config.replay.capacity:,} needs {self.replay_bytes / 1e9:,.1f} GB of memory, "
+                f"but {free / 1e9:,.1f} GB is available.\nLower it to {fitting:,} or less."
+            )
+
+    def warnings(self) -> list[str]:
+        config, found = self.config, []
+        if config.steps / self.total_envs < (self.time_limit or 100):
+            found.append(
+                f"{config.steps:,} steps over {self.total_envs:,} environments is {config.steps // self.total_envs:,} "
+                "each, which may be too few for episodes to finish. Use more steps, or fewer actors or envs."
+            )
+        if self.pacing.total_updates == 0:
+            found.append(
+                f"the warm-up of {config.algo.warmup_steps:,} steps leaves no update: nothing will be learned."
+            )
+        return found
+
+    @property
+    def algorithm(self) -> type[Algorithm]:
+        return find_algorithm(self.config.algorithm)
+
+    @property
+    def total_envs(self) -> int:
+        return self.config.actors.count * self.config.actors.envs
+
+    @property
+    def pacing(self) -> Pacing:
+        config, ratio = self.config, Fraction(str(self.config.algo.updates_per_step))  # so that 0.1 is a tenth
+        default_lag = max(_DEFAULT_LAG, math.ceil(2 * ratio * self.total_envs))
+        lag = default_lag if config.actors.max_lag is None else config.actors.max_lag
+        return Pacing(config.steps, config.algo.warmup_steps, ratio, lag, config.actors.free_running)
+
+    def layouts(self, shards: int | None = None) -> list[Layout]:
+        algo, replay = self.config.algo, self.config.replay
+        exponent = algo.priority_exponent if algo.prioritized else 0.0
+        shares = even_shares(replay.capacity, shards or replay.shards)
+        return [Layout(self.spec, self.needs.window, share, exponent) for share in shares]
+
+    @property
+    def replay_bytes(self) -> int:
+        return sum(layout.rows * layout.row_bytes for layout in self.layouts())
+
+    @property
+    def max_episode_steps(self) -> int:
+        return self.config.eval.max_episode_steps or self.time_limit or _DEFAULT_EPISODE_CAP

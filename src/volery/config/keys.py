@@ -1,0 +1,69 @@
+"""Settings as a flat dict by dotted key, the form in which flags, files and presets are merged."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from volery.common.errors import UserError
+from volery.config.schema import Config
+from volery.learner.algorithms.base import AlgorithmConfig
+
+Flat = dict[str, Any]
+
+_LARGEST_FILE_BYTES = 1 << 20
+
+
+def fields(algo: type[AlgorithmConfig]) -> dict[str, FieldInfo]:
+    found = {}
+    for name, field in Config.model_fields.items():
+        section = algo if name == "algo" else field.annotation
+        if isinstance(section, type) and issubclass(section, BaseModel):
+            found |= {f"{name}.{key}": inner for key, inner in section.model_fields.items()}
+        else:
+            found[name] = field
+    return found
+
+
+def flatten(nested: Mapping[str, Any], origin: str) -> Flat:
+    """Keys may be written with - or _, in either case."""
+    flat: Flat = {}
+    for name, value in nested.items():
+        is_section = isinstance(value, Mapping) and _normal(name) != "env_kwargs"
+        for key, inner in [(f"{name}.{key}", inner) for key, inner in value.items()] if is_section else [(name, value)]:
+            if _normal(key) in flat:
+                raise UserError(f"{origin} sets {_normal(key)} twice.")
+            flat[_normal(key)] = inner
+    return flat
+
+
+def nest(flat: Flat) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    return nested
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE_BYTES + 1)
+        if len(data) > _LARGEST_FILE_BYTES:
+            raise UserError(f"{path} is larger than 1 MB, the limit for a config file.")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply.") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from error
+
+
+def _normal(key: str) -> str:
+    return str(key).lower().replace("-", "_")

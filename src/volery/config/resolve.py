@@ -1,0 +1,87 @@
+"""From what the user gave to a checked experiment: defaults, then presets, then the file, then flags."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from volery.actors.source import EnvSource
+from volery.common.errors import UserError, nearest
+from volery.config import preset
+from volery.config.experiment import Experiment
+from volery.config.keys import Flat, fields, flatten, nest, read_toml
+from volery.config.schema import Config, is_changeable
+from volery.learner.algorithms import ALGORITHMS, find_algorithm
+from volery.replay_server.config import default_capacity
+
+Layers = list[tuple[str, Flat]]
+"""Settings with the place that they came from; later ones win."""
+
+
+def resolve(settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> Experiment:
+    given = [("", flatten(settings, "the command"))]
+    if file is not None:
+        given.insert(0, _file_layer(Path(file)))
+    draft = validate(given)
+    names = list(dict.fromkeys([*preset.matching(draft.env), *(name.lower() for name in draft.presets)]))
+    presets = [(f"the preset {name}", preset.settings(name, draft.algorithm)) for name in names]
+    facts = EnvSource(draft.env, draft.env_kwargs).probe()
+    defaults = ("", {"replay.capacity": default_capacity(facts.spec)})
+    return Experiment.checked(validate([defaults, *presets, *given, ("", {"presets": names})]), facts)
+
+
+def stored_config(file: Path, changes: Mapping[str, Any] | None = None) -> Config:
+    """A run's own config, which is complete, so no preset is applied again."""
+    stored, changed = validate([_file_layer(file)]), flatten(changes or {}, "the command")
+    config = validate([_file_layer(file), ("", changed)])
+    refuse_contradictions(stored, config)
+    return config
+
+
+def refuse_contradictions(stored: Config, wanted: Config) -> None:
+    old, new = flatten(stored.model_dump(), ""), flatten(wanted.model_dump(), "")
+    for key, value in old.items():
+        if value != new.get(key) and not is_changeable(key) and key != "presets":
+            raise UserError(
+                f"the stored run has {key} = {value}, which cannot become {new.get(key)} when it is resumed.\n"
+                "Give the stored value, or start a new run in another folder."
+            )
+
+
+def validate(layers: Layers) -> Config:
+    merged = {key: value for _, layer in layers for key, value in layer.items()}
+    origins = {key: f" in {origin}" if origin else "" for origin, layer in layers for key in layer}
+    if "algorithm" not in merged:
+        raise UserError(f"no algorithm was given. Choose {', '.join(ALGORITHMS)}.")
+    if "env" not in merged:
+        raise UserError("no environment was given. Add --env ID, such as --env Pendulum-v1.")
+    merged["algorithm"] = name = str(merged["algorithm"]).lower()
+    algo_type = find_algorithm(name).Config
+    known = fields(algo_type)
+    for key in merged:
+        if key not in known:
+            raise UserError(f"{name} has no setting {key}{origins[key]}.{_suggestion(key, list(known))}")
+
+    nested, section = nest(merged), ["algo"]
+    try:
+        nested["algo"] = algo_type.model_validate(nested.get("algo", {}))
+        section = []
+        return Config.model_validate(nested)
+    except ValidationError as error:
+        first = error.errors()[0]
+        path = [*section, *map(str, first["loc"])]
+        key = path[0] if path[0] in known else ".".join(path[:2])
+        cause = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        raise UserError(f"{key}{origins[key]} is {merged[key]!r:.100}, but {cause}.") from None
+
+
+def _file_layer(path: Path) -> tuple[str, Flat]:
+    return str(path), flatten(read_toml(path), str(path))
+
+
+def _suggestion(key: str, known: list[str]) -> str:
+    """The same name in another section is a likelier meaning than a similar one."""
+    elsewhere = [option for option in known if option.rpartition(".")[2] == key.rpartition(".")[2]]
+    return f" Did you mean {elsewhere[0]}?" if elsewhere else nearest(key, known) or " See volery train ALGO --help."

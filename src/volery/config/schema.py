@@ -1,0 +1,84 @@
+"""The whole config of a run."""
+
+import json
+from typing import Annotated, Any, Literal
+
+import tomli_w
+from pydantic import BeforeValidator, Field, JsonValue, SerializeAsAny
+
+from volery.actors.config import ActorsConfig, EvalConfig
+from volery.common.settings import Count, Positive, PositiveCount, Settings
+from volery.learner.algorithms.base import AlgorithmConfig
+from volery.learner.config import LearnerConfig
+from volery.replay_server.config import ReplayConfig
+
+
+class CheckpointConfig(Settings):
+    every_seconds: Positive = 30.0
+    """Between checkpoints. A restarted learner repeats the updates since the last one."""
+    keep: PositiveCount = 3
+    """Checkpoints kept. An older one is used if a newer one is damaged."""
+
+
+class RecoveryConfig(Settings):
+    hang_seconds: Annotated[float, Field(ge=1)] = 60.0
+    """A role that is silent this long is replaced. It must exceed the slowest step or reset of one actor's envs."""
+    start_seconds: Annotated[float, Field(ge=1)] = 600.0
+    """The same, while a role starts, loads or compiles; and how long the store may be away."""
+    max_repeats: PositiveCount = 4
+    """Faults of one role, with no progress in between, that end the run."""
+
+
+def _parsed(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"""must be JSON, such as '{{"g": 9.81}}' ({error})""") from None
+
+
+class Config(Settings):
+    format: Literal[1] = 1
+    """The version of this format."""
+    algorithm: str
+    """sac, ddpg or td3."""
+    env: Annotated[str, Field(min_length=1)]
+    """A Gymnasium id, module:Id or module:factory. The working directory is importable."""
+    env_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(_parsed)] = Field(default_factory=dict)
+    """Arguments for the environment: a table, or JSON."""
+    presets: tuple[str, ...] = ()
+    """Named presets, applied after those that match the env id."""
+    steps: PositiveCount = 100_000
+    """Env steps to store, over all actors."""
+    seed: Count = 0
+    """From which every random stream is derived."""
+    runtime: Literal["ray", "inline"] = "ray"
+    """ray gives each role a process. inline steps them in turn in one, and is reproducible from the seed."""
+    address: str | None = Field(None, exclude=True)
+    """A running Ray cluster to use. By default the run starts a private one. Not stored."""
+    redis: str | None = Field(None, exclude=True, repr=False)
+    """The URL of a Redis server to use as the store. By default the store is embedded. Not stored."""
+    metrics_port: Annotated[int, Field(ge=0, le=65_535)] = Field(0, exclude=True)
+    """The loopback port that serves /metrics. 0 takes any free one. Not stored."""
+    actors: ActorsConfig = ActorsConfig()
+    replay: ReplayConfig = ReplayConfig()
+    learner: LearnerConfig = LearnerConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    recovery: RecoveryConfig = RecoveryConfig()
+    algo: SerializeAsAny[AlgorithmConfig]
+
+    def to_toml(self) -> str:
+        plain = self.model_dump(mode="json", exclude_none=True)
+        plain["env_kwargs"] = json.dumps(self.env_kwargs)  # TOML has no null
+        return tomli_w.dumps(plain)
+
+
+_CHANGEABLE = (
+    *("steps", "runtime", "address", "redis", "metrics_port", "actors.count", "replay.shards"),
+    *("learner.", "eval.", "checkpoint.", "recovery."),
+)
+
+
+def is_changeable(key: str) -> bool:
+    """Whether a resumed run may differ from the stored one in this dotted key."""
+    return key in _CHANGEABLE or f"{key.partition('.')[0]}." in _CHANGEABLE

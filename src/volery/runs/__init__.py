@@ -1,0 +1,1 @@
+"""The run folder: its manifest, checkpoints, policies, status, lease and commands."""

@@ -1,0 +1,117 @@
+"""Where things are in a run folder."""
+
+import itertools
+import os
+import re
+import shlex
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from volery.common.errors import UserError
+
+_SUBFOLDERS = ("checkpoints", "commands", "logs", "policy", "replay", "tensorboard")
+_FILES = ("config.toml", "metrics.jsonl", "starts.jsonl", "status.json")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> Self:
+        return cls(Path(path).expanduser().resolve())
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> Self:
+        folder = cls.at(path)
+        if not folder.holds_run:
+            raise UserError(
+                f"{path} is not a run folder: it {'has no manifest.json' if folder.path.exists() else 'does not exist'}."
+            )
+        return folder
+
+    @classmethod
+    def fresh(cls, algorithm: str, env: str) -> Self:
+        """A new folder under runs/, which no other run can be given too."""
+        name = re.sub(r"[^\w-]+", "-", f"{algorithm}-{env.rpartition(':')[2]}-{time.strftime('%Y%m%d-%H%M%S')}")
+        paths = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
+        return cls.at(next(path for path in paths if _created(path)))
+
+    @property
+    def holds_run(self) -> bool:
+        return self.manifest.is_file()
+
+    def refuse_strangers(self) -> None:
+        """A new run must not overwrite files that only happen to have its names."""
+        taken = [name for name in (*_FILES, *_SUBFOLDERS) if (self.path / name).exists()]
+        if taken and not self.leases.exists():
+            raise UserError(f"{self} has a {taken[0]} that the run would overwrite. Choose another --run-dir.")
+
+    def make_subfolders(self) -> None:
+        for name in _SUBFOLDERS:
+            (self.path / name).mkdir(exist_ok=True)
+
+    def __str__(self) -> str:
+        """As it would be typed in a command here."""
+        inside = self.path.is_relative_to(Path.cwd())
+        return shlex.quote(str(self.path.relative_to(Path.cwd()) if inside else self.path))
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "manifest.json"
+
+    @property
+    def status(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def starts(self) -> Path:
+        return self.path / "starts.jsonl"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def leases(self) -> Path:
+        return self.path / "leases"
+
+    @property
+    def commands(self) -> Path:
+        return self.path / "commands"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def replay(self) -> Path:
+        return self.path / "replay"
+
+    def shard_log(self, generation: int, index: int) -> Path:
+        return self.replay / str(generation) / f"shard-{index}"
+
+    def policy(self, which: str) -> Path:
+        return self.path / "policy" / f"{which}.safetensors"
+
+    def log(self, name: str) -> Path:
+        return self.path / "logs" / f"{name}.log"
+
+
+def _created(path: Path) -> bool:
+    path.parent.mkdir(exist_ok=True)
+    try:
+        path.mkdir()
+    except FileExistsError:
+        return False
+    return True

@@ -1,0 +1,98 @@
+"""The one file that says which checkpoints and which replay belong to a run. Replacing it commits a change."""
+
+import hashlib
+import json
+import logging
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from volery.common.errors import RunFailed, UserError
+from volery.common.files import write_atomically
+from volery.common.settings import Record
+from volery.common.spec import Spec
+from volery.runs.folder import RunFolder
+
+FORMAT = 1
+LEARNER_FILE = "learner.safetensors"
+POLICY_FILE = "policy.safetensors"
+
+logger = logging.getLogger(__name__)
+
+
+def priorities_file(shard: int) -> str:
+    return f"priorities-{shard}.safetensors"
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Checkpoint(Record):
+    name: str
+    updates: int
+    env_steps: int
+    episodes: int
+    replay_generation: int
+    files: dict[str, str]
+    """Each file's SHA-256."""
+
+    def damage(self, folder: RunFolder) -> str | None:
+        for name, expected in self.files.items():
+            path = folder.checkpoints / self.name / name
+            if not path.is_file() or checksum(path) != expected:
+                return f"{name} is {'damaged' if path.exists() else 'missing'}"
+        return None
+
+
+class Manifest(Record):
+    format: int = FORMAT
+    spec: Spec
+    shards: int
+    replay_generation: int = 1
+    """Names the folder of logs in use. It rises when they are dealt out again, or begun anew."""
+    warmup_steps: int
+    """The setting, plus the steps that went into refilling lost replay."""
+    lost_steps: int = 0
+    """Acknowledged once, but no longer in any shard's accounts."""
+    checkpoints: tuple[Checkpoint, ...] = ()
+    """Oldest first."""
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        try:
+            plain = json.loads(folder.manifest.read_bytes())
+            if (version := plain["format"]) != FORMAT:
+                raise UserError(f"{folder} has format {version}, which needs a newer Volery.")
+            return cls.model_validate(plain)
+        except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
+            raise UserError(f"{folder.manifest} is damaged or unreadable: {error}") from error
+
+
+class ManifestFile:
+    """The manifest as its one writer, the supervisor, keeps it."""
+
+    def __init__(self, folder: RunFolder, manifest: Manifest) -> None:
+        self.folder = folder
+        self.current = manifest
+
+    def commit(self, **changes: Any) -> None:
+        changed = self.current.model_copy(update=changes)
+        write_atomically(self.folder.manifest, changed.model_dump_json(indent=1).encode())
+        self.current = changed
+
+    def newest_intact(self) -> Checkpoint | None:
+        """Damaged checkpoints that are newer than it are dropped. None if the run has never had one."""
+        checkpoints = self.current.checkpoints
+        for position in reversed(range(len(checkpoints))):
+            if (damage := checkpoints[position].damage(self.folder)) is None:
+                if position + 1 < len(checkpoints):
+                    self.commit(checkpoints=checkpoints[: position + 1])
+                return checkpoints[position]
+            way_out = "falling back to the one before" if position else "and there is none before it"
+            logger.warning("checkpoint %s cannot be used (%s), %s", checkpoints[position].name, damage, way_out)
+        if checkpoints:
+            raise RunFailed(f"every checkpoint in {self.folder} is damaged or missing. Restore one from a copy.")
+        return None

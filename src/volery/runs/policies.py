@@ -1,0 +1,102 @@
+"""Policy files: weights in safetensors, with all that is needed to rebuild the policy in their metadata."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from pydantic import JsonValue
+
+from volery.common.errors import UserError
+from volery.common.files import write_atomically
+from volery.common.settings import Record
+from volery.common.spec import Array, Columns, Spec
+from volery.learner.agent import TorchAgent
+from volery.learner.algorithms import find_algorithm
+from volery.runs.folder import RunFolder
+
+FORMAT = 1
+_METADATA_KEY = "volery"
+
+
+class PolicyInfo(Record):
+    format: int = FORMAT
+    algorithm: str
+    algo: dict[str, JsonValue]
+    spec: Spec
+    updates: int = 0
+    mean_return: float | None = None
+
+
+def write_policy(path: Path, info: PolicyInfo, tensors: Columns) -> None:
+    write_atomically(path, safetensors.numpy.save(tensors, {_METADATA_KEY: info.model_dump_json()}))
+
+
+def read_policy(path: Path) -> tuple[PolicyInfo, Columns]:
+    try:
+        with safetensors.safe_open(path, "np") as file:  # type: ignore[no-untyped-call]
+            info = PolicyInfo.model_validate_json((file.metadata() or {})[_METADATA_KEY])
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
+    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
+        raise UserError(f"{path} is not a Volery policy, or is damaged: {error}") from error
+    if info.format != FORMAT:
+        raise UserError(f"{path} has format {info.format}, which needs a newer Volery.")
+    return info, tensors
+
+
+def keep_if_best(path: Path, info: PolicyInfo, tensors: Columns) -> None:
+    try:
+        record = read_policy(path)[0].mean_return
+    except UserError:  # there is none yet, or it is damaged
+        record = None
+    if record is None or (info.mean_return is not None and info.mean_return > record):
+        write_policy(path, info, tensors)
+
+
+def build_agent(info: PolicyInfo, tensors: Columns) -> TorchAgent:
+    algorithm = find_algorithm(info.algorithm)
+    agent = TorchAgent(algorithm, algorithm.Config.model_validate(info.algo), info.spec)
+    agent.load(tensors)
+    return agent
+
+
+class LoadedPolicy:
+    def __init__(self, path: Path) -> None:
+        self._info, tensors = read_policy(path)
+        self._agent = build_agent(self._info, tensors)
+
+    def act(self, observation: Any) -> Array:
+        """The deterministic action, in the environment's units, for a raw observation or for a batch of them."""
+        spec = self._info.spec
+        try:
+            obs = spec.leaves(observation)
+        except (LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"the observation must be numbers, with the parts {list(spec.observation)}") from error
+        name, leaf = next(iter(spec.observation.items()))
+        batch = obs[name].shape[:1] if obs[name].ndim == len(leaf.shape) + 1 else ()
+        for name, leaf in spec.observation.items():
+            if obs[name].shape != batch + leaf.shape:
+                raise ValueError(
+                    f"{name} has the shape {obs[name].shape}, but the policy takes {leaf.shape} or a batch"
+                )
+        obs = obs if batch else {name: value[None] for name, value in obs.items()}
+        actions = self._agent.act(obs, np.zeros(batch or 1, bool), None)
+        return actions if batch else actions[0, ...]
+
+
+def policy_file(path: str | os.PathLike[str], which: str) -> Path:
+    if which not in ("latest", "best"):
+        raise UserError(f"a run has a latest and a best policy, but none called {which!r}.")
+    if Path(path).expanduser().is_file():
+        return Path(path).expanduser()
+    folder = RunFolder.existing(path)
+    if not folder.policy(which).exists():
+        when = "each checkpoint" if which == "latest" else "an evaluation"
+        raise UserError(f"{folder} has no {which} policy. One is written after {when}.")
+    return folder.policy(which)
+
+
+def load_policy(path: str | os.PathLike[str], which: str) -> LoadedPolicy:
+    return LoadedPolicy(policy_file(path, which))

@@ -1,0 +1,69 @@
+"""The state of a run, as `volery status` shows it and `volery.train` returns it."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from volery.common.errors import UserError
+from volery.common.files import write_atomically
+from volery.common.settings import Record
+from volery.runs.folder import RunFolder
+from volery.runs.lease import live_holder
+
+State = Literal["starting", "running", "stopped", "finished", "failed"]
+
+
+class RoleStatus(Record):
+    role: Literal["supervisor", "learner", "shard", "actor", "evaluator"]
+    index: int = 0
+    host: str | None = None
+    pid: int | None = None
+    """None until the role has a process."""
+    restarts: int = 0
+    waiting_on: str | None = None
+    last_fault: str | None = None
+
+
+class Status(Record):
+    format: int = 1
+    run_dir: Path
+    algorithm: str
+    env: str
+    state: State = "starting"
+    error: str | None = None
+    steps: int
+    """The env steps at which the run ends."""
+    env_steps: int = 0
+    warmup_steps: int = 0
+    updates: int = 0
+    replay_steps: int = 0
+    replay_capacity: int
+    bottleneck: Literal["actors", "replay", "learner"] = "actors"
+    steps_per_second: float = 0.0
+    updates_per_second: float = 0.0
+    episode_return: float | None = None
+    eval_return: float | None = None
+    bad_steps: int = 0
+    metrics_url: str | None = None
+    roles: tuple[RoleStatus, ...] = ()
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("starting", "running")
+
+    def write(self) -> None:
+        data = self.model_dump_json(indent=1, exclude={"run_dir"}).encode()  # a folder may be moved
+        write_atomically(RunFolder(self.run_dir).status, data, durable=not self.is_live)
+
+
+def read_status(folder: RunFolder) -> Status:
+    supervised = live_holder(folder) is not None  # asked first: a supervisor writes its last status, then lets go
+    try:
+        status = Status.model_validate(json.loads(folder.status.read_bytes()) | {"run_dir": folder.path})
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(
+            f"{folder.status} is missing or damaged. It is written again by: volery resume {folder}"
+        ) from error
+    if status.is_live and not supervised and live_holder(folder) is None:
+        return status.model_copy(update={"state": "failed", "error": "the supervisor was killed, or its machine lost."})
+    return status

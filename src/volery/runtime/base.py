@@ -1,0 +1,88 @@
+"""What the supervisor needs from a runtime."""
+
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol, Self
+
+from volery.common.board import Store
+from volery.common.errors import RunFailed, UserError
+from volery.common.replay import Shard
+from volery.common.roles import Finished, RoleName
+from volery.replay_server.config import Layout
+from volery.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from volery.config.experiment import Experiment
+
+
+@dataclass(frozen=True)
+class Job:
+    role: RoleName
+    index: int
+    incarnation: int
+    folder: RunFolder
+
+    @property
+    def name(self) -> str:
+        return f"{self.role}-{self.index}"
+
+
+@dataclass(frozen=True)
+class RoleJob(Job):
+    experiment: "Experiment"
+    checkpoint: Path | None = None
+
+
+@dataclass(frozen=True)
+class ShardJob(Job):
+    """Without the experiment, whose classes would make a shard import torch."""
+
+    layout: Layout
+    seed: int
+    log: Path | None
+    priorities: Path | None
+    min_incarnation: int
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why a role's process is over."""
+
+    kind: Literal["finished", "error", "died", "hung", "node_lost", "fatal"]
+    summary: str = ""
+    detail: str = ""
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        if isinstance(error, Finished):
+            return cls("finished", "it ended by itself")
+        if isinstance(error, RunFailed | UserError):
+            return cls("fatal", str(error))
+        return cls("error", f"{type(error).__name__}: {error}"[:500], "".join(traceback.format_exception(error)))
+
+
+@dataclass(frozen=True)
+class Location:
+    host: str
+    pid: int
+
+
+class Process(Protocol):
+    location: Location | None
+    """None while it waits for a place."""
+
+    def poll(self) -> Ending | None: ...
+
+    def kill(self) -> None: ...
+
+
+class Runtime(Protocol):
+    store: Store
+
+    def launch(self, job: RoleJob | ShardJob) -> Process: ...
+
+    def connect(self, index: int, incarnation: int) -> Shard: ...
+
+    def advance(self, seconds: float) -> None:
+        """Let the roles work, for about this long if they do so by themselves."""

@@ -1,0 +1,50 @@
+"""Stepping one role, and keeping its heartbeat."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from volery.common.board import Board, Store, StoreUnavailable
+from volery.common.messages import Heartbeat, Report, heartbeat_key
+from volery.common.replay import Connect
+from volery.common.roles import Clock, Waiting
+from volery.runtime.base import RoleJob
+from volery.runtime.wiring import build_role
+
+
+class Host:
+    def __init__(
+        self, job: RoleJob, store: Store, connect: Connect, clock: Clock, notes: Sequence[tuple[int, str]] = ()
+    ) -> None:
+        """`notes` may grow; each heartbeat carries it."""
+        self._notes = notes
+        self.board = Board(store, str(job.incarnation))
+        self.role = build_role(job, self.board, connect, clock)
+        self._key = heartbeat_key(job.incarnation)
+        self._beat = 0
+        self._waiting: Waiting | None = None
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._stepped_at = time.monotonic()
+
+    def step(self) -> Waiting | None:
+        started = time.monotonic()
+        self._seconds[self._waiting.on if self._waiting else "overhead"] += started - self._stepped_at
+        self._waiting = self.role.step()
+        self._stepped_at = time.monotonic()
+        self._seconds[self._waiting.on if self._waiting else "working"] += self._stepped_at - started
+        return self._waiting
+
+    def sync(self) -> bool:
+        """False if the store is away."""
+        self._beat += 1
+        waiting_on = self._waiting.on if self._waiting else None
+        report = self.role.report()
+        heartbeat = Heartbeat[Report](
+            beat=self._beat, waiting_on=waiting_on, seconds=self._seconds, report=report, notes=tuple(self._notes)
+        )
+        self.board.post(self._key, heartbeat.model_dump_json(serialize_as_any=True).encode())
+        try:
+            self.board.sync()
+        except StoreUnavailable:
+            return False
+        return True

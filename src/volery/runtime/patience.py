@@ -1,0 +1,25 @@
+"""How long to pause between two looks at the store."""
+
+import time
+
+_SHORTEST_SECONDS = 0.001
+
+
+class Patience:
+    """A quarter of the usual wait. Each look costs a millisecond of CPU, so slow runs look seldom and fast ones often."""
+
+    def __init__(self, longest_seconds: float) -> None:
+        self._longest = longest_seconds
+        self._usual = 0.0
+        self._since: float | None = None
+
+    def rewarded(self) -> None:
+        if self._since is not None:
+            self._usual = (self._usual + min(time.monotonic() - self._since, 4 * self._longest)) / 2
+            self._since = None
+
+    def pause(self) -> float:
+        if self._since is None:
+            self._since = time.monotonic()
+        waited = time.monotonic() - self._since
+        return min(self._longest, max(_SHORTEST_SECONDS, max(self._usual, waited) / 4))

@@ -1,0 +1,94 @@
+"""Starting Ray so that it listens on loopback only and contacts nobody.
+
+Left alone, a Ray head asks three cloud metadata addresses where it is, reports to its makers even that reporting is
+off, and listens on the machine's network address. These settings are Ray's internals, so its version is pinned.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from volery.common import machine
+from volery.common.errors import RunFailed
+
+_NO_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",  # not a URL, so the "reporting is off" report goes nowhere
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` makes workers install packages
+}
+_LOCAL = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address is loopback, on Linux too
+    "RAY_AUTH_MODE": "token",
+    "RAY_process_group_cleanup_enabled": "1",  # a worker's children end with it
+    "RAY_enable_metrics_collection": "0",  # nobody reads Ray's own metrics or task events here, and they cost CPU
+    "RAY_task_events_report_interval_ms": "0",
+}
+_TOKEN = secrets.token_hex(32)  # one for the process: Ray reads it once, however often it is started
+_OBJECT_STORE_BYTES = 1 << 30
+
+
+@contextlib.contextmanager
+def private_environment() -> Iterator[Path]:
+    """The environment for starting a local Ray, and a scratch folder for it."""
+    # Under /tmp, as the path of a socket must be short, and macOS's own temporary folder is not.
+    with tempfile.TemporaryDirectory(prefix="volery-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")  # in HOME, it skips the metadata probes
+        home = {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}
+        with _environment(_NO_REPORTS | _LOCAL | home | {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}):
+            from ray._private import ray_constants
+
+            ray_constants.ENABLE_RAY_CLUSTER = False  # read at import, and the caller may have imported Ray already
+            yield Path(scratch)
+
+
+@contextlib.contextmanager
+def ray_session(address: str | None) -> Iterator[bool]:
+    """Connect to the cluster at `address`, or start a private one. Gives whether it is private."""
+    real_home = {"HOME": str(Path.home())}
+    with contextlib.ExitStack() as stack:
+        scratch = None if address else stack.enter_context(private_environment())
+        stack.enter_context(_environment(_NO_REPORTS))
+        import ray
+
+        if ray.is_initialized():  # the caller's own cluster
+            os.environ.update(real_home)
+            yield False
+            return
+        stack.callback(ray.shutdown)
+        try:
+            if scratch:
+                ray.init(
+                    address="local",
+                    num_cpus=machine.cores(),
+                    resources={"TPU": 0},  # looking for TPUs asks a metadata server
+                    object_store_memory=max(80 << 20, min(_OBJECT_STORE_BYTES, machine.memory_bytes() // 8)),
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=str(scratch),
+                )
+            else:
+                ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:
+            raise RunFailed(f"Ray could not be {'reached' if address else 'started'}: {error}") from error
+        os.environ.update(real_home)
+        yield scratch is not None
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    previous = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in previous.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,123 @@
+"""What runs inside each Ray actor."""
+
+import contextlib
+import faulthandler
+import gc
+import logging
+import os
+import socket
+import sys
+import time
+from concurrent import futures
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from volery.common.files import writing
+from volery.runtime.base import Ending, Location, RoleJob, ShardJob
+from volery.runtime.patience import Patience
+from volery.runtime.ray.links import Links
+from volery.runtime.shards import ShardServer
+
+if TYPE_CHECKING:
+    from volery.runtime.host import Host
+
+HEARTBEAT_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 0.1
+
+
+class Worker:
+    """Failures are returned as an `Ending`, so that the user's traceback arrives without Ray's around it."""
+
+    def __init__(self) -> None:
+        self._server: ShardServer | None = None
+
+    def locate(self) -> tuple[Location, str]:
+        return Location(socket.gethostname(), os.getpid()), ray.get_runtime_context().get_node_id()
+
+    def start(self, job: RoleJob | ShardJob, links: Links, home: str | None) -> Ending | None:
+        """A shard returns once it can serve. Any other role runs here until it ends."""
+        try:
+            if home:  # Ray itself was started with another; see the launcher
+                os.environ["HOME"] = home
+            _send_output_to(job.folder.log(job.name))
+            if isinstance(job, ShardJob):
+                self._server = ShardServer(job)
+                return None
+            _run(job, links)
+        except Exception as error:  # noqa: BLE001
+            return Ending.of(error)
+        return None
+
+    def check(self) -> Ending | None:
+        return self._server.ending if self._server else None
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        if self._server is None:
+            raise ConnectionError("the shard did not start")
+        return self._server.call(method, *arguments)
+
+
+class _Notes(logging.Handler):
+    """Keeps a role's few messages for its heartbeat, so that they reach the user's terminal."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.messages: list[tuple[int, str]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if len(self.messages) < 8:
+            self.messages.append((record.levelno, record.getMessage()[:500]))
+
+
+def _send_output_to(path: Path) -> None:
+    """Whatever this process prints, the trace of a crash included."""
+    with writing(path), path.open("ab") as file:
+        for stream in sys.stdout, sys.stderr:
+            stream.flush()
+            os.dup2(file.fileno(), stream.fileno())
+    faulthandler.enable(all_threads=False)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+    logging.getLogger("volery").setLevel(logging.INFO)
+
+
+def _run(job: RoleJob, links: Links) -> None:
+    import torch
+
+    from volery.runtime.host import Host
+    from volery.runtime.wiring import learner_threads
+
+    torch.set_num_threads(learner_threads(job.experiment) if job.role == "learner" else 1)
+    if job.role == "evaluator":
+        os.nice(5)  # it takes no core that training wants
+    logging.getLogger("volery").addHandler(notes := _Notes())
+    host = Host(job, links.open_store(), links.connect, time.monotonic, notes.messages)
+    gc.freeze()  # the imports' million objects need not be searched for cycles again
+    try:
+        _loop(host)
+    finally:
+        with contextlib.suppress(Exception):  # which would hide why the role ended
+            host.sync()
+            host.role.close()
+
+
+def _loop(host: "Host") -> None:
+    patience = Patience(_LONGEST_PAUSE_SECONDS)
+    synced_at, was_working = 0.0, True
+    while True:
+        waiting = host.step()
+        look = host.board.urgent
+        if waiting is None:
+            patience.rewarded()
+        elif not look and waiting.until:
+            futures.wait([waiting.until], _LONGEST_PAUSE_SECONDS)
+        elif not look:
+            if not was_working:  # what it last saw of the store may be old, so the first look comes at once
+                time.sleep(patience.pause())
+            look = True
+        was_working = waiting is None
+        if look or time.monotonic() - synced_at >= HEARTBEAT_SECONDS:
+            if not host.sync():
+                time.sleep(_LONGEST_PAUSE_SECONDS)
+            synced_at = time.monotonic()

@@ -1,0 +1,115 @@
+"""Building each role from an experiment. Both runtimes use these same objects."""
+
+import logging
+
+import torch
+
+from volery.actors.actor import Actor, Identity
+from volery.actors.evaluator import Evaluator, Trial
+from volery.actors.outbox import Outbox
+from volery.actors.router import Router, stretch_length
+from volery.actors.vector import make_envs
+from volery.common import machine, seeds
+from volery.common.agent import Weights
+from volery.common.board import Board
+from volery.common.messages import Evaluation
+from volery.common.replay import Connect
+from volery.common.roles import Clock, Role
+from volery.config.experiment import Experiment
+from volery.learner.agent import TorchAgent
+from volery.learner.feed import Feed
+from volery.learner.learner import Learner
+from volery.learner.trainer import Trainer
+from volery.replay_server.client import ReplayClient
+from volery.runs.manifest import LEARNER_FILE, POLICY_FILE
+from volery.runs.policies import PolicyInfo, keep_if_best, write_policy
+from volery.runtime.base import RoleJob
+
+_BLOCK_BYTES = 4 << 20
+_BLOCK_BATCHES = 64
+_PRIORITIZED_BLOCK_BATCHES = 8  # a block is drawn by the priorities from before its own updates
+
+logger = logging.getLogger(__name__)
+
+
+def build_role(job: RoleJob, board: Board, connect: Connect, clock: Clock) -> Role:
+    match job.role:
+        case "actor":
+            return _actor(job, board, connect, clock)
+        case "learner":
+            return _learner(job, board, connect)
+        case _:
+            return _evaluator(job, board)
+
+
+def learner_threads(experiment: Experiment) -> int:
+    return experiment.config.learner.threads or max(1, min(4, machine.cores() // 2))
+
+
+def _agent(experiment: Experiment) -> TorchAgent:
+    return TorchAgent(experiment.algorithm, experiment.config.algo, experiment.spec)
+
+
+def _policy_info(experiment: Experiment, updates: int, mean_return: float | None = None) -> PolicyInfo:
+    config = experiment.config
+    algo = config.algo.model_dump(mode="json")
+    return PolicyInfo(
+        algorithm=config.algorithm, algo=algo, spec=experiment.spec, updates=updates, mean_return=mean_return
+    )
+
+
+def _actor(job: RoleJob, board: Board, connect: Connect, clock: Clock) -> Actor:
+    experiment, config = job.experiment, job.experiment.config
+    envs = make_envs(experiment.source, experiment.spec, config.actors.envs)
+    window = experiment.needs.window
+    stretch = stretch_length(window, config.replay.capacity // config.replay.shards, envs.count)
+    return Actor(
+        Identity(config.env, job.index, job.incarnation),
+        envs,
+        experiment.spec.action,
+        _agent(experiment),
+        Router(config.replay.shards, job.index, window, stretch),
+        Outbox(job.index, job.incarnation, connect),
+        board,
+        seeds.generator(config.seed, "actor", job.incarnation),
+        clock,
+    )
+
+
+def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
+    experiment, config = job.experiment, job.experiment.config
+    trainer = Trainer(experiment.algorithm, config.algo, experiment.spec, config.learner, config.seed)
+    if job.checkpoint:
+        trainer.load(job.checkpoint / LEARNER_FILE)
+    backend = trainer.backend
+    precision = "bf16" if backend.dtype == torch.bfloat16 else "fp32"
+    logger.info("learner: on %s in %s, from update %s", backend.device, precision, f"{trainer.updates:,}")
+
+    def save_checkpoint(name: str) -> None:
+        folder = job.folder.checkpoints / name
+        trainer.save(folder / LEARNER_FILE)
+        write_policy(folder / POLICY_FILE, _policy_info(experiment, trainer.updates), trainer.policy_weights())
+
+    rng = seeds.generator(config.seed, "learner", job.incarnation)
+    client = ReplayClient(connect, config.replay.shards, config.algo.batch_size, rng)
+    batch_bytes = 2 * config.algo.batch_size * experiment.needs.window.stack * experiment.layouts()[0].row_bytes
+    most = _PRIORITIZED_BLOCK_BATCHES if config.algo.prioritized else _BLOCK_BATCHES
+    feed = Feed(client, config.algo, backend.device, max(2, min(most, _BLOCK_BYTES // batch_bytes)))
+    return Learner(job.incarnation, trainer, feed, experiment.pacing, board, save_checkpoint)
+
+
+def _evaluator(job: RoleJob, board: Board) -> Evaluator:
+    experiment, config = job.experiment, job.experiment.config
+    envs = make_envs(experiment.source, experiment.spec, min(config.actors.envs, config.eval.episodes))
+    agent = _agent(experiment)
+    seed = int(seeds.generator(config.seed, "evaluator").integers(2**30))  # the same episodes each time
+
+    def new_trial(weights: Weights) -> Trial:
+        agent.load(weights.tensors)
+        return Trial(config.env, envs, agent, config.eval.episodes, seed, experiment.max_episode_steps)
+
+    def on_result(weights: Weights, result: Evaluation) -> None:
+        info = _policy_info(experiment, weights.updates, result.mean_return)
+        keep_if_best(job.folder.policy("best"), info, weights.tensors)
+
+    return Evaluator(job.incarnation, envs, new_trial, on_result, board)

@@ -1,0 +1,82 @@
+"""Taking checkpoints: the learner writes its files, the shards theirs, and one change to the manifest commits them."""
+
+import itertools
+import shutil
+import time
+from dataclasses import dataclass
+
+from volery.common.files import sync_folder, write_atomically, writing
+from volery.common.messages import LearnerReport
+from volery.runs.manifest import LEARNER_FILE, POLICY_FILE, Checkpoint, ManifestFile, checksum, priorities_file
+from volery.supervisor.shards import Broadcast, Shards
+
+
+@dataclass
+class _Pending:
+    name: str
+    is_last: bool
+    counts: dict[str, int] | None = None
+    saving: Broadcast[None] | None = None
+
+
+class Checkpointer:
+    def __init__(self, manifest: ManifestFile, shards: Shards, epoch: int, keep: int, with_priorities: bool) -> None:
+        self.committed_at = time.monotonic()
+        self.has_last = False
+        """A checkpoint that was asked for as the last one is committed."""
+        self._manifest = manifest
+        self._folder = manifest.folder
+        self._shards = shards
+        self._names = (f"{epoch}-{number}" for number in itertools.count(1))
+        self._keep = keep
+        self._with_priorities = with_priorities
+        self._pending: _Pending | None = None
+
+    @property
+    def requested(self) -> str | None:
+        return self._pending.name if self._pending else None
+
+    def request(self, is_last: bool) -> None:
+        if self._pending is None:
+            self._pending = _Pending(next(self._names), is_last)
+            with writing(self._folder.checkpoints):
+                (self._folder.checkpoints / self._pending.name).mkdir()
+
+    def abandon(self) -> None:
+        """The learner has died. If it had written its part, the checkpoint is as good as any."""
+        if self._pending and self._pending.saving is None:
+            self._pending = None
+
+    def poll(self, learner: LearnerReport | None, env_steps: int, episodes: int) -> None:
+        if (pending := self._pending) is None:
+            return
+        path = self._folder.checkpoints / pending.name
+        if pending.saving is None and learner and learner.checkpoint and learner.checkpoint[0] == pending.name:
+            # Only now, so that the steps which paid for these updates are all on disk before the commit.
+            pending.counts = {"updates": learner.checkpoint[1], "env_steps": env_steps, "episodes": episodes}
+            pending.saving = Broadcast(
+                self._shards,
+                lambda index, shard: shard.save(path / priorities_file(index) if self._with_priorities else None),
+            )
+        if pending.saving and pending.counts and pending.saving.poll() is not None:
+            self._commit(pending.name, pending.counts)
+            self._pending, self.has_last, self.committed_at = None, pending.is_last, time.monotonic()
+
+    def _commit(self, name: str, counts: dict[str, int]) -> None:
+        current, path = self._manifest.current, self._folder.checkpoints / name
+        names = [
+            LEARNER_FILE,
+            POLICY_FILE,
+            *(priorities_file(i) for i in range(current.shards) if self._with_priorities),
+        ]
+        with writing(path):
+            files = {file: checksum(path / file) for file in names}
+            policy = (path / POLICY_FILE).read_bytes()
+            sync_folder(self._folder.checkpoints)
+        checkpoint = Checkpoint(name=name, replay_generation=current.replay_generation, files=files, **counts)
+        kept = (*current.checkpoints, checkpoint)[-self._keep :]
+        self._manifest.commit(checkpoints=kept)
+        write_atomically(self._folder.policy("latest"), policy)
+        for old in self._folder.checkpoints.glob("[0-9]*-[0-9]*"):  # those that were never committed too
+            if old.name not in {checkpoint.name for checkpoint in kept}:
+                shutil.rmtree(old, ignore_errors=True)

@@ -1,0 +1,145 @@
+"""A run from the start of its runtime to its last words."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+from volery.actors.config import MAX_ACTORS
+from volery.common.errors import RunFailed
+from volery.common.files import write_atomically
+from volery.config.experiment import Experiment
+from volery.runs import commands
+from volery.runs.folder import RunFolder
+from volery.runs.lease import Lease
+from volery.runs.manifest import ManifestFile
+from volery.runs.status import State, Status
+from volery.runtime.base import Runtime
+from volery.runtime.patience import Patience
+from volery.store.memory import MemoryStore
+from volery.supervisor.monitor import Monitor
+from volery.supervisor.replay_folder import prepare_replay
+from volery.supervisor.signals import StopSignals
+from volery.supervisor.supervisor import Supervisor
+from volery.telemetry.prometheus import Exporter
+from volery.telemetry.terminal import facts
+
+_LONGEST_PAUSE_SECONDS = 0.05
+_STOP_SECONDS = 30.0
+
+logger = logging.getLogger(__name__)
+
+
+def conduct(
+    experiment: Experiment, manifest: ManifestFile, lease: Lease, exporter: Exporter, status: Status, run_id: str
+) -> Status:
+    _announce_start(experiment, status)
+    monitor: Monitor | None = None
+    state: State
+    error: Exception | None = None
+    with StopSignals() as signals:
+        try:
+            prepare_replay(experiment, manifest, lease.epoch)
+            with _runtime(experiment, run_id, signals) as runtime:
+                supervisor = Supervisor(experiment, manifest, runtime, lease.epoch)
+                monitor = Monitor(supervisor, status, exporter, lease.epoch)
+                try:
+                    state = _supervise(supervisor, monitor, runtime, lease, signals)
+                finally:
+                    supervisor.crew.kill_all()
+                    runtime.store.close()
+        except KeyboardInterrupt:
+            state = "stopped"
+        except Exception as caught:
+            state, error = "failed", caught
+            logger.error("%s", error, exc_info=not isinstance(error, RunFailed))
+
+        message = None if error is None else str(error) or repr(error)
+        if lease.held and monitor:
+            status = monitor.finish(state, message)
+        elif lease.held:
+            status = status.model_copy(update={"state": state, "error": message})
+            with contextlib.suppress(RunFailed):
+                status.write()
+        if monitor:
+            monitor.close()
+    if error:
+        raise error
+    announce_end(status)
+    return status
+
+
+@contextlib.contextmanager
+def _runtime(experiment: Experiment, run_id: str, signals: StopSignals) -> Iterator[Runtime]:
+    config = experiment.config
+    if config.runtime == "inline":
+        from volery.runtime.inline import inline_runtime
+        from volery.runtime.wiring import learner_threads
+        from volery.store.redis import RedisStore
+
+        store = RedisStore(config.redis, run_id) if config.redis else MemoryStore()
+        with inline_runtime(store, learner_threads(experiment), lambda: signals.received) as runtime:
+            yield runtime
+    else:
+        from volery.runtime.ray.launcher import ray_session
+
+        with ray_session(config.address) as is_private:
+            from volery.runtime.ray.runtime import RayRuntime
+
+            signals.install()
+            yield RayRuntime(run_id, config.redis, is_private)
+
+
+def _supervise(supervisor: Supervisor, monitor: Monitor, runtime: Runtime, lease: Lease, signals: StopSignals) -> State:
+    folder, patience = supervisor.manifest.folder, Patience(_LONGEST_PAUSE_SECONDS)
+    give_up_at = float("inf")
+    while not supervisor.is_over:
+        lease.check()
+        if not supervisor.stopping and (signals.received or commands.take(folder, commands.STOP) is not None):
+            logger.info("stopping: saving a checkpoint")
+            supervisor.stopping, give_up_at = True, time.monotonic() + _STOP_SECONDS
+        if time.monotonic() > give_up_at:
+            logger.warning(
+                "not every role answered within %.0f s; a resume starts from the last checkpoint", _STOP_SECONDS
+            )
+            break
+        if (count := commands.take(folder, commands.SCALE)) and count <= MAX_ACTORS:
+            _scale(supervisor, count)
+        if supervisor.tick():
+            patience.rewarded()
+        monitor.update()
+        runtime.advance(patience.pause())
+    supervisor.shards.refresh()
+    evaluation = supervisor.tally.evaluation
+    scored = not supervisor.experiment.config.eval.every or (evaluation and evaluation.request.final)
+    return "finished" if supervisor.is_complete and supervisor.checkpointer.has_last and scored else "stopped"
+
+
+def _scale(supervisor: Supervisor, count: int) -> None:
+    logger.info("scaling from %d actors to %d", supervisor.actor_count, count)
+    supervisor.actor_count, config = count, supervisor.experiment.config
+    scaled = config.model_copy(update={"actors": config.actors.model_copy(update={"count": count})})
+    write_atomically(supervisor.manifest.folder.config, scaled.to_toml().encode())
+
+
+def _announce_start(experiment: Experiment, status: Status) -> None:
+    config, replay = experiment.config, experiment.config.replay
+    logger.info("%s on %s for %s steps, seed %d", config.algorithm, config.env, f"{config.steps:,}", config.seed)
+    logger.info("  presets  %s", ", ".join(config.presets) or "none")
+    logger.info("  actors   %d x %d envs, %s runtime", config.actors.count, config.actors.envs, config.runtime)
+    size = f"{experiment.replay_bytes / 1e6:,.0f} MB"
+    logger.info("  replay   %d x %s steps, %s when full", replay.shards, f"{replay.capacity // replay.shards:,}", size)
+    logger.info("  folder   %s", RunFolder(status.run_dir))
+    logger.info("  metrics  %s", status.metrics_url)
+    for warning in experiment.warnings():
+        logger.warning("%s", warning)
+
+
+def announce_end(status: Status) -> None:
+    folder, shown = RunFolder(status.run_dir), facts(status)
+    logger.info("%s at %s steps and %s updates", status.state, f"{status.env_steps:,}", shown["updates"])
+    if status.eval_return is not None:
+        logger.info("%s evaluation: mean return %s", "final" if status.state == "finished" else "last", shown["eval"])
+    elif status.episode_return is not None:
+        logger.info("last training episodes: mean return %s", shown["return"])
+    logger.info("next: volery %s %s", "eval" if status.state == "finished" else "resume", folder)

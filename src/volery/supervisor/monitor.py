@@ -1,0 +1,161 @@
+"""Telling the world how the run is doing: its status, its metrics, and who is waiting when nothing moves."""
+
+import contextlib
+import logging
+import os
+import socket
+import time
+from collections.abc import Mapping
+from statistics import fmean
+
+from volery.common.errors import RunFailed
+from volery.runs.status import RoleStatus, State, Status
+from volery.supervisor.crew import Member
+from volery.supervisor.supervisor import Supervisor
+from volery.telemetry.history import History
+from volery.telemetry.prometheus import Exporter
+from volery.telemetry.table import METRICS, Reading
+from volery.telemetry.terminal import Display, facts
+
+_SHOW_EVERY_SECONDS = 0.25
+_RECORD_EVERY_SECONDS = 5.0
+
+logger = logging.getLogger(__name__)
+
+
+class Monitor:
+    def __init__(self, supervisor: Supervisor, status: Status, exporter: Exporter, epoch: int) -> None:
+        self.status = status
+        self._supervisor = supervisor
+        self._exporter = exporter
+        self._history = History(supervisor.manifest.folder.metrics, supervisor.manifest.folder.tensorboard, epoch)
+        self._display = Display()
+        self._table = (*METRICS, *supervisor.experiment.algorithm.metrics)
+        self._shown_at = self._recorded_at = 0.0
+        self._evaluation = supervisor.tally.evaluation
+        self._progress, self._stalled_since = (-1, -1), time.monotonic()
+
+    def update(self) -> None:
+        now, tally = time.monotonic(), self._supervisor.tally
+        evaluated = tally.evaluation != self._evaluation
+        if now - self._shown_at < _SHOW_EVERY_SECONDS and not evaluated:
+            return
+        self._shown_at = now
+        is_up = self.status.state == "running" or all(member.location for member in self._supervisor.crew.members)
+        self._refresh("running" if is_up and self._supervisor.counted else "starting")
+        self._display.show(self.status)
+        if self._supervisor.counted and (evaluated or now - self._recorded_at >= _RECORD_EVERY_SECONDS):
+            self._record()
+        self._watch_for_stall(now)
+
+    def finish(self, state: State, error: str | None = None) -> Status:
+        self._display.close()
+        with contextlib.suppress(RunFailed) if error else contextlib.nullcontext():  # the disk may be the error
+            self._refresh(state, error)
+            self._record()
+        return self.status
+
+    def close(self) -> None:
+        self._display.close()
+        self._history.close()
+
+    def _refresh(self, state: State, error: str | None = None) -> None:
+        supervisor, tally = self._supervisor, self._supervisor.tally
+        live = state in ("starting", "running")
+        rates = tally.rates(supervisor.ledger.env_steps) if supervisor.counted else (0.0, 0.0, "actors")
+        itself = RoleStatus(
+            role="supervisor",
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            waiting_on="the store" if live and supervisor.store_away_seconds else None,
+        )
+        members = [
+            m for m in supervisor.crew.members if m.role != "actor" or m.index < supervisor.actor_count or m.process
+        ]
+        changes = {
+            "state": state,
+            "error": error,
+            "env_steps": supervisor.ledger.env_steps,
+            "warmup_steps": supervisor.pacing.warmup_steps,
+            "updates": tally.updates,
+            "replay_steps": supervisor.shards.held,
+            "steps_per_second": rates[0],
+            "updates_per_second": rates[1],
+            "bottleneck": "replay" if live and None in supervisor.shards.directory else rates[2],
+            "bad_steps": tally.bad_steps,
+            "roles": (itself, *(_role_status(member, live) for member in members)),
+        }
+        if tally.recent_episodes:
+            changes["episode_return"] = fmean(episode_return for episode_return, _ in tally.recent_episodes)
+        if tally.evaluation:
+            changes["eval_return"] = tally.evaluation.mean_return
+        if not supervisor.counted:  # a resumed run's last figures are nearer the truth than its checkpoint's
+            del changes["env_steps"], changes["replay_steps"]
+        self.status = self.status.model_copy(update=changes | ({} if live else {"metrics_url": None}))
+        self._exporter.publish(self.status.run_dir.name, self._readings())
+        self.status.write()
+
+    def _readings(self) -> list[Reading]:
+        supervisor, tally, status = self._supervisor, self._supervisor.tally, self.status
+        shards = {(str(index),): stats for index, stats in enumerate(supervisor.shards.stats) if stats}
+        values: dict[str, float | Mapping[tuple[str, ...], float] | Mapping[tuple[str, str], float] | None] = {
+            "env_steps": status.env_steps,
+            "updates": tally.most_updates,
+            "episodes": tally.episodes,
+            "steps_per_second": status.steps_per_second,
+            "updates_per_second": status.updates_per_second,
+            "episode_return": status.episode_return,
+            "episode_length": fmean(length for _, length in tally.recent_episodes) if tally.recent_episodes else None,
+            "eval_return": tally.evaluation.mean_return if tally.evaluation else None,
+            "eval_length": fmean(tally.evaluation.lengths) if tally.evaluation else None,
+            "update_backlog": max(0, supervisor.pacing.updates_due(status.env_steps) - tally.updates),
+            "replay_steps": {label: stats.held for label, stats in shards.items()},
+            "replay_bytes": {label: stats.bytes for label, stats in shards.items()},
+            "bad_steps": tally.bad_steps,
+            "restarts": {(m.role, "died"): 0 for m in supervisor.crew.members} | dict(supervisor.crew.restarts),
+            "role_seconds": tally.seconds,
+            "checkpoint_age_seconds": time.monotonic() - supervisor.checkpointer.committed_at,
+            **tally.learner_metrics,
+        }
+        readings = []
+        for metric in self._table:
+            value = values.get(metric.name)
+            labelled = value if isinstance(value, Mapping) else {} if value is None else {(): value}
+            readings.append(Reading(metric, {tuple(labels): number for labels, number in labelled.items()}))
+        return readings
+
+    def _record(self) -> None:
+        """An evaluation goes into the history once, and not again with every later row."""
+        evaluation = self._supervisor.tally.evaluation
+        is_new, self._evaluation, self._recorded_at = evaluation != self._evaluation, evaluation, time.monotonic()
+        readings = [reading for reading in self._readings() if is_new or not reading.metric.name.startswith("eval_")]
+        self._history.write(self.status.env_steps, readings)
+
+    def _watch_for_stall(self, now: float) -> None:
+        status, learner = self.status, self._supervisor.learner
+        if (progress := (status.env_steps, status.updates)) != self._progress or self._supervisor.checkpointer.has_last:
+            self._progress, self._stalled_since = progress, now
+        elif now - self._stalled_since > self._supervisor.experiment.config.recovery.hang_seconds:
+            self._stalled_since = now
+            if learner and learner.starved_at == status.steps and not status.replay_steps:
+                raise RunFailed("updates are due, but replay was lost and no steps are left. Resume with more --steps.")
+            logger.warning("no progress at step %s. Waiting: %s", f"{status.env_steps:,}", facts(status)["waiting"])
+
+
+def _role_status(member: Member, live: bool) -> RoleStatus:
+    if not live or member.dismissed_at is not None:
+        waiting_on = None
+    elif member.process and member.heartbeat:
+        waiting_on = member.heartbeat.waiting_on
+    else:
+        waiting_on = "a place on Ray" if member.process and not member.location else "its start"
+    location = member.location if member.process or member.dismissed_at is not None or not live else None
+    return RoleStatus(
+        role=member.role,
+        index=member.index,
+        host=location.host if location else None,
+        pid=location.pid if location else None,
+        restarts=member.restarts,
+        waiting_on=waiting_on,
+        last_fault=member.last_fault,
+    )

@@ -1,0 +1,94 @@
+"""The supervisor's view of the shards."""
+
+import time
+from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+from volery.common.messages import Heartbeat, Report
+from volery.common.replay import Connect, Shard, ShardStats
+from volery.supervisor.crew import Member
+
+T = TypeVar("T")
+
+_ASK_EVERY_SECONDS = 0.5
+_LAST_ANSWER_SECONDS = 5.0
+
+
+class Shards:
+    """Shards only answer calls, so their heartbeat is their answer to `stats`."""
+
+    def __init__(self, members: list[Member], connect: Connect) -> None:
+        self.stats: list[ShardStats | None] = [None] * len(members)
+        self.connect = connect
+        self._members = members
+        self._asked: dict[int, tuple[int, float, Future[ShardStats] | None]] = {}  # incarnation, time, reply
+
+    @property
+    def directory(self) -> tuple[int | None, ...]:
+        return tuple(member.incarnation if member.process and member.heartbeat else None for member in self._members)
+
+    @property
+    def held(self) -> int:
+        return sum(stats.held for stats in self.stats if stats)
+
+    @property
+    def inserted(self) -> int:
+        return sum(stats.inserted for stats in self.stats if stats)
+
+    def poll(self) -> list[tuple[Member, int]]:
+        """The replacements that have just begun to serve, each with the steps that it lacks of its predecessor's."""
+        replaced = []
+        for index, member in enumerate(self._members):
+            if member.process is None or member.location is None:
+                continue
+            incarnation, asked_at, reply = self._asked.get(index, (0, 0.0, None))
+            due = reply is None and time.monotonic() - asked_at >= _ASK_EVERY_SECONDS
+            if due or incarnation != member.incarnation:
+                asked_at, reply = time.monotonic(), self.connect(index, member.incarnation).stats()
+            if reply and reply.done():
+                if not reply.exception():
+                    old, new = self.stats[index], reply.result()
+                    if old and member.heartbeat is None:
+                        replaced.append((member, max(0, old.inserted - new.inserted)))
+                    self.stats[index] = new
+                    beat = member.heartbeat.beat + 1 if member.heartbeat else 1
+                    report = Report(progress=new.served)
+                    member.hear(Heartbeat[Report](beat=beat, waiting_on=None, seconds={"working": 0}, report=report))
+                reply = None
+            self._asked[index] = member.incarnation, asked_at, reply
+        return replaced
+
+    def refresh(self) -> None:
+        """Wait briefly for the latest figures, for the run's last status."""
+        replies = {index: self.connect(index, number).stats() for index, number in enumerate(self.directory) if number}
+        answered, _ = futures.wait(replies.values(), timeout=_LAST_ANSWER_SECONDS)
+        for index, reply in replies.items():
+            if reply in answered and not reply.exception():
+                self.stats[index] = reply.result()
+
+
+class Broadcast(Generic[T]):
+    """One call to every shard, repeated at a successor until each has answered."""
+
+    def __init__(self, shards: Shards, call: Callable[[int, Shard], Future[T]]) -> None:
+        self._shards = shards
+        self._call = call
+        self._attempts: dict[int, tuple[int, Future[T]]] = {}
+        self._answers: dict[int, T] = {}
+
+    def poll(self) -> list[T] | None:
+        directory = self._shards.directory
+        for index, incarnation in enumerate(directory):
+            if index in self._answers or incarnation is None:
+                continue
+            if self._attempts.get(index, (None,))[0] != incarnation:
+                self._attempts[index] = incarnation, self._call(index, self._shards.connect(index, incarnation))
+            if self._attempts[index][1].done():
+                _, reply = self._attempts.pop(index)
+                if not reply.exception():
+                    self._answers[index] = reply.result()
+        return (
+            [self._answers[index] for index in range(len(directory))] if len(self._answers) == len(directory) else None
+        )

@@ -1,0 +1,124 @@
+"""Opening a run folder, for a new run or a resumed one."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from volery.common.errors import UserError
+from volery.common.files import write_atomically
+from volery.common.roles import INCARNATIONS_PER_EPOCH
+from volery.config.experiment import Experiment
+from volery.config.resolve import refuse_contradictions, stored_config
+from volery.runs import commands, lease
+from volery.runs.folder import RunFolder
+from volery.runs.manifest import Manifest, ManifestFile
+from volery.runs.starts import record_start
+from volery.runs.status import Status, read_status
+from volery.supervisor.conduct import announce_end, conduct
+from volery.telemetry.logs import file_handler, logging_to
+from volery.telemetry.prometheus import Exporter
+from volery.telemetry.terminal import ConsoleHandler
+
+
+def start_run(experiment: Experiment, folder: RunFolder | None, resume_if_present: bool) -> Status:
+    if resume_if_present and folder is None:
+        raise UserError("--resume-if-present needs the --run-dir to look in.")
+    if folder and folder.holds_run:
+        if not resume_if_present:
+            raise _already_holds(folder)
+        refuse_contradictions(stored_config(folder.config), experiment.config)
+    return _open(experiment, folder, may_resume=resume_if_present)
+
+
+def resume_run(folder: RunFolder, changes: Mapping[str, Any]) -> Status:
+    Manifest.read(folder)  # a newer format is the cause to name, before its config is misread
+    return _open(Experiment.checked(stored_config(folder.config, changes)), folder, may_resume=True)
+
+
+def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) -> Status:
+    """Everything that can be refused is refused before the folder is touched."""
+    config = experiment.config
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(logging_to(ConsoleHandler()))
+        previous = _previous_status(experiment, folder) if folder and folder.holds_run else None
+        if previous and previous.state == "finished" and previous.env_steps == config.steps:
+            announce_end(previous)
+            return previous
+        if folder:
+            lease.refuse_if_held(folder)
+        experiment.check_machine()
+        if config.redis:
+            from volery.store.redis import RedisStore
+
+            RedisStore(config.redis, "check").check()
+        exporter = stack.enter_context(contextlib.closing(Exporter(config.metrics_port)))
+        with _as_bad_input(folder):
+            folder = folder or RunFolder.fresh(config.algorithm, config.env)
+            if not folder.holds_run:
+                folder.refuse_strangers()
+            held = stack.enter_context(lease.hold(folder, _last_epoch(folder)))
+            if folder.holds_run and not may_resume:  # another run got here first
+                raise _already_holds(folder)
+            folder.make_subfolders()
+        stack.enter_context(logging_to(file_handler(folder.log("supervisor"))))
+        for command in commands.STOP, commands.SCALE:  # left for an earlier supervisor
+            commands.take(folder, command)
+
+        carried = {"env_steps", "updates", "replay_steps", "episode_return", "eval_return"}
+        status = Status(
+            run_dir=folder.path,
+            algorithm=config.algorithm,
+            env=config.env,
+            steps=config.steps,
+            replay_capacity=config.replay.capacity,
+            metrics_url=exporter.url,
+            **(previous.model_dump(include=carried) if previous else {}),
+        )
+        status.write()
+        record_start(folder)
+        write_atomically(folder.config, config.to_toml().encode())
+        if folder.holds_run:
+            manifest = ManifestFile(folder, Manifest.read(folder))
+        else:
+            fresh = Manifest(spec=experiment.spec, shards=config.replay.shards, warmup_steps=config.algo.warmup_steps)
+            manifest = ManifestFile(folder, fresh)
+            manifest.commit()
+        return conduct(experiment, manifest, held, exporter, status, run_id=secrets.token_hex(8))
+
+
+def _previous_status(experiment: Experiment, folder: RunFolder) -> Status | None:
+    manifest = Manifest.read(folder)
+    if not manifest.spec.matches(experiment.spec):
+        raise UserError(
+            f"{experiment.config.env} no longer has the spaces that {folder} was trained on.\n"
+            "Put the environment back as it was, or start a new run."
+        )
+    try:
+        status = read_status(folder)
+    except UserError:
+        return None
+    if experiment.config.steps < status.env_steps:
+        raise UserError(f"{folder} has {status.env_steps:,} steps already, so --steps cannot be fewer.")
+    return status
+
+
+def _last_epoch(folder: RunFolder) -> int:
+    """The logs know it too, in case a copy of the folder left out leases/."""
+    epochs = [int(path.stem) // INCARNATIONS_PER_EPOCH for path in folder.replay.glob("*/*/[0-9]*.owner")]
+    epochs += [int(path.name.partition("-")[0]) for path in folder.checkpoints.glob("[0-9]*-[0-9]*")]
+    return max(epochs, default=0)
+
+
+@contextlib.contextmanager
+def _as_bad_input(folder: RunFolder | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"the run folder {folder or 'under runs/'} cannot be written: {error.strerror}.") from error
+
+
+def _already_holds(folder: RunFolder) -> UserError:
+    return UserError(
+        f"{folder} already holds a run.\nContinue it with: volery resume {folder}\nOr choose another --run-dir."
+    )

@@ -1,0 +1,248 @@
+"""The supervisor: hears the roles, decides what the run does next, and posts that as the plan."""
+
+import logging
+import time
+from dataclasses import replace
+from typing import Any
+
+from volery.common.board import Board, StoreUnavailable, marker_key
+from volery.common.errors import RunFailed
+from volery.common.messages import (
+    PLAN_KEY,
+    ActorReport,
+    EvaluationRequest,
+    EvaluatorReport,
+    Grant,
+    Heartbeat,
+    LearnerReport,
+    Plan,
+    grant_key,
+    heartbeat_key,
+    weights_key,
+)
+from volery.config.experiment import Experiment
+from volery.runs.manifest import ManifestFile
+from volery.runtime.base import Runtime
+from volery.supervisor.checkpointer import Checkpointer
+from volery.supervisor.crew import Crew, Member
+from volery.supervisor.jobs import job_for
+from volery.supervisor.ledger import Account, Ledger, grant_size
+from volery.supervisor.shards import Broadcast, Shards
+from volery.supervisor.tally import Tally
+
+_HEARTBEATS: dict[str, type[Heartbeat[Any]]] = {
+    "actor": Heartbeat[ActorReport],
+    "learner": Heartbeat[LearnerReport],
+    "evaluator": Heartbeat[EvaluatorReport],
+}
+_LONGEST_TICK_SECONDS = 1.0  # a longer gap is the supervisor's own, as when a laptop sleeps, and is held against nobody
+_LARGEST_CHUNK_BYTES = 4 << 20
+
+logger = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, experiment: Experiment, manifest: ManifestFile, runtime: Runtime, epoch: int) -> None:
+        self.experiment = experiment
+        self.manifest = manifest
+        self.pacing = replace(experiment.pacing, warmup_steps=manifest.current.warmup_steps)
+        self.stopping = False
+        self.counted = False
+        """Whether the steps that the run already had are known, which takes every shard's answer."""
+        self.store_away_seconds = 0.0
+
+        config = self._config = experiment.config
+        self.crew = Crew(config.recovery, epoch, lambda m: runtime.launch(job_for(m, experiment, manifest, epoch)))
+        self.shards = Shards([self.crew.hire("shard", i) for i in range(config.replay.shards)], runtime.connect)
+        with_priorities = config.algo.prioritized and config.replay.log
+        self.checkpointer = Checkpointer(manifest, self.shards, epoch, config.checkpoint.keep, with_priorities)
+        last = manifest.newest_intact()
+        self.ledger = Ledger(last.env_steps if last else 0)
+        self.tally = Tally(last.updates if last else 0, last.episodes if last else 0)
+        self.actor_count = config.actors.count
+        self._staff()
+        self._learner = self.crew.hire("learner")
+        self._evaluator = self.crew.hire("evaluator") if config.eval.every else None
+
+        self._board = Board(runtime.store, "supervisor")
+        self._settling: dict[int, Broadcast[int]] = {}
+        self._evaluation: EvaluationRequest | None = None
+        self._checkpointed = self.ledger.env_steps, self.tally.updates
+        self._largest_chunk = max(1, _LARGEST_CHUNK_BYTES // experiment.layouts()[0].row_bytes)
+        self._ticked_at = time.monotonic()
+
+    def tick(self) -> bool:
+        """One round. True if steps were granted or stored, so that the next should follow soon."""
+        env_steps = self.ledger.env_steps
+        self._staff()
+        self._tend(self._listen())
+        self._count_steps()
+        granted = self._grant()
+        self._checkpoint()
+        self._evaluate()
+        self._post()
+        return granted or self.ledger.env_steps > env_steps
+
+    @property
+    def learner(self) -> LearnerReport | None:
+        return self._learner.heartbeat.report if self._learner.process and self._learner.heartbeat else None
+
+    @property
+    def is_over(self) -> bool:
+        """The last checkpoint is committed, or there is nothing for it to hold, and the roles have left."""
+        saved = self.checkpointer.has_last or (self.stopping and not (self.learner or self.checkpointer.requested))
+        return saved and not (self.crew.of("actor") or self.crew.of("evaluator") or self._settling)
+
+    @property
+    def is_complete(self) -> bool:
+        """Every step is stored, and the weights hold every update."""
+        if not self.counted or self.ledger.env_steps < self.pacing.total_steps:
+            return False
+        return self.pacing.free_running or self.tally.updates >= self.pacing.total_updates
+
+    def _staff(self) -> None:
+        collecting = not self.stopping and self.ledger.env_steps < self.pacing.total_steps
+        wanted = self.actor_count if collecting else 0
+        present = {member.index: member for member in self.crew.of("actor")}
+        for index in set(range(wanted)) - set(present):
+            self.crew.hire("actor", index)
+        for index, member in present.items():
+            if index >= wanted:
+                self.crew.dismiss(member)
+
+    def _listen(self) -> float:
+        """Take in the heartbeats. Gives the time that counts towards hangs: none while the store is away."""
+        store_is_there = self._sync()
+        now = time.monotonic()
+        elapsed, self._ticked_at = now - self._ticked_at, now
+        self.store_away_seconds = 0.0 if store_is_there else self.store_away_seconds + elapsed
+        for member in self.crew.members:
+            if member.process and member.role in _HEARTBEATS:
+                previous = member.heartbeat
+                heartbeat = self._board.watch(heartbeat_key(member.incarnation), _HEARTBEATS[member.role])
+                if heartbeat and member.hear(heartbeat):
+                    self.tally.add(member, previous, heartbeat)
+                    if member.role == "actor":
+                        self.ledger.accounts[member.incarnation].acknowledged = heartbeat.report.acknowledged
+        return min(elapsed, _LONGEST_TICK_SECONDS) if store_is_there else 0.0
+
+    def _sync(self) -> bool:
+        try:
+            self._board.sync()
+        except StoreUnavailable as error:
+            if self.store_away_seconds == 0 and self.counted:
+                logger.warning("waiting for the store: %s", error)
+            if self.store_away_seconds > self._config.recovery.start_seconds:
+                raise RunFailed(f"the store has been away for {self.store_away_seconds:.0f} s: {error}") from error
+            return False
+        return True
+
+    def _tend(self, elapsed_seconds: float) -> None:
+        for member in self.crew.reap(elapsed_seconds):
+            for key in heartbeat_key, grant_key, weights_key:
+                self._board.remove(key(member.incarnation))
+            self._board.remove(marker_key(str(member.incarnation)))
+            if member.role == "learner":
+                self.checkpointer.abandon()
+            elif member.role == "actor":
+                self._retire(member.index, member.incarnation)
+        for member in self.crew.start_due():
+            if member.role == "actor":
+                self.ledger.accounts[member.incarnation] = Account(member.index)
+
+    def _retire(self, slot: int, incarnation: int) -> None:
+        if self.ledger.accounts[incarnation].granted:
+            self._settling[incarnation] = Broadcast(self.shards, lambda _, shard: shard.retire(slot, incarnation))
+        else:
+            self.ledger.settle(incarnation, 0)
+
+    def _count_steps(self) -> None:
+        for member, missing in self.shards.poll():
+            if self.counted and (missing or not self._config.replay.log):
+                self._refill(missing, f"{member} came back without {missing:,} of its steps")
+        if not self.counted and None not in self.shards.directory:
+            self.counted = True
+            known = self.shards.inserted + self.manifest.current.lost_steps
+            if known < self.ledger.settled:
+                missing = self.ledger.settled - known
+                self._refill(missing, f"replay/ lacks {missing:,} steps that the run had stored")
+            self.ledger.settled = max(self.ledger.settled, known)
+        for incarnation, broadcast in list(self._settling.items()):
+            if (counts := broadcast.poll()) is not None:
+                self.ledger.settle(incarnation, sum(counts))
+                del self._settling[incarnation]
+
+    def _refill(self, lost_steps: int, what_happened: str) -> None:
+        """Updates pause until replay holds a warm-up's worth again, and those steps earn none."""
+        missing = max(self._config.algo.warmup_steps, 1) - self.shards.held
+        if missing > 0:
+            self.pacing = self.pacing.refilling(self.ledger.env_steps, self.tally.updates, missing)
+        lost_steps += self.manifest.current.lost_steps
+        self.manifest.commit(lost_steps=lost_steps, warmup_steps=self.pacing.warmup_steps)
+        then = (
+            f"refilling with {missing:,} steps before the next update"
+            if missing > 0
+            else "it refills as the run goes on"
+        )
+        logger.warning("%s: %s", what_happened, then)
+
+    def _grant(self) -> bool:
+        pacing, learner = self.pacing, self.learner
+        allowed = pacing.steps_allowed(learner.published) if learner else pacing.warmup_steps
+        if learner and learner.starved_at is not None:  # no window is complete yet, and only more steps can change that
+            allowed = max(allowed, learner.starved_at + self.actor_count * self._config.actors.envs)
+        placed = {m.incarnation for m in self.crew.of("actor") if m.process and m.location and m.dismissed_at is None}
+        warmup_steps = self._config.algo.warmup_steps
+        return self.counted and self.ledger.grant(
+            placed, min(allowed, pacing.total_steps), self._grant_size, warmup_steps
+        )
+
+    @property
+    def _grant_size(self) -> int:
+        remaining = self.pacing.total_steps - self.ledger.env_steps
+        return grant_size(self.pacing.slack_steps, remaining, self.actor_count, self._config.actors.envs)
+
+    def _checkpoint(self) -> None:
+        checkpointer, state = self.checkpointer, (self.ledger.env_steps, self.tally.updates)
+        if self.learner and self.counted and not checkpointer.has_last and not checkpointer.requested:
+            is_due = time.monotonic() - checkpointer.committed_at >= self._config.checkpoint.every_seconds
+            if (is_last := self.stopping or self.is_complete) or (is_due and state != self._checkpointed):
+                checkpointer.request(is_last)
+                self._checkpointed = state
+        checkpointer.poll(self.learner, self.ledger.env_steps, self.tally.episodes)
+
+    def _evaluate(self) -> None:
+        if self._evaluator is None:
+            return
+        env_steps, every, latest = self.ledger.env_steps, self._config.eval.every, self.tally.evaluation
+        if self.stopping or (latest and latest.request.final):
+            self.crew.dismiss(self._evaluator)
+        elif self.checkpointer.has_last:
+            if self.learner and self.learner.published == self.learner.updates:
+                self._evaluation = EvaluationRequest(env_steps=env_steps, final=True)
+        elif self.counted and every <= env_steps < self.pacing.total_steps:
+            self._evaluation = EvaluationRequest(env_steps=env_steps - env_steps % every)
+
+    def _post(self) -> None:
+        learner = self.learner
+        plan = Plan(
+            shards=self.shards.directory,
+            env_steps=self.ledger.env_steps if self.counted else 0,
+            warmup_steps=self.pacing.warmup_steps,
+            chunk_steps=max(1, min(self._grant_size // 2, self._largest_chunk)),  # one travels while the next is made
+            learner=self._learner.incarnation,
+            weights=(self._learner.incarnation, learner.published) if learner else None,
+            halted=self.stopping or (self.is_complete and self.pacing.free_running),
+            checkpoint=self.checkpointer.requested,
+            evaluation=self._evaluation,
+        )
+        self._board.post(PLAN_KEY, plan)
+        for member in self.crew.members:
+            if member.process and member.role in ("actor", "evaluator"):
+                self._board.post(grant_key(member.incarnation), self._grant_for(member))
+        if self._board.urgent and not self.store_away_seconds:
+            self._sync()
+
+    def _grant_for(self, member: Member) -> Grant:
+        account = self.ledger.accounts.get(member.incarnation, Account(member.index))
+        return Grant(steps=account.granted, random_steps=account.random, dismissed=member.dismissed_at is not None)

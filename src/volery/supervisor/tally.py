@@ -1,0 +1,70 @@
+"""Adding up what roles report, so that no total falls when one of them restarts."""
+
+import logging
+import time
+from collections import Counter, deque
+from typing import Any, Literal
+
+from volery.common.messages import ActorReport, Evaluation, EvaluatorReport, Heartbeat, LearnerReport
+from volery.supervisor.crew import Member
+
+_RATE_SECONDS = 10.0
+_WARN_EVERY_SECONDS = 10.0
+_BOTTLENECK_SHARE = 0.25
+
+logger = logging.getLogger(__name__)
+
+
+class Tally:
+    def __init__(self, updates: int, episodes: int) -> None:
+        self.updates = self.most_updates = updates
+        self.episodes = episodes
+        self.bad_steps = 0
+        self.recent_episodes: deque[tuple[float, int]] = deque(maxlen=100)
+        self.evaluation: Evaluation | None = None
+        self.learner_metrics: dict[str, float] = {}
+        self.seconds: Counter[tuple[str, str]] = Counter()  # by role and activity
+        self._updates_done = 0  # repeated ones included
+        self._warned_at = -_WARN_EVERY_SECONDS
+        self._history: deque[tuple[float, int, int, Counter[tuple[str, str]]]] = deque()
+
+    def add(self, member: Member, previous: Heartbeat[Any] | None, heartbeat: Heartbeat[Any]) -> None:
+        for activity, seconds in heartbeat.seconds.items():
+            self.seconds[member.role, activity] += seconds - (previous.seconds.get(activity, 0) if previous else 0)
+        for level, message in heartbeat.notes[len(previous.notes) if previous else 0 :]:
+            logger.log(level, "%s", message)
+        match report := heartbeat.report:
+            case ActorReport():
+                self._add_actor(report, previous.report if previous else None)
+            case LearnerReport():
+                self._updates_done += report.updates - previous.report.updates if previous else 0
+                self.updates, self.most_updates = report.updates, max(self.most_updates, report.updates)
+                self.learner_metrics = report.metrics or self.learner_metrics
+            case EvaluatorReport():
+                self.evaluation = report.latest or self.evaluation
+
+    def rates(self, env_steps: int) -> tuple[float, float, Literal["actors", "replay", "learner"]]:
+        """Steps and updates per second lately, and who set that pace: the learner, unless it waited for another."""
+        now = time.monotonic()
+        self._history.append((now, env_steps, self._updates_done, self.seconds.copy()))
+        while len(self._history) > 2 and self._history[1][0] < now - _RATE_SECONDS:
+            self._history.popleft()
+        then, steps, updates, seconds = self._history[0]
+        spent = {activity: value for (role, activity), value in (self.seconds - seconds).items() if role == "learner"}
+        total, span = sum(spent.values()), max(now - then, 1e-9)
+        bottleneck: Literal["actors", "replay", "learner"] = "actors"
+        if spent.get("working", 0) > (1 - _BOTTLENECK_SHARE) * total or (total == 0 and self.updates):
+            bottleneck = "learner"
+        elif spent.get("replay", 0) > total / 2 - spent.get("working", 0) / 2:
+            bottleneck = "replay"
+        return (env_steps - steps) / span, (self._updates_done - updates) / span, bottleneck
+
+    def _add_actor(self, report: ActorReport, previous: ActorReport | None) -> None:
+        if episodes := report.episodes - (previous.episodes if previous else 0):
+            self.episodes += episodes
+            self.recent_episodes += report.recent_episodes[-episodes:]
+        if bad_steps := report.bad_steps - (previous.bad_steps if previous else 0):
+            self.bad_steps += bad_steps
+            if time.monotonic() - self._warned_at >= _WARN_EVERY_SECONDS:
+                self._warned_at = time.monotonic()
+                logger.warning("%s. The episode was cut there (%d bad so far).", report.last_bad_step, self.bad_steps)

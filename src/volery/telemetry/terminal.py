@@ -1,0 +1,87 @@
+"""A run in the terminal: a live panel, or plain lines when the output is not a terminal."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections import Counter
+from datetime import timedelta
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from volery.runs.status import Status
+
+_LINE_EVERY_SECONDS = 10.0
+
+
+def facts(status: Status) -> dict[str, str]:
+    """What the panel, the plain lines and `volery status` all say."""
+    found = {
+        "steps": f"{status.env_steps:,}/{status.steps:,}",
+        "updates": f"{status.updates:,}",
+        "return": _score(status.episode_return),
+        "eval": _score(status.eval_return),
+        "replay": f"{status.replay_steps:,} ({status.replay_steps / status.replay_capacity:.0%})",
+    }
+    if status.is_live:
+        rate, left = status.steps_per_second, status.steps - status.env_steps
+        waiting = Counter((role.role, role.waiting_on) for role in status.roles if role.waiting_on)
+        waits = [f"{f'{n} {role}s' if n > 1 else role} for {on}" for (role, on), n in waiting.items()]
+        found |= {
+            "steps/s": f"{rate:,.0f}",
+            "updates/s": f"{status.updates_per_second:,.0f}",
+            "time left": str(timedelta(seconds=round(min(left / rate, 1e9)))) if rate > 0 else "-",
+            "bottleneck": status.bottleneck,
+            "waiting": ", ".join(waits) or "nobody",
+        }
+    return found
+
+
+def _score(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
+class Display:
+    def __init__(self) -> None:
+        self._live = Live(console=Console(), auto_refresh=False, transient=True) if sys.stdout.isatty() else None
+        self._printed_at = time.monotonic()
+
+    def show(self, status: Status) -> None:
+        if self._live:
+            self._live.start()
+            self._live.update(_panel(status), refresh=True)
+        elif time.monotonic() - self._printed_at >= _LINE_EVERY_SECONDS:
+            self._printed_at = time.monotonic()
+            say(" | ".join(f"{name} {value}" for name, value in facts(status).items()))
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+
+
+def _panel(status: Status) -> RenderableType:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim")
+    for name, value in facts(status).items():
+        grid.add_row(name, Text(value))
+    title = Text(f"{status.algorithm} on {status.env}: {status.state}")
+    return Panel(Group(ProgressBar(status.steps, status.env_steps), grid), title=title, title_align="left")
+
+
+def say(message: str, *, is_problem: bool = False) -> None:
+    """The streams are looked up each time, because the live panel replaces them to keep lines above itself."""
+    with contextlib.suppress(OSError):  # a closed terminal or pipe is no reason to lose a run
+        print(message, file=sys.stderr if is_problem else sys.stdout, flush=True)
+
+
+class ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.INFO <= record.levelno < logging.ERROR:  # errors are raised too, and the caller shows them
+            return
+        is_warning = record.levelno == logging.WARNING
+        say(f"warning: {record.getMessage()}" if is_warning else record.getMessage(), is_problem=is_warning)
