@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from volery.actors.episodes import Episodes
-from volery.actors.vector import Envs
+from volery.actors.vector import Envs, Outcome
 from volery.common.agent import Agent, Weights
 from volery.common.board import Board
 from volery.common.messages import PLAN_KEY, Evaluation, EvaluationRequest, EvaluatorReport, Grant, Plan, grant_key
@@ -27,6 +27,7 @@ class Trial:
         self._seed = seed
         self._max_steps = max_steps
         self._started = 0
+        self._outcome: Outcome
         self._playing: dict[int, int] = {}  # env: episode
 
     @property

@@ -1,7 +1,9 @@
-"""The memory and cores that this process may use. The only module with Linux-only calls."""
+"""The memory and cores of this process. The only module with Linux-only calls."""
 
+import ctypes
 import math
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +12,7 @@ import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def memory_bytes() -> int:
@@ -22,6 +25,14 @@ def cores() -> int:
     visible = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     quotas = (text.split() for text in _cgroup_values("cpu.max"))
     return min([visible, *(math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit())])
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing an update's temporaries back to the kernel, only to fault them in again for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+        mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
 def _cgroup_values(*names: str) -> Iterator[str]:

@@ -11,7 +11,7 @@ class LearnerConfig(Settings):
     device: Annotated[str, StringConstraints(to_lower=True, pattern=r"(?i)^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """auto, cpu, cuda or cuda:N. auto takes a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the hidden layers; master weights, outputs and losses are always fp32. auto is bf16 on hardware that has it."""
+    """Of the hidden layers; master weights, outputs and losses stay fp32. auto is bf16 on hardware that has it."""
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
     """CPU threads for updates. By default the cores that the other roles leave, at most 4."""
     cuda_graphs: bool = True

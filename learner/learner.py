@@ -11,7 +11,7 @@ from volery.common.roles import Finished, Waiting
 from volery.learner.feed import Feed
 from volery.learner.trainer import Trainer
 
-_PUBLICATIONS_PER_LAG = 4  # so that actors refill the allowance well before the learner has used it up
+_PUBLICATIONS_PER_LAG = 2  # so that actors refill the allowance before the learner has used it up
 
 
 class Learner:

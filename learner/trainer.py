@@ -38,7 +38,7 @@ class Trainer:
         self._metrics: Tree = {}
 
     def update(self, batch: Batch, progress: float) -> Tensor | None:
-        """`progress` is the share of the run's updates that is done. Gives the samples' errors, valid until the next."""
+        """`progress` is the share of the run's updates that is done. The errors given last until the next call."""
         self.backend.advance(progress)
         if self._wants_graphs:
             self._wants_graphs = False

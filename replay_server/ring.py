@@ -62,7 +62,7 @@ class Ring:
         self.max_priority = max(self.max_priority, float(priorities.max(initial=0.0)))
 
     def serials(self, rows: Array) -> Array:
-        return (rows - self.oldest) % self.size + self.oldest
+        return np.add((rows - self.oldest) % self.size, self.oldest)
 
     def ready_serials(self) -> Array:
         """Every step that can be sampled, oldest first."""

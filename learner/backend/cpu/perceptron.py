@@ -31,7 +31,7 @@ class FusedPerceptron:
     def __call__(self, x: Tensor) -> Tensor:
         if extra := -len(x) % ROWS:
             return self(torch.nn.functional.pad(x, (0, 0, 0, extra)))[..., :-extra, :]
-        output: Tensor = _Node.apply(self, x, *self.parameters)
+        output: Tensor = _Node.apply(self, x, *self.parameters)  # type: ignore[no-untyped-call]
         return output
 
 

@@ -118,4 +118,4 @@ def product(left: Array, right: Array, start: Array, floor: float, out: Array) -
     """out[M, N] = max(start[N] + left[M, K / 2] @ right[K / 2, N], floor), for M and N in whole tiles."""
     for column in range(0, out.shape[1], COLUMNS):
         for row in range(0, len(out), ROWS):
-            _tile(left, right, start, np.float32(floor), out, row, column)
+            _tile(left, right, start, np.float32(floor), out, row, column)  # type: ignore[call-arg]

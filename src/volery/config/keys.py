@@ -18,7 +18,7 @@ _LARGEST_FILE_BYTES = 1 << 20
 
 
 def fields(algo: type[AlgorithmConfig]) -> dict[str, FieldInfo]:
-    found = {}
+    found: dict[str, FieldInfo] = {}
     for name, field in Config.model_fields.items():
         section = algo if name == "algo" else field.annotation
         if isinstance(section, type) and issubclass(section, BaseModel):

@@ -27,9 +27,8 @@ class RunFolder:
     def existing(cls, path: str | os.PathLike[str]) -> Self:
         folder = cls.at(path)
         if not folder.holds_run:
-            raise UserError(
-                f"{path} is not a run folder: it {'has no manifest.json' if folder.path.exists() else 'does not exist'}."
-            )
+            cause = "has no manifest.json" if folder.path.exists() else "does not exist"
+            raise UserError(f"{path} is not a run folder: it {cause}.")
         return folder
 
     @classmethod

@@ -36,7 +36,7 @@ def write_policy(path: Path, info: PolicyInfo, tensors: Columns) -> None:
 
 def read_policy(path: Path) -> tuple[PolicyInfo, Columns]:
     try:
-        with safetensors.safe_open(path, "np") as file:  # type: ignore[no-untyped-call]
+        with safetensors.safe_open(path, "np") as file:
             info = PolicyInfo.model_validate_json((file.metadata() or {})[_METADATA_KEY])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
     except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:

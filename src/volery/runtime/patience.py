@@ -6,7 +6,7 @@ _SHORTEST_SECONDS = 0.001
 
 
 class Patience:
-    """A quarter of the usual wait. Each look costs a millisecond of CPU, so slow runs look seldom and fast ones often."""
+    """A quarter of the usual wait. A look costs a millisecond of CPU, so slow runs look seldom, fast ones often."""
 
     def __init__(self, longest_seconds: float) -> None:
         self._longest = longest_seconds

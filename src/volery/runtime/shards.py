@@ -20,7 +20,8 @@ class ShardServer:
 
         self.ending: Ending | None = None
         rng = seeds.generator(job.seed, "shard", job.incarnation)
-        self.shard = ReplayShard(job.layout, rng, job.log and Log(job.log, job.incarnation), job.min_incarnation)
+        log = Log(job.log, job.incarnation) if job.log else None
+        self.shard = ReplayShard(job.layout, rng, log, job.min_incarnation)
         if job.priorities:
             self.shard.load_priorities(job.priorities)
 

@@ -78,6 +78,7 @@ def _actor(job: RoleJob, board: Board, connect: Connect, clock: Clock) -> Actor:
 
 def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
     experiment, config = job.experiment, job.experiment.config
+    machine.keep_freed_memory()
     trainer = Trainer(experiment.algorithm, config.algo, experiment.spec, config.learner, config.seed)
     if job.checkpoint:
         trainer.load(job.checkpoint / LEARNER_FILE)

@@ -24,7 +24,7 @@ from volery.supervisor.supervisor import Supervisor
 from volery.telemetry.prometheus import Exporter
 from volery.telemetry.terminal import facts
 
-_LONGEST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 0.1
 _STOP_SECONDS = 30.0
 
 logger = logging.getLogger(__name__)

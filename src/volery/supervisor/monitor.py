@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Mapping
 from statistics import fmean
+from typing import Any
 
 from volery.common.errors import RunFailed
 from volery.runs.status import RoleStatus, State, Status
@@ -98,7 +99,7 @@ class Monitor:
     def _readings(self) -> list[Reading]:
         supervisor, tally, status = self._supervisor, self._supervisor.tally, self.status
         shards = {(str(index),): stats for index, stats in enumerate(supervisor.shards.stats) if stats}
-        values: dict[str, float | Mapping[tuple[str, ...], float] | Mapping[tuple[str, str], float] | None] = {
+        values: dict[str, float | Mapping[Any, float] | None] = {
             "env_steps": status.env_steps,
             "updates": tally.most_updates,
             "episodes": tally.episodes,
@@ -121,7 +122,7 @@ class Monitor:
         for metric in self._table:
             value = values.get(metric.name)
             labelled = value if isinstance(value, Mapping) else {} if value is None else {(): value}
-            readings.append(Reading(metric, {tuple(labels): number for labels, number in labelled.items()}))
+            readings.append(Reading(metric, dict(labelled)))
         return readings
 
     def _record(self) -> None:

@@ -1,6 +1,7 @@
 """The supervisor: hears the roles, decides what the run does next, and posts that as the plan."""
 
 import logging
+import math
 import time
 from dataclasses import replace
 from typing import Any
@@ -63,6 +64,8 @@ class Supervisor:
         self._staff()
         self._learner = self.crew.hire("learner")
         self._evaluator = self.crew.hire("evaluator") if config.eval.every else None
+        if self._evaluator:  # it starts after the first steps, which then come sooner on few cores
+            self._evaluator.start_at = math.inf
 
         self._board = Board(runtime.store, "supervisor")
         self._settling: dict[int, Broadcast[int]] = {}
@@ -215,6 +218,8 @@ class Supervisor:
         if self._evaluator is None:
             return
         env_steps, every, latest = self.ledger.env_steps, self._config.eval.every, self.tally.evaluation
+        if env_steps and self._evaluator.start_at == math.inf:
+            self._evaluator.start_at = 0.0
         if self.stopping or (latest and latest.request.final):
             self.crew.dismiss(self._evaluator)
         elif self.checkpointer.has_last:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from typing import Any, Literal
 
 from volery.common.messages import ActorReport, Evaluation, EvaluatorReport, Heartbeat, LearnerReport
@@ -23,10 +23,10 @@ class Tally:
         self.recent_episodes: deque[tuple[float, int]] = deque(maxlen=100)
         self.evaluation: Evaluation | None = None
         self.learner_metrics: dict[str, float] = {}
-        self.seconds: Counter[tuple[str, str]] = Counter()  # by role and activity
+        self.seconds: defaultdict[tuple[str, str], float] = defaultdict(float)  # by role and activity
         self._updates_done = 0  # repeated ones included
         self._warned_at = -_WARN_EVERY_SECONDS
-        self._history: deque[tuple[float, int, int, Counter[tuple[str, str]]]] = deque()
+        self._history: deque[tuple[float, int, int, dict[tuple[str, str], float]]] = deque()
 
     def add(self, member: Member, previous: Heartbeat[Any] | None, heartbeat: Heartbeat[Any]) -> None:
         for activity, seconds in heartbeat.seconds.items():
@@ -50,7 +50,7 @@ class Tally:
         while len(self._history) > 2 and self._history[1][0] < now - _RATE_SECONDS:
             self._history.popleft()
         then, steps, updates, seconds = self._history[0]
-        spent = {activity: value for (role, activity), value in (self.seconds - seconds).items() if role == "learner"}
+        spent = {key[1]: value - seconds.get(key, 0) for key, value in self.seconds.items() if key[0] == "learner"}
         total, span = sum(spent.values()), max(now - then, 1e-9)
         bottleneck: Literal["actors", "replay", "learner"] = "actors"
         if spent.get("working", 0) > (1 - _BOTTLENECK_SHARE) * total or (total == 0 and self.updates):

@@ -27,6 +27,8 @@ _LOCAL = {
     "RAY_process_group_cleanup_enabled": "1",  # a worker's children end with it
     "RAY_enable_metrics_collection": "0",  # nobody reads Ray's own metrics or task events here, and they cost CPU
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
 }
 _TOKEN = secrets.token_hex(32)  # one for the process: Ray reads it once, however often it is started
 _OBJECT_STORE_BYTES = 1 << 30

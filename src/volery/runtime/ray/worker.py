@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from volery.runtime.host import Host
 
 HEARTBEAT_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 0.15
+_EVALUATOR_PAUSE_SECONDS = 0.5
 
 
 class Worker:
@@ -95,15 +96,14 @@ def _run(job: RoleJob, links: Links) -> None:
     host = Host(job, links.open_store(), links.connect, time.monotonic, notes.messages)
     gc.freeze()  # the imports' million objects need not be searched for cycles again
     try:
-        _loop(host)
+        _loop(host, Patience(_EVALUATOR_PAUSE_SECONDS if job.role == "evaluator" else _LONGEST_PAUSE_SECONDS))
     finally:
         with contextlib.suppress(Exception):  # which would hide why the role ended
             host.sync()
             host.role.close()
 
 
-def _loop(host: "Host") -> None:
-    patience = Patience(_LONGEST_PAUSE_SECONDS)
+def _loop(host: "Host", patience: Patience) -> None:
     synced_at, was_working = 0.0, True
     while True:
         waiting = host.step()

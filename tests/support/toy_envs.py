@@ -1,0 +1,155 @@
+"""Environments whose every step can be checked, or whose best policy is known."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+LOW, HIGH = np.array([300, -0.1], np.float32), np.array([500, 0.1], np.float32)
+
+
+def episode_length(stream, episode):
+    return 1 + (stream + 5 * episode) % 13
+
+
+def ends_in_terminal(stream, episode):
+    return (stream + episode) % 2 == 0
+
+
+def reward_of(stream, episode, step):
+    """For the step that leaves position `step` of the episode."""
+    return float((stream + 3 * episode + 7 * step) % 11 - 5)
+
+
+class Counting(gym.Env):
+    """Observes [stream, episode, step in the episode, steps ever taken, the last action]: always in the same array.
+
+    The stream is drawn from the seed. With `ledger`, each step is appended to a file named after the stream.
+    With `fault`, that happens at step `at` of each `every` steps; with `once`, only until that file exists.
+    """
+
+    observation_space = spaces.Box(-np.inf, np.inf, (6,), np.float32)
+    action_space = spaces.Box(LOW, HIGH)
+
+    def __init__(self, ledger=None, delay=0.0, endless=False, fault=None, at=0, every=10**9, once=None, child=None):
+        self.ledger, self.delay, self.endless = ledger, delay, endless
+        self.fault, self.at, self.every, self.once, self.child = fault, at, every, once, child
+        self.obs = np.zeros(6, np.float32)
+        self.episode, self.total = -1, 0
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.stream = 1 + seed % 16_000_000  # float32 holds it exactly
+            if self.child:
+                helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+                Path(self.child, str(os.getpid())).write_text(str(helper.pid))
+        self.episode, self.position = self.episode + 1, 0
+        self.obs[:] = self.stream, self.episode, 0, self.total, 0, 0
+        return self.obs, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        if self.delay:
+            time.sleep(self.delay)
+        reward = reward_of(self.stream, self.episode, self.position)
+        self.position, self.total = self.position + 1, self.total + 1
+        self.obs[:] = self.stream, self.episode, self.position, self.total, *action
+        action[:] = 0  # environments do this too
+        if self.ledger:
+            with Path(self.ledger, str(self.stream)).open("a") as file:
+                file.write(f"{self.total}\n")
+        over = not self.endless and self.position == episode_length(self.stream, self.episode)
+        terminal = ends_in_terminal(self.stream, self.episode)
+        result = self.obs, reward, over and terminal, over and not terminal, {}
+        return self._fail(*result) if self.fault and self.total % self.every == self.at else result
+
+    def _fail(self, obs, reward, *rest):
+        if self.once:
+            try:
+                Path(self.once).touch(exist_ok=False)
+            except FileExistsError:
+                return obs, reward, *rest
+        match self.fault:
+            case "raise":
+                raise ZeroDivisionError("the simulator broke")
+            case "hang":
+                time.sleep(600)
+            case "segfault":
+                os.kill(os.getpid(), signal.SIGSEGV)
+            case "nan":
+                obs = obs * np.nan
+            case "inf_reward":
+                reward = np.inf
+            case "huge_reward":
+                reward = 1e38
+            case "shape":
+                obs = obs[:3]
+        return obs, reward, *rest
+
+
+class _CopyingCounting(gym.ObservationWrapper):
+    """Gymnasium's same-step autoreset keeps the last observation by reference, and then resets into it."""
+
+    def observation(self, observation):
+        return observation.copy()
+
+
+def counting_vector(num_envs, mode, **kwargs):
+    mode = gym.vector.AutoresetMode[mode]
+    return gym.vector.SyncVectorEnv([lambda: _CopyingCounting(Counting(**kwargs))] * num_envs, autoreset_mode=mode)
+
+
+class Target(gym.Env):
+    """Two steps. The second pays for how near the *first* action was to a target, so values must be bootstrapped.
+
+    The best return is 0. A random policy gets about -0.8, and always choosing the middle about -0.16.
+    """
+
+    observation_space = spaces.Box(-4, 4, (3,), np.float64)
+    action_space = spaces.Box(LOW, HIGH)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.goal, self.miss = self.np_random.uniform(-0.5, 0.5), None
+        return np.array([self.goal, 0, 0]), {}
+
+    def step(self, action):
+        if self.miss is not None:
+            return np.zeros(3), -self.miss, True, False, {}
+        unit = 2 * (action - LOW) / (HIGH - LOW) - 1
+        self.miss = float(np.square(unit - [self.goal, -self.goal]).sum())
+        return np.array([0, 1, self.miss]), 0.0, False, False, {}
+
+
+class Nested(gym.Env):
+    observation_space = spaces.Dict(
+        arm=spaces.Tuple((spaces.Box(-1, 1, (2, 2), np.float64), spaces.Discrete(3, start=-1))),
+        flags=spaces.MultiBinary(2),
+        gears=spaces.MultiDiscrete([2, 3]),
+    )
+    action_space = spaces.Box(-1, 1, (2, 2), np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return self.observation_space.sample(), float(action.sum()), False, False, {}
+
+
+class Unbounded(Target):
+    action_space = spaces.Box(-np.inf, np.inf, (6,))
+
+
+class Wordy(Target):
+    observation_space = spaces.Dict(note=spaces.Text(5))
+
+
+gym.register("Counting-v0", Counting)
