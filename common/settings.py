@@ -32,9 +32,11 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _choices_in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
-        is_choice = get_origin(cls.model_fields[str(info.field_name)].annotation) is Literal
-        return value.lower().replace("-", "_") if is_choice and isinstance(value, str) else value
+    def _as_typed(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and kind in (int, float, float | None):  # as a flag is without its value
+            raise ValueError("must be a number")
+        return value.lower() if get_origin(kind) is Literal and isinstance(value, str) else value
 
 
 class Record(BaseModel):

@@ -62,7 +62,8 @@ class Ring:
         self.max_priority = max(self.max_priority, float(priorities.max(initial=0.0)))
 
     def serials(self, rows: Array) -> Array:
-        return np.add((rows - self.oldest) % self.size, self.oldest)
+        serials: Array = (rows - self.oldest) % self.size + self.oldest
+        return serials
 
     def ready_serials(self) -> Array:
         """Every step that can be sampled, oldest first."""

@@ -1,5 +1,6 @@
 """Environments whose every step can be checked, or whose best policy is known."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -31,17 +32,20 @@ class Counting(gym.Env):
     """Observes [stream, episode, step in the episode, steps ever taken, the last action]: always in the same array.
 
     The stream is drawn from the seed. With `ledger`, each step is appended to a file named after the stream.
-    With `fault`, that happens at step `at` of each `every` steps; with `once`, only until that file exists.
+    `fault` happens at step `at` of each `every`, past step `after`. With `once`, a path, it is a list, and each of
+    its faults happens in only one of all the envs. With `child`, a folder, it starts a process and notes its pid.
     """
 
     observation_space = spaces.Box(-np.inf, np.inf, (6,), np.float32)
     action_space = spaces.Box(LOW, HIGH)
 
-    def __init__(self, ledger=None, delay=0.0, endless=False, fault=None, at=0, every=10**9, once=None, child=None):
+    def __init__(
+        self, ledger=None, delay=0.0, endless=False, fault=None, at=0, every=10**9, after=0, once=None, child=None
+    ):
         self.ledger, self.delay, self.endless = ledger, delay, endless
         self.fault, self.at, self.every, self.once, self.child = fault, at, every, once, child
         self.obs = np.zeros(6, np.float32)
-        self.episode, self.total = -1, 0
+        self.episode, self.total, self.after = -1, 0, after
 
     def reset(self, *, seed=None, options=None):
         if seed is not None:
@@ -67,15 +71,11 @@ class Counting(gym.Env):
         over = not self.endless and self.position == episode_length(self.stream, self.episode)
         terminal = ends_in_terminal(self.stream, self.episode)
         result = self.obs, reward, over and terminal, over and not terminal, {}
-        return self._fail(*result) if self.fault and self.total % self.every == self.at else result
+        is_due = self.fault and self.total > self.after and self.total % self.every == self.at
+        return self._fail(*result) if is_due else result
 
     def _fail(self, obs, reward, *rest):
-        if self.once:
-            try:
-                Path(self.once).touch(exist_ok=False)
-            except FileExistsError:
-                return obs, reward, *rest
-        match self.fault:
+        match self._claim_fault() if self.once else self.fault:
             case "raise":
                 raise ZeroDivisionError("the simulator broke")
             case "hang":
@@ -91,6 +91,13 @@ class Counting(gym.Env):
             case "shape":
                 obs = obs[:3]
         return obs, reward, *rest
+
+    def _claim_fault(self):
+        for fault in self.fault:
+            with contextlib.suppress(FileExistsError):
+                Path(f"{self.once}-{fault}").touch(exist_ok=False)
+                return fault
+        return None
 
 
 class _CopyingCounting(gym.ObservationWrapper):

@@ -1,9 +1,13 @@
 """Every role in turn, in this process. No result depends on the time, so on a CPU a seed decides everything."""
 
 import contextlib
+import logging
 import os
 import socket
+import sys
+import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -18,9 +22,12 @@ from volery.runtime.shards import ShardHandle, ShardServer, completed
 
 _STEPS_PER_TURN = 32
 
+logger = logging.getLogger(__name__)
+
 
 class _Process:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.location: Location | None = Location(socket.gethostname(), os.getpid())
         self.ending: Ending | None = None
         self.host: Host | None = None
@@ -51,10 +58,11 @@ class InlineRuntime:
         self.store = store
         self._interrupted = interrupted
         self._processes: dict[int, _Process] = {}
+        self._stepping: tuple[str, float] | None = None  # who, and since when
 
     def launch(self, job: RoleJob | ShardJob) -> _Process:
         self._processes = {number: p for number, p in self._processes.items() if p.host or p.server}
-        process = self._processes[job.incarnation] = _Process()
+        process = self._processes[job.incarnation] = _Process(job.name)
         with process.guard():
             if isinstance(job, ShardJob):
                 process.server = ShardServer(job)
@@ -70,14 +78,16 @@ class InlineRuntime:
         for process in self._processes.values():
             if process.host and not process.ending:
                 with process.guard():
-                    worked |= self._turn(process.host)
+                    worked |= self._turn(process.name, process.host)
+        self._stepping = None
         if not worked:  # as while a restart is held back
             time.sleep(min(seconds, 0.001))
 
-    def _turn(self, host: Host) -> bool:
+    def _turn(self, name: str, host: Host) -> bool:
         host.sync()
         worked = False
         for _ in range(_STEPS_PER_TURN):
+            self._stepping = name, time.monotonic()
             if host.step() is None:
                 worked = True
             elif host.board.urgent:
@@ -89,6 +99,13 @@ class InlineRuntime:
         host.sync()
         return worked
 
+    def watch(self, hang_seconds: float, thread: int, ended: threading.Event) -> None:
+        """In a thread of its own. A role that hangs here cannot be replaced, but it can be named."""
+        while not ended.wait(hang_seconds):
+            if (stepping := self._stepping) and (seconds := time.monotonic() - stepping[1]) > hang_seconds:
+                place = "".join(traceback.format_stack(sys._current_frames()[thread], limit=3)).rstrip()
+                logger.warning("%s has not returned for %.0f s. It is at:\n%s", stepping[0], seconds, place)
+
     def _call(self, incarnation: int, method: str, *arguments: Any) -> Any:
         if (server := self._processes[incarnation].server) is None:
             raise ConnectionError("the shard is gone")
@@ -96,12 +113,17 @@ class InlineRuntime:
 
 
 @contextlib.contextmanager
-def inline_runtime(store: Store, threads: int, interrupted: Callable[[], bool]) -> Iterator[InlineRuntime]:
+def inline_runtime(
+    store: Store, threads: int, hang_seconds: float, interrupted: Callable[[], bool]
+) -> Iterator[InlineRuntime]:
     """The caller's thread count and random state are put back afterwards."""
+    runtime, ended = InlineRuntime(store, interrupted), threading.Event()
+    threading.Thread(target=runtime.watch, args=(hang_seconds, threading.get_ident(), ended), daemon=True).start()
     previous = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         with torch.random.fork_rng(devices=[]):
-            yield InlineRuntime(store, interrupted)
+            yield runtime
     finally:
+        ended.set()
         torch.set_num_threads(previous)

@@ -78,7 +78,8 @@ def _runtime(experiment: Experiment, run_id: str, signals: StopSignals) -> Itera
         from volery.store.redis import RedisStore
 
         store = RedisStore(config.redis, run_id) if config.redis else MemoryStore()
-        with inline_runtime(store, learner_threads(experiment), lambda: signals.received) as runtime:
+        threads, hang_seconds = learner_threads(experiment), config.recovery.hang_seconds
+        with inline_runtime(store, threads, hang_seconds, lambda: signals.received) as runtime:
             yield runtime
     else:
         from volery.runtime.ray.launcher import ray_session

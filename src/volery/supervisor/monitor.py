@@ -121,7 +121,9 @@ class Monitor:
         readings = []
         for metric in self._table:
             value = values.get(metric.name)
-            labelled = value if isinstance(value, Mapping) else {} if value is None else {(): value}
+            labelled: Mapping[Any, float] = (
+                value if isinstance(value, Mapping) else {} if value is None else {(): value}
+            )
             readings.append(Reading(metric, dict(labelled)))
         return readings
 

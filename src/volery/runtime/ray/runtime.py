@@ -14,6 +14,7 @@ from volery.runtime.ray.worker import HEARTBEAT_SECONDS, Worker
 from volery.store.memory import MemoryStore
 
 _LAST_OUTPUT_BYTES = 3_000
+_CPUS_PER_ROLE = 0.0001  # the least that Ray counts
 
 
 class RayProcess:
@@ -32,9 +33,12 @@ class RayProcess:
             self.location, self._node = self._located.result()
         if not self._reply.done():
             return None
-        if error := self._reply.exception():
+        error = self._reply.exception()
+        # "Unavailable" means that Ray does not know yet. Asking again tells a dead process from a lost node.
+        if error and not isinstance(error, ray.exceptions.ActorUnavailableError):
             return self._death(error)
-        if (ending := self._reply.result()) is None and time.monotonic() - self._asked_at >= HEARTBEAT_SECONDS:
+        ending = None if error else self._reply.result()
+        if ending is None and time.monotonic() - self._asked_at >= HEARTBEAT_SECONDS:
             self._reply, self._asked_at = self._actor.check.remote().future(), time.monotonic()
         return ending
 
@@ -61,7 +65,7 @@ class RayProcess:
 
 
 class RayRuntime:
-    """Roles claim no CPUs, so any number starts on any machine: most of them wait most of the time."""
+    """Roles claim a sliver of a CPU. Any number then starts on any machine, and none on a head that offers none."""
 
     def __init__(self, run_id: str, redis_url: str | None, is_private: bool) -> None:
         self._is_private = is_private
@@ -73,7 +77,7 @@ class RayRuntime:
 
     def launch(self, job: RoleJob | ShardJob) -> RayProcess:
         name = self._links.actor_name(job.incarnation)
-        actor = self._worker.options(name=name, num_cpus=0, num_gpus=self._gpus(job)).remote()
+        actor = self._worker.options(name=name, num_cpus=_CPUS_PER_ROLE, num_gpus=self._gpus(job)).remote()
         return RayProcess(actor, job, self._for_workers, str(Path.home()) if self._is_private else None)
 
     def connect(self, index: int, incarnation: int) -> Shard:

@@ -33,6 +33,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._server: ShardServer | None = None
+        self._ending: Ending | None = None
 
     def locate(self) -> tuple[Location, str]:
         return Location(socket.gethostname(), os.getpid()), ray.get_runtime_context().get_node_id()
@@ -48,11 +49,11 @@ class Worker:
                 return None
             _run(job, links)
         except Exception as error:  # noqa: BLE001
-            return Ending.of(error)
-        return None
+            self._ending = Ending.of(error)
+        return self._ending
 
     def check(self) -> Ending | None:
-        return self._server.ending if self._server else None
+        return self._server.ending if self._server else self._ending
 
     def call(self, method: str, *arguments: Any) -> Any:
         if self._server is None:

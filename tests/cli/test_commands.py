@@ -1,0 +1,140 @@
+import json
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from inline import train_counting
+from toy_envs import Nested
+
+import volery
+from volery.cli.main import main
+
+PENDULUM = "train sac --env Pendulum-v1"
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("trian", "no command trian. Did you mean train?"),
+        ("train", "no algorithm was given"),
+        ("train sca --env Pendulum-v1", "no algorithm sca. Did you mean sac?"),
+        ("train sac", "--env"),
+        ("train sac --env", "env is True"),
+        ("train sac --env Pendulm-v1", "Did you mean Pendulum-v1?"),
+        ("train sac --env Pendulum-v7", "Did you mean Pendulum-v1?"),
+        ("train sac --env toy_envs:Targt", "Did you mean Target?"),
+        ("train sac --env no_such_module:Env-v0", "needs the module no_such_module"),
+        ("train sac --env envs/arm.py:Arm", "write envs.arm:NAME"),
+        ("train sac --env toy_envs:LOW", "no environment"),
+        ("train sac --env CartPole-v1", "sac needs continuous actions, but CartPole-v1 has Discrete(2)"),
+        ("train td3 --env toy_envs:Unbounded", "td3 needs bounded actions, but toy_envs:Unbounded has Box(-inf, inf"),
+        ("train sac --env toy_envs:Wordy", "obs/note is a Text space"),
+        (f"{PENDULUM} --env-kwargs {{g:1}}", "must be JSON"),
+        (f'{PENDULUM} --env-kwargs {{"gravity":1}}', "unexpected keyword argument 'gravity'"),
+        (f"{PENDULUM} --algo.batchsize 4", "Did you mean algo.batch_size?"),
+        (f"{PENDULUM} --replay.prioritized", "Did you mean algo.prioritized?"),
+        (f"{PENDULUM} --algo.policy-delay 4", "sac has no setting algo.policy_delay"),
+        (f"{PENDULUM} --rundir x", "Did you mean --run-dir?"),
+        (f"{PENDULUM} --preset mujoko", "Did you mean mujoco?"),
+        (f"{PENDULUM} --config missing.toml", "missing.toml cannot be read"),
+        (f"{PENDULUM} --steps -5", "steps is '-5', but must be greater than or equal to 1"),
+        (f"{PENDULUM} --steps 1e999999999", "whole number"),
+        (f"{PENDULUM} --steps 1.5", "whole number"),
+        (f"{PENDULUM} --algo.discount 1.5", "algo.discount is '1.5', but must be less than or equal to 1"),
+        (f"{PENDULUM} --algo.tau nan", "finite"),
+        (f"{PENDULUM} --algo.tau", "must be a number"),
+        (f"{PENDULUM} --learner.precision fp16", "'auto', 'fp32' or 'bf16'"),
+        (f"{PENDULUM} --learner.device gpu", "must be auto, cpu, cuda or cuda:N"),
+        (f"{PENDULUM} --learner.device cuda:99", "GPUs"),
+        (f"{PENDULUM} --replay.capacity 500", "algo.warmup_steps is 1,000, but replay.capacity holds only 500"),
+        (f"{PENDULUM} --replay.capacity 1e12", "GB of memory"),
+        (f"{PENDULUM} --redis localhost", "Redis URL"),
+        (f"{PENDULUM} --resume-if-present", "needs the --run-dir"),
+        (f"{PENDULUM} --run-dir /dev/null/run", "cannot be written"),
+        ("resume", "name the run folder"),
+        ("resume nowhere", "nowhere is not a run folder"),
+        ("status .", "has no manifest.json"),
+        ("eval", "required: DIR"),
+        ("scale . many", "invalid count value"),
+    ],
+)
+def test_bad_input_gets_one_message_before_anything_starts(command, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(command.split()) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err.count("error: "), printed.err[:7]) == ("", 1, "error: ")
+    assert words in printed.err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_taken_folder_or_port_is_refused_and_left_alone(tmp_path, capsys):
+    train_counting(tmp_path / "run", 30)
+    (tmp_path / "config.toml").write_text("steps = 5")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for flags, words in [
+            (["--run-dir", tmp_path / "run"], f"volery resume {tmp_path / 'run'}"),
+            (["--run-dir", tmp_path], "has a config.toml that the run would overwrite"),
+            (["--run-dir", tmp_path / "new", "--metrics-port", taken.getsockname()[1]], "--metrics-port"),
+        ]:
+            assert main([*PENDULUM.split(), *map(str, flags)]) == 2
+            assert words in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+def test_train_status_and_eval(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    flags = "--steps=4e2 --runtime INLINE --algo.warmup_steps 3_90 --algo.layer-norm --eval.episodes 1"
+    assert main(f"train SAC --env Pendulum-v1 {flags}".split()) == 0
+    printed = capsys.readouterr().out
+    assert "presets  pendulum" in printed
+    assert "84 MB when full" in printed
+    *_, folder = printed.split()
+
+    assert main(["status", folder, "--json"]) == 0
+    status = json.loads(capsys.readouterr().out)
+    assert [status[key] for key in ("state", "env_steps", "updates", "replay_steps")] == ["finished", 400, 10, 400]
+    assert {role["role"] for role in status["roles"]} == {"supervisor", "learner", "shard", "actor", "evaluator"}
+    assert all({"role", "index", "host", "pid", "restarts"} <= role.keys() for role in status["roles"])
+    assert main(["status", folder]) == 0
+    assert "400/400" in capsys.readouterr().out
+
+    results = []
+    for seed in "5", "6":
+        assert main(["eval", folder, "--episodes", "2", "--seed", seed, "--json"]) == 0
+        results.append(json.loads(capsys.readouterr().out))
+    assert results[0]["lengths"] == [200, 200]
+    assert results[0]["mean_return"] == pytest.approx(np.mean(results[0]["returns"]))
+    assert results[0]["returns"][0] != results[0]["returns"][1] == results[1]["returns"][0]
+    assert (main(["stop", folder]), main(["scale", folder, "3"])) == (0, 2)
+
+
+def test_a_loaded_policy_takes_raw_observations_alone_or_in_a_batch(tmp_path):
+    train_counting(tmp_path, 60, "sac", "toy_envs:Nested")
+    policy, observation = volery.load_policy(tmp_path), Nested.observation_space.sample()
+    action = policy.act(observation)
+    assert Nested.action_space.contains(action)
+    batch = {key: [value] * 3 for key, value in observation.items()} | {
+        "arm": [[part] * 3 for part in observation["arm"]]
+    }
+    np.testing.assert_allclose(policy.act(batch), [action] * 3, atol=1e-6)
+    with pytest.raises(ValueError, match=r"obs/flags has the shape \(3,\)"):
+        policy.act(observation | {"flags": [0, 0, 0]})
+    with pytest.raises(volery.UserError, match="has no best policy"):
+        volery.load_policy(tmp_path, "best")
+
+
+def test_help_lists_an_algorithm_s_settings(capsys):
+    assert main(["train", "td3", "--help"]) == 0
+    assert "--algo.policy-delay VALUE  (default: 2)\n        Critic updates" in capsys.readouterr().out
+
+
+def test_status_and_the_top_help_import_nothing_heavy(tmp_path):
+    train_counting(tmp_path, 30)
+    script = (
+        "import sys; from volery.cli.main import main; main(['status', sys.argv[1]]);"
+        "sys.exit(len({'torch', 'ray', 'numba', 'gymnasium'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True).returncode == 0

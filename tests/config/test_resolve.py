@@ -1,0 +1,68 @@
+import pytest
+
+from volery.common.errors import UserError
+from volery.config.resolve import resolve, stored_config
+
+CLEAN = 'algorithm = "td3"\nenv = "Pendulum-v1"\nsteps = 30000\n\n[algo]\nbatch_size = 64\ntau = 1.0\nactivation = "swish"\n'
+
+
+def test_defaults_then_presets_then_the_file_then_flags(tmp_path):
+    (tmp_path / "run.toml").write_text("steps = 30000\n[algo]\nwarmup_steps = 7\nwidth = 32\n")
+    flags = {"algorithm": "td3", "env": "Pendulum-v1", "presets": ["mujoco"], "algo.width": "64"}
+    config = resolve(flags, tmp_path / "run.toml").config
+    assert config.presets == ("pendulum", "mujoco")
+    assert (config.algo.batch_size, config.algo.discount, config.algo.critic_learning_rate) == (256, 0.98, 3e-4)
+    assert (config.steps, config.algo.warmup_steps, config.algo.width) == (30_000, 7, 64)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("30000", "3e4").replace("1.0", "1"),
+        CLEAN.replace("30000", '"30_000"').replace("td3", "TD3").replace("swish", "Swish"),
+        CLEAN.replace("batch_size", "Batch-Size").rstrip(),
+    ],
+)
+def test_a_file_as_people_type_it(typed, tmp_path):
+    (tmp_path / "clean.toml").write_text(CLEAN)
+    (tmp_path / "typed é.toml").write_bytes(typed.encode())
+    assert resolve({}, tmp_path / "typed é.toml").config == resolve({}, tmp_path / "clean.toml").config
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (CLEAN.replace("30000", "30,000").encode(), r"bad.toml is not valid TOML: .* line 3"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (
+            CLEAN.replace("batch_size", "batchsize").encode(),
+            r"algo.batchsize in .*bad.toml. Did you mean algo.batch_size",
+        ),
+        (CLEAN.replace("64", "6.5").encode(), r"algo.batch_size in .*bad.toml is 6.5, but must be a whole number"),
+        (CLEAN.replace("1.0", "true").encode(), r"algo.tau in .*bad.toml is True, but must be a number"),
+        ((CLEAN + "batch-size = 32").encode(), "sets algo.batch_size twice"),
+        (b"x = " + b"[" * 5000, "nested too deeply|not valid TOML"),
+        (b"#" * 2_000_000, "larger than 1 MB"),
+    ],
+    ids=range(8),
+)
+def test_a_wrong_file_is_named_with_the_cause(content, words, tmp_path):
+    (tmp_path / "bad.toml").write_bytes(content)
+    with pytest.raises(UserError, match=words):
+        resolve({}, tmp_path / "bad.toml")
+
+
+def test_the_stored_config_reads_back_the_same_without_secrets(tmp_path):
+    flags = {"algorithm": "sac", "env": "Pendulum-v1", "env_kwargs": '{"g": 9.81, "render_mode": null}'}
+    config = resolve(flags | {"redis": "redis://:hunter2@localhost"}).config
+    (tmp_path / "config.toml").write_text(config.to_toml())
+    assert "hunter2" not in config.to_toml()
+    assert stored_config(tmp_path / "config.toml") == config.model_copy(update={"redis": None})
+
+
+def test_thin_budgets_and_runs_without_updates_are_warned_of():
+    flags = {"algorithm": "sac", "env": "Pendulum-v1"}
+    assert resolve(flags).warnings() == []
+    assert "too few for episodes to finish" in resolve(flags | {"actors.count": 101}).warnings()[0]
+    assert "nothing will be learned" in resolve(flags | {"steps": 1000}).warnings()[0]

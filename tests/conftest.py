@@ -1,0 +1,30 @@
+import hypothesis
+import pytest
+
+pytest.register_assert_rewrite("audit", "processes", "streams")
+
+from processes import RedisServer, Run  # noqa: E402
+
+hypothesis.settings.register_profile("volery", deadline=None, database=None)
+hypothesis.settings.load_profile("volery")
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    server = RedisServer(tmp_path)
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def start():
+    """Starts `volery ARGUMENTS` for a run folder, and kills what is left of it afterwards."""
+    runs = []
+
+    def start(folder, *arguments, **options):
+        runs.append(Run(folder, *arguments, **options))
+        return runs[-1]
+
+    yield start
+    for run in runs:
+        run.close()

@@ -1,0 +1,84 @@
+"""Each fast path against plain fp32, gradients included."""
+
+import copy
+
+import pytest
+import torch
+
+from volery.learner.backend import hardware
+from volery.learner.backend.backend import Backend
+from volery.learner.backend.flat import FlatParameters
+from volery.learner.networks.mlp import MLP, NetworkConfig
+
+needs_kernels = pytest.mark.skipif(not hardware.suits_cpu_kernels(), reason="this CPU does not use the fused kernels")
+
+
+def relative_error(actual, expected):
+    return ((actual.float() - expected).norm() / expected.norm()).item()
+
+
+def outputs_and_gradients(network, flat, x):
+    x = x.clone().requires_grad_()
+    weights = torch.linspace(0.5, 1.5, network(x).numel()).view(network(x).shape)
+    of_parameters = dict(zip(flat.names, flat.gradients((network(x) * weights).sum()), strict=True))
+    return {"output": network(x), "input": torch.autograd.grad((network(x) * weights).sum(), x)[0], **of_parameters}
+
+
+@pytest.mark.parametrize("fuse", [False, pytest.param(True, marks=needs_kernels)])
+@pytest.mark.parametrize(
+    ("inputs", "width", "depth", "outputs", "members", "rows"),
+    [(23, 256, 2, 1, 2, 256), (17, 64, 2, 12, None, 30), (1, 64, 1, 1, None, 1), (130, 128, 3, 3, 3, 7)],
+)
+def test_bf16_is_close_to_fp32(fuse, inputs, width, depth, outputs, members, rows):
+    torch.manual_seed(0)
+    exact = MLP(inputs, outputs, NetworkConfig(width=width, depth=depth), members)
+    fast, x = copy.deepcopy(exact), torch.randn(rows, inputs)
+    expected = outputs_and_gradients(exact, FlatParameters(exact, torch.float32, fuse=False), x)
+    actual = outputs_and_gradients(fast, FlatParameters(fast, torch.bfloat16, fuse), x)
+    assert (fast.fused is not None) == fuse
+    assert actual["output"].dtype == torch.float32
+    assert 0 < (actual["output"] - expected["output"]).abs().max() < 0.005
+    for name in expected:  # rounding switches a few ReLUs, which moves gradients more than it does outputs
+        assert actual[name].shape == expected[name].shape
+        assert relative_error(actual[name], expected[name]) < 0.08, name
+
+
+@needs_kernels
+@pytest.mark.parametrize(("inputs", "members", "rows"), [(5, 2, 12), (66, None, 9), (64, 1, 4)])
+def test_the_fused_kernels_are_exact_on_numbers_that_bf16_holds(inputs, members, rows):
+    torch.manual_seed(0)
+    exact = MLP(inputs, 2, NetworkConfig(width=64, depth=2), members)
+    for parameter in exact.parameters():
+        parameter.data = torch.randint(-1, 2, parameter.shape) * (torch.rand(parameter.shape) < 0.2).float()
+    fast, x = copy.deepcopy(exact), torch.randint(-2, 3, (rows, inputs)).float().requires_grad_()
+    results = []
+    for network, dtype in (exact, torch.float32), (fast, torch.bfloat16):
+        flat = FlatParameters(network, dtype, fuse=network is fast)
+        results.append([network(x), *flat.gradients(network(x).sum()), *torch.autograd.grad(network(x).sum(), x)])
+    assert all(tensor.any() for tensor in results[0])
+    torch.testing.assert_close(results[1], results[0], rtol=0, atol=0)
+
+
+@needs_kernels
+def test_the_fused_kernels_do_not_hide_a_nan_or_mix_rows():
+    network = MLP(3, 1, NetworkConfig(width=64))
+    FlatParameters(network, torch.bfloat16, fuse=True)
+    x = torch.ones(8, 3)
+    x[5, 1] = torch.nan
+    assert network(x).isnan()[:, 0].tolist() == [row == 5 for row in range(8)]
+
+
+@pytest.mark.parametrize("width", [48, 64])
+def test_steps_too_small_for_bf16_add_up_in_the_masters_and_reach_the_output(width):
+    backend, network = Backend(torch.device("cpu"), torch.bfloat16), MLP(3, 1, NetworkConfig(width=width))
+    target, x = backend.target(network), torch.ones(4, 3)
+    optimizer = backend.optimizer(network, lambda _: 1e-5)
+    start = network(x).mean().item()
+    for _ in range(300):
+        optimizer.minimize(network(x).mean())
+        target.follow(0.005)
+    reference = MLP(3, 1, NetworkConfig(width=width))
+    for moved in network, target.network:
+        reference.load_state_dict(moved.state_dict())
+        assert moved(x).mean().item() == pytest.approx(reference(x).mean().item(), abs=0.005)
+    assert network(x).mean().item() + 0.01 < target(x).mean().item() < start - 0.01

@@ -1,0 +1,118 @@
+"""What holds for every registered algorithm."""
+
+import pytest
+import torch
+from learning import SPEC, fixed_batch, make_trainer, state_of, train
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from volery.learner.algorithms import ALGORITHMS
+
+EVERYTHING_ON = {
+    "layer_norm": True,
+    "normalize_observations": True,
+    "learning_rate_schedule": "linear",
+    "activation": "swish",
+    "critic_loss": "huber",
+    "depth": 3,
+}
+
+every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
+both_precisions = pytest.mark.parametrize("precision", ["fp32", "bf16"])
+both_settings = pytest.mark.parametrize("settings", [{}, EVERYTHING_ON], ids=["default", "everything"])
+
+fixed_batch_on_meta = fixed_batch(0, device="meta")
+
+
+class OneDevice(TorchDispatchMode):
+    """Stricter than torch, which lets a CPU scalar through: a captured graph would freeze its value."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        devices = {leaf.device.type for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
+        assert devices <= {"meta"}, f"{function} got a tensor on {devices}"
+        if function.overloadpacket is torch.ops.aten._fused_adam_:  # it has no meta kernel for a tensor learning rate
+            return None
+        return function(*args, **(kwargs or {}))
+
+
+@every_algorithm
+@both_precisions
+@both_settings
+def test_100_updates_equal_50_save_load_50(name, precision, settings, tmp_path):
+    expected = train(make_trainer(name, precision, **settings), range(100))
+    first = make_trainer(name, precision, **settings)
+    train(first, range(50))
+    first.save(tmp_path / "saved")
+    second = make_trainer(name, precision, seed=1, **settings)
+    second.load(tmp_path / "saved")
+    torch.testing.assert_close(train(second, range(50, 100)), expected, rtol=0, atol=0)
+    assert second.updates == 100
+
+
+@every_algorithm
+@both_precisions
+@both_settings
+def test_every_parameter_learns_and_stays_fp32(name, precision, settings):
+    trainer = make_trainer(name, precision, **settings)
+    before, after = state_of(trainer), train(trainer, range(4))
+    assert [key for key, _ in trainer.algorithm.named_parameters() if torch.equal(before[key], after[key])] == []
+    assert {parameter.dtype for parameter in trainer.algorithm.parameters()} == {torch.float32}
+    assert trainer.metrics().keys() == {metric.name for metric in trainer.algorithm.metrics}
+
+
+@every_algorithm
+@both_precisions
+@both_settings
+def test_no_update_reads_back_to_the_host_or_mixes_devices(name, precision, settings):
+    """On the meta device tensors have no values to read, and one left on the CPU does not combine with them."""
+    trainer = make_trainer(name, precision, **settings)
+    on_meta = type(trainer.backend)(torch.device("meta"), trainer.backend.dtype)
+    algorithm = type(trainer.algorithm)(trainer.algorithm.config, SPEC, on_meta)
+    with OneDevice():
+        for updates in range(4):
+            for step in algorithm.plan(updates):
+                assert step(fixed_batch_on_meta).metrics
+
+
+def test_that_check_catches_both_mistakes():
+    with pytest.raises(RuntimeError), OneDevice():
+        fixed_batch_on_meta.reward.sum().item()
+    with pytest.raises(AssertionError, match="cpu"), OneDevice():
+        fixed_batch_on_meta.reward * torch.tensor(2.0)
+
+
+@every_algorithm
+def test_a_sample_without_weight_does_not_move_the_critic(name):
+    def critic_after(reward):
+        trainer, batch = make_trainer(name), fixed_batch(0)
+        batch.weight[0], batch.reward[0] = 0, reward
+        errors = trainer.update(batch, 0.0)
+        return errors, {key: value for key, value in state_of(trainer).items() if key.startswith("critic")}
+
+    (small_errors, small), (large_errors, large) = critic_after(0), critic_after(1000)
+    torch.testing.assert_close(small, large, rtol=0, atol=0)
+    assert large_errors.shape == (32,)
+    assert large_errors[0] == pytest.approx(1000, abs=5)
+    assert torch.equal(small_errors[1:], large_errors[1:])
+
+
+@every_algorithm
+def test_a_non_finite_loss_is_neither_published_nor_saved(name, tmp_path):
+    trainer, batch = make_trainer(name, "bf16"), fixed_batch(0)
+    batch.reward[0] = 1e38
+    trainer.update(batch, 0.0)
+    with pytest.raises(FloatingPointError, match="critic_loss"):
+        trainer.policy_weights()
+    with pytest.raises(FloatingPointError):
+        trainer.save(tmp_path / "saved")
+    assert list(tmp_path.iterdir()) == []
+
+
+@every_algorithm
+def test_a_linear_learning_rate_reaches_zero(name):
+    trainer = make_trainer(name, learning_rate_schedule="linear")
+    before = train(trainer, range(2))
+    after = train(trainer, [100, 100])
+    assert all(
+        torch.equal(before[key], after[key]) for key, p in trainer.algorithm.named_parameters() if p.requires_grad
+    )

@@ -1,0 +1,160 @@
+"""Promise 3: kill any process, and every acknowledged step is still held exactly once."""
+
+import contextlib
+import itertools
+import os
+import signal
+
+import psutil
+import pytest
+from audit import all_samples, assert_each_step_once, assert_exact, step_ids, stored_shards
+from processes import TINY, counting, is_gone, volery, wait_until
+
+import volery as api
+from volery.runtime.ray.launcher import private_environment
+
+pytestmark = pytest.mark.slow
+
+WARMUP, N_STEP = 100, 3
+
+
+def begin(start, folder, *more, env=None, **env_kwargs):
+    layout = ("--replay.shards", 2, "--actors.envs", 2, "--actors.max-lag", 64, "--checkpoint.every-seconds", 1)
+    algo = ("--algo.warmup-steps", WARMUP, "--algo.n-step", N_STEP, "--algo.updates-per-step", 0.5, *TINY)
+    task = ("train", "td3", *counting(delay=0.002, **env_kwargs), "--steps", 10**6, "--run-dir", folder)
+    return start(folder, *task, "--eval.every", 500, "--eval.episodes", 2, *layout, *algo, *more, env=env)
+
+
+def stop(run):
+    stopped = volery("stop", run.folder)
+    assert (stopped.returncode, f"volery resume {run.folder}" in stopped.stdout) == (0, True), stopped.stderr
+    status = run.finish()
+    assert status.state == "stopped"
+    return status
+
+
+def finish_and_audit(folder, steps, scratch):
+    """A short inline resume takes the run to an end, where every count must be exact."""
+    status = api.resume(folder, steps=steps, runtime="inline", eval={"every": 0})
+    assert (status.state, status.env_steps, status.updates) == ("finished", steps, (steps - WARMUP) // 2)
+    samples = all_samples(stored_shards(folder, scratch))
+    assert sum(assert_each_step_once(samples).values()) == steps
+    assert_exact(samples, N_STEP)
+    return samples
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_killing_each_role_and_the_store(prioritized, start, tmp_path, request):
+    redis = request.getfixturevalue("redis_server") if prioritized else None
+    store = ("--redis", redis.url) if redis else ()
+    (children := tmp_path / "children").mkdir()
+    run = begin(start, tmp_path / "run", "--algo.prioritized", prioritized, *store, child=children)
+    run.wait_for_progress()
+    helper = psutil.Process(int((children / str(run.role("actor").pid)).read_text()))
+    counters = []
+    for role in "actor", "shard", "learner", "evaluator":
+        run.wait_for_replacement(run.signal_role(signal.SIGKILL, role), role)
+        run.wait_for_progress()
+        counters.append({key: value for key, value in run.scrape().items() if key[0].endswith("_total")})
+        assert counters[-1]["volery_restarts_total", "died", role] == run.role(role).restarts == 1
+        assert "killed or crashed" in run.role(role).last_fault
+    assert all(later[key] >= value for earlier, later in itertools.pairwise(counters) for key, value in earlier.items())
+    assert is_gone(helper), "a replaced actor's children are ended"
+
+    if redis:
+        redis.kill()
+        run.wait_for(lambda status: status.roles[0].waiting_on == "the store", "the store is missed")
+        redis.start()
+    else:
+        next(process for process in run.processes() if "MemoryStore" in " ".join(process.cmdline())).kill()
+    run.wait_for_progress(updates=200)
+    status = stop(run)
+    assert sum(role.restarts for role in status.roles) == 4
+    assert status.replay_steps == status.env_steps
+    assert not any(b"sesame" in path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
+    finish_and_audit(run.folder, status.env_steps + 50, tmp_path)
+
+
+def test_stopped_roles_are_replaced_and_do_no_harm_when_they_wake(start, tmp_path):
+    run = begin(start, tmp_path / "run", "--recovery.hang-seconds", 4, "--eval.every", 0)
+    for role, wakes in ("actor", False), ("actor", True), ("shard", True), ("learner", True):
+        run.wait_for_progress()
+        sleeper = run.signal_role(signal.SIGSTOP, role)
+        run.wait_for_replacement(sleeper, role)
+        assert run.role(role).last_fault.startswith("hung: it was silent for 4 s")
+        if wakes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                sleeper.resume()
+        wait_until(lambda sleeper=sleeper: is_gone(sleeper), f"the old {role} is gone")
+    run.wait_for_progress()
+    finish_and_audit(run.folder, stop(run).env_steps + 50, tmp_path)
+
+
+def test_an_environment_that_raises_hangs_and_segfaults(start, tmp_path):
+    faults = {"fault": ["raise", "hang", "segfault"], "at": 60, "once": tmp_path / "fault"}
+    run = begin(start, tmp_path / "run", "--recovery.hang-seconds", 4, "--eval.every", 0, **faults)
+    run.wait_for(lambda status: sum(role.restarts for role in status.roles) == 3, "all three have happened")
+    run.wait_for_progress()
+    restarts = {key[1]: value for key, value in run.scrape().items() if key[0::2] == ("volery_restarts_total", "actor")}
+    assert restarts == {"error": 1, "hung": 1, "died": 1}
+    status = stop(run)
+    log = (run.folder / "logs" / "supervisor.log").read_text()
+    assert 'raise ZeroDivisionError("the simulator broke")' in log
+    assert "Segmentation fault" in log
+    finish_and_audit(run.folder, status.env_steps + 50, tmp_path)
+
+
+def test_every_way_of_ending_the_supervisor_resumes_with_any_layout(start, tmp_path):
+    folder, held = tmp_path / "run", set()
+    run = begin(start, folder)
+    for number, layout in (signal.SIGKILL, (3, 1)), (signal.SIGINT, (1, 3)), (signal.SIGTERM, None):
+        live = run.wait_for_progress(updates=150)
+        run.processes()
+        # A terminal sends Ctrl-C to the whole process group.
+        (os.killpg if number == signal.SIGINT else os.kill)(run.process.pid, number)
+        status = run.finish(exit_status=-number if number == signal.SIGKILL else 0)
+        assert status.state == ("failed" if number == signal.SIGKILL else "stopped")
+        assert (f"volery resume {folder.name}" in run.output) == (number != signal.SIGKILL)
+        now_held = set(step_ids(all_samples(stored_shards(folder, tmp_path))))
+        assert held < now_held
+        assert len(now_held) >= status.env_steps >= live.env_steps
+        held = now_held
+        if layout:
+            run = start(folder, "resume", folder, "--actors.count", layout[0], "--replay.shards", layout[1])
+            run.wait_for(lambda now, layout=layout: len(now.roles) == 3 + sum(layout), "the new layout is up")
+    assert held < set(step_ids(finish_and_audit(folder, len(held) + 50, tmp_path)))
+
+
+def test_scaling_a_live_run_which_no_second_supervisor_may_take(start, tmp_path):
+    run = begin(start, tmp_path / "run", "--eval.every", 0, "--actors.count", 1)
+    run.wait_for_progress()
+    second = volery("resume", run.folder)
+    assert (second.returncode, f"pid {run.process.pid}" in second.stderr) == (2, True)
+    for count in 3, 1, 2:
+        assert volery("scale", run.folder, count).returncode == 0
+        run.wait_for(lambda now, count=count: sum(role.role == "actor" for role in now.roles) == count, "it is scaled")
+        run.wait_for_progress(updates=100)
+    status = stop(run)
+    assert not any(role.restarts for role in status.roles)
+    samples = finish_and_audit(run.folder, status.env_steps, tmp_path)
+    assert len(assert_each_step_once(samples)) == 2 * 4
+
+
+def test_a_lost_node_is_not_held_against_its_roles(start, tmp_path):
+    with private_environment(), contextlib.ExitStack() as stack:
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+        stack.callback(cluster.shutdown)
+        node = cluster.add_node(num_cpus=2)
+        run = begin(
+            start, tmp_path / "run", "--address", cluster.address, "--recovery.max-repeats", 1, "--eval.every", 0
+        )
+        run.wait_for_progress()
+        cluster.remove_node(node, allow_graceful=False)
+        run.wait_for(lambda now: sum(role.waiting_on == "a place on Ray" for role in now.roles) == 5, "all five wait")
+        cluster.add_node(num_cpus=2)
+        status = run.wait_for_progress(updates=100)
+        assert {role.last_fault for role in status.roles[1:]} == {"node_lost: its node was lost"}
+        status = stop(run)
+    finish_and_audit(run.folder, status.env_steps + 50, tmp_path)

@@ -1,0 +1,83 @@
+"""One suite for both stores."""
+
+import pytest
+from processes import free_port
+
+from volery.common.board import Board, StoreUnavailable
+from volery.common.errors import UserError
+from volery.common.messages import Grant
+from volery.store.memory import MemoryStore
+from volery.store.redis import RedisStore
+
+
+@pytest.fixture(params=["embedded", "redis"])
+def store(request):
+    return (
+        MemoryStore() if request.param == "embedded" else RedisStore(request.getfixturevalue("redis_server").url, "a")
+    )
+
+
+def test_reads_come_before_writes_and_the_latest_wins(store):
+    assert store.exchange(["a", "b"], {"a": b"1"}) == [None, None]
+    assert store.exchange(["a"], {"a": b"2", "b": b"\x00\xff" * 10**6}) == [b"1"]
+    assert store.exchange([], {"missing": None}) == []
+    assert store.exchange(["b", "a"], {"a": None}) == [b"\x00\xff" * 10**6, b"2"]
+    assert store.exchange(["a"], {}) == [None]
+
+
+def test_boards_pass_on_what_is_posted(store):
+    writer, reader = Board(store, "writer"), Board(store, "reader")
+    writer.post("grant", Grant(steps=3))
+    writer.post("large", b"weights")
+    assert (reader.watch("grant", Grant), reader.fetch("large")) == (None, None)
+    for board in writer, reader, reader:
+        board.sync()
+    assert (reader.watch("grant", Grant), reader.fetch("large")) == (Grant(steps=3), b"weights")
+    writer.remove("large")
+    writer.sync()
+    assert store.exchange(["large"], {}) == [None]
+
+
+def test_a_store_that_comes_back_empty_is_filled_again(store):
+    writer, reader = Board(store, "writer"), Board(store, "reader")
+    writer.post("grant", Grant(steps=3))
+    writer.post("large", b"weights")
+    reader.watch("grant", Grant)
+    writer.sync()
+    reader.sync()
+    store.close()
+    reader.sync()
+    assert reader.watch("grant", Grant) == Grant(steps=3), "meanwhile the last value stands"
+    writer.sync()
+    assert writer.urgent
+    writer.sync()
+    assert store.exchange(["large"], {}) == [b"weights"]
+
+
+def test_a_post_outlasts_a_redis_that_is_away(redis_server):
+    store = RedisStore(redis_server.url, "a")
+    board = Board(store, "writer")
+    board.sync()
+    redis_server.kill()
+    board.post("key", b"value")
+    with pytest.raises(StoreUnavailable):
+        board.sync()
+    redis_server.start()
+    board.sync()
+    assert store.exchange(["key"], {}) == [b"value"]
+
+
+def test_runs_that_share_a_redis_are_apart_and_clean_up(redis_server):
+    first, second = RedisStore(redis_server.url, "a"), RedisStore(redis_server.url, "b")
+    first.exchange([], {"key": b"1"})
+    assert second.exchange(["key"], {}) == [None]
+    assert 0 < redis_server.client().ttl("volery:a") <= 24 * 3600
+    first.close()
+    assert redis_server.client().keys() == []
+
+
+def test_an_unusable_redis_is_named_without_its_password(redis_server):
+    for url in redis_server.url.replace("sesame", "hunter2"), f"redis://:hunter2@127.0.0.1:{free_port()}", "hunter2":
+        with pytest.raises(UserError, match="Redis") as raised:
+            RedisStore(url, "a").check()
+        assert "hunter2" not in str(raised.value)
