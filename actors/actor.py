@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from volery.actors.episodes import Episodes
+from volery.actors.episodes import RECOVERED_AFTER_STEPS, Episodes
 from volery.actors.outbox import Outbox
 from volery.actors.router import Router
 from volery.actors.rows import RowWriter, select
@@ -57,6 +57,7 @@ class Actor:
         self._routed = self._flushed = 0
         self._flushed_at = clock()
         self._unsent: Columns | None = None  # the rest of a vector step that went past the grant
+        self._failure: Exception | None = None
         first_seed = int(rng.integers(2**31 - envs.count))
         self._record(envs.reset(list(range(first_seed, first_seed + envs.count))), action.zeros(envs.count))
 
@@ -65,8 +66,11 @@ class Actor:
         grant = self._board.watch(grant_key(self._identity.incarnation), Grant)
         if plan is None or grant is None:
             return Waiting("supervisor")
-        may_act = self._routed < grant.steps and not grant.dismissed
-        acted = may_act and self._collect(plan, grant)
+        may_act = self._routed < grant.steps and not grant.dismissed and not self._failure
+        try:
+            acted = may_act and self._collect(plan, grant)
+        except Exception as error:  # noqa: BLE001 (raised below, once the good steps before it are delivered)
+            self._failure, may_act, acted = error, False, False
         if (
             not may_act  # flush before waiting, or the learner could be waiting for these very steps
             or self._routed - self._flushed >= plan.chunk_steps
@@ -77,13 +81,13 @@ class Actor:
         acknowledged = self._outbox.acknowledged
         delivering = self._outbox.pump(plan.shards)
         self._board.urgent |= self._outbox.acknowledged > acknowledged
-        if grant.dismissed and not delivering:
-            raise Finished
+        if (grant.dismissed or self._failure) and not delivering:
+            raise self._failure or Finished
         return None if acted else delivering or Waiting("learner")
 
     def report(self) -> ActorReport:
         return ActorReport(
-            progress=self._outbox.acknowledged,
+            progress=self._outbox.acknowledged // RECOVERED_AFTER_STEPS,
             acknowledged=self._outbox.acknowledged,
             episodes=self._episode_count,
             recent_episodes=tuple(self._recent_episodes),

@@ -7,6 +7,7 @@ from volery.common.errors import RunFailed
 
 MAX_BAD_STREAK = 20
 RECOVERED_AFTER_STEPS = 10
+"""An environment that fails again within fewer good steps than this is failing constantly."""
 
 
 class Episodes:

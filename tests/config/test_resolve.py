@@ -3,7 +3,16 @@ import pytest
 from volery.common.errors import UserError
 from volery.config.resolve import resolve, stored_config
 
-CLEAN = 'algorithm = "td3"\nenv = "Pendulum-v1"\nsteps = 30000\n\n[algo]\nbatch_size = 64\ntau = 1.0\nactivation = "swish"\n'
+CLEAN = """\
+algorithm = "td3"
+env = "Pendulum-v1"
+steps = 30000
+
+[algo]
+batch_size = 64
+tau = 1.0
+activation = "swish"
+"""
 
 
 def test_defaults_then_presets_then_the_file_then_flags(tmp_path):

@@ -122,7 +122,7 @@ def test_a_full_disk_ends_the_run_with_that_cause_and_it_resumes_elsewhere(tmp_p
         "--algo.updates-per-step",
         0.05,
     )
-    script = 'mount -t tmpfs -o size=600k none small && { "$@" --run-dir small/run; code=$?; cp -r small/run run; exit $code; }'
+    script = 'mount -t tmpfs -o size=600k x small && { "$@" --run-dir small/run; c=$?; cp -r small/run .; exit $c; }'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *map(str, train)]
     result = subprocess.run(command, cwd=tmp_path, env=command_environment(), capture_output=True, text=True)
     assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr

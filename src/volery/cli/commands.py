@@ -14,6 +14,8 @@ from volery.runs.folder import RunFolder
 Options = argparse.Namespace
 Settings = dict[str, Any]
 
+TRAIN_FLAGS = ("--run-dir", "--preset", "--config", "--resume-if-present")
+
 
 def count(text: str) -> int:
     from pydantic import TypeAdapter
@@ -32,10 +34,12 @@ def settings_help(options: Options) -> str:
 
 def train(options: Options, settings: Settings) -> None:
     from volery import api
+    from volery.config.schema import Config
 
     for key in settings:
-        if not set(key) & {"."} and (hint := nearest(key, ("run_dir", "preset", "config", "resume_if_present"))):
-            raise UserError(f"there is no flag --{key.replace('_', '-')}.{hint.replace('_', '-')}")
+        flag = f"--{key.replace('_', '-')}"
+        if "." not in key and key not in Config.model_fields and (hint := nearest(flag, TRAIN_FLAGS)):
+            raise UserError(f"there is no flag {flag}.{hint}")
     api.train(
         **{"algorithm": options.algorithm} | settings,
         run_dir=options.run_dir,

@@ -10,7 +10,7 @@ from volery.cli import commands, settings
 from volery.common.errors import RunFailed, UserError, nearest
 
 _OWN_FLAGS = {
-    "train": ("--help", "--run-dir", "--preset", "--config", "--resume-if-present"),
+    "train": ("--help", *commands.TRAIN_FLAGS),
     "resume": ("--help",),
 }
 """For the commands on which every other flag is a config key."""

@@ -54,7 +54,7 @@ def _holder(path: Path) -> Holder | None:
     """None once the lease is given up, which empties its file."""
     try:
         return Holder.model_validate_json(path.read_bytes())
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
 
 

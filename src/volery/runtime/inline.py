@@ -79,6 +79,7 @@ class InlineRuntime:
             if process.host and not process.ending:
                 with process.guard():
                     worked |= self._turn(process.name, process.host)
+                process.host.sync()
         self._stepping = None
         if not worked:  # as while a restart is held back
             time.sleep(min(seconds, 0.001))
@@ -96,7 +97,6 @@ class InlineRuntime:
                 break
             if self._interrupted():
                 break
-        host.sync()
         return worked
 
     def watch(self, hang_seconds: float, thread: int, ended: threading.Event) -> None:
