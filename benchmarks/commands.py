@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 VOLERY = [sys.executable, "-m", "volery"]
 
@@ -18,7 +17,3 @@ def volery(*arguments: object) -> str:
 
 def mean_return(folder: Path, episodes: int = 100) -> float:
     return float(json.loads(volery("eval", folder, "--episodes", episodes, "--json"))["mean_return"])
-
-
-def history(folder: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]

@@ -136,7 +136,9 @@ def test_a_shard_without_a_log_is_announced_and_refills(shards, updates, tmp_pat
     status = train_counting(tmp_path, 1000, algo={"warmup_steps": 100}, **settings)
     assert "came back without" in capsys.readouterr().err
     assert (status.state, status.env_steps) == ("finished", 1000)
-    assert 0 <= 1000 - crashed[0] - status.replay_steps <= 2, "an env's next step goes too, if its observation was there"
+    assert 0 <= 1000 - crashed[0] - status.replay_steps <= 2, (
+        "an env's next step goes too, if its observation was there"
+    )
     assert status.updates == 1000 - status.warmup_steps == pytest.approx(updates, abs=17)
 
 

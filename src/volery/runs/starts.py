@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from importlib import metadata
+from pathlib import Path
 
 from volery.common.files import writing
 from volery.runs.folder import RunFolder
@@ -17,7 +18,7 @@ def record_start(folder: RunFolder) -> None:
     entry = {
         "format": 1,
         "time": time.time(),
-        "command": [_without_password(argument) for argument in sys.argv],
+        "command": [Path(sys.argv[0]).name, *map(_without_password, sys.argv[1:])],
         "python": platform.python_version(),
         "platform": platform.platform(),
         "versions": {name: next((d.version for d in metadata.distributions(name=name)), None) for name in _PACKAGES},
