@@ -18,6 +18,7 @@ from volery.common.spec import Array, Columns, Field
 
 FLUSH_SECONDS = 0.25
 """A slow environment's steps are sent this often, however few they are."""
+_NO_WEIGHTS = (0, 0)
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Actor:
         self._episodes = Episodes(f"actor {identity.slot}: {identity.env_id}", envs.count)
         self._episode_count = 0
         self._recent_episodes: deque[tuple[float, int]] = deque(maxlen=32)
-        self._version: Version = (0, 0)
+        self._version: Version = _NO_WEIGHTS
         self._routed = self._flushed = 0
         self._flushed_at = clock()
         self._unsent: Columns | None = None  # the rest of a vector step that went past the grant
@@ -113,12 +114,12 @@ class Actor:
         return True
 
     def _has_weights(self, plan: Plan) -> bool:
-        if plan.weights is None:
-            return False
-        if plan.weights > self._version and (weights := Weights.fetch(self._board, plan.weights)):
+        if plan.weights and plan.weights > self._version and (weights := Weights.fetch(self._board, plan.weights)):
             self._agent.load(weights.tensors)
             self._version = weights.version
-        return self._version >= plan.weights
+        if plan.free_running:
+            return self._version > _NO_WEIGHTS
+        return plan.weights is not None and self._version >= plan.weights
 
     def _record(self, outcome: Outcome, actions: Array) -> None:
         self._outcome = outcome

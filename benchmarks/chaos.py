@@ -139,9 +139,7 @@ def main() -> None:
         print(audit(stored_steps(folder), ledger))
         print(f"mean return over 100 episodes: {mean_return(folder.path):.0f}")
     for role, seconds in {**recoveries, "all": [s for each in recoveries.values() for s in each]}.items():
-        print(
-            f"{role:11} {len(seconds)} kills, median {statistics.median(seconds):.1f} s, worst {max(seconds):.1f} s"
-        )
+        print(f"{role:11} {len(seconds)} kills, median {statistics.median(seconds):.1f} s, worst {max(seconds):.1f} s")
 
 
 if __name__ == "__main__":

@@ -74,7 +74,11 @@ class Board:
         """Raises StoreUnavailable, after which nothing is lost and a later sync tries again."""
         self.urgent = False
         reads = [*self._watched, *self._wanted]
-        marker, *values = self._store.exchange([self._marker, *reads], {**self._unsent, self._marker: b"1"})
+        try:
+            marker, *values = self._store.exchange([self._marker, *reads], {**self._unsent, self._marker: b"1"})
+        except StoreUnavailable:
+            self._unsent |= self._posted  # the reply that was lost may have said that the store is empty
+            raise
         resend = {key: data for key, data in self._posted.items() if key not in self._unsent} if marker is None else {}
         self._unsent, self.urgent = dict(resend), bool(resend)
         found = dict(zip(reads, values, strict=True))

@@ -40,6 +40,7 @@ class Plan(Record):
     chunk_steps: int = 1
     learner: int = 0
     weights: Version | None = None
+    free_running: bool = False
     halted: bool = False
     checkpoint: str | None = None
     evaluation: EvaluationRequest | None = None

@@ -18,13 +18,15 @@ class Pacing:
     def updates_due(self, env_steps: int) -> int:
         return max(0, math.floor(self.updates_per_step * (env_steps - self.warmup_steps)))
 
-    def steps_allowed(self, published_updates: int) -> int:
+    def steps_allowed(self, published_updates: int | None) -> int:
         """The last step that these weights may take: before it, at most `max_lag` more updates are due.
 
         When the learner has done and published all that is due this allows one more step, so the two never deadlock.
         """
         if self.free_running:
             return self.total_steps
+        if published_updates is None:  # there is no learner at the moment
+            return min(self.total_steps, self.warmup_steps)
         ahead = math.ceil((published_updates + self.max_lag + 1) / self.updates_per_step)
         return min(self.total_steps, self.warmup_steps + ahead)
 

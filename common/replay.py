@@ -38,6 +38,8 @@ class ShardStats:
     """The summed priorities of the steps that can be sampled."""
     max_priority: float
     bytes: int
+    damaged: bool
+    """Steps in the middle of its log could not be read. They still count as inserted."""
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 import struct
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
-from volery.common.chunk import Chunk
+from volery.common.chunk import PLACEMENT, Chunk
 from volery.common.files import write_atomically, writing
 from volery.common.replay import Request, Samples, ShardStats
 from volery.common.spec import Array
@@ -37,6 +38,7 @@ class ReplayShard:
         self._log = log
         self._min_incarnation = min_incarnation
         self._served = 0
+        self._damaged = False
         self._segments: deque[tuple[Path, int]] = deque()  # each with the serial of its first row
         if log:
             self._reload(log)
@@ -44,6 +46,16 @@ class ReplayShard:
         for slot, mark in list(self.book.marks.items()):
             if mark.incarnation < min_incarnation:
                 self.retire(slot, mark.incarnation)
+
+    @classmethod
+    def compile_kernels(cls, layout: Layout) -> None:
+        """On a new installation this takes seconds, which in a first call could be taken for a hang."""
+        shard = cls(replace(layout, capacity=1), np.random.default_rng(0))
+        rows = {name: field.zeros(3) for name, field in (layout.schema | PLACEMENT).items()}
+        rows |= {"index": np.arange(3), "first": np.arange(3) == 0, "counted": np.arange(3) > 0}
+        shard.insert(Chunk(0, 0, 0, rows).encode())
+        shard.retire(0, 0)
+        shard.sample(Request(1, 0.0))
 
     def insert(self, data: bytes) -> str | None:
         try:
@@ -98,6 +110,8 @@ class ReplayShard:
 
     def load_priorities(self, path: Path) -> None:
         """Steps that arrived after the file was saved count as new."""
+        if self._damaged:  # the serials after the gap have shifted
+            return
         saved = safetensors.numpy.load_file(path)
         serials = self.ring.ready_serials()
         self.ring.prioritize(serials, np.full(len(serials), saved["max"][0]))
@@ -114,7 +128,9 @@ class ReplayShard:
             self._log.sync(after_seconds=SYNC_SECONDS)  # the supervisor's regular calls are an idle log's timer
         ring = self.ring
         size = min(ring.size, ring.end) * ring.layout.row_bytes
-        return ShardStats(self.book.inserted, ring.held, self._served, ring.tree.total, ring.max_priority, size)
+        return ShardStats(
+            self.book.inserted, ring.held, self._served, ring.tree.total, ring.max_priority, size, self._damaged
+        )
 
     def close(self) -> None:
         if self._log:
@@ -162,7 +178,7 @@ class ReplayShard:
                 self.ring.truncate(mark.tails)
             for mark in book.marks.values():
                 mark.tails = mark.tails[:0]
-            self.book = book
+            self.book, self._damaged = book, True
         self._segments.append((segment.path, self.ring.end))
 
     def _start_segment(self, log: Log) -> None:

@@ -167,3 +167,25 @@ def test_memory_and_open_files_stay_flat_over_20_wraps_and_1000_versions(start, 
         assert later_memory < memory + 12e6
         assert later_files <= files + 4
     assert sum(path.stat().st_size for path in list(folder.glob("replay/*/*/*")) if path.exists()) < 200_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["gcs_server", "everything"])
+def test_the_death_of_the_local_ray_ends_the_run(victim, start, tmp_path):
+    """Job systems send SIGTERM to every process at once."""
+    folder = tmp_path / "run"
+    settings = ("--steps", "1e6", "--algo.warmup-steps", 50, "--actors.count", 1, "--eval.every", 0, *TINY)
+    run = start(folder, "train", "ddpg", *counting(), "--run-dir", folder, *settings)
+    before = run.wait_for_progress()
+    for process in run.processes():
+        if victim == "everything":
+            process.terminate()
+        elif process.name() == victim:
+            process.kill()
+    wait_until(lambda: run.process.poll() is not None, "the run ends", 45)
+    status = run.finish(exit_status=int(victim != "everything"))
+    assert (status.state, "Ray itself has died" in run.output) == (
+        "stopped" if victim == "everything" else "failed",
+        True,
+    )
+    assert len(all_samples(stored_shards(folder, tmp_path))["reward"]) >= before.env_steps

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import signal
 
 import psutil
@@ -101,6 +102,7 @@ def test_an_environment_that_raises_hangs_and_segfaults(start, tmp_path):
     log = (run.folder / "logs" / "supervisor.log").read_text()
     assert 'raise ZeroDivisionError("the simulator broke")' in log
     assert "Segmentation fault" in log
+    assert re.search(r'Timeout .*toy_envs.py", line \d+ in _fail', log, re.DOTALL), "where it hung"
     finish_and_audit(run.folder, status.env_steps + 50, tmp_path)
 
 

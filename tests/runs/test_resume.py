@@ -211,3 +211,21 @@ def test_the_stored_folder_of_format_1_evaluates_and_resumes(tmp_path, capsys):
     printed = capsys.readouterr()
     assert "from update 400" in printed.out
     assert "warning" not in printed.err
+
+
+def test_damage_that_leaves_less_than_the_warm_up_is_refilled(tmp_path, capsys):
+    train_counting(tmp_path, 320, algo={"warmup_steps": 300})
+    volery.resume(tmp_path, steps=330)
+    first = min(tmp_path.glob("replay/1/shard-0/*.log"))
+    first.write_bytes(first.read_bytes()[:200])
+    status = volery.resume(tmp_path, steps=400)
+    assert "lacks some steps that the run had stored: refilling with 290 steps" in capsys.readouterr().err
+    assert (status.env_steps, status.updates, status.replay_steps) == (400, 30, 80)
+
+
+def test_fewer_steps_than_the_logs_hold_are_refused_whatever_the_status_says(tmp_path):
+    train_counting(tmp_path, 100)
+    (tmp_path / "status.json").unlink()
+    with pytest.raises(volery.UserError, match="has 100 steps already"):
+        volery.resume(tmp_path, steps=90)
+    assert volery.resume(tmp_path, steps=110).updates == 90

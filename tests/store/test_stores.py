@@ -81,3 +81,20 @@ def test_an_unusable_redis_is_named_without_its_password(redis_server):
         with pytest.raises(UserError, match="Redis") as raised:
             RedisStore(url, "a").check()
         assert "hunter2" not in str(raised.value)
+
+
+def test_a_lost_reply_does_not_hide_that_the_store_came_back_empty(store, monkeypatch):
+    board, exchange = Board(store, "writer"), store.exchange
+    board.post("large", b"weights")
+    board.sync()
+    store.close()
+
+    def without_reply(reads, writes):
+        exchange(reads, writes)
+        raise StoreUnavailable
+
+    with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):  # noqa: PT012
+        patch.setattr(store, "exchange", without_reply)
+        board.sync()
+    board.sync()
+    assert store.exchange(["large"], {}) == [b"weights"]

@@ -101,17 +101,14 @@ def hold(folder: RunFolder, after_epoch: int = 0) -> Iterator[Lease]:
     previous = _newest(folder)
     holder = _outlast(folder, folder.leases / str(previous))
     epoch = max(previous, after_epoch) + 1
-    path, draft = folder.leases / str(epoch), folder.leases / f".{socket.gethostname()}-{os.getpid()}"
-    if holder is None:
-        try:
-            draft.write_text(Holder.this_process(folder).model_dump_json())
-            path.hardlink_to(draft)  # fails if it exists, and is never seen half written
-        except FileExistsError:
-            holder = _holder(path) or Holder.this_process(folder)
-        finally:
-            draft.unlink(missing_ok=True)
     if holder:
         raise _in_use(folder, holder)
+    path = folder.leases / str(epoch)
+    try:
+        with path.open("x") as file:
+            file.write(Holder.this_process(folder).model_dump_json())
+    except FileExistsError:
+        raise UserError(f"another supervisor has just taken {folder}.") from None
     (folder.leases / str(previous)).unlink(missing_ok=True)
 
     released = threading.Event()
@@ -128,7 +125,7 @@ def _outlast(folder: RunFolder, path: Path) -> Holder | None:
     """The live holder, if any. Another host's clock may differ, so its lease is watched for renewal instead."""
     holder = _holder(path)
     if holder is None or holder.host == socket.gethostname():
-        return holder if holder and holder.runs_here(folder) else None
+        return live_holder(folder)
     logger.warning(
         "%s was last run on %s: waiting up to %.0f s for its lease to end", folder, holder.host, EXPIRY_SECONDS
     )

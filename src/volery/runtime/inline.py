@@ -43,6 +43,9 @@ class _Process:
     def poll(self) -> Ending | None:
         return self.server.ending if self.server else self.ending
 
+    def last_output(self) -> str:
+        return ""  # it prints to the terminal
+
     def kill(self) -> None:
         with self.guard():
             if self.host:

@@ -19,6 +19,7 @@ class ShardServer:
         from volery.replay_server.shard import ReplayShard
 
         self.ending: Ending | None = None
+        ReplayShard.compile_kernels(job.layout)
         rng = seeds.generator(job.seed, "shard", job.incarnation)
         log = Log(job.log, job.incarnation) if job.log else None
         self.shard = ReplayShard(job.layout, rng, log, job.min_incarnation)

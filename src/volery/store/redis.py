@@ -28,7 +28,7 @@ class RedisStore:
                 protocol=2,  # Redis 7.0, as Debian 12 has it, predates what the client expects of protocol 3
                 socket_timeout=_TIMEOUT_SECONDS,
                 socket_connect_timeout=_TIMEOUT_SECONDS,
-                retry=Retry(NoBackoff(), 1),
+                retry=Retry(NoBackoff(), 0),  # a board must know of every reply that it missed
             )
         except ValueError as error:
             raise UserError("the Redis URL is malformed. Write it like redis://:PASSWORD@HOST:6379.") from error

@@ -43,9 +43,8 @@ class Checkpointer:
                 (self._folder.checkpoints / self._pending.name).mkdir()
 
     def abandon(self) -> None:
-        """The learner has died. If it had written its part, the checkpoint is as good as any."""
-        if self._pending and self._pending.saving is None:
-            self._pending = None
+        """The learner has died. Its successor starts from older weights, which must not be saved under this name."""
+        self._pending = None
 
     def poll(self, learner: LearnerReport | None, env_steps: int, episodes: int) -> None:
         if (pending := self._pending) is None:

@@ -109,7 +109,13 @@ def _supervise(supervisor: Supervisor, monitor: Monitor, runtime: Runtime, lease
         if supervisor.tick():
             patience.rewarded()
         monitor.update()
-        runtime.advance(patience.pause())
+        try:
+            runtime.advance(patience.pause())
+        except RunFailed as error:
+            if not signals.received:
+                raise
+            logger.warning("%s", error)  # a job system's SIGTERM goes to Ray's processes too
+            return "stopped"
     supervisor.shards.refresh()
     evaluation = supervisor.tally.evaluation
     scored = not supervisor.experiment.config.eval.every or (evaluation and evaluation.request.final)

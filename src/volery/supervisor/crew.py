@@ -36,7 +36,9 @@ class Member:
     progress: int = 0
     restarts: int = 0
     repeats: int = 0
-    """Faults since the last progress."""
+    """Faults since its last progress, which set the back-off."""
+    excused: int = 0
+    """Those of them that do not count towards ending the run."""
     last_fault: str | None = None
     start_at: float = 0.0
     dismissed_at: float | None = None
@@ -51,7 +53,7 @@ class Member:
         self.heartbeat, self.silent_seconds = heartbeat, 0.0
         self.has_worked |= "working" in heartbeat.seconds
         if heartbeat.report.progress > self.progress:
-            self.progress, self.repeats = heartbeat.report.progress, 0
+            self.progress, self.repeats, self.excused = heartbeat.report.progress, 0, 0
         return True
 
 
@@ -120,18 +122,18 @@ class Crew:
             member.silent_seconds += elapsed_seconds
         setting = "hang_seconds" if member.has_worked else "start_seconds"
         if member.silent_seconds > (limit := getattr(self._config, setting)):
-            return Ending("hung", f"it was silent for {limit:g} s (recovery.{setting})")
+            return Ending("hung", f"it was silent for {limit:g} s (recovery.{setting})", process.last_output())
         return None
 
     def _schedule_restart(self, member: Member, ending: Ending) -> None:
         member.last_fault = f"{ending.kind}: {ending.summary}"
         member.repeats += ending.kind != "node_lost"
-        if member.repeats >= self._config.max_repeats:
+        if member.repeats - member.excused >= self._config.max_repeats:
             times = f"{member.repeats} times with no progress in between" if member.repeats > 1 else "once"
             raise RunFailed(f"{member} failed {times}: {ending.summary}\n\n{ending.detail}".strip())
         member.restarts += 1
         self.restarts[member.role, ending.kind] += 1
-        delay = min(_FIRST_BACK_OFF_SECONDS * (2 ** (member.repeats - 1) - 1), _LONGEST_BACK_OFF_SECONDS)
+        delay = min(_FIRST_BACK_OFF_SECONDS * (2 ** min(member.repeats - 1, 10) - 1), _LONGEST_BACK_OFF_SECONDS)
         member.start_at = time.monotonic() + delay
         logger.warning("%s is being replaced: %s", member, ending.summary)
         if ending.detail:

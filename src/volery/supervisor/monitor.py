@@ -34,7 +34,7 @@ class Monitor:
         self._table = (*METRICS, *supervisor.experiment.algorithm.metrics)
         self._shown_at = self._recorded_at = 0.0
         self._evaluation = supervisor.tally.evaluation
-        self._progress, self._stalled_since = (-1, -1), time.monotonic()
+        self._progress, self._stalled_since = (-1, 0.0), time.monotonic()
 
     def update(self) -> None:
         now, tally = time.monotonic(), self._supervisor.tally
@@ -136,7 +136,8 @@ class Monitor:
 
     def _watch_for_stall(self, now: float) -> None:
         status, learner = self.status, self._supervisor.learner
-        if (progress := (status.env_steps, status.updates)) != self._progress or self._supervisor.checkpointer.has_last:
+        progress = status.env_steps + status.updates, self._supervisor.tally.seconds.get(("evaluator", "working"), 0.0)
+        if progress != self._progress:
             self._progress, self._stalled_since = progress, now
         elif now - self._stalled_since > self._supervisor.experiment.config.recovery.hang_seconds:
             self._stalled_since = now

@@ -34,6 +34,10 @@ class Shards:
         return sum(stats.held for stats in self.stats if stats)
 
     @property
+    def damaged(self) -> bool:
+        return any(stats.damaged for stats in self.stats if stats)
+
+    @property
     def inserted(self) -> int:
         return sum(stats.inserted for stats in self.stats if stats)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from volery.common.board import Board, StoreUnavailable, marker_key
-from volery.common.errors import RunFailed
+from volery.common.errors import RunFailed, UserError
 from volery.common.messages import (
     PLAN_KEY,
     ActorReport,
@@ -48,8 +48,8 @@ class Supervisor:
         self.manifest = manifest
         self.pacing = replace(experiment.pacing, warmup_steps=manifest.current.warmup_steps)
         self.stopping = False
-        self.counted = False
-        """Whether the steps that the run already had are known, which takes every shard's answer."""
+        self.counted = epoch == 1
+        """Whether the steps that the run already had are known, which after a resume takes every shard's answer."""
         self.store_away_seconds = 0.0
 
         config = self._config = experiment.config
@@ -68,8 +68,10 @@ class Supervisor:
             self._evaluator.start_at = math.inf
 
         self._board = Board(runtime.store, "supervisor")
+        self._store_has_answered = False
         self._settling: dict[int, Broadcast[int]] = {}
         self._evaluation: EvaluationRequest | None = None
+        self._evaluator_excused_at = 0
         self._checkpointed = self.ledger.env_steps, self.tally.updates
         self._largest_chunk = max(1, _LARGEST_CHUNK_BYTES // experiment.layouts()[0].row_bytes)
         self._ticked_at = time.monotonic()
@@ -133,11 +135,12 @@ class Supervisor:
         try:
             self._board.sync()
         except StoreUnavailable as error:
-            if self.store_away_seconds == 0 and self.counted:
+            if self.store_away_seconds == 0 and self._store_has_answered:
                 logger.warning("waiting for the store: %s", error)
             if self.store_away_seconds > self._config.recovery.start_seconds:
                 raise RunFailed(f"the store has been away for {self.store_away_seconds:.0f} s: {error}") from error
             return False
+        self._store_has_answered = True
         return True
 
     def _tend(self, elapsed_seconds: float) -> None:
@@ -161,19 +164,26 @@ class Supervisor:
 
     def _count_steps(self) -> None:
         for member, missing in self.shards.poll():
-            if self.counted and (missing or not self._config.replay.log):
-                self._refill(missing, f"{member} came back without {missing:,} of its steps")
+            if self.counted and (missing or not self._config.replay.log or self.shards.damaged):
+                self._refill(missing, f"{member} came back without some of its steps")
         if not self.counted and None not in self.shards.directory:
-            self.counted = True
-            known = self.shards.inserted + self.manifest.current.lost_steps
-            if known < self.ledger.settled:
-                missing = self.ledger.settled - known
-                self._refill(missing, f"replay/ lacks {missing:,} steps that the run had stored")
-            self.ledger.settled = max(self.ledger.settled, known)
+            self._count_stored_steps()
         for incarnation, broadcast in list(self._settling.items()):
             if (counts := broadcast.poll()) is not None:
                 self.ledger.settle(incarnation, sum(counts))
                 del self._settling[incarnation]
+
+    def _count_stored_steps(self) -> None:
+        """On a resume. The logs go further than the last checkpoint, unless they have been lost."""
+        known = self.shards.inserted + self.manifest.current.lost_steps
+        if known > self.pacing.total_steps:
+            raise UserError(f"{self.manifest.folder} has {known:,} steps already, so --steps cannot be fewer.")
+        missing = max(0, self.ledger.settled - known)
+        self.ledger.settled, self.counted = known + missing, True
+        if missing or self.shards.damaged:
+            self._refill(
+                missing, f"replay/ lacks {f'{missing:,}' if missing else 'some'} steps that the run had stored"
+            )
 
     def _refill(self, lost_steps: int, what_happened: str) -> None:
         """Updates pause until replay holds a warm-up's worth again, and those steps earn none."""
@@ -191,7 +201,7 @@ class Supervisor:
 
     def _grant(self) -> bool:
         pacing, learner = self.pacing, self.learner
-        allowed = pacing.steps_allowed(learner.published) if learner else pacing.warmup_steps
+        allowed = pacing.steps_allowed(learner.published if learner else None)
         if learner and learner.starved_at is not None:  # no window is complete yet, and only more steps can change that
             allowed = max(allowed, learner.starved_at + self.actor_count * self._config.actors.envs)
         placed = {m.incarnation for m in self.crew.of("actor") if m.process and m.location and m.dismissed_at is None}
@@ -220,6 +230,8 @@ class Supervisor:
         env_steps, every, latest = self.ledger.env_steps, self._config.eval.every, self.tally.evaluation
         if env_steps and self._evaluator.start_at == math.inf:
             self._evaluator.start_at = 0.0
+        if env_steps > self._evaluator_excused_at:  # its faults do not end a run that is still training
+            self._evaluator.excused, self._evaluator_excused_at = self._evaluator.repeats, env_steps
         if self.stopping or (latest and latest.request.final):
             self.crew.dismiss(self._evaluator)
         elif self.checkpointer.has_last:
@@ -237,6 +249,7 @@ class Supervisor:
             chunk_steps=max(1, min(self._grant_size // 2, self._largest_chunk)),  # one travels while the next is made
             learner=self._learner.incarnation,
             weights=(self._learner.incarnation, learner.published) if learner else None,
+            free_running=self.pacing.free_running,
             halted=self.stopping or (self.is_complete and self.pacing.free_running),
             checkpoint=self.checkpointer.requested,
             evaluation=self._evaluation,

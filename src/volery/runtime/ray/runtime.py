@@ -5,15 +5,17 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 
+from volery.common.errors import RunFailed
 from volery.common.replay import Shard
 from volery.runtime.base import Ending, Location, RoleJob, ShardJob
 from volery.runtime.ray.links import Links
 from volery.runtime.ray.worker import HEARTBEAT_SECONDS, Worker
 from volery.store.memory import MemoryStore
 
-_LAST_OUTPUT_BYTES = 3_000
+_LAST_OUTPUT_BYTES = 4_000
 _CPUS_PER_ROLE = 0.0001  # the least that Ray counts
 
 
@@ -54,9 +56,9 @@ class RayProcess:
         summary = (
             "Ray killed it, as its machine was low on memory" if for_memory else "its process was killed or crashed"
         )
-        return Ending("died", summary, self._last_output())
+        return Ending("died", summary, self.last_output())
 
-    def _last_output(self) -> str:
+    def last_output(self) -> str:
         if not self._log.exists():
             return ""
         with self._log.open("rb") as file:
@@ -64,11 +66,20 @@ class RayProcess:
             return f"The end of {self._log}:\n{file.read().decode(errors='replace')}"
 
 
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 class RayRuntime:
     """Roles claim a sliver of a CPU. Any number then starts on any machine, and none on a head that offers none."""
 
     def __init__(self, run_id: str, redis_url: str | None, is_private: bool) -> None:
         self._is_private = is_private
+        own = psutil.Process().children() if is_private else []
+        self._head = [process for process in own if _is_alive(process) and process.name() in ("gcs_server", "raylet")]
         self._worker = ray.remote(Worker)
         store = redis_url or ray.remote(MemoryStore).options(num_cpus=0, max_restarts=-1).remote()
         self._for_workers = Links(run_id, store)
@@ -84,6 +95,8 @@ class RayRuntime:
         return self._links.connect(index, incarnation)
 
     def advance(self, seconds: float) -> None:
+        if self._head and not all(map(_is_alive, self._head)):  # no other node will come
+            raise RunFailed("a process of Ray itself has died. The run can be resumed.")
         time.sleep(seconds)
 
     def _gpus(self, job: RoleJob | ShardJob) -> int:

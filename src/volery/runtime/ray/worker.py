@@ -97,14 +97,15 @@ def _run(job: RoleJob, links: Links) -> None:
     host = Host(job, links.open_store(), links.connect, time.monotonic, notes.messages)
     gc.freeze()  # the imports' million objects need not be searched for cycles again
     try:
-        _loop(host, Patience(_EVALUATOR_PAUSE_SECONDS if job.role == "evaluator" else _LONGEST_PAUSE_SECONDS))
+        patience = Patience(_EVALUATOR_PAUSE_SECONDS if job.role == "evaluator" else _LONGEST_PAUSE_SECONDS)
+        _loop(host, patience, job.experiment.config.recovery.hang_seconds)
     finally:
         with contextlib.suppress(Exception):  # which would hide why the role ended
             host.sync()
             host.role.close()
 
 
-def _loop(host: "Host", patience: Patience) -> None:
+def _loop(host: "Host", patience: Patience, hang_seconds: float) -> None:
     synced_at, was_working = 0.0, True
     while True:
         waiting = host.step()
@@ -122,3 +123,4 @@ def _loop(host: "Host", patience: Patience) -> None:
             if not host.sync():
                 time.sleep(_LONGEST_PAUSE_SECONDS)
             synced_at = time.monotonic()
+            faulthandler.dump_traceback_later(0.8 * hang_seconds)  # so that the log shows where a hung role was
