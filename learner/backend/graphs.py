@@ -1,6 +1,7 @@
 """Replaying updates as CUDA graphs. Small updates are bound by kernel launches, and a graph is one launch."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterable
 
 import torch
@@ -16,6 +17,17 @@ _TOLERANCE = 0.05  # of each tensor's change; kernels that add in a varying orde
 
 def eager(steps: Iterable[Step], batch: Batch) -> list[Update]:
     return [step(batch) for step in steps]
+
+
+def _eager_without_syncs(steps: Iterable[Step], batch: Batch) -> list[Update]:
+    """Raises if a step waits for the device. That is better found here: a capture that fails leaves a mess behind."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls this check a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        return eager(steps, batch)
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 class Graphs:
@@ -61,7 +73,7 @@ def capture(
     try:
         side.wait_stream(home)
         with torch.cuda.stream(side):  # this also warms up the libraries, which a capture may not do
-            expected = rehearse(eager)
+            expected = rehearse(_eager_without_syncs)
         home.wait_stream(side)
         graphs = Graphs((step for steps in plans for step in steps), example, side)
         if differing := _differing(before, expected, rehearse(graphs)):

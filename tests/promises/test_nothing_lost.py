@@ -9,7 +9,7 @@ import signal
 import psutil
 import pytest
 from audit import all_samples, assert_each_step_once, assert_exact, step_ids, stored_shards
-from processes import TINY, counting, is_gone, volery, wait_until
+from processes import SUPPORT, TINY, counting, is_gone, volery, wait_until
 
 import volery as api
 from volery.runtime.ray.launcher import private_environment
@@ -142,7 +142,8 @@ def test_scaling_a_live_run_which_no_second_supervisor_may_take(start, tmp_path)
     assert len(assert_each_step_once(samples)) == 2 * 4
 
 
-def test_a_lost_node_is_not_held_against_its_roles(start, tmp_path):
+def test_a_lost_node_is_not_held_against_its_roles(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(SUPPORT))  # for the nodes
     with private_environment(), contextlib.ExitStack() as stack:
         from ray.cluster_utils import Cluster
 

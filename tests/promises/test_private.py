@@ -51,7 +51,18 @@ def test_a_ray_run_binds_and_connects_to_loopback_only(start, tmp_path):
     run = start(folder, "train", "sac", *settings, prefix=prefix, env={"HOME": str(home)})
     status = run.wait_for_progress()
 
-    listening = [c.laddr.ip for p in run.processes() for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    sockets = [
+        "nsenter",
+        "--target",
+        str(status.roles[0].pid),
+        "--user",
+        "--net",
+        "--preserve-credentials",
+        "ss",
+        "-Hltun",
+    ]
+    lines = subprocess.check_output(sockets, text=True).splitlines()
+    listening = [line.split()[4].rpartition(":")[0].strip("[]").replace("*", "::") for line in lines]
     assert len(listening) > len(status.roles)
     assert all(map(is_loopback, listening))
     for name in "gcs_server", "raylet":

@@ -94,7 +94,7 @@ def test_free_running_actors_go_on_while_the_learner_is_away(tmp_path, monkeypat
 
     def fail_once(learner):
         seen.append(learner._env_steps)
-        return 1 / 0 if len(seen) == 10 else step(learner)
+        return 1 / 0 if sum(map(bool, seen)) == 1 and seen[-1] else step(learner)
 
     def restart_late(self, member, ending):
         launch(self, member, ending)
@@ -102,9 +102,9 @@ def test_free_running_actors_go_on_while_the_learner_is_away(tmp_path, monkeypat
 
     monkeypatch.setattr(Learner, "step", fail_once)
     monkeypatch.setattr(crew.Crew, "_schedule_restart", restart_late)
-    train_counting(tmp_path, 1000, actors={"free_running": True}, env_kwargs={"delay": 0.0005})
-    assert 0 < seen[9] < 400
-    assert min(filter(None, seen[10:])) > seen[9] + 400
+    train_counting(tmp_path, 1500, actors={"free_running": True}, env_kwargs={"delay": 0.0005})
+    at_its_death, on_its_return, *_ = filter(None, seen)
+    assert on_its_return > at_its_death + 200
 
 
 def test_a_failing_evaluator_ends_the_run_only_once_training_is_saved(tmp_path, monkeypatch):

@@ -170,7 +170,7 @@ class Run:
         wait_until(lambda: not self.processes() or self.process.poll() is not None, "the run ends", 240)
         self.process.wait()
         assert self.process.returncode == exit_status, self.output
-        wait_until(lambda: not self.processes(), "every process of the run is gone", 60)
+        wait_until(lambda: not self.processes(), "every process of the run is gone", 30)
         return self.status()
 
     def close(self):

@@ -13,8 +13,11 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import psutil
+
 from volery.common import machine
 from volery.common.errors import RunFailed
+from volery.runtime.ray.janitor import janitor
 
 _NO_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -61,7 +64,7 @@ def ray_session(address: str | None) -> Iterator[bool]:
             os.environ.update(real_home)
             yield False
             return
-        stack.callback(ray.shutdown)
+        earlier = set(psutil.Process().children(recursive=True))
         try:
             if scratch:
                 ray.init(
@@ -77,8 +80,12 @@ def ray_session(address: str | None) -> Iterator[bool]:
             else:
                 ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:
+            ray.shutdown()
             raise RunFailed(f"Ray could not be {'reached' if address else 'started'}: {error}") from error
         os.environ.update(real_home)
+        if scratch:
+            stack.enter_context(janitor(scratch, set(psutil.Process().children(recursive=True)) - earlier))
+        stack.callback(ray.shutdown)
         yield scratch is not None
 
 
