@@ -127,6 +127,28 @@ def test_every_way_of_ending_the_supervisor_resumes_with_any_layout(start, tmp_p
     assert held < set(step_ids(finish_and_audit(folder, len(held) + 50, tmp_path)))
 
 
+def test_lost_acknowledgements_and_kills_after_the_ring_has_wrapped(start, tmp_path):
+    run = begin(start, tmp_path / "run", "--env", "lossy:Counting-v0", "--replay.capacity", 400, "--eval.every", 0)
+    run.wait_for(lambda now: now.env_steps > 1200, "the ring has wrapped twice")
+    run.wait_for_replacement(run.signal_role(signal.SIGKILL, "shard"), "shard")
+    run.wait_for_progress()
+    run.signal_role(signal.SIGKILL, "supervisor")
+    steps = run.finish(exit_status=-signal.SIGKILL).env_steps
+
+    config = run.folder / "config.toml"
+    config.write_text(config.read_text().replace("lossy:", "toy_envs:"))  # which this process must not import
+    before = stored_shards(run.folder, tmp_path)
+    stored, samples = sum(shard.book.inserted for shard in before), all_samples(before)
+    newest = dict(sorted(step_ids(samples)))
+    assert steps <= stored == sum(total + 1 for total in newest.values()), "no retry was counted twice"
+    status = api.resume(run.folder, steps=stored + 10, runtime="inline")
+    assert (status.env_steps, status.updates, status.replay_steps) == (stored + 10, (stored + 10 - WARMUP) // 2, 400)
+    after = all_samples(stored_shards(run.folder, tmp_path))
+    assert_each_step_once(after, from_start=False)
+    assert_exact(after, N_STEP)
+    assert len(set(step_ids(after)) & set(step_ids(samples))) == 390
+
+
 def test_scaling_a_live_run_which_no_second_supervisor_may_take(start, tmp_path):
     run = begin(start, tmp_path / "run", "--eval.every", 0, "--actors.count", 1)
     run.wait_for_progress()
