@@ -40,5 +40,5 @@ class Episodes:
         self._streaks[env] += 1
         if self._streaks[env] >= MAX_BAD_STREAK:
             raise RunFailed(
-                f"{self.last_bad_step}.\nIt gave a bad number early in each of its last {MAX_BAD_STREAK} episodes."
+                f"{self.last_bad_step}.\nSuch a fault came early in each of its last {MAX_BAD_STREAK} episodes."
             )

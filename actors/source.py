@@ -63,6 +63,15 @@ class EnvSource:
         finally:
             env.close()
 
+    @property
+    def is_importable(self) -> bool:
+        """Whether another process can find it, which it cannot if only the running script registered or defined it."""
+        module, _, name = self.id.rpartition(":")
+        if module:
+            return module != "__main__"
+        entry_point = gym.registry[registered].entry_point if (registered := _registered(name)) else None
+        return str(entry_point).startswith(("gymnasium.", "ale_py."))
+
     def _factory(self) -> Callable[..., Any]:
         module_name, _, name = self.id.rpartition(":")
         if name.startswith("ALE/") and not module_name:

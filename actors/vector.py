@@ -15,6 +15,11 @@ from volery.common.errors import UserError
 from volery.common.spec import Array, Columns, Spec
 
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
+_OLD_API = (
+    "the environment has the old Gym API.\n"
+    "It needs reset(self, *, seed=None, options=None), which returns (observation, info), and a step() that returns\n"
+    "(observation, reward, terminated, truncated, info)."
+)
 
 
 class BadNumber(Exception):
@@ -73,8 +78,8 @@ def _checked(spec: Spec, observation: Any, batch: tuple[int, ...] = ()) -> Colum
         leaf = spec.observation[name]
         if value.shape != batch + leaf.shape:
             raise BadNumber(f"{name} has the shape {value.shape}, not {batch + leaf.shape}")
-        if value.dtype.kind == "f" and not np.isfinite(value).all():
-            raise BadNumber(f"{name} holds a NaN or an infinity")
+        if problem := leaf.problem(value):
+            raise BadNumber(f"{name} {problem}")
     return leaves
 
 
@@ -109,7 +114,10 @@ class EnvList:
             if index in self._unreset:
                 continue
             # A copy, so that an environment which changes its action in place does not change what is stored.
-            observation, reward, terminated, truncated, _ = env.step(actions[index].copy())
+            result: tuple[Any, ...] = env.step(actions[index].copy())
+            if len(result) == 4:
+                raise UserError(_OLD_API)
+            observation, reward, terminated, truncated, _ = result
             try:
                 outcome.reward[index] = _checked_reward(reward)
                 for name, value in _checked(self._spec, observation).items():
@@ -134,9 +142,14 @@ class EnvList:
             env.close()
 
     def _reset(self, index: int, outcome: Outcome, seed: int | None = None) -> None:
-        result = self._envs[index].reset(seed=seed)
+        try:
+            result = self._envs[index].reset(seed=seed)
+        except TypeError as error:
+            if str(error).endswith(("keyword argument 'seed'", "keyword argument 'options'")):
+                raise UserError(_OLD_API) from error
+            raise
         if not (isinstance(result, tuple) and len(result) == 2):
-            raise UserError("reset() must return (observation, info). This looks like the old Gym API.")
+            raise UserError(_OLD_API)
         try:
             for name, value in _checked(self._spec, result[0]).items():
                 outcome.obs[name][index] = value

@@ -59,7 +59,7 @@ class Victim:
             if (
                 status
                 and ready
-                and all(r.pid and r.waiting_on != "its start" for r in status.roles)
+                and all(r.pid and r.waiting_on != "start-up" for r in status.roles)
                 and condition(status)
             ):
                 return status

@@ -35,6 +35,14 @@ class Field(Record):
     def nbytes(self) -> int:
         return self.size * np.dtype(self.dtype).itemsize
 
+    def problem(self, value: Array) -> str | None:
+        """Why a value, or a batch of them, cannot be used. A Box's bounds are often loose, so they are not checked."""
+        if value.dtype.kind == "f":
+            return None if np.isfinite(value).all() else "holds a NaN or an infinity"
+        if self.discrete and ((flat := value.reshape(-1, self.size)) < self.low).any() | (flat > self.high).any():
+            return "is outside its space"
+        return None
+
     def zeros(self, count: int) -> Array:
         return np.zeros((count, *self.shape), self.dtype)
 

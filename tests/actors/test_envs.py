@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from toy_envs import Counting
+from toy_envs import Counting, Nested
 
 from volery.actors.episodes import Episodes
 from volery.actors.evaluator import Trial
@@ -121,3 +121,28 @@ def test_a_missing_simulator_comes_with_its_install_command(monkeypatch):
     monkeypatch.setattr(gym.envs.registration, "load_env_creator", lambda _: missing())
     with pytest.raises(UserError, match=r'pip install "gymnasium\[mujoco\]"'):
         EnvSource("HalfCheetah-v5").probe()
+
+
+def test_a_category_outside_its_space_is_a_bad_number():
+    class Stray(Nested):
+        def step(self, action):
+            obs, *rest = super().step(action)
+            return obs | {"gears": np.array([0, 3])}, *rest
+
+    envs = EnvList([Nested(), Stray()], EnvSource("toy_envs:Nested").probe().spec)
+    envs.reset([0, 1])
+    assert envs.step(np.zeros((2, 2, 2))).problems == {1: "obs/gears is outside its space"}
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {"reset": lambda self: self.obs},
+        {"reset": lambda self, seed=None: self.obs},
+        {"step": lambda self, action: (self.obs, 0.0, False, {})},
+    ],
+)
+def test_the_old_gym_api_is_named(methods):
+    envs = EnvList([type("Old", (Counting,), methods)()], SPEC)
+    with pytest.raises(UserError, match="old Gym API"):
+        envs.reset([0]) and envs.step(np.array([[400, 0]], np.float32))

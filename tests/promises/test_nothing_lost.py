@@ -72,6 +72,7 @@ def test_killing_each_role_and_the_store(prioritized, start, tmp_path, request):
     status = stop(run)
     assert sum(role.restarts for role in status.roles) == 4
     assert status.replay_steps == status.env_steps
+    assert "(raylet)" not in run.output
     assert not any(b"sesame" in path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
     finish_and_audit(run.folder, status.env_steps + 50, tmp_path)
 

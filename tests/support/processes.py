@@ -127,7 +127,7 @@ class Run:
         """Until every role is at work, and the run has got further than it is now."""
 
         def at_work(status):
-            return status.state == "running" and all(r.pid and r.waiting_on != "its start" for r in status.roles)
+            return status.state == "running" and all(r.pid and r.waiting_on != "start-up" for r in status.roles)
 
         start = self.wait_for(at_work, "every role is at work")
         return self.wait_for(

@@ -80,7 +80,15 @@ def test_a_terminal_gets_a_live_panel(tmp_path):
         shown += os.read(ours, 4096)
     assert process.wait() == 0
     os.close(ours)
-    for words in "sac on toy_envs:Counting-v0: running", "time left", "updates/s", "replay", "waiting", "\x1b[":
+    for words in (
+        "sac on toy_envs:Counting-v0: running",
+        "/1,500",
+        "time left",
+        "updates/s",
+        "replay",
+        "waiting",
+        "\x1b[",
+    ):
         assert words in shown.decode()
 
 

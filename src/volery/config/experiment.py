@@ -49,6 +49,11 @@ class Experiment:
                 f"replay.capacity is {capacity:,}, too few steps for {config.replay.shards} shards with windows of "
                 f"{needs.window.horizon}.\nRaise the capacity."
             )
+        if config.runtime == "ray" and not source.is_importable:
+            raise UserError(
+                f"{config.env} is known only to this script, so Ray's processes could not make it.\n"
+                "Put it in a module, and name it as module:Id or module:factory."
+            )
         if config.address and config.runtime == "inline":
             raise UserError("--address names a Ray cluster, but the runtime is inline. Leave out one of the two.")
         return cls(config, source, facts.spec, facts.time_limit, needs)

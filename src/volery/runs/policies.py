@@ -73,7 +73,8 @@ class LoadedPolicy:
         try:
             obs = spec.leaves(observation)
         except (LookupError, TypeError, ValueError) as error:
-            raise ValueError(f"the observation must be numbers, with the parts {list(spec.observation)}") from error
+            parts = ", ".join("obs" + "".join(f"[{key!r}]" for key in leaf.path) for leaf in spec.observation.values())
+            raise ValueError(f"the policy needs numbers in {parts}; in a batch each has one more axis") from error
         name, leaf = next(iter(spec.observation.items()))
         batch = obs[name].shape[:1] if obs[name].ndim == len(leaf.shape) + 1 else ()
         for name, leaf in spec.observation.items():
@@ -81,6 +82,8 @@ class LoadedPolicy:
                 raise ValueError(
                     f"{name} has the shape {obs[name].shape}, but the policy takes {leaf.shape} or a batch"
                 )
+            if problem := leaf.problem(obs[name]):
+                raise ValueError(f"{name} {problem}")
         obs = obs if batch else {name: value[None] for name, value in obs.items()}
         actions = self._agent.act(obs, np.zeros(batch or 1, bool), None)
         return actions if batch else actions[0, ...]

@@ -59,7 +59,9 @@ class Ending:
             return cls("finished", "it ended by itself")
         if isinstance(error, RunFailed | UserError):
             return cls("fatal", str(error))
-        return cls("error", f"{type(error).__name__}: {error}"[:500], "".join(traceback.format_exception(error)))
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        summary = f"{type(error).__name__}: {str(error)[:500]} ({Path(place.filename).name}, line {place.lineno})"
+        return cls("error", summary, "".join(traceback.format_exception(error)))
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ def _supervise(supervisor: Supervisor, monitor: Monitor, runtime: Runtime, lease
     while not supervisor.is_over:
         lease.check()
         if not supervisor.stopping and (signals.received or commands.take(folder, commands.STOP) is not None):
-            logger.info("stopping: saving a checkpoint")
+            logger.info("stopping: waiting for the roles to save and leave (a second Ctrl-C does not wait)")
             supervisor.stopping, give_up_at = True, time.monotonic() + _STOP_SECONDS
         if time.monotonic() > give_up_at:
             logger.warning(

@@ -135,6 +135,7 @@ class Crew:
         self.restarts[member.role, ending.kind] += 1
         delay = min(_FIRST_BACK_OFF_SECONDS * (2 ** min(member.repeats - 1, 10) - 1), _LONGEST_BACK_OFF_SECONDS)
         member.start_at = time.monotonic() + delay
-        logger.warning("%s is being replaced: %s", member, ending.summary)
+        more = "; more in logs/supervisor.log" if ending.detail else ""
+        logger.warning("%s is being replaced: %s%s", member, ending.summary, more)
         if ending.detail:
             logger.debug("%s", ending.detail)

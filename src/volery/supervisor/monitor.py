@@ -84,7 +84,10 @@ class Monitor:
             "updates_per_second": rates[1],
             "bottleneck": "replay" if live and None in supervisor.shards.directory else rates[2],
             "bad_steps": tally.bad_steps,
-            "roles": (itself, *(_role_status(member, live) for member in members)),
+            "roles": (
+                itself,
+                *(_role_status(member, live) for member in sorted(members, key=lambda m: (m.role, m.index))),
+            ),
         }
         if tally.recent_episodes:
             changes["episode_return"] = fmean(episode_return for episode_return, _ in tally.recent_episodes)
@@ -152,7 +155,7 @@ def _role_status(member: Member, live: bool) -> RoleStatus:
     elif member.process and member.heartbeat:
         waiting_on = member.heartbeat.waiting_on
     else:
-        waiting_on = "a place on Ray" if member.process and not member.location else "its start"
+        waiting_on = "a place on Ray" if member.process and not member.location else "start-up"
     location = member.location if member.process or member.dismissed_at is not None or not live else None
     return RoleStatus(
         role=member.role,

@@ -21,7 +21,7 @@ def prepare_replay(experiment: Experiment, manifest: ManifestFile, epoch: int) -
     if not (folder.replay / str(generation)).exists():  # saved priorities must not land on the steps that refill it
         manifest.commit(shards=replay.shards, replay_generation=generation + bool(manifest.current.checkpoints))
     elif replay.shards != manifest.current.shards:
-        logger.info("dealing replay out from %d shards to %d", manifest.current.shards, replay.shards)
+        logger.info("changing the number of replay shards from %d to %d", manifest.current.shards, replay.shards)
         _reshard(experiment, manifest, epoch)
         manifest.commit(shards=replay.shards, replay_generation=generation + 1)
         _remove_other_generations(manifest)

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from datetime import timedelta
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.panel import Panel
 from rich.progress_bar import ProgressBar
@@ -67,10 +67,11 @@ class Display:
 def _panel(status: Status) -> RenderableType:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim")
+    grid.add_row(f"{status.env_steps / status.steps:.0%}", ProgressBar(status.steps, status.env_steps, width=40))
     for name, value in facts(status).items():
         grid.add_row(name, Text(value))
     title = Text(f"{status.algorithm} on {status.env}: {status.state}")
-    return Panel(Group(ProgressBar(status.steps, status.env_steps), grid), title=title, title_align="left")
+    return Panel(grid, title=title, title_align="left")
 
 
 def say(message: str, *, is_problem: bool = False) -> None:

@@ -64,6 +64,9 @@ def ray_session(address: str | None) -> Iterator[bool]:
             os.environ.update(real_home)
             yield False
             return
+        # Ray would print a paragraph for each dead worker, which the supervisor reports in a line.
+        stack.callback(setattr, ray._private.worker, "_worker_logs_enabled", ray._private.worker._worker_logs_enabled)
+        ray._private.worker._worker_logs_enabled = False
         earlier = set(psutil.Process().children(recursive=True))
         try:
             if scratch:
