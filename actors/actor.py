@@ -103,7 +103,8 @@ class Actor:
         """Route up to one vector step. False if the weights for it have not arrived."""
         if self._unsent is None:
             if self._routed < grant.random_steps:
-                actions = _random_actions(self._action, self._envs.count, self._rng)
+                self._agent.observe(self._outcome.obs, self._outcome.began)
+                actions = self._action.draw(self._envs.count, self._rng)
             elif self._has_weights(plan):
                 explore = Explore(self._rng, plan.env_steps, self._identity.slot)
                 actions = self._agent.act(self._outcome.obs, self._outcome.began, explore)
@@ -142,9 +143,3 @@ class Actor:
         for shard, rows in self._router.drain():
             self._outbox.put(shard, rows)
         self._flushed, self._flushed_at = self._routed, self._clock()
-
-
-def _random_actions(action: Field, count: int, rng: np.random.Generator) -> Array:
-    low, high, size = np.array(action.low), np.array(action.high), (count, action.size)
-    drawn = rng.integers(low, high, size, endpoint=True) if action.discrete else rng.uniform(low, high, size)
-    return drawn.astype(action.dtype).reshape(count, *action.shape)

@@ -1,11 +1,11 @@
-"""The settings of actors and of the evaluator."""
+"""The settings of actors, their environments and the evaluator."""
 
 from typing import Annotated
 
 from pydantic import Field
 
 from volery.common.chunk import MAX_ENVS
-from volery.common.settings import Count, PositiveCount, Settings
+from volery.common.settings import Count, PositiveCount, Settings, Share
 
 MAX_ACTORS = 4096
 
@@ -22,6 +22,31 @@ class ActorsConfig(Settings):
     """Never wait for the learner, for environments that cannot pause. Updates may then fall short of the ratio."""
 
 
+class PixelsConfig(Settings):
+    render: bool = False
+    """Observe the environment's rendered frames in place of its own observation."""
+    size: Annotated[PositiveCount, Field(ge=8, le=1024)] | None = None
+    """Resize images to this many pixels a side. By default 84 for rendered frames and for images larger than 128."""
+    grey: bool = False
+    """Turn colour images grey."""
+    stack: Annotated[PositiveCount, Field(le=64)] | None = None
+    """The latest observations that the policy sees at once. By default 3 with colour images and 4 with grey ones; 1
+    without images, or if the environment stacks them itself."""
+    action_repeat: Annotated[PositiveCount, Field(le=1000)] = 1
+    """Times that each action is applied. Together they are one step, with the sum of their rewards."""
+
+
+class AtariConfig(Settings):
+    sticky_actions: Share = 0.25
+    """The chance, at each frame, that the game keeps the previous action."""
+    max_noops: Annotated[Count, Field(le=1000)] = 30
+    """A game starts after a random number of idle frames, up to this."""
+    fire_on_reset: bool = False
+    """Press FIRE at the start of each game that has it."""
+    life_ends_episode: bool = True
+    """In training, a lost life is a terminal and clears the stack. The game goes on, and is reported whole."""
+
+
 class EvalConfig(Settings):
     every: Count = 10_000
     """Env steps between evaluations. One more follows the last update. 0 turns evaluation off."""
@@ -29,3 +54,5 @@ class EvalConfig(Settings):
     """Episodes in each evaluation."""
     max_episode_steps: PositiveCount | None = None
     """Where an evaluation episode is cut off. By default the environment's own time limit, or else 10,000."""
+    epsilon: Share = 0.0
+    """The chance of a random action, which frees a deterministic policy from a loop."""

@@ -24,7 +24,7 @@ class Episodes:
         np.add(self.returns, outcome.reward, out=self.returns, where=outcome.stepped)
         self.lengths += outcome.stepped
         ended = outcome.stepped & (outcome.terminated | outcome.truncated)
-        over = np.flatnonzero(ended | outcome.began).tolist()
+        over = np.flatnonzero((ended | outcome.began) & np.logical_not(outcome.lost_life)).tolist()
         if not over and not outcome.problems:
             return []
         self._streaks[ended | (self.lengths >= RECOVERED_AFTER_STEPS)] = 0

@@ -1,6 +1,7 @@
 """Scoring a policy with deterministic actions, in environments of its own."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,6 +11,17 @@ from volery.common.agent import Agent, Weights
 from volery.common.board import Board
 from volery.common.messages import PLAN_KEY, Evaluation, EvaluationRequest, EvaluatorReport, Grant, Plan, grant_key
 from volery.common.roles import Finished, Waiting
+from volery.common.spec import Array, Field
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How evaluation episodes are played."""
+
+    env_id: str
+    action: Field
+    max_steps: int
+    epsilon: float = 0.0
 
 
 class Trial:
@@ -18,14 +30,13 @@ class Trial:
     Episode i starts from the seed `seed + i`.
     """
 
-    def __init__(self, env_id: str, envs: Envs, agent: Agent, episodes: int, seed: int, max_steps: int) -> None:
+    def __init__(self, rules: Rules, envs: Envs, agent: Agent, episodes: int, seed: int) -> None:
         self.returns = [0.0] * episodes
         self.lengths = [0] * episodes
-        self._env_id = env_id
+        self._rules = rules
         self._envs = envs
         self._agent = agent
         self._seed = seed
-        self._max_steps = max_steps
         self._started = 0
         self._outcome: Outcome
         self._playing: dict[int, int] = {}  # env: episode
@@ -36,19 +47,27 @@ class Trial:
 
     def step(self) -> None:
         if self._playing:
-            self._outcome = self._envs.step(self._agent.act(self._outcome.obs, self._outcome.began, None))
+            self._outcome = self._envs.step(self._actions())
         else:
             wave = range(self._started, self._started + self._envs.count)
             self._started = wave.stop
             self._playing = {env: episode for env, episode in enumerate(wave) if episode < len(self.returns)}
-            self._episodes = Episodes(f"evaluation: {self._env_id}", self._envs.count)
+            self._episodes = Episodes(f"evaluation: {self._rules.env_id}", self._envs.count)
+            self._rng = np.random.default_rng(self._seed + wave.start)
             self._outcome = self._envs.reset([self._seed + episode for episode in wave])
         over = self._episodes.add(self._outcome)
-        for env in np.flatnonzero(self._episodes.lengths >= self._max_steps).tolist():
-            over.append((env, float(self._episodes.returns[env]), self._max_steps))
+        for env in np.flatnonzero(self._episodes.lengths >= self._rules.max_steps).tolist():
+            over.append((env, float(self._episodes.returns[env]), self._rules.max_steps))
         for env, episode_return, length in over:
             if (episode := self._playing.pop(env, None)) is not None:
                 self.returns[episode], self.lengths[episode] = episode_return, length
+
+    def _actions(self) -> Array:
+        actions = self._agent.act(self._outcome.obs, self._outcome.began, None)
+        if self._rules.epsilon:
+            random = self._rng.random(len(actions)) < self._rules.epsilon
+            actions[random] = self._rules.action.draw(int(random.sum()), self._rng)
+        return actions
 
 
 class Evaluator:

@@ -1,7 +1,9 @@
 """From an env id to an environment: a Gymnasium id, `module:Id` or `module:factory`."""
 
+import copy
 import importlib
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,8 +14,12 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import RepeatAction, TransformAction
 
-from volery.actors.spaces import describe
+from volery.actors.atari import FRAMES_PER_GAME, make_atari
+from volery.actors.config import AtariConfig, PixelsConfig
+from volery.actors.rendering import choose_mujoco_gl, make_rendered
+from volery.actors.spaces import DEFAULT_SIZE, describe
 from volery.common.errors import UserError, nearest
 from volery.common.spec import Spec
 
@@ -33,51 +39,87 @@ class EnvFacts:
 class EnvSource:
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
+    pixels: PixelsConfig = field(default_factory=PixelsConfig)
+    atari: AtariConfig = field(default_factory=AtariConfig)
     directory: Path = field(default_factory=Path.cwd)
     """Where the user's own modules are imported from, in every process."""
 
     def make(self, count: int) -> Env | AnyVectorEnv:
         """One environment, or a vector env if the factory makes that. Such a factory gets `count` as `num_envs`."""
-        factory = self._factory()
-        wants_count = "num_envs" in inspect.signature(factory).parameters
-        try:
-            env = factory(**({"num_envs": count} if wants_count else {}) | self.kwargs)
-        except TypeError as error:
-            if "argument" not in str(error):
-                raise
-            raise UserError(f"{self.id} cannot be made with the env_kwargs {self.kwargs}: {error}") from error
-        except (gym.error.Error, ImportError) as error:
-            raise UserError(f"{self.id} cannot be made: {self._explain(error)}") from error
-        if not isinstance(env, gym.Env | VectorEnv):
-            raise UserError(f"{self.id} returned a {type(env).__name__}, not a gymnasium.Env or a VectorEnv.")
-        return env
+        if not self.pixels.render:
+            env: Env | AnyVectorEnv = self._make(count)
+            return env
+        if is_mujoco := self._entry_point.startswith("gymnasium.envs.mujoco"):
+            choose_mujoco_gl()
+        if self.is_atari:
+            raise UserError(f"{self.id} gives images already. Leave out pixels.render.")
+        return make_rendered(partial(self._make, count), is_mujoco, self.pixels.size or DEFAULT_SIZE)
 
     def probe(self) -> EnvFacts:
         env = self.make(1)
         try:
             if isinstance(env, VectorEnv):
-                spec = describe(env.single_observation_space, env.single_action_space)
+                spec = describe(env.single_observation_space, env.single_action_space, self.pixels)
             else:
-                spec = describe(env.observation_space, env.action_space)
-            return EnvFacts(spec, env.spec.max_episode_steps if env.spec else None)
+                spec = describe(env.observation_space, env.action_space, self.pixels)
+            frames = FRAMES_PER_GAME if self.is_atari else env.spec.max_episode_steps if env.spec else None
+            return EnvFacts(spec, frames and math.ceil(frames / self.pixels.action_repeat))
         finally:
             env.close()
 
     @property
+    def is_atari(self) -> bool:
+        return self._entry_point.startswith("ale_py.")
+
+    @property
     def is_importable(self) -> bool:
         """Whether another process can find it, which it cannot if only the running script registered or defined it."""
-        module, _, name = self.id.rpartition(":")
-        if module:
-            return module != "__main__"
-        entry_point = gym.registry[registered].entry_point if (registered := _registered(name)) else None
-        return str(entry_point).startswith(("gymnasium.", "ale_py."))
+        module = self.id.rpartition(":")[0]
+        return module != "__main__" if module else self._entry_point.startswith(("gymnasium.", "ale_py."))
+
+    def _make(self, count: int, **rendering: Any) -> Any:
+        factory = self._factory()
+        wants_count = "num_envs" in inspect.signature(factory).parameters
+        kwargs = ({"num_envs": count} if wants_count else {}) | rendering | self.kwargs
+        try:
+            env = factory(**kwargs)
+        except TypeError as error:
+            if "argument" not in str(error):
+                raise
+            raise UserError(
+                f"{self.id} cannot be made with the env_kwargs {rendering | self.kwargs}: {error}"
+            ) from error
+        except (gym.error.Error, ImportError) as error:
+            raise UserError(f"{self.id} cannot be made: {self._explain(error)}") from error
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise UserError(f"{self.id} returned a {type(env).__name__}, not a gymnasium.Env or a VectorEnv.")
+        repeat = 1 if self.is_atari else self.pixels.action_repeat
+        if isinstance(env, gym.Env):
+            # Each repeat gets a copy, as an environment may change its action in place.
+            return RepeatAction(TransformAction(env, copy.copy, None), repeat) if repeat > 1 else env
+        if rendering or repeat > 1:
+            raise UserError(
+                f"{self.id} makes a vector env, to which pixels.render and pixels.action_repeat cannot be applied.\n"
+                "Do that inside the factory, or let it make a single environment."
+            )
+        return env
+
+    @property
+    def _entry_point(self) -> str:
+        """Empty for a factory."""
+        self._module()
+        registered = _registered(self.id.rpartition(":")[2])
+        return str(gym.registry[registered].entry_point) if registered else ""
+
+    def _module(self) -> Any:
+        name = self.id.rpartition(":")[0] or ("ale_py" if self.id.startswith("ALE/") else None)
+        return self._import(name) if name else None
 
     def _factory(self) -> Callable[..., Any]:
-        module_name, _, name = self.id.rpartition(":")
-        if name.startswith("ALE/") and not module_name:
-            module_name = "ale_py"
-        module = self._import(module_name) if module_name else None
+        module, name = self._module(), self.id.rpartition(":")[2]
         if registered := _registered(name):
+            if self.is_atari:
+                return partial(make_atari, gym.registry[registered].kwargs["game"], self.pixels, self.atari)
             return partial(gym.make, registered, disable_env_checker=True)
         if callable(factory := getattr(module, name, None)):
             return factory  # type: ignore[no-any-return]
@@ -103,10 +145,8 @@ class EnvSource:
             raise UserError(f"{self.id} needs the module {error.name}, which was not found.\n{way_out}") from error
 
     def _explain(self, error: Exception) -> str:
-        registered = _registered(self.id.rpartition(":")[2])
-        entry_point = str(gym.registry[registered].entry_point) if registered else ""
         for package, requirement in _EXTRAS.items():
-            if entry_point.startswith(package) and isinstance(error, gym.error.DependencyNotInstalled):
+            if self._entry_point.startswith(package) and isinstance(error, gym.error.DependencyNotInstalled):
                 return f'its simulator is not installed.\nInstall it with: pip install "{requirement}"'
         return str(error)
 

@@ -1,22 +1,69 @@
 """From Gymnasium's spaces to a `Spec`."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
+from volery.actors.config import PixelsConfig
 from volery.common.errors import UserError
+from volery.common.picture import Picture
 from volery.common.spec import Field, Spec
 
 Path = tuple[str | int, ...]
 
+DEFAULT_SIZE = 84
+_SMALLEST_IMAGE, _LARGEST_KEPT = 8, 128
 
-def describe(observation_space: Space[Any], action_space: Space[Any]) -> Spec:
-    leaves = [(_name("obs", path), _field(space, "obs", path)) for path, space in _leaves(observation_space, ())]
+
+def describe(observation_space: Space[Any], action_space: Space[Any], pixels: PixelsConfig) -> Spec:
+    leaves = [
+        (_name("obs", path), _image(space, path, pixels) or _field(space, "obs", path))
+        for path, space in _leaves(observation_space, ())
+    ]
     if not leaves or len(dict(leaves)) < len(leaves):
         raise UserError(f"the observation space needs at least one part, each named differently: {observation_space}.")
-    return Spec(observation=dict(leaves), action=_field(action_space, "action", ()), action_space=str(action_space))
+    images = [leaf for _, leaf in leaves if leaf.picture]
+    if not images and (pixels.size or pixels.grey):
+        raise UserError(
+            f"pixels.{'size' if pixels.size else 'grey'} is set, but there is no image in {observation_space}.\n"
+            "Leave it out, or add --pixels.render to learn from rendered frames."
+        )
+    return Spec(
+        observation=dict(leaves),
+        action=_field(action_space, "action", ()),
+        action_space=str(action_space),
+        stack=pixels.stack or min(map(_usual_stack, images), default=1),
+    )
+
+
+def _usual_stack(image: Field) -> int:
+    """An image with more planes than one frame has is taken to be a stack already."""
+    return {(True, 3): 3, (False, 1): 4}.get((image.colour, image.shape[0]), 1)
+
+
+def _image(space: Space[Any], path: Path, pixels: PixelsConfig) -> Field | None:
+    """[H, W], [H, W, C] or [C, H, W], or a stack of the last two; of bytes, or of numbers from 0 to 1 or 255."""
+    if not isinstance(space, spaces.Box) or not 2 <= len(shape := space.shape) <= 4:
+        return None
+    white = 1.0 if (space.high == 1).all() else 255.0
+    has_image_range = (space.low == 0).all() and (space.high == white).all()
+    # A table of numbers between 0 and 1 is more often features than a picture.
+    if space.dtype != np.uint8 and not (has_image_range and (len(shape) > 2 or white == 255)):
+        return None
+    channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
+    height, width = shape[-3:-1] if channels_last else shape[-2:]
+    if min(height, width) < _SMALLEST_IMAGE:
+        return None
+    raw_colour = len(shape) > 2 and shape[-1 if channels_last else -3] == 3
+    colour = raw_colour and not pixels.grey
+    planes = math.prod(shape) // (height * width) // (3 if raw_colour and not colour else 1)
+    if pixels.size or pixels.render or max(height, width) > _LARGEST_KEPT:
+        height = width = pixels.size or DEFAULT_SIZE
+    picture = Picture(raw_shape=shape, channels_last=channels_last, white=white, raw_colour=raw_colour, colour=colour)
+    return Field(shape=(planes, height, width), dtype="uint8", path=path, picture=picture)
 
 
 def _name(root: str, path: Path) -> str:

@@ -42,6 +42,8 @@ class Outcome:
     obs: Columns
     """What to act on next."""
     problems: dict[int, str] = field(default_factory=dict)
+    lost_life: Array | bool = False
+    """Where `terminated` and `began` are set for learning alone, and the game goes on."""
 
 
 class Envs(Protocol):
@@ -54,10 +56,12 @@ class Envs(Protocol):
     def close(self) -> None: ...
 
 
-def make_envs(source: EnvSource, spec: Spec, count: int) -> Envs:
+def make_envs(source: EnvSource, spec: Spec, count: int, training: bool = False) -> Envs:
     first = source.make(count)
     if isinstance(first, VectorEnv):
-        return VectorAdapter(first, spec)
+        return VectorAdapter(
+            first, spec, lives_end_episodes=training and source.is_atari and source.atari.life_ends_episode
+        )
     rest = [source.make(count) for _ in range(count - 1)]
     return EnvList([first, *(env for env in rest if not isinstance(env, VectorEnv))], spec)
 
@@ -164,8 +168,10 @@ class EnvList:
 class VectorAdapter:
     """Not every vector env can reset one member alone, so a bad number here resets them all."""
 
-    def __init__(self, env: AnyVectorEnv, spec: Spec) -> None:
+    def __init__(self, env: AnyVectorEnv, spec: Spec, lives_end_episodes: bool = False) -> None:
         self.count = env.num_envs
+        self._lives_end_episodes = lives_end_episodes
+        self._lives = np.zeros(self.count, int)
         self._env = env
         self._spec = spec
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
@@ -204,13 +210,22 @@ class VectorAdapter:
                     reached[name][index] = value
         elif ended.any():
             obs = _checked(self._spec, self._env.reset(options={"reset_mask": ended.copy()})[0], (self.count,))
-        return Outcome(stepped, rewards, terminated, truncated, reached, began, obs)
+        lost = self._lost_life(info) & stepped & ~ended
+        return Outcome(stepped, rewards, terminated | lost, truncated, reached, began | lost, obs, lost_life=lost)
+
+    def _lost_life(self, info: dict[str, Any]) -> Array:
+        before = self._lives
+        if self._lives_end_episodes:
+            self._lives = np.array(info["lives"])
+        return self._lives < before
 
     def _reset_all(self, seed: int | None = None) -> Outcome:
         outcome = _blank(self._spec, self.count)
         self._resetting = np.zeros(self.count, bool)
         try:
-            outcome.obs = _checked(self._spec, self._env.reset(seed=seed)[0], (self.count,))
+            observation, info = self._env.reset(seed=seed)
+            self._lost_life(info)
+            outcome.obs = _checked(self._spec, observation, (self.count,))
             outcome.began[:] = True
         except BadNumber as problem:
             outcome.problems[0] = f"{problem} after a reset, somewhere in the vector env"

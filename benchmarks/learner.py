@@ -12,7 +12,7 @@ import torch
 
 from volery.common import machine
 from volery.common.spec import Field, Spec
-from volery.learner.algorithms import ALGORITHMS, find_algorithm
+from volery.learner.algorithms import find_algorithm
 from volery.learner.batch import Batch
 from volery.learner.config import LearnerConfig
 from volery.learner.trainer import Trainer
@@ -47,7 +47,7 @@ def main() -> None:
     on_gpu = options.device != "cpu"
     print(torch.cuda.get_device_name() if on_gpu else "CPU, one thread", "torch", torch.__version__)
     batches = [random_batch(options.device) for _ in range(200 if on_gpu else 40)]
-    for name in ALGORITHMS:
+    for name in "sac", "ddpg", "td3":
         algorithm, trainers = find_algorithm(name), {}
         for precision, captured in itertools.product(["fp32", "bf16"], [False, True][: 1 + on_gpu]):
             config = LearnerConfig(device=options.device, precision=precision, cuda_graphs=captured)

@@ -15,6 +15,7 @@ CASES = {
     "ddpg-pendulum": ("ddpg", "Pendulum-v1", 20_000),
     "td3-pendulum": ("td3", "Pendulum-v1", 20_000),
     "sac-halfcheetah": ("sac", "HalfCheetah-v5", 100_000),
+    "dqn-cartpole": ("dqn", "CartPole-v1", 100_000),
 }
 
 

@@ -24,6 +24,9 @@ class Agent(Protocol):
 
     def load(self, tensors: Columns) -> None: ...
 
+    def observe(self, obs: Columns, first: Array) -> None:
+        """In place of `act`, for a step whose action is chosen elsewhere."""
+
     def act(self, obs: Columns, first: Array, explore: Explore | None) -> Array:
         """Actions in the environment's units, [envs, ...]. `first` marks the envs whose episode has just begun."""
 

@@ -1,6 +1,7 @@
-"""The memory and cores of this process. The only module with Linux-only calls."""
+"""The memory, cores and screen of this process. The only module with Linux-only calls."""
 
 import ctypes
+import ctypes.util
 import math
 import os
 import platform
@@ -33,6 +34,16 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
+def has_screen() -> bool:
+    return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def headless_gl() -> str | None:
+    """MuJoCo's name for the best installed way to render without a screen. Without a GPU, EGL may find no device."""
+    libraries = ["EGL", "OSMesa"] if Path("/dev/nvidiactl").exists() else ["OSMesa", "EGL"]
+    return next((library.lower() for library in libraries if ctypes.util.find_library(library)), None)
 
 
 def _cgroup_values(*names: str) -> Iterator[str]:

@@ -20,6 +20,8 @@ class Window:
     """Observations in `obs` and `next_obs`, oldest first and zero-padded. Above 1 they gain an axis."""
     sequence: int = 0
     """Steps, from the sampled one on, that are also given one by one in the `sequence_*` columns."""
+    clip_rewards: bool = False
+    """Each reward is given within ±1. It is stored as it was."""
 
     @property
     def horizon(self) -> int:

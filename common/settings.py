@@ -1,7 +1,9 @@
 """The base of every config section, which takes values as people type them."""
 
+import copy
+from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any, Literal, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
@@ -37,6 +39,23 @@ class Settings(BaseModel):
         if isinstance(value, bool) and kind in (int, float, float | None):  # as a flag is without its value
             raise ValueError("must be a number")
         return value.lower() if get_origin(kind) is Literal and isinstance(value, str) else value
+
+
+SettingsT = TypeVar("SettingsT", bound=type[Settings])
+
+
+def with_defaults(**defaults: Any) -> Callable[[SettingsT], SettingsT]:
+    """A class decorator that gives inherited settings other defaults. Declaring them again would lose their limits."""
+
+    def decorate(cls: SettingsT) -> SettingsT:
+        fields = cls.__pydantic_fields__
+        for name, value in defaults.items():
+            fields[name] = copy.copy(fields[name])
+            fields[name].default = value
+        cls.model_rebuild(force=True)
+        return cls
+
+    return decorate
 
 
 class Record(BaseModel):

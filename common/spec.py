@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from volery.common.picture import Picture
 from volery.common.settings import Record
 
 Array = NDArray[Any]
@@ -26,10 +27,16 @@ class Field(Record):
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     """Inclusive bounds, flattened. Only actions and discrete observations have them."""
+    picture: Picture | None = None
+    """Set for an image."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def colour(self) -> bool:
+        return self.picture is not None and self.picture.colour
 
     @property
     def nbytes(self) -> int:
@@ -43,6 +50,15 @@ class Field(Record):
             return "is outside its space"
         return None
 
+    def stored(self, raw: Any) -> Array:
+        return self.picture.convert(raw, self.shape) if self.picture else np.array(raw, self.dtype)
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """Uniformly, within the bounds."""
+        low, high, size = np.array(self.low), np.array(self.high), (count, self.size)
+        drawn = rng.integers(low, high, size, endpoint=True) if self.discrete else rng.uniform(low, high, size)
+        return drawn.astype(self.dtype).reshape(count, *self.shape)
+
     def zeros(self, count: int) -> Array:
         return np.zeros((count, *self.shape), self.dtype)
 
@@ -53,14 +69,20 @@ class Spec(Record):
     action: Field
     action_space: str
     """As Gymnasium prints it, for messages."""
+    stack: int = 1
+    """The latest observations that a policy sees at once."""
+
+    @property
+    def images(self) -> dict[str, Field]:
+        return {name: leaf for name, leaf in self.observation.items() if leaf.picture}
 
     def matches(self, other: "Spec") -> bool:
-        return (self.observation, self.action) == (other.observation, other.action)
+        return (self.observation, self.action, self.stack) == (other.observation, other.action, other.stack)
 
     def leaves(self, observation: Any) -> Columns:
-        """Copy an observation, or a batch of them, into columns of the stored dtypes."""
+        """Copy an observation, or a batch of them, into columns as they are stored."""
         with np.errstate(over="ignore"):  # too large for float32 becomes infinite, which callers look for
             return {
-                name: np.array(functools.reduce(operator.getitem, field.path, observation), field.dtype)
+                name: field.stored(functools.reduce(operator.getitem, field.path, observation))
                 for name, field in self.observation.items()
             }

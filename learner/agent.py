@@ -1,5 +1,6 @@
 """Running a policy on NumPy arrays, as actors, evaluation and `load_policy` all do."""
 
+import numpy as np
 import torch
 
 from volery.common.agent import Explore
@@ -15,18 +16,31 @@ class TorchAgent:
         with torch.random.fork_rng(devices=[]):  # these weights are replaced, so they must not use up a learner's draws
             self._policy = algorithm.make_policy(config, spec).eval()
         self._state: Tree = {}
+        self._stack = spec.stack
+        self._frames: Columns = {}
         self._count = 0
 
     def load(self, tensors: Columns) -> None:
         self._policy.load_state_dict({name: torch.tensor(array) for name, array in tensors.items()})
 
     @torch.inference_mode()
-    def act(self, obs: Columns, first: Array, explore: Explore | None) -> Array:
+    def observe(self, obs: Columns, first: Array) -> None:
+        """Stacks are built as replay builds them: oldest first, with zeros before an episode's start."""
         if len(first) != self._count:
             self._count, self._state = len(first), self._policy.initial_state(len(first))
+            self._frames = {name: np.zeros_like(value)[:, None].repeat(self._stack, 1) for name, value in obs.items()}
         elif self._state and first.any():
             for name, initial in self._policy.initial_state(int(first.sum())).items():
                 self._state[name][torch.from_numpy(first)] = initial
-        inputs = {name: torch.from_numpy(value) for name, value in obs.items()}
+        for name, frames in self._frames.items():
+            if self._stack > 1:
+                frames[:, :-1] = frames[:, 1:]
+                frames[first] = 0
+            frames[:, -1] = obs[name]
+
+    @torch.inference_mode()
+    def act(self, obs: Columns, first: Array, explore: Explore | None) -> Array:
+        self.observe(obs, first)
+        inputs = {name: torch.from_numpy(frames) for name, frames in self._frames.items()}
         action, self._state = self._policy.act(inputs, self._state, explore)
         return action.numpy()

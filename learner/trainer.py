@@ -1,6 +1,7 @@
 """An algorithm in training: one update after another, and the state that a checkpoint holds."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import safetensors.torch
@@ -11,7 +12,7 @@ from volery.common.files import write_atomically
 from volery.common.spec import Columns, Spec
 from volery.learner.algorithms.base import Algorithm, AlgorithmConfig
 from volery.learner.backend import graphs
-from volery.learner.backend.backend import Backend
+from volery.learner.backend.backend import Backend, Progress
 from volery.learner.backend.hardware import resolve_device, resolve_precision
 from volery.learner.batch import Batch, Tree
 from volery.learner.config import LearnerConfig
@@ -33,13 +34,19 @@ class Trainer:
         self.algorithm = algorithm(config, spec, self.backend)
         self.updates = 0
         self.execute: graphs.Execute = graphs.eager
+        self.show_first_batch: Callable[[Tree, Tree], None] | None = None
+        """Is given its observations before and after augmentation."""
         self._wants_graphs = device.type == "cuda" and learner.cuda_graphs
         self._period = algorithm.needs(config, spec).period
         self._metrics: Tree = {}
 
     def update(self, batch: Batch, progress: float) -> Tensor | None:
         """`progress` is the share of the run's updates that is done. The errors given last until the next call."""
-        self.backend.advance(progress)
+        self.backend.advance(Progress(self.updates, progress))
+        stored, batch = batch, self.algorithm.augmented(batch)
+        if self.show_first_batch:
+            self.show_first_batch(stored.obs, batch.obs)
+            self.show_first_batch = None
         if self._wants_graphs:
             self._wants_graphs = False
             plans = [list(self.algorithm.plan(updates)) for updates in range(self._period)]

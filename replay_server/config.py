@@ -11,14 +11,16 @@ from volery.common.settings import PositiveCount, Settings
 from volery.common.spec import Spec
 
 _INDEX_BYTES_PER_ROW = 49  # two links, a state, and up to four nodes of the sum tree
-_DEFAULT_BYTES = 8 * 10**9
+_STEPS_PER_SPARE_ROW = 16
+DEFAULT_BYTES = 8 * 10**9
 
 
 class ReplayConfig(Settings):
     shards: Annotated[PositiveCount, Field(le=1024)] = 1
     """Processes that hold replay. They sample like one buffer."""
     capacity: PositiveCount = 1_000_000
-    """Steps kept, split evenly over the shards. The default is less where a million would take over 8 GB."""
+    """Steps kept, split evenly over the shards. By default fewer if a million would take over 8 GB, or over half
+    of the free memory."""
     log: bool = True
     """Write steps to disk before acknowledging them. Without it, a shard that dies comes back empty."""
 
@@ -27,8 +29,10 @@ def row_bytes(spec: Spec) -> int:
     return sum(field.nbytes for field in stored_schema(spec).values()) + _INDEX_BYTES_PER_ROW
 
 
-def default_capacity(spec: Spec) -> int:
-    return max(1, min(1_000_000, _DEFAULT_BYTES // row_bytes(spec)))
+def default_capacity(spec: Spec, budget_bytes: int) -> int:
+    """A round number of steps, at most a million."""
+    steps = min(1_000_000, budget_bytes * _STEPS_PER_SPARE_ROW // (_STEPS_PER_SPARE_ROW + 1) // row_bytes(spec))
+    return max(1, steps - steps % 10 ** max(0, len(str(steps)) - 2))
 
 
 def even_shares(total: int, parts: int) -> list[int]:
@@ -43,6 +47,8 @@ class Layout:
     window: Window
     capacity: int
     priority_exponent: float = 0.0
+    new_priority: float | None = None
+    """Of a step that has not been sampled. By default the highest so far."""
 
     @property
     def schema(self) -> Schema:
@@ -51,7 +57,7 @@ class Layout:
     @property
     def rows(self) -> int:
         """Resets and context take rows too. A ring grows if episodes are too short for this margin."""
-        return self.capacity + self.capacity // 16 + 64
+        return self.capacity + self.capacity // _STEPS_PER_SPARE_ROW + 64
 
     @property
     def row_bytes(self) -> int:

@@ -30,8 +30,9 @@ def gather(ring: Ring, rows: Array) -> Columns:
     before = path[:, :stack]
     after = np.take_along_axis(path, taken[:, None] + np.arange(stack), axis=1)
     powers = window.discount ** np.arange(n_step + 1)
+    limit = 1.0 if window.clip_rewards else np.inf
     samples = {
-        "reward": (stored["reward"][steps] * powers[:-1]).sum(axis=1).astype(np.float32),
+        "reward": (stored["reward"][steps].clip(-limit, limit) * powers[:-1]).sum(axis=1).astype(np.float32),
         "discount": (powers[taken] * ~stored["terminated"][after[:, -1]]).astype(np.float32),
     }
     for name, column in stored.items():
@@ -44,5 +45,6 @@ def gather(ring: Ring, rows: Array) -> Columns:
             start = 0 if name in observations else stack
             samples[f"sequence_{name}"] = column.take(path[:, start : stack + length], axis=0)
     if length:
+        samples["sequence_reward"].clip(-limit, limit, out=samples["sequence_reward"])
         samples["sequence_mask"] = path[:, stack : stack + length] != links.NO_ROW
     return samples

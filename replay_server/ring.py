@@ -18,6 +18,10 @@ class Ring:
         self.max_priority = 1.0
         self._allocate(layout.rows)
 
+    @property
+    def new_priority(self) -> float:
+        return self.layout.new_priority or self.max_priority
+
     def append(self, rows: Columns, tails: Array) -> None:
         """Add one actor's rows. `tails` is where its streams left off; see `links.append`."""
         window, count = self.layout.window, len(rows["env"])
@@ -36,7 +40,7 @@ class Ring:
         added, ready = links.append(
             self.links, self.oldest, self.end, window.stack, window.horizon, tails, placement, changed
         )
-        self.tree.set(changed[:ready], self.max_priority)
+        self.tree.set(changed[:ready], self.new_priority)
         self.end += count
         self.held += added
 
@@ -52,7 +56,7 @@ class Ring:
         found = 0
         for serial in tails[:, 0]:
             found = links.release(self.links, self.oldest, serial, 0, horizon, ready, found)
-        self.tree.set(ready[:found], self.max_priority)
+        self.tree.set(ready[:found], self.new_priority)
 
     def prioritize(self, serials: Array, priorities: Array) -> None:
         """Steps that have been evicted since they were sampled are passed over."""

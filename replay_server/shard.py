@@ -114,7 +114,7 @@ class ReplayShard:
             return
         saved = safetensors.numpy.load_file(path)
         serials = self.ring.ready_serials()
-        self.ring.prioritize(serials, np.full(len(serials), saved["max"][0]))
+        self.ring.prioritize(serials, np.full(len(serials), self.ring.layout.new_priority or saved["max"][0]))
         self.ring.prioritize(saved["serials"], saved["priorities"])
 
     def count_evicted(self, steps: int) -> None:

@@ -8,7 +8,7 @@ from volery.common.errors import UserError, nearest
 if TYPE_CHECKING:
     from volery.learner.algorithms.base import Algorithm
 
-ALGORITHMS = {"sac": "SAC", "ddpg": "DDPG", "td3": "TD3"}
+ALGORITHMS = {"sac": "SAC", "ddpg": "DDPG", "td3": "TD3", "drqv2": "DrQv2", "dqn": "DQN", "spr": "SPR"}
 """Each module and its class. They are imported on demand, because torch is slow to import."""
 
 

@@ -1,7 +1,7 @@
 """What every algorithm is, and the settings that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -10,15 +10,20 @@ from torch import nn
 
 from volery.common.metric import Metric
 from volery.common.replay import Window
-from volery.common.settings import Count, Positive, PositiveCount, Settings, Share
+from volery.common.settings import Count, Positive, PositiveCount, Share
 from volery.common.spec import Spec
 from volery.learner.backend.backend import Backend, Schedule
-from volery.learner.batch import Step
+from volery.learner.backend.optimizer import Optimizer
+from volery.learner.batch import Batch, Step
 from volery.learner.losses.values import LossKind
+from volery.learner.networks.encoders import EncoderConfig
 from volery.learner.networks.policy import Policy
 
 
-class AlgorithmConfig(Settings):
+class AlgorithmConfig(EncoderConfig):
+    rare_settings: ClassVar[Collection[str]] = ()
+    """Those that only `--help-all` shows."""
+
     updates_per_step: Annotated[float, Field(ge=1e-9, le=1e6)] = 1.0
     """Updates for each env step after the warm-up, however many actors there are."""
     warmup_steps: Count = 1_000
@@ -29,18 +34,29 @@ class AlgorithmConfig(Settings):
     """On each later step's reward."""
     n_step: Annotated[PositiveCount, Field(le=1_000)] = 1
     """Rewards summed before a value is bootstrapped."""
+    clip_rewards: bool = False
+    """Learn from rewards clipped to ±1. Replay and every report keep the raw ones."""
     prioritized: bool = False
     """Sample steps by the size of their last error."""
     priority_exponent: Share = 0.6
     """How strongly errors count in prioritised sampling (alpha)."""
     importance_exponent: Share = 0.4
     """How far its bias is corrected at first (beta). It rises to 1 by the last update."""
+    new_priority: Positive | None = None
+    """The priority of a step until it is first sampled. By default the highest so far."""
     learning_rate_schedule: Literal["constant", "linear"] = "constant"
     """linear takes every learning rate down to zero over the run."""
 
     def scheduled(self, learning_rate: float) -> Schedule:
         decay = float(self.learning_rate_schedule == "linear")
-        return lambda progress: learning_rate * (1 - decay * progress)
+        return lambda progress: learning_rate * (1 - decay * progress.share)
+
+    def window(self, spec: Spec, sequence: int = 0) -> Window:
+        return Window(self.n_step, self.discount, spec.stack, sequence, self.clip_rewards)
+
+    def env_steps(self, updates: int) -> float:
+        """Where the run is when it has done these updates."""
+        return self.warmup_steps + updates / self.updates_per_step
 
 
 class ActorCriticConfig(AlgorithmConfig):
@@ -54,10 +70,28 @@ class ActorCriticConfig(AlgorithmConfig):
     """The share of the way that target networks move each time."""
 
 
+class QLearningConfig(AlgorithmConfig):
+    learning_rate: Positive = 5e-4
+    """Adam's."""
+    adam_epsilon: Positive = 1e-8
+    """Added to the root of Adam's second moment."""
+    max_gradient_norm: Positive = 10.0
+    """A longer gradient is scaled down to this."""
+    double: bool = True
+    """Let the online network choose the next action, and the target network value it."""
+    target_interval: PositiveCount = 100
+    """Updates between copies of the network to the target network."""
+
+    def optimizer(self, backend: Backend, module: nn.Module, max_norm: float | None = None) -> Optimizer:
+        return backend.optimizer(module, self.scheduled(self.learning_rate), self.adam_epsilon, max_norm)
+
+
+_Q_VALUE = Metric("q_value", "reward", "The mean predicted value in the latest batch", "train/q_value")
+Q_METRICS = (Metric("q_loss", "", "The Q-network's loss on the latest batch", "train/loss"), _Q_VALUE)
 ACTOR_CRITIC_METRICS = (
     Metric("critic_loss", "", "The critics' loss on the latest batch", "train/critic_loss"),
     Metric("policy_loss", "", "The policy's loss on the latest batch", "train/actor_loss"),
-    Metric("q_value", "reward", "The mean predicted value in the latest batch", "train/q_value"),
+    _Q_VALUE,
 )
 
 
@@ -67,7 +101,7 @@ class Needs:
 
     window: Window
     period: int = 1
-    """The updates after which `plan` repeats itself."""
+    """The updates within which `plan` has yielded each of its steps."""
 
 
 class Algorithm(nn.Module, ABC):
@@ -89,6 +123,13 @@ class Algorithm(nn.Module, ABC):
     @staticmethod
     @abstractmethod
     def make_policy(config: Any, spec: Spec) -> Policy: ...
+
+    def augmented(self, batch: Batch) -> Batch:
+        """What the steps are given. This runs outside any graph, so it may use operations that cannot be captured."""
+        augment = self.policy.encoder.augment
+        if not augment.shapes:
+            return batch
+        return Batch(batch.columns | augment(batch.obs)).with_trees(next=augment.for_target(batch.next_obs))
 
     @abstractmethod
     def plan(self, updates: int) -> Iterator[Step]:

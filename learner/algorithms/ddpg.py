@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
-from volery.common.replay import Window
 from volery.common.spec import Spec
 from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm, Needs
 from volery.learner.backend.backend import Backend
+from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.values import td_loss, td_target
 from volery.learner.networks.critics import Critics
@@ -27,7 +27,7 @@ class DDPG(Algorithm):
     @staticmethod
     def needs(config: DDPGConfig, spec: Spec) -> Needs:
         require_bounded_actions(spec)
-        return Needs(Window(config.n_step, config.discount))
+        return Needs(config.window(spec))
 
     @staticmethod
     def make_policy(config: DDPGConfig, spec: Spec) -> DeterministicPolicy:
@@ -37,9 +37,10 @@ class DDPG(Algorithm):
         super().__init__(config, spec, backend)
         self.config = config
         self.policy = backend.place(self.make_policy(config, spec))
-        self.critic = backend.place(Critics(self.policy.encoder.size, spec.action.size, config, count=1))
+        self.critic = backend.place(Critics(self.policy.encoder, spec.action.size, config, count=1))
         self.target_head = backend.target(self.policy.head)
         self.target_critic = backend.target(self.critic)
+        self.encoder_optimizer = backend.optimizer(self.policy.encoder, config.scheduled(config.critic_learning_rate))
         self.policy_optimizer = backend.optimizer(self.policy.head, config.scheduled(config.policy_learning_rate))
         self.critic_optimizer = backend.optimizer(self.critic, config.scheduled(config.critic_learning_rate))
 
@@ -57,11 +58,11 @@ class DDPG(Algorithm):
         values = self.critic(self.policy.encoder(batch.obs), self.policy.actions.to_unit(batch.action))  # [1, B]
         error = values - target
         loss = td_loss(error, batch.weight, self.config.critic_loss)
-        self.critic_optimizer.minimize(loss)
+        minimize(loss, self.critic_optimizer, self.encoder_optimizer)
         return Update({"critic_loss": loss.detach(), "q_value": values.detach().mean()}, error.detach()[0].abs())
 
     def update_policy(self, batch: Batch) -> Update:
-        features = self.policy.encoder(batch.obs)
+        features = self.policy.encoder.frozen(batch.obs)
         loss = -self.critic(features, self.policy.head(features)).mean()
         self.policy_optimizer.minimize(loss)
         self.target_head.follow(self.config.tau)

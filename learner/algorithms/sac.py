@@ -7,20 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from volery.common.metric import Metric
-from volery.common.replay import Window
 from volery.common.settings import Positive
 from volery.common.spec import Spec
 from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm, Needs
 from volery.learner.backend.backend import Backend
+from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.values import td_loss, td_target
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.gaussian import GaussianPolicy
-from volery.learner.networks.mlp import NetworkConfig
+from volery.learner.networks.mlp import ActorCriticNetworkConfig
 from volery.learner.networks.policy import require_bounded_actions
 
 
-class SACConfig(NetworkConfig, ActorCriticConfig):
+class SACConfig(ActorCriticNetworkConfig, ActorCriticConfig):
     temperature: Positive = 1.0
     """The weight of entropy against reward (alpha): its first value, or its only one if it is not learned."""
     learn_temperature: bool = True
@@ -52,7 +52,7 @@ class SAC(Algorithm):
     @staticmethod
     def needs(config: SACConfig, spec: Spec) -> Needs:
         require_bounded_actions(spec)
-        return Needs(Window(config.n_step, config.discount))
+        return Needs(config.window(spec))
 
     @staticmethod
     def make_policy(config: SACConfig, spec: Spec) -> GaussianPolicy:
@@ -63,9 +63,10 @@ class SAC(Algorithm):
         self.config = config
         self.target_entropy = -spec.action.size if config.target_entropy is None else config.target_entropy
         self.policy = backend.place(self.make_policy(config, spec))
-        self.critics = backend.place(Critics(self.policy.encoder.size, spec.action.size, config, count=2))
+        self.critics = backend.place(Critics(self.policy.encoder, spec.action.size, config, count=2))
         self.temperature = backend.place(Temperature(config.temperature))
         self.target_critics = backend.target(self.critics)
+        self.encoder_optimizer = backend.optimizer(self.policy.encoder, config.scheduled(config.critic_learning_rate))
         self.policy_optimizer = backend.optimizer(self.policy.head, config.scheduled(config.policy_learning_rate))
         self.critic_optimizer = backend.optimizer(self.critics, config.scheduled(config.critic_learning_rate))
         self.temperature_optimizer = backend.optimizer(self.temperature, config.scheduled(config.critic_learning_rate))
@@ -82,7 +83,7 @@ class SAC(Algorithm):
         values = self.critics(self.policy.encoder(batch.obs), self.policy.actions.to_unit(batch.action))  # [2, B]
         error = values - target
         loss = td_loss(error, batch.weight, self.config.critic_loss)
-        self.critic_optimizer.minimize(loss)
+        minimize(loss, self.critic_optimizer, self.encoder_optimizer)
         self.target_critics.follow(self.config.tau)
         return Update({"critic_loss": loss.detach(), "q_value": values.detach().mean()}, error.detach().abs().mean(0))
 
@@ -94,7 +95,7 @@ class SAC(Algorithm):
 
     def update_policy(self, batch: Batch) -> Update:
         """Equations 9 and 18. The temperature's loss is taken on its logarithm, which keeps it positive."""
-        features, temperature = self.policy.encoder(batch.obs), self.temperature()
+        features, temperature = self.policy.encoder.frozen(batch.obs), self.temperature()
         action, log_density = self.policy.head.sample(features)
         loss = (temperature * log_density - torch.minimum(*self.critics(features, action))).mean()
         self.policy_optimizer.minimize(loss)

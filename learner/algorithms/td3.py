@@ -7,11 +7,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from volery.common.replay import Window
 from volery.common.settings import NonNegative, PositiveCount
 from volery.common.spec import Spec
 from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm, Needs
 from volery.learner.backend.backend import Backend
+from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.values import smoothed_action, td_loss, td_target
 from volery.learner.networks.critics import Critics
@@ -36,7 +36,7 @@ class TD3(Algorithm):
     @staticmethod
     def needs(config: TD3Config, spec: Spec) -> Needs:
         require_bounded_actions(spec)
-        return Needs(Window(config.n_step, config.discount), period=config.policy_delay)
+        return Needs(config.window(spec), period=config.policy_delay)
 
     @staticmethod
     def make_policy(config: TD3Config, spec: Spec) -> DeterministicPolicy:
@@ -46,9 +46,10 @@ class TD3(Algorithm):
         super().__init__(config, spec, backend)
         self.config = config
         self.policy = backend.place(self.make_policy(config, spec))
-        self.critics = backend.place(Critics(self.policy.encoder.size, spec.action.size, config, count=2))
+        self.critics = backend.place(Critics(self.policy.encoder, spec.action.size, config, count=2))
         self.target_head = backend.target(self.policy.head)
         self.target_critics = backend.target(self.critics)
+        self.encoder_optimizer = backend.optimizer(self.policy.encoder, config.scheduled(config.critic_learning_rate))
         self.policy_optimizer = backend.optimizer(self.policy.head, config.scheduled(config.policy_learning_rate))
         self.critic_optimizer = backend.optimizer(self.critics, config.scheduled(config.critic_learning_rate))
 
@@ -64,7 +65,7 @@ class TD3(Algorithm):
         values = self.critics(self.policy.encoder(batch.obs), self.policy.actions.to_unit(batch.action))  # [2, B]
         error = values - target
         loss = td_loss(error, batch.weight, self.config.critic_loss)
-        self.critic_optimizer.minimize(loss)
+        minimize(loss, self.critic_optimizer, self.encoder_optimizer)
         return Update({"critic_loss": loss.detach(), "q_value": values.detach().mean()}, error.detach().abs().mean(0))
 
     def smoothed_value(self, features: Tensor) -> Tensor:
@@ -75,7 +76,7 @@ class TD3(Algorithm):
         return values.amin(0)
 
     def update_policy(self, batch: Batch) -> Update:
-        features = self.policy.encoder(batch.obs)
+        features = self.policy.encoder.frozen(batch.obs)
         loss = -self.critics(features, self.policy.head(features))[0].mean()  # by the first critic alone
         self.policy_optimizer.minimize(loss)
         self.target_head.follow(self.config.tau)

@@ -1,6 +1,7 @@
 """What an algorithm is given to build its optimisers, targets and schedules with."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -8,11 +9,18 @@ from torch import Tensor, nn
 
 from volery.learner.backend import hardware
 from volery.learner.backend.flat import FlatParameters
-from volery.learner.backend.optimizer import Optimizer
+from volery.learner.backend.optimizer import Adam, Optimizer
 from volery.learner.backend.target import Target
 
-Schedule = Callable[[float], float]
-"""A value, from the share of the run's updates that is done."""
+
+@dataclass(frozen=True)
+class Progress:
+    updates: int = 0
+    share: float = 0.0
+    """Of all the run's updates."""
+
+
+Schedule = Callable[[Progress], float]
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -22,7 +30,7 @@ class Backend:
         self.device = device
         self.dtype = dtype
         self.fuse = device.type == "cpu" and dtype == torch.bfloat16 and hardware.suits_cpu_kernels()
-        self._flats: dict[nn.Module, FlatParameters] = {}
+        self._flats: list[FlatParameters] = []
         self._scalars: list[tuple[Tensor, Schedule]] = []
         self._values: list[float] = []
 
@@ -30,21 +38,27 @@ class Backend:
         """Networks are built on the CPU and then moved, so that a seed gives the same ones on every device."""
         return module.to(self.device)
 
-    def optimizer(self, module: nn.Module, learning_rate: Schedule) -> Optimizer:
-        return Optimizer(self._flat(module), self.scalar(learning_rate))
+    def optimizer(
+        self, module: nn.Module, learning_rate: Schedule, epsilon: float = 1e-8, max_norm: float | None = None
+    ) -> Optimizer:
+        """A module without parameters gets one that does nothing."""
+        if next(module.parameters(), None) is None:
+            return Optimizer()
+        self._flats.append(flat := FlatParameters(module, self.dtype, self.fuse))
+        return Adam(flat, self.scalar(learning_rate), epsilon, max_norm)
 
     def target(self, module: nn.Module) -> Target:
-        target = Target(module, self._flat(module), self.dtype, self.fuse)
-        self._flats[target] = target.flat
+        target = Target(module, self.dtype, self.fuse)
+        self._flats.append(target.flat)
         return target
 
     def scalar(self, schedule: Schedule) -> Tensor:
         """A number that changes over the run. It lives on the device, as a captured graph would freeze a float."""
-        self._values.append(schedule(0.0))
-        self._scalars.append((torch.tensor(schedule(0.0), device=self.device), schedule))
+        self._values.append(schedule(Progress()))
+        self._scalars.append((torch.tensor(self._values[-1], device=self.device), schedule))
         return self._scalars[-1][0]
 
-    def advance(self, progress: float) -> None:
+    def advance(self, progress: Progress) -> None:
         for index, (scalar, schedule) in enumerate(self._scalars):
             if (value := schedule(progress)) != self._values[index]:
                 self._values[index] = value
@@ -52,7 +66,7 @@ class Backend:
 
     def refresh(self) -> None:
         """Call after loading a state dict."""
-        for flat in self._flats.values():
+        for flat in self._flats:
             flat.refresh()
 
     def rng_state(self) -> dict[str, Tensor]:
@@ -65,8 +79,3 @@ class Backend:
         torch.set_rng_state(state["cpu"])
         if self.device.type == "cuda" and "cuda" in state:
             torch.cuda.set_rng_state(state["cuda"], self.device)
-
-    def _flat(self, module: nn.Module) -> FlatParameters:
-        if module not in self._flats:
-            self._flats[module] = FlatParameters(module, self.dtype, self.fuse)
-        return self._flats[module]

@@ -1,5 +1,7 @@
 """All of a module's parameters in one buffer, so that a step over them is one kernel."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -26,8 +28,8 @@ class FlatParameters:
         self.master = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
         for parameter, view in zip(self._parameters, self.views(self.master), strict=True):
             parameter.data = view
-        self._fused = [FusedPerceptron(perceptron) for perceptron in perceptrons]
-        for perceptron, fused in zip(perceptrons, self._fused, strict=True):
+        self.fused = [FusedPerceptron(perceptron) for perceptron in perceptrons]
+        for perceptron, fused in zip(perceptrons, self.fused, strict=True):
             perceptron.fused = fused
 
         self._mixed_master = self.master[: sum(parameter.numel() for parameter in mixed)]
@@ -38,16 +40,7 @@ class FlatParameters:
         ]
         for layer, weight, bias in zip(layers, copies[::2], copies[1::2], strict=True):
             layer.working = weight, bias
-        self._leaves: list[Tensor] = [*copies, *self._parameters[len(mixed) :]]  # what the forward pass reads
-
-    def gradients(self, loss: Tensor) -> tuple[Tensor, ...]:
-        """In the order of `master`. None is computed for any other parameters that the loss reads."""
-        for fused in self._fused:
-            fused.learning = True
-        gradients = torch.autograd.grad(loss, self._leaves)
-        for fused in self._fused:
-            fused.learning = False
-        return gradients
+        self.leaves: list[Tensor] = [*copies, *self._parameters[len(mixed) :]]  # what the forward pass reads
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """A buffer like `master`, cut into the parameters' shapes."""
@@ -58,3 +51,14 @@ class FlatParameters:
         """Bring the working copies up to date, after the masters changed."""
         if self._working.numel():
             self._working.copy_(self._mixed_master)
+
+
+def gradients(loss: Tensor, flats: Sequence[FlatParameters]) -> list[list[Tensor]]:
+    """For each, in the order of its `master`. None is computed for any other parameters that the loss reads."""
+    perceptrons = [fused for flat in flats for fused in flat.fused]
+    for fused in perceptrons:
+        fused.learning = True
+    found = iter(torch.autograd.grad(loss, [leaf for flat in flats for leaf in flat.leaves]))
+    for fused in perceptrons:
+        fused.learning = False
+    return [[next(found) for _ in flat.leaves] for flat in flats]

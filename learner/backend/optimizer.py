@@ -3,18 +3,28 @@
 import torch
 from torch import Tensor, nn
 
-from volery.learner.backend.flat import FlatParameters
+from volery.learner.backend.flat import FlatParameters, gradients
 
 
 class Optimizer(nn.Module):
+    """As it stands, for no parameters."""
+
+    def minimize(self, loss: Tensor) -> None:
+        """One step on this optimiser's parameters alone."""
+        minimize(loss, self)
+
+
+class Adam(Optimizer):
     """A module, so that its moments are in the algorithm's state dict: by parameter name, whatever the layout."""
 
     steps: Tensor
 
-    def __init__(self, flat: FlatParameters, learning_rate: Tensor) -> None:
+    def __init__(self, flat: FlatParameters, learning_rate: Tensor, epsilon: float, max_norm: float | None) -> None:
         super().__init__()
         self.flat = flat
         self._learning_rate = learning_rate
+        self._epsilon = epsilon
+        self._max_norm = max_norm
         self._gradient, self._mean, self._square = (torch.zeros_like(flat.master) for _ in range(3))
         self._gradients = flat.views(self._gradient)
         self.register_buffer("steps", flat.master.new_zeros(()))
@@ -22,9 +32,9 @@ class Optimizer(nn.Module):
             for name, view in zip(flat.names, flat.views(buffer), strict=True):
                 self.register_buffer(f"{moment}/{name.replace('.', '/')}", view)
 
-    def minimize(self, loss: Tensor) -> None:
-        """One step on this optimiser's parameters alone."""
-        torch._foreach_copy_(self._gradients, self.flat.gradients(loss))
+    def step(self, gradients: list[Tensor]) -> None:
+        torch._foreach_copy_(self._gradients, gradients)
+        excess = (self._gradient.dot(self._gradient).sqrt() / self._max_norm).clamp(min=1) if self._max_norm else None
         self.steps.add_(1)
         # torch.optim.Adam(fused=True) ends in this same call, but costs a second to import and more on every step.
         torch._fused_adam_(
@@ -38,8 +48,16 @@ class Optimizer(nn.Module):
             beta1=0.9,
             beta2=0.999,
             weight_decay=0.0,
-            eps=1e-8,
+            eps=self._epsilon,
             amsgrad=False,
             maximize=False,
+            grad_scale=excess,  # it divides the gradient
         )
         self.flat.refresh()
+
+
+def minimize(loss: Tensor, *optimizers: Optimizer) -> None:
+    """One backward pass, and then a step of each optimiser."""
+    active = [optimizer for optimizer in optimizers if isinstance(optimizer, Adam)]
+    for optimizer, found in zip(active, gradients(loss, [optimizer.flat for optimizer in active]), strict=True):
+        optimizer.step(found)

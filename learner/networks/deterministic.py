@@ -3,18 +3,19 @@
 from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from volery.common.agent import Explore
 from volery.common.settings import NonNegative, Share
 from volery.common.spec import Spec
 from volery.learner.batch import Tree
-from volery.learner.networks.encoders import VectorEncoder
-from volery.learner.networks.mlp import MLP, NetworkConfig
+from volery.learner.networks.encoders import Encoder
+from volery.learner.networks.mlp import MLP, ActorCriticNetworkConfig
 from volery.learner.networks.policy import Act, ActionScale, Policy, normal_like
+from volery.learner.networks.trunk import Trunk
 
 
-class DeterministicPolicyConfig(NetworkConfig):
+class DeterministicPolicyConfig(ActorCriticNetworkConfig):
     noise: Literal["gaussian", "ou"] = "gaussian"
     """Exploration noise: drawn afresh at each step, or Ornstein-Uhlenbeck, which drifts."""
     noise_std: NonNegative = 0.1
@@ -23,12 +24,23 @@ class DeterministicPolicyConfig(NetworkConfig):
     """The share of ou noise that fades at each step."""
 
 
+class DeterministicHead(nn.Module):
+    def __init__(self, encoder: Encoder, actions: int, config: ActorCriticNetworkConfig) -> None:
+        super().__init__()
+        self.trunk = Trunk(encoder, config.image_features)
+        self.layers = MLP(self.trunk.size, actions, config)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """[B, actions], in [-1, 1]."""
+        return self.layers.forward(self.trunk.forward(features)).tanh()
+
+
 class DeterministicPolicy(Policy):
     def __init__(self, spec: Spec, config: DeterministicPolicyConfig) -> None:
         super().__init__()
-        self.encoder = VectorEncoder(spec, config.normalize_observations)
+        self.encoder = Encoder(spec, config)
         self.actions = ActionScale(spec.action)
-        self.head = nn.Sequential(MLP(self.encoder.size, self.actions.size, config), nn.Tanh())
+        self.head = DeterministicHead(self.encoder, self.actions.size, config)
         self._noise_std = config.noise_std
         self._persistence = 1 - config.ou_theta if config.noise == "ou" else 0.0
 
@@ -36,7 +48,7 @@ class DeterministicPolicy(Policy):
         return {"noise": torch.zeros(count, self.actions.size)}
 
     def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
-        action = self.head(self.encoder(obs))
+        action = self.head(self.encoder.perceive(obs, explore))
         if explore:
             state = {"noise": self._persistence * state["noise"] + self._noise_std * normal_like(action, explore)}
             action = action + state["noise"]

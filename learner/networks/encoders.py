@@ -1,76 +1,119 @@
-"""From raw observations to features."""
+"""From observations to features."""
+
+import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from volery.common.spec import Field, Spec
+from volery.common.agent import Explore
+from volery.common.errors import UserError
+from volery.common.settings import Settings
+from volery.common.spec import Spec
+from volery.learner.augment.config import RECIPES, Operations
+from volery.learner.augment.fast import as_floats
+from volery.learner.augment.pipeline import Augmentation
 from volery.learner.batch import Tree
+from volery.learner.networks.images import ARCHITECTURES, Architecture, EncoderName
+from volery.learner.networks.layers import Conv
+from volery.learner.networks.vectors import Normalizer, OneHot, Scaled
 
 
-class Normalizer(nn.Module):
-    """Running mean and variance, merged a batch at a time (Chan et al., 1979) in float64."""
+class EncoderConfig(Settings):
+    usual_encoder: ClassVar[EncoderName] = "nature"
+    usual_augment: ClassVar[str] = "drq"
 
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
+    normalize_observations: bool = False
+    """Standardise observations, images aside, by the running mean and variance of those trained on."""
+    encoder: EncoderName = "auto"
+    """For each image. auto is nature (for drqv2, drq), or simple if the image is too small for that."""
+    augment: Operations | None = None
+    """Operations on images, or recipes, with commas between them; or JSON, to give arguments; or none. By default
+    shift (for spr, also intensity)."""
+    augment_targets: bool = True
+    """Also augment the observations that targets are computed from."""
+    augment_acting: bool = False
+    """Also augment what actors see while they explore."""
 
-    def __init__(self, size: int) -> None:
+    def augmentation(self, spec: Spec) -> Augmentation:
+        usual = RECIPES[self.usual_augment] if spec.images else []
+        entries = usual if self.augment is None else self.augment
+        return Augmentation(spec, entries, self.augment_targets, self.augment_acting)
+
+    def architecture(self, name: str, shape: tuple[int, ...]) -> Architecture:
+        choices = (self.usual_encoder, "simple") if self.encoder == "auto" else (self.encoder,)
+        for choice in choices:
+            if min(shape[1:]) >= (smallest := ARCHITECTURES[choice].smallest):
+                return ARCHITECTURES[choice]
+        raise UserError(
+            f"the {choice} encoder needs images of at least {smallest}x{smallest}, but {name} reaches it as "
+            f"{shape[1]}x{shape[2]}.\nEnlarge it with --pixels.size, or choose another --algo.encoder."
+        )
+
+    def check_images(self, spec: Spec) -> None:
+        if self.encoder != "auto" and not spec.images:
+            raise UserError(f"algo.encoder is {self.encoder}, but the observations hold no image of 8x8 or more.")
+        for name, shape in self.augmentation(spec).shapes.items():
+            self.architecture(name, shape)
+
+
+def flat(features: Tensor) -> Tensor:
+    """A map of features, [B, C, H, W], in the order in which it lies in memory. Flat ones stay as they are."""
+    return features.movedim(1, -1).flatten(1)
+
+
+class ImageEncoder(nn.Module):
+    def __init__(self, architecture: Architecture, shape: tuple[int, ...], dropout: float) -> None:
         super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
-        self.register_buffer("variance", torch.ones(size, dtype=torch.float64))
+        self.layers = architecture.build(shape[0], dropout)
+        with torch.no_grad():
+            self.shape = tuple(self(torch.zeros(1, *shape)).shape[1:])
 
-    def observe(self, x: Tensor) -> None:
-        variance, mean = torch.var_mean(x.double(), dim=0, correction=0)
-        self.count.add_(len(x))
-        share = len(x) / self.count
-        delta = mean - self.mean
-        self.variance.lerp_(variance, share).add_(delta.square() * share * (1 - share))
-        self.mean.add_(delta * share)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-10, 10).float()
+    def forward(self, images: Tensor) -> Tensor:
+        first = next(layer for layer in self.layers.modules() if isinstance(layer, Conv))
+        images = images.flatten(1, -3).contiguous(memory_format=torch.channels_last)
+        features: Tensor = self.layers(as_floats(images, first.operands()[0].dtype))
+        return features
 
 
-class OneHot(nn.Module):
-    positions: Tensor
-    values: Tensor
+class Encoder(nn.Module):
+    """[B, size]: the leaves that are not images, flattened, and then the features of each image."""
 
-    def __init__(self, field: Field) -> None:
+    def __init__(self, spec: Spec, config: EncoderConfig, dropout: float = 0.0) -> None:
         super().__init__()
-        ranges = [torch.arange(int(low), int(high) + 1) for low, high in zip(field.low, field.high, strict=True)]
-        positions = torch.cat([torch.full_like(values, position) for position, values in enumerate(ranges)])
-        self.register_buffer("positions", positions, persistent=False)
-        self.register_buffer("values", torch.cat(ranges), persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x[:, self.positions] == self.values).float()
-
-
-class Scaled(nn.Module):
-    """Bytes are brought into [0, 1]; other numbers stay as they are."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x / 255 if x.dtype == torch.uint8 else x.float()
-
-
-class VectorEncoder(nn.Module):
-    """Every leaf flattened, and all joined: [B, size]."""
-
-    def __init__(self, spec: Spec, normalize: bool) -> None:
-        super().__init__()
-        self._names = list(spec.observation)
-        self.leaves = nn.ModuleList(OneHot(leaf) if leaf.discrete else Scaled() for leaf in spec.observation.values())
-        example = {name: torch.from_numpy(leaf.zeros(1)) for name, leaf in spec.observation.items()}
-        self.size = self._join(example).shape[1]
-        self.normalizer = Normalizer(self.size) if normalize else None
+        self.augment = config.augmentation(spec)
+        vectors = {name: leaf for name, leaf in spec.observation.items() if not leaf.picture}
+        self._names = list(vectors)
+        self.leaves = nn.ModuleList(OneHot(leaf) if leaf.discrete else Scaled() for leaf in vectors.values())
+        example = {name: torch.from_numpy(leaf.zeros(spec.stack))[None] for name, leaf in vectors.items()}
+        self.vector_size = self._join(example).shape[1] if vectors else 0
+        self.normalizer = Normalizer(self.vector_size) if vectors and config.normalize_observations else None
+        self.images = nn.ModuleList(
+            ImageEncoder(config.architecture(name, shape), shape, dropout)
+            for name, shape in self.augment.shapes.items()
+        )
+        self.image_shapes = [image.shape for image in self.images if isinstance(image, ImageEncoder)]
+        self.size = self.vector_size + sum(map(math.prod, self.image_shapes))
 
     def observe(self, obs: Tree) -> None:
         if self.normalizer:
             self.normalizer.observe(self._join(obs))
 
     def forward(self, obs: Tree) -> Tensor:
-        return self.normalizer.forward(self._join(obs)) if self.normalizer else self._join(obs)
+        """Images must have been through `augment`, by any of its methods."""
+        parts = [flat(image(obs[name])) for name, image in zip(self.augment.shapes, self.images, strict=True)]
+        if self._names:
+            parts.insert(0, self.normalizer(self._join(obs)) if self.normalizer else self._join(obs))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    @torch.no_grad()
+    def frozen(self, obs: Tree) -> Tensor:
+        """For a loss that must not train the encoder."""
+        return self.forward(obs)
+
+    def perceive(self, obs: Tree, explore: Explore | None) -> Tensor:
+        """For acting."""
+        return self.forward(self.augment.for_acting(obs, explore))
 
     def _join(self, obs: Tree) -> Tensor:
         parts: list[Tensor] = [

@@ -7,22 +7,26 @@ from volery.common.agent import Explore
 from volery.common.spec import Spec
 from volery.learner.batch import Tree
 from volery.learner.losses.densities import squashed_gaussian
-from volery.learner.networks.encoders import VectorEncoder
-from volery.learner.networks.mlp import MLP, NetworkConfig
+from volery.learner.networks.encoders import Encoder
+from volery.learner.networks.mlp import MLP, ActorCriticNetworkConfig
 from volery.learner.networks.policy import Act, ActionScale, Policy, normal_like
+from volery.learner.networks.trunk import Trunk
 
 _MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0
 
 
 class GaussianHead(nn.Module):
-    def __init__(self, features: int, actions: int, config: NetworkConfig, state_independent_std: bool) -> None:
+    def __init__(
+        self, encoder: Encoder, actions: int, config: ActorCriticNetworkConfig, state_independent_std: bool
+    ) -> None:
         super().__init__()
-        self.layers = MLP(features, actions if state_independent_std else 2 * actions, config)
+        self.trunk = Trunk(encoder, config.image_features)
+        self.layers = MLP(self.trunk.size, actions if state_independent_std else 2 * actions, config)
         self.spread = nn.Parameter(torch.zeros(actions)) if state_independent_std else None
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log standard deviation before the squashing, each [B, actions]."""
-        output = self.layers(features)
+        output = self.layers(self.trunk.forward(features))
         mean, spread = output.chunk(2, dim=1) if self.spread is None else (output, self.spread.expand_as(output))
         # Bounded smoothly, as a clamp would stop the gradient. sigmoid(2x) is (tanh(x) + 1) / 2.
         return mean, _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * (2 * spread).sigmoid()
@@ -34,13 +38,13 @@ class GaussianHead(nn.Module):
 
 
 class GaussianPolicy(Policy):
-    def __init__(self, spec: Spec, config: NetworkConfig, state_independent_std: bool) -> None:
+    def __init__(self, spec: Spec, config: ActorCriticNetworkConfig, state_independent_std: bool) -> None:
         super().__init__()
-        self.encoder = VectorEncoder(spec, config.normalize_observations)
+        self.encoder = Encoder(spec, config)
         self.actions = ActionScale(spec.action)
-        self.head = GaussianHead(self.encoder.size, self.actions.size, config, state_independent_std)
+        self.head = GaussianHead(self.encoder, self.actions.size, config, state_independent_std)
 
     def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
-        mean, log_std = self.head(self.encoder(obs))
+        mean, log_std = self.head(self.encoder.perceive(obs, explore))
         unsquashed = mean + log_std.exp() * normal_like(mean, explore) if explore else mean
         return Act(self.actions.to_env(unsquashed.tanh()), state)

@@ -7,11 +7,12 @@ from typing import Annotated, Literal
 from pydantic import Field
 from torch import Tensor, nn
 
-from volery.common.settings import PositiveCount, Settings
+from volery.common.settings import PositiveCount
 from volery.learner.backend.mixed import Perceptron
+from volery.learner.networks.encoders import EncoderConfig
 from volery.learner.networks.layers import Hidden, LayerNorm, Output
 
-_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": partial(nn.ReLU, inplace=True),
     "swish": nn.SiLU,
     "tanh": nn.Tanh,
@@ -20,17 +21,20 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-class NetworkConfig(Settings):
+class NetworkConfig(EncoderConfig):
     depth: Annotated[PositiveCount, Field(le=64)] = 2
-    """Hidden layers in each network."""
+    """Hidden layers in each network, after the encoder."""
     width: Annotated[PositiveCount, Field(le=16_384)] = 256
     """Units in each hidden layer."""
     activation: Literal["relu", "swish", "tanh", "elu", "gelu"] = "relu"
     """Of the hidden layers."""
     layer_norm: bool = False
     """Normalise each hidden layer before its activation."""
-    normalize_observations: bool = False
-    """Standardise observations by the running mean and variance of those trained on."""
+
+
+class ActorCriticNetworkConfig(NetworkConfig):
+    image_features: Annotated[PositiveCount, Field(ge=2, le=16_384)] = 50
+    """What the policy and the critics each narrow an image's features to."""
 
 
 class MLP(Perceptron):
@@ -39,7 +43,7 @@ class MLP(Perceptron):
         widths = [inputs] + [config.width] * (config.depth - 1)
         self.hidden = nn.ModuleList(Hidden(width, config.width, members) for width in widths)
         self.norms = nn.ModuleList(LayerNorm(config.width, members) for _ in widths if config.layer_norm)
-        self.activation = _ACTIVATIONS[config.activation]()
+        self.activation = ACTIVATIONS[config.activation]()
         self.output = Output(config.width, outputs, members)
         self.is_plain_relu = config.activation == "relu" and not config.layer_norm
 

@@ -12,6 +12,9 @@ from volery.common.agent import Explore
 from volery.common.errors import UserError
 from volery.common.spec import Field, Spec
 from volery.learner.batch import Tree
+from volery.learner.networks.encoders import Encoder
+
+_MOST_ACTIONS = 4096
 
 
 class Act(NamedTuple):
@@ -20,7 +23,9 @@ class Act(NamedTuple):
 
 
 class Policy(nn.Module, ABC):
-    """Raw observations in, the environment's actions out. All that lies between is in the state dict."""
+    """Stacked observations in, the environment's actions out. All that lies between is in the state dict."""
+
+    encoder: Encoder
 
     def initial_state(self, count: int) -> Tree:
         """What each of `count` environments carries from step to step, as at the start of an episode."""
@@ -45,10 +50,49 @@ class UnfitSpace(UserError):
 
 def require_bounded_actions(spec: Spec) -> None:
     if spec.action.discrete:
-        raise UnfitSpace("continuous actions", spec.action_space, "Use an environment whose actions are a float Box.")
+        raise UnfitSpace(
+            "continuous actions", spec.action_space, "Use dqn, or an environment whose actions are a float Box."
+        )
     # Some environments write the largest float32 for "no limit".
     if not all(math.isfinite(bound) and abs(bound) < 1e30 for bound in (*spec.action.low, *spec.action.high)):
         raise UnfitSpace("bounded actions", spec.action_space, "Give the action space finite limits.")
+
+
+def require_discrete_actions(spec: Spec) -> None:
+    if not spec.action.discrete:
+        raise UnfitSpace("discrete actions", spec.action_space, "Use sac, td3, ddpg or drqv2.")
+    if math.prod(_choices(spec.action)) > _MOST_ACTIONS:
+        raise UnfitSpace(f"at most {_MOST_ACTIONS:,} different actions", spec.action_space, "Offer fewer.")
+
+
+def _choices(action: Field) -> list[int]:
+    return [int(high - low) + 1 for low, high in zip(action.low, action.high, strict=True)]
+
+
+class ActionIndex(nn.Module):
+    """Networks number the actions from 0. If an action has several parts, every combination of them gets a number."""
+
+    low: Tensor
+    choices: Tensor
+    strides: Tensor
+
+    def __init__(self, action: Field) -> None:
+        super().__init__()
+        choices = _choices(action)
+        self.count = math.prod(choices)
+        self._shape = action.shape
+        self._dtype: torch.dtype = getattr(torch, action.dtype)
+        self.register_buffer("low", torch.tensor(action.low, dtype=torch.float64).long())
+        self.register_buffer("choices", torch.tensor(choices))
+        self.register_buffer("strides", torch.tensor([math.prod(choices[part + 1 :]) for part in range(action.size)]))
+
+    def to_env(self, index: Tensor) -> Tensor:
+        return (self.low + index[:, None] // self.strides % self.choices).to(self._dtype).reshape(-1, *self._shape)
+
+    def to_index(self, action: Tensor) -> Tensor:
+        """With any leading axes. The zeros that pad a sequence may not be an action, and become the nearest one."""
+        parts = action.reshape(*action.shape[: action.dim() - len(self._shape)], -1).long() - self.low
+        return (parts.clamp(min=0).minimum(self.choices - 1) * self.strides).sum(dim=-1)
 
 
 class ActionScale(nn.Module):

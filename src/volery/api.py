@@ -30,12 +30,16 @@ def train(
 
     Raises UserError for wrong input, before anything starts, and RunFailed if the run cannot go on.
     """
-    from volery.config.resolve import resolve
+    from volery.config.resolve import resolve, stored_config
     from volery.supervisor.start import start_run
 
     named = {"algorithm": algorithm, "env": env, "presets": [preset] if isinstance(preset, str) else list(preset)}
-    experiment = resolve(settings | {key: value for key, value in named.items() if value}, config)
-    return start_run(experiment, RunFolder.at(run_dir) if run_dir else None, resume_if_present)
+    folder = RunFolder.at(run_dir) if run_dir else None
+    capacity = (
+        stored_config(folder.config).replay.capacity if resume_if_present and folder and folder.holds_run else None
+    )
+    experiment = resolve(settings | {key: value for key, value in named.items() if value}, config, capacity)
+    return start_run(experiment, folder, resume_if_present)
 
 
 def resume(run_dir: PathLike, **settings: Any) -> Status:

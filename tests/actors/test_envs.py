@@ -6,7 +6,7 @@ import pytest
 from toy_envs import Counting, Nested
 
 from volery.actors.episodes import Episodes
-from volery.actors.evaluator import Trial
+from volery.actors.evaluator import Rules, Trial
 from volery.actors.rows import RowWriter
 from volery.actors.source import EnvSource
 from volery.actors.vector import EnvList, VectorAdapter, make_envs
@@ -104,7 +104,9 @@ def test_a_trial_plays_the_same_whole_episodes_on_any_number_of_envs(count):
         def act(self, obs, first, explore):
             return np.zeros((len(first), 1), np.float32)
 
-    trial = Trial("Pendulum-v1", make_envs(EnvSource("Pendulum-v1"), spec, count), Still(), 5, seed=7, max_steps=30)
+    trial = Trial(
+        Rules("Pendulum-v1", spec.action, 30), make_envs(EnvSource("Pendulum-v1"), spec, count), Still(), 5, 7
+    )
     while not trial.finished:
         trial.step()
     env = gym.make("Pendulum-v1")

@@ -12,6 +12,7 @@ import volery
 from volery.cli.main import main
 
 PENDULUM = "train sac --env Pendulum-v1"
+GREY = "train dqn --env pixel_envs:Constant"
 
 
 @pytest.mark.parametrize(
@@ -54,6 +55,26 @@ PENDULUM = "train sac --env Pendulum-v1"
         (f"{PENDULUM} --redis localhost", "Redis URL"),
         (f"{PENDULUM} --resume-if-present", "needs the --run-dir"),
         (f"{PENDULUM} --run-dir /dev/null/run", "cannot be written"),
+        ("train dqn --env Pendulum-v1", "dqn needs discrete actions"),
+        ("train spr --env CartPole-v1", "Add --pixels.render"),
+        ("train spr --env ALE/Asault-v5", "Did you mean ALE/Assault-v5?"),
+        ("train spr --env ALE/Pong-v5 --algo.transition gru", "a gru transition needs a flat latent"),
+        ("train spr --env ALE/Pong-v5 --preset rainbow", "the preset rainbow is for dqn"),
+        ("train dqn --env CartPole-v1 --preset atari100k", "is not an ALE game"),
+        ("train sac --env toy_envs:Target --pixels.render", "render_mode"),
+        (f"{PENDULUM} --pixels.size 32", "there is no image"),
+        (f"{PENDULUM} --algo.augment shift", "hold no image"),
+        (f"{PENDULUM} --algo.encoder nature", "hold no image"),
+        (f"{GREY} --algo.encoder nature", "at least 36x36"),
+        (f"{GREY} --algo.augment shfit", "Did you mean shift?"),
+        (f"{GREY} --algo.augment RandomMixUpV2", "cannot use RandomMixUpV2"),
+        (f"{GREY} --algo.augment RandomGrayscale", "needs colour images"),
+        (f"{GREY} --algo.augment RandomAffine", "degrees"),
+        (f"{GREY} --algo.augment [1]", "must list names"),
+        (f'{GREY} --algo.augment {{"name":"shift","pads":2}}', "cannot take that pads"),
+        (f'{GREY} --algo.augment {{"name":"crop","p":0.5}}', "its p must be 1"),
+        (f'{GREY} --algo.augment {{"name":"blur","p":5}}', "from 0 to 1"),
+        (f"{GREY} --algo.value-min 20", "must be below algo.value_max"),
         ("resume", "name the run folder"),
         ("resume nowhere", "nowhere is not a run folder"),
         ("status .", "has no manifest.json"),
@@ -68,6 +89,15 @@ def test_bad_input_gets_one_message_before_anything_starts(command, words, tmp_p
     assert (printed.out, printed.err.count("error: "), printed.err[:7]) == ("", 1, "error: ")
     assert words in printed.err
     assert list(tmp_path.iterdir()) == []
+
+
+def test_spr_s_variants_are_only_in_the_long_help(capsys):
+    for flag in "--help", "--help-all":
+        assert main(["train", "spr", flag]) == 0
+        printed = capsys.readouterr().out
+        assert "--algo.jumps VALUE  (default: 5)" in printed
+        assert "--algo.batch-size VALUE  (default: 32)" in printed
+        assert ("--algo.target-encoder" in printed) == (flag == "--help-all")
 
 
 def test_a_taken_folder_or_port_is_refused_and_left_alone(tmp_path, capsys):

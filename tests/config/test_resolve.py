@@ -1,6 +1,7 @@
 import pytest
 
 from volery.common.errors import UserError
+from volery.config.keys import flatten
 from volery.config.resolve import resolve, stored_config
 
 CLEAN = """\
@@ -75,3 +76,22 @@ def test_thin_budgets_and_runs_without_updates_are_warned_of():
     assert resolve(flags).warnings() == []
     assert "too few for episodes to finish" in resolve(flags | {"actors.count": 101}).warnings()[0]
     assert "nothing will be learned" in resolve(flags | {"steps": 1000}).warnings()[0]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "named", "expected"),
+    [
+        ("spr", [], {"steps": 100_000, "atari.sticky_actions": 0, "actors.count": 1, "eval.episodes": 100}),
+        ("dqn", ["dqn"], {"steps": 10**7, "atari.sticky_actions": 0.25, "algo.double": False, "algo.augment": ()}),
+        ("dqn", ["rainbow"], {"algo.categorical": True, "algo.width": 512, "algo.warmup_steps": 80_000}),
+        ("dqn", ["atari100k", "der"], {"steps": 100_000, "algo.n_step": 20, "algo.encoder": "der"}),
+        ("dqn", ["atari100k", "drq"], {"algo.target_interval": 1, "algo.noisy": False, "algo.updates_per_step": 1}),
+    ],
+)
+def test_atari_presets_stack_and_are_stored_whole(algorithm, named, expected, tmp_path):
+    experiment = resolve({"algorithm": algorithm, "env": "ALE/Pong-v5", "presets": named})
+    assert flatten(experiment.config.model_dump(), "").items() >= (expected | {"algo.clip_rewards": True}).items()
+    assert (experiment.spec.observation["obs"].shape, experiment.spec.stack) == ((1, 84, 84), 4)
+    assert experiment.time_limit == 27_000
+    (tmp_path / "config.toml").write_text(experiment.config.to_toml())
+    assert stored_config(tmp_path / "config.toml") == experiment.config

@@ -96,7 +96,7 @@ def test_sac():
 def test_ddpg():
     trainer = make_trainer("ddpg")
     ddpg = trainer.algorithm
-    paper = Paper(ddpg.policy.head[0], ddpg.critic, 1)
+    paper = Paper(ddpg.policy.head.layers, ddpg.critic, 1)
 
     def update(_, batch):
         obs, next_obs = batch.obs["obs"], batch.next_obs["obs"]
@@ -105,13 +105,13 @@ def test_ddpg():
         paper.follow()
 
     side_by_side(trainer, update)
-    paper.assert_equals(ddpg.policy.head[0], ddpg.critic, ddpg.target_critic)
+    paper.assert_equals(ddpg.policy.head.layers, ddpg.critic, ddpg.target_critic)
 
 
 def test_td3():
     trainer = make_trainer("td3")
     td3 = trainer.algorithm
-    paper = Paper(td3.policy.head[0], td3.critics, 2)
+    paper = Paper(td3.policy.head.layers, td3.critics, 2)
 
     def update(number, batch):
         obs, next_obs = batch.obs["obs"], batch.next_obs["obs"]
@@ -122,7 +122,28 @@ def test_td3():
             paper.follow()
 
     side_by_side(trainer, update)
-    paper.assert_equals(td3.policy.head[0], td3.critics, td3.target_critics)
+    paper.assert_equals(td3.policy.head.layers, td3.critics, td3.target_critics)
+
+
+def test_drqv2():
+    """On vectors, where its encoder does nothing. The noise has fallen halfway by the first update."""
+    settings = {"policy_learning_rate": LEARNING_RATE, "critic_learning_rate": LEARNING_RATE, "tau": TAU}
+    trainer = make_trainer("drqv2", spec=SPEC, noise_steps=20, warmup_steps=10, **settings)
+    drq = trainer.algorithm
+    paper = Paper(drq.policy.head.layers, drq.critics, 2)
+
+    def noisy(obs, std):
+        action = paper.policy(obs).tanh() + (std * torch.randn(32, 2)).clamp(-0.3, 0.3)
+        return action - action.detach() + action.detach().clamp(-1, 1)
+
+    def update(number, batch):
+        obs, next_obs, std = batch.obs["obs"], batch.next_obs["obs"], 0.55 - 0.09 * number
+        paper.fit_critics(batch, values(paper.old_critics, next_obs, noisy(next_obs, std)).min(0).values)
+        paper.descend(0, -values(paper.critics, obs, noisy(obs, std)).min(0).values.mean())
+        paper.follow()
+
+    side_by_side(trainer, update)
+    paper.assert_equals(drq.policy.head.layers, drq.critics, drq.target_critics)
 
 
 def test_a_fixed_temperature_stays_fixed():

@@ -7,7 +7,7 @@ import torch
 
 from volery.learner.backend import hardware
 from volery.learner.backend.backend import Backend
-from volery.learner.backend.flat import FlatParameters
+from volery.learner.backend.flat import FlatParameters, gradients
 from volery.learner.networks.mlp import MLP, NetworkConfig
 
 needs_kernels = pytest.mark.skipif(not hardware.suits_cpu_kernels(), reason="this CPU does not use the fused kernels")
@@ -20,7 +20,7 @@ def relative_error(actual, expected):
 def outputs_and_gradients(network, flat, x):
     x = x.clone().requires_grad_()
     weights = torch.linspace(0.5, 1.5, network(x).numel()).view(network(x).shape)
-    of_parameters = dict(zip(flat.names, flat.gradients((network(x) * weights).sum()), strict=True))
+    of_parameters = dict(zip(flat.names, gradients((network(x) * weights).sum(), [flat])[0], strict=True))
     return {"output": network(x), "input": torch.autograd.grad((network(x) * weights).sum(), x)[0], **of_parameters}
 
 
@@ -54,7 +54,7 @@ def test_the_fused_kernels_are_exact_on_numbers_that_bf16_holds(inputs, members,
     results = []
     for network, dtype in (exact, torch.float32), (fast, torch.bfloat16):
         flat = FlatParameters(network, dtype, fuse=network is fast)
-        results.append([network(x), *flat.gradients(network(x).sum()), *torch.autograd.grad(network(x).sum(), x)])
+        results.append([network(x), *gradients(network(x).sum(), [flat])[0], *torch.autograd.grad(network(x).sum(), x)])
     assert all(tensor.any() for tensor in results[0])
     torch.testing.assert_close(results[1], results[0], rtol=0, atol=0)
 

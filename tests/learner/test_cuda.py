@@ -4,25 +4,35 @@ import logging
 
 import pytest
 import torch
-from learning import fixed_batch, make_trainer, state_of, train
+from learning import CASES, EVERYTHING_ON, fixed_batch, make_trainer, state_of, train
 
 import volery
-from volery.learner.algorithms import ALGORITHMS
 from volery.learner.algorithms.ddpg import DDPG
 from volery.learner.backend import graphs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-EVERYTHING_ON = {"layer_norm": True, "normalize_observations": True, "learning_rate_schedule": "linear"}
+
+@pytest.fixture(autouse=True)
+def deterministic_convolutions():
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        yield
 
 
 @pytest.mark.parametrize("settings", [{}, EVERYTHING_ON], ids=["default", "everything"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", CASES)
 def test_captured_updates_equal_eager_ones(name, precision, settings):
     expected = train(make_trainer(name, precision, "cuda", cuda_graphs=False, **settings), range(30))
     trainer = make_trainer(name, precision, "cuda", **settings)
     torch.testing.assert_close(train(trainer, range(30)), expected, rtol=0, atol=0)
+    assert isinstance(trainer.execute, graphs.Graphs)
+
+
+def test_kornia_runs_outside_the_graph():
+    expected = train(make_trainer("drqv2", device="cuda", cuda_graphs=False, augment="crop,simclr"), range(5))
+    trainer = make_trainer("drqv2", device="cuda", augment="crop,simclr")
+    torch.testing.assert_close(train(trainer, range(5)), expected, rtol=0, atol=0)
     assert isinstance(trainer.execute, graphs.Graphs)
 
 
@@ -33,7 +43,7 @@ def test_a_gpu_computes_what_a_cpu_does():
     )
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", CASES)
 def test_a_checkpoint_continues_exactly_and_opens_on_a_cpu(name, tmp_path):
     expected = train(make_trainer(name, "bf16", "cuda"), range(20))
     first = make_trainer(name, "bf16", "cuda")
@@ -74,7 +84,7 @@ def test_an_update_that_cannot_be_captured_runs_eagerly_with_a_warning(algorithm
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ["sac", "ddpg", "td3"])
 def test_learns_on_a_gpu(name, prioritized, tmp_path):
     algo = {"warmup_steps": 300, "prioritized": prioritized, "tau": 0.05}
     status = volery.train(

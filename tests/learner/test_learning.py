@@ -6,21 +6,70 @@ import numpy as np
 import pytest
 import torch
 from inline import train_counting
+from pixel_envs import Recall
 
 import volery
 from volery.learner.algorithms import ALGORITHMS
 
-SMALL = {"warmup_steps": 300, "tau": 0.05, "width": 64, "batch_size": 64}
+SMALL = {"warmup_steps": 300, "width": 64, "batch_size": 64}
+ON_VECTORS = ["sac", "ddpg", "td3"]
+_CONTINUOUS = {"tau": 0.05, "batch_size": 32, "critic_learning_rate": 1e-3, "updates_per_step": 1}
+ON_PIXELS = {
+    "dqn": {"updates_per_step": 0.5, "learning_rate": 1e-3, "target_interval": 20},
+    "spr": {"updates_per_step": 0.5, "learning_rate": 1e-3, "jumps": 2},
+    "drqv2": _CONTINUOUS | {"policy_learning_rate": 1e-4, "noise_steps": 1500, "encoder": "simple"},
+    "sac": _CONTINUOUS | {"policy_learning_rate": 3e-4, "temperature": 0.05},
+}
 
 
-def final_return(name, folder, precision="auto", **algo):
-    settings = {"algo": SMALL | algo, "eval": {"episodes": 50}, "learner": {"precision": precision, "device": "cpu"}}
-    return volery.train(name, "toy_envs:Target", steps=1500, runtime="inline", run_dir=folder, **settings).eval_return
+def final_return(name, folder, precision="auto", env="toy_envs:Target", **algo):
+    algo = SMALL | ({"tau": 0.05} if name in ON_VECTORS else {}) | algo
+    settings = {"algo": algo, "eval": {"episodes": 50}, "learner": {"precision": precision, "device": "cpu"}}
+    return volery.train(name, env, steps=1500, runtime="inline", run_dir=folder, **settings).eval_return
+
+
+def train_on_pixels(name, folder, steps, algo=None, **settings):
+    algo = {"warmup_steps": 200, "width": 64, "batch_size": 16} | ON_PIXELS[name] | (algo or {})
+    env = {"env_kwargs": {"continuous": name in ("sac", "drqv2")}, "pixels": {"stack": 2, "action_repeat": 1}}
+    return volery.train(
+        name, "pixel_envs:Recall", steps=steps, runtime="inline", run_dir=folder, algo=algo, **env, **settings
+    )
+
+
+def test_every_algorithm_is_covered_here():
+    assert {*ON_VECTORS, *ON_PIXELS} == ALGORITHMS.keys()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ON_PIXELS)
+def test_learns_from_an_earlier_frame_across_a_resume(name, precision, tmp_path):
+    train_on_pixels(name, tmp_path, 300, eval={"every": 0}, learner={"precision": precision, "device": "cpu"})
+    status = volery.resume(tmp_path, steps=1000, eval={"every": 1000, "episodes": 30}, replay={"shards": 2})
+    assert status.updates == 800 * ON_PIXELS[name]["updates_per_step"]
+    assert status.eval_return > -0.2
+    assert (tmp_path / "augmentation.png").exists()
+
+    policy, env = volery.load_policy(tmp_path), Recall(continuous=name in ("sac", "drqv2"))
+    for place in 1, -1, 0:
+        policy.reset()
+        policy.act(env.frame(place))
+        assert policy.act(env.frame()).item() == pytest.approx(place, abs=0.6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rainbow", [False, True])
+def test_dqn_learns_to_bootstrap(rainbow, tmp_path):
+    options = dict.fromkeys(["double", "dueling", "noisy", "categorical", "prioritized"], rainbow)
+    support = {"value_min": -2, "value_max": 0}
+    assert (
+        final_return("dqn", tmp_path, env="toy_envs:Choice", n_step=1, **ON_PIXELS["dqn"], **options, **support) > -1e-6
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", ON_VECTORS)
 def test_learns_a_trivial_task(name, precision, tmp_path):
     assert final_return(name, tmp_path, precision) > -0.04
     action = volery.load_policy(tmp_path).act([0.4, 0, 0])
@@ -42,7 +91,11 @@ def test_two_inline_runs_with_one_seed_are_identical(name, tmp_path):
         settings = {"actors": {"count": 3, "envs": 2}, "replay": {"shards": 2}, "eval": {"every": 100, "episodes": 2}}
         algo = {"prioritized": True, "n_step": 3, "width": 64}
         settings |= {"checkpoint": {"every_seconds": checkpoint_seconds}, "learner": {"device": "cpu"}}
-        train_counting(tmp_path / folder, 400, name, algo=algo, seed=seed, **settings)
+        if name in ON_VECTORS:
+            train_counting(tmp_path / folder, 400, name, algo=algo, seed=seed, **settings)
+        else:
+            algo |= {"updates_per_step": 0.1, "augment": "shift,blur", "augment_acting": True}
+            train_on_pixels(name, tmp_path / folder, 300, algo, seed=seed, **settings)
         return tmp_path / folder / "policy" / "latest.safetensors"
 
     callers_state = torch.get_rng_state()

@@ -1,16 +1,17 @@
 import numpy as np
 import pytest
 import torch
-from learning import SPEC, fixed_batch, make_trainer, train
+from learning import CASES, SPEC, batch_for, make_trainer, train
 
 from volery.actors.source import EnvSource
 from volery.common.agent import Explore
 from volery.common.spec import Field
 from volery.learner.agent import TorchAgent
-from volery.learner.algorithms import ALGORITHMS, find_algorithm
-from volery.learner.networks.encoders import Normalizer, VectorEncoder
+from volery.learner.algorithms import find_algorithm
+from volery.learner.networks.encoders import Encoder, EncoderConfig
 from volery.learner.networks.mlp import MLP, NetworkConfig
 from volery.learner.networks.policy import ActionScale
+from volery.learner.networks.vectors import Normalizer
 
 
 def agent_of(name, **settings):
@@ -40,7 +41,7 @@ def test_the_normaliser_matches_the_statistics_of_all_that_it_saw():
 def test_nested_observations_are_flattened_with_one_hot_categories():
     spec = EnvSource("toy_envs:Nested").probe().spec
     raw = {"arm": ([[[0.5, 0], [0, -0.5]]], [-1]), "flags": [[0, 1]], "gears": [[1, 2]]}
-    features = VectorEncoder(spec, normalize=False)({k: torch.from_numpy(v) for k, v in spec.leaves(raw).items()})
+    features = Encoder(spec, EncoderConfig())({k: torch.from_numpy(v) for k, v in spec.leaves(raw).items()})
     assert features.tolist() == [[0.5, 0, 0, -0.5, 1, 0, 0, 0, 1, 0, 1, 0, 0, 1]]
 
 
@@ -54,14 +55,17 @@ def test_rows_and_members_do_not_leak_into_one_another(activation, layer_norm):
     assert all(gradient.flatten(1).any(1).tolist() == [False, True, False] for gradient in of_parameters)
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", CASES)
 def test_published_weights_carry_the_whole_policy(name):
-    trainer, obs = make_trainer(name, normalize_observations=True), fixed_batch(9).obs
+    trainer = make_trainer(name, normalize_observations=True)
+    algorithm, spec, obs = trainer.algorithm, trainer.spec, batch_for(trainer, 9).obs
     train(trainer, range(5))
-    agent = agent_of(name, normalize_observations=True)
+    agent = TorchAgent(type(algorithm), algorithm.config, spec)
     agent.load(trainer.policy_weights())
-    actions = agent.act({"obs": obs["obs"].numpy()}, np.zeros(32, bool), None)
-    np.testing.assert_array_equal(actions, trainer.algorithm.policy.act(obs, {}, None).action.detach())
+    for place in range(spec.stack):
+        frame = {key: (value[:, place] if spec.stack > 1 else value).numpy() for key, value in obs.items()}
+        actions = agent.act(frame, np.zeros(len(batch_for(trainer, 9).reward), bool), None)
+    np.testing.assert_array_equal(actions, algorithm.policy.act(obs, {}, None).action.detach())
 
 
 def exploration_noise(agent, steps, first_every):

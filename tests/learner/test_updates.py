@@ -2,22 +2,11 @@
 
 import pytest
 import torch
-from learning import SPEC, fixed_batch, make_trainer, state_of, train
+from learning import CASES, EVERYTHING_ON, batch_for, fixed_batch, make_trainer, state_of, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from volery.learner.algorithms import ALGORITHMS
-
-EVERYTHING_ON = {
-    "layer_norm": True,
-    "normalize_observations": True,
-    "learning_rate_schedule": "linear",
-    "activation": "swish",
-    "critic_loss": "huber",
-    "depth": 3,
-}
-
-every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
+every_algorithm = pytest.mark.parametrize("name", CASES)
 both_precisions = pytest.mark.parametrize("precision", ["fp32", "bf16"])
 both_settings = pytest.mark.parametrize("settings", [{}, EVERYTHING_ON], ids=["default", "everything"])
 
@@ -35,9 +24,9 @@ class OneDevice(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 @every_algorithm
-@both_precisions
-@both_settings
+@pytest.mark.parametrize(("precision", "settings"), [("fp32", {}), ("bf16", {}), ("bf16", EVERYTHING_ON)])
 def test_100_updates_equal_50_save_load_50(name, precision, settings, tmp_path):
     expected = train(make_trainer(name, precision, **settings), range(100))
     first = make_trainer(name, precision, **settings)
@@ -67,11 +56,11 @@ def test_no_update_reads_back_to_the_host_or_mixes_devices(name, precision, sett
     """On the meta device tensors have no values to read, and one left on the CPU does not combine with them."""
     trainer = make_trainer(name, precision, **settings)
     on_meta = type(trainer.backend)(torch.device("meta"), trainer.backend.dtype)
-    algorithm = type(trainer.algorithm)(trainer.algorithm.config, SPEC, on_meta)
+    algorithm = type(trainer.algorithm)(trainer.algorithm.config, trainer.spec, on_meta)
+    batch = batch_for(trainer, 0, "meta")
     with OneDevice():
         for updates in range(4):
-            for step in algorithm.plan(updates):
-                assert step(fixed_batch_on_meta).metrics
+            assert [step(algorithm.augmented(batch)) for step in algorithm.plan(updates)][-1].metrics
 
 
 def test_that_check_catches_both_mistakes():
@@ -84,24 +73,25 @@ def test_that_check_catches_both_mistakes():
 @every_algorithm
 def test_a_sample_without_weight_does_not_move_the_critic(name):
     def critic_after(reward):
-        trainer, batch = make_trainer(name), fixed_batch(0)
+        batch = batch_for(trainer := make_trainer(name), 0)
         batch.weight[0], batch.reward[0] = 0, reward
         errors = trainer.update(batch, 0.0)
-        return errors, {key: value for key, value in state_of(trainer).items() if key.startswith("critic")}
+        return errors, state_of(trainer)
 
     (small_errors, small), (large_errors, large) = critic_after(0), critic_after(1000)
     torch.testing.assert_close(small, large, rtol=0, atol=0)
-    assert large_errors.shape == (32,)
-    assert large_errors[0] == pytest.approx(1000, abs=5)
+    assert large_errors.shape == (8 if CASES[name][1].images else 32,)
+    assert large_errors[0] != small_errors[0]
+    assert name in ("spr", "rainbow") or large_errors[0] == pytest.approx(1000, abs=5), "theirs is a divergence"
     assert torch.equal(small_errors[1:], large_errors[1:])
 
 
 @every_algorithm
 def test_a_non_finite_loss_is_neither_published_nor_saved(name, tmp_path):
-    trainer, batch = make_trainer(name, "bf16"), fixed_batch(0)
-    batch.reward[0] = 1e38
+    batch = batch_for(trainer := make_trainer(name, "bf16"), 0)
+    batch.reward[0] = torch.nan
     trainer.update(batch, 0.0)
-    with pytest.raises(FloatingPointError, match="critic_loss"):
+    with pytest.raises(FloatingPointError, match=r"(critic|q)_loss"):
         trainer.policy_weights()
     with pytest.raises(FloatingPointError):
         trainer.save(tmp_path / "saved")

@@ -1,9 +1,13 @@
 """Trainers and fixed batches for tests of the learner."""
 
+import numpy as np
 import torch
+from gymnasium import spaces
 
+from volery.actors.config import PixelsConfig
+from volery.actors.spaces import describe
 from volery.common.spec import Field, Spec
-from volery.learner.algorithms import find_algorithm
+from volery.learner.algorithms import ALGORITHMS, find_algorithm
 from volery.learner.batch import Batch
 from volery.learner.config import LearnerConfig
 from volery.learner.trainer import Trainer
@@ -13,33 +17,91 @@ SPEC = Spec(
     action=Field(shape=(2,), dtype="float32", low=(300.0, -0.1), high=(500.0, 0.1)),
     action_space="Box",
 )
+CHOICE = spaces.Discrete(3, start=-1)
+LEVERS = spaces.Box(np.float32(SPEC.action.low), np.float32(SPEC.action.high))
 
 
-def make_trainer(name, precision="fp32", device="cpu", seed=0, cuda_graphs=True, **settings):
-    algorithm = find_algorithm(name) if isinstance(name, str) else name
-    config = algorithm.Config(**{"width": 64} | settings)
-    return Trainer(
-        algorithm, config, SPEC, LearnerConfig(device=device, precision=precision, cuda_graphs=cuda_graphs), seed
-    )
+def image_space(*shape):
+    return spaces.Box(0, 255, shape, np.uint8)
 
 
-def fixed_batch(number, size=32, device="cpu"):
-    generator = torch.Generator().manual_seed(number)
-    low, high = torch.tensor(SPEC.action.low), torch.tensor(SPEC.action.high)
+def spec_of(observation, action=CHOICE, **pixels):
+    return describe(observation, action, PixelsConfig(**pixels))
+
+
+_CAMERA_AND_VECTOR = spaces.Dict(camera=image_space(12, 12, 3), joints=spaces.Box(-9, 9, (2,)), gear=spaces.Discrete(2))
+CASES = {name: (name, SPEC, {}) for name in ALGORITHMS} | {
+    "dqn": ("dqn", spec_of(spaces.Box(-9, 9, (5,))), {"target_interval": 3}),
+    "drqv2": ("drqv2", spec_of(image_space(16, 16, 3), LEVERS, stack=2), {"noise_steps": 2100}),
+    "spr": ("spr", spec_of(image_space(12, 12), stack=2), {"jumps": 2}),
+    "sac-pixels": ("sac", spec_of(_CAMERA_AND_VECTOR, LEVERS, stack=2), {}),
+    "rainbow": ("dqn", spec_of(image_space(12, 12)), {"noisy": True, "categorical": True, "target_interval": 3}),
+}
+"""Every registered algorithm on an observation that suits it, and some again on another."""
+
+EVERYTHING_ON = {
+    "layer_norm": True,
+    "normalize_observations": True,
+    "learning_rate_schedule": "linear",
+    "activation": "swish",
+    "depth": 3,
+}
+
+
+def make_trainer(case, precision="fp32", device="cpu", seed=0, cuda_graphs=True, spec=None, **settings):
+    name, usual_spec, usual = CASES.get(case, (None, SPEC, {}))
+    algorithm = find_algorithm(name) if name else case
+    config = algorithm.Config(**{"width": 64} | usual | settings)
+    learner = LearnerConfig(device=device, precision=precision, cuda_graphs=cuda_graphs)
+    trainer = Trainer(algorithm, config, spec or usual_spec, learner, seed)
+    trainer.spec = spec or usual_spec
+    return trainer
+
+
+def fixed_batch(number, size=32, device="cpu", spec=SPEC, sequence=0):
+    """The columns that replay gives, filled with noise."""
+    rng = np.random.default_rng(number)
+
+    def drawn(field, *axes):
+        if field.low:
+            return field.draw(size * int(np.prod(axes)), rng).reshape(size, *axes, *field.shape)
+        shape = (size, *axes, *field.shape)
+        return (
+            rng.integers(256, size=shape, dtype=np.uint8) if field.picture else rng.standard_normal(shape, np.float32)
+        )
+
+    stack = (spec.stack,) if spec.stack > 1 else ()
     columns = {
-        "obs": torch.randn(size, 5, generator=generator),
-        "next_obs": torch.randn(size, 5, generator=generator),
-        "action": low + (high - low) * torch.rand(size, 2, generator=generator),
-        "reward": torch.randn(size, generator=generator),
-        "discount": 0.9 * (torch.rand(size, generator=generator) > 0.2),
-        "weight": 0.5 + torch.rand(size, generator=generator) / 2,
+        f"{which}{name}": drawn(leaf, *stack) for name, leaf in spec.observation.items() for which in ("", "next_")
     }
-    return Batch({name: column.to(device) for name, column in columns.items()})
+    columns |= {
+        "action": drawn(spec.action),
+        "reward": rng.standard_normal(size, np.float32),
+        "discount": np.float32(0.9) * (rng.random(size) > 0.2),
+        "weight": 0.5 + rng.random(size, np.float32) / 2,
+    }
+    if sequence:
+        mask = np.arange(sequence) < rng.integers(1, sequence + 3, (size, 1))
+        columns |= {f"sequence_{name}": drawn(leaf, spec.stack + sequence) for name, leaf in spec.observation.items()}
+        columns |= {
+            "sequence_action": drawn(spec.action, sequence),
+            "sequence_reward": rng.standard_normal((size, sequence), np.float32) * mask,
+            "sequence_terminated": np.zeros((size, sequence), bool),
+            "sequence_mask": mask,
+        }
+        columns["sequence_action"][:, 0] = columns["action"]
+    return Batch({name: torch.from_numpy(column).to(device) for name, column in columns.items()})
+
+
+def batch_for(trainer, number, device=None):
+    algorithm, spec = trainer.algorithm, trainer.spec
+    sequence = algorithm.needs(algorithm.config, spec).window.sequence
+    return fixed_batch(number, 8 if spec.images else 32, device or trainer.backend.device, spec, sequence)
 
 
 def train(trainer, numbers, total=100):
     for number in numbers:
-        trainer.update(fixed_batch(number, device=trainer.backend.device), number / total)
+        trainer.update(batch_for(trainer, number), number / total)
     return state_of(trainer)
 
 

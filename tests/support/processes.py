@@ -16,6 +16,7 @@ import pytest
 import redis
 from prometheus_client.parser import text_string_to_metric_families
 
+from volery.common import machine
 from volery.common.errors import UserError
 from volery.runs.folder import RunFolder
 from volery.runs.status import read_status
@@ -36,6 +37,11 @@ def wait_until(condition, what, seconds=120):
 def require_program(name):
     if shutil.which(name) is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is not installed")
+
+
+def require_gl():
+    if machine.headless_gl() is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("libosmesa6 is not installed")
 
 
 def require_namespaces(kind):

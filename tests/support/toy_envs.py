@@ -134,6 +134,20 @@ class Target(gym.Env):
         return np.array([0, 1, self.miss]), 0.0, False, False, {}
 
 
+class Choice(Target):
+    """The same with three goals and three actions. A random policy gets about -0.67."""
+
+    action_space = spaces.Discrete(3, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.goal = int(self.np_random.integers(-1, 2)) / 2
+        return np.array([self.goal, 0, 0]), {}
+
+    def step(self, action):
+        return super().step((LOW + HIGH) / 2 + np.array([action, -action]) * (HIGH - LOW) / 4)
+
+
 class Nested(gym.Env):
     observation_space = spaces.Dict(
         arm=spaces.Tuple((spaces.Box(-1, 1, (2, 2), np.float64), spaces.Discrete(3, start=-1))),

@@ -29,7 +29,9 @@ def count(text: str) -> int:
 def settings_help(options: Options) -> str:
     from volery.config.schema import is_changeable
 
-    return describe(options.algorithm) if options.command == "train" else describe(None, is_changeable)
+    if options.command == "resume":
+        return describe(None, include=is_changeable)
+    return describe(options.algorithm, options.help_all)
 
 
 def train(options: Options, settings: Settings) -> None:

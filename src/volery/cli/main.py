@@ -8,9 +8,10 @@ from typing import NoReturn
 
 from volery.cli import commands, settings
 from volery.common.errors import RunFailed, UserError, nearest
+from volery.learner.algorithms import ALGORITHMS
 
 _OWN_FLAGS = {
-    "train": ("--help", *commands.TRAIN_FLAGS),
+    "train": ("--help", "--help-all", *commands.TRAIN_FLAGS),
     "resume": ("--help",),
 }
 """For the commands on which every other flag is a config key."""
@@ -30,13 +31,16 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
             name, help=summary, description=summary, add_help=name not in _OWN_FLAGS, allow_abbrev=False
         )
         if name in _OWN_FLAGS:
-            command.add_argument("-h", "--help", action="store_true", help="show this, with every setting")
+            command.add_argument("-h", "--help", action="store_true", help="show this, with the settings")
         if name != "train":
             command.add_argument("dir", metavar="DIR", nargs="?" if name in _OWN_FLAGS else None, help="the run folder")
         return command
 
     train = add("train", "Start a run, as in: volery train sac --env Pendulum-v1")
-    train.add_argument("algorithm", metavar="ALGO", nargs="?", help="sac, ddpg or td3; with --help, lists its settings")
+    train.add_argument(
+        "algorithm", metavar="ALGO", nargs="?", help=f"{', '.join(ALGORITHMS)}; --help lists its settings"
+    )
+    train.add_argument("--help-all", action="store_true", help="like --help, with the rarely used settings too")
     train.add_argument("--run-dir", metavar="DIR", help="the run folder; by default a new one under runs/")
     train.add_argument("--preset", metavar="NAME", action="append", default=[], help="may be given several times")
     train.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags override it")
@@ -62,7 +66,7 @@ def _run(arguments: list[str]) -> None:
         raise UserError(f"there is no command {name}.{nearest(name, parsers)}\nSee: volery --help")
     own, given = settings.split(arguments, _OWN_FLAGS[name]) if name in _OWN_FLAGS else (arguments or [name], {})
     options = parser.parse_args(own)
-    if name in _OWN_FLAGS and options.help:
+    if name in _OWN_FLAGS and (options.help or getattr(options, "help_all", False)):
         print(parsers[name].format_help(), commands.settings_help(options), sep="\n")
     else:
         commands.COMMANDS[name](options, given)

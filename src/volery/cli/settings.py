@@ -28,15 +28,14 @@ def split(arguments: Sequence[str], own_flags: Sequence[str]) -> tuple[list[str]
     return own, settings
 
 
-def describe(algorithm: str | None, include: Callable[[str], bool] = lambda _: True) -> str:
+def describe(algorithm: str | None, rare_too: bool = False, include: Callable[[str], bool] = lambda _: True) -> str:
     from volery.config.keys import fields
     from volery.learner.algorithms import find_algorithm
     from volery.learner.algorithms.base import AlgorithmConfig
 
-    table = fields(find_algorithm(algorithm.lower()).Config if algorithm else AlgorithmConfig)
-    shown = {
-        key: field for key, field in table.items() if include(key) and key not in ("format", "algorithm", "presets")
-    }
+    algo = find_algorithm(algorithm.lower()).Config if algorithm else AlgorithmConfig
+    hidden = {"format", "algorithm", "presets", *(f"algo.{key}" for key in algo.rare_settings if not rare_too)}
+    shown = {key: field for key, field in fields(algo).items() if include(key) and key not in hidden}
     return "\n".join(["settings:", *(line for key, field in shown.items() for line in _lines(key, field))])
 
 

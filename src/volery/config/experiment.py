@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
 
+from volery.actors.config import AtariConfig
+from volery.actors.evaluator import Rules
 from volery.actors.source import EnvFacts, EnvSource
 from volery.common import machine
 from volery.common.errors import UserError
@@ -31,13 +33,16 @@ class Experiment:
 
     @classmethod
     def checked(cls, config: Config, facts: EnvFacts | None = None) -> Self:
-        source = EnvSource(config.env, config.env_kwargs)
+        source = config.source
         facts = facts or source.probe()
         try:
             needs = find_algorithm(config.algorithm).needs(config.algo, facts.spec)
         except UnfitSpace as error:
             needed, found, way_out = error.args
             raise UserError(f"{config.algorithm} needs {needed}, but {config.env} has {found}.\n{way_out}") from None
+        config.algo.check_images(facts.spec)
+        if config.atari != AtariConfig() and not source.is_atari:
+            raise UserError(f"there are atari settings, from a preset or given, but {config.env} is not an ALE game.")
         capacity = config.replay.capacity
         if config.algo.warmup_steps > capacity:
             raise UserError(
@@ -102,12 +107,16 @@ class Experiment:
         algo, replay = self.config.algo, self.config.replay
         exponent = algo.priority_exponent if algo.prioritized else 0.0
         shares = even_shares(replay.capacity, shards or replay.shards)
-        return [Layout(self.spec, self.needs.window, share, exponent) for share in shares]
+        return [
+            Layout(self.spec, self.needs.window, share, exponent, algo.new_priority if algo.prioritized else None)
+            for share in shares
+        ]
 
     @property
     def replay_bytes(self) -> int:
         return sum(layout.rows * layout.row_bytes for layout in self.layouts())
 
     @property
-    def max_episode_steps(self) -> int:
-        return self.config.eval.max_episode_steps or self.time_limit or _DEFAULT_EPISODE_CAP
+    def evaluation_rules(self) -> Rules:
+        max_steps = self.config.eval.max_episode_steps or self.time_limit or _DEFAULT_EPISODE_CAP
+        return Rules(self.config.env, self.spec.action, max_steps, self.config.eval.epsilon)

@@ -1,7 +1,11 @@
 """Presets: the TOML files in `presets/`.
 
-Each is a config file with two more keys: `envs`, the id patterns that select it by themselves, and `algorithms`,
-which has a table of `algo` settings for each algorithm that needs its own.
+Each is a config file with these further keys, all optional:
+
+envs         the id patterns that select it by themselves
+default_for  the algorithms for which they do, if not for all
+only_for     the algorithms that may use it, if not all
+algorithms   a table of `algo` settings for each algorithm that needs its own
 """
 
 from fnmatch import fnmatchcase
@@ -13,11 +17,13 @@ from volery.config.keys import Flat, flatten, read_toml
 _FILES = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 
 
-def matching(env: str) -> list[str]:
+def matching(env: str, algorithm: str) -> list[str]:
+    tables = {name: read_toml(path) for name, path in _FILES.items()}
     return [
         name
-        for name, path in _FILES.items()
-        if any(fnmatchcase(env, pattern) for pattern in read_toml(path).get("envs", ()))
+        for name, table in tables.items()
+        if any(fnmatchcase(env, pattern) for pattern in table.get("envs", ()))
+        and algorithm in table.get("default_for", [algorithm])
     ]
 
 
@@ -25,6 +31,8 @@ def settings(name: str, algorithm: str) -> Flat:
     if name not in _FILES:
         raise UserError(f"there is no preset {name}.{nearest(name, _FILES)}\nChoose from {', '.join(_FILES)}.")
     table = read_toml(_FILES[name])
-    table.pop("envs", None)
+    if algorithm not in (allowed := table.get("only_for", [algorithm])):
+        raise UserError(f"the preset {name} is for {' and '.join(allowed)}, not for {algorithm}.")
+    table = {key: value for key, value in table.items() if key not in ("envs", "default_for", "only_for")}
     own = table.pop("algorithms", {}).get(algorithm, {})
     return flatten(table, name) | flatten({"algo": own}, name)

@@ -7,28 +7,36 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from volery.actors.source import EnvSource
+from volery.common import machine
 from volery.common.errors import UserError, nearest
 from volery.config import preset
 from volery.config.experiment import Experiment
 from volery.config.keys import Flat, fields, flatten, nest, read_toml
 from volery.config.schema import Config, is_changeable
 from volery.learner.algorithms import ALGORITHMS, find_algorithm
-from volery.replay_server.config import default_capacity
+from volery.replay_server.config import DEFAULT_BYTES, default_capacity
 
 Layers = list[tuple[str, Flat]]
 """Settings with the place that they came from; later ones win."""
 
 
-def resolve(settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> Experiment:
+def resolve(
+    settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None, capacity: int | None = None
+) -> Experiment:
+    """`capacity` replaces the default, which depends on the memory that is free just now."""
     given = [("", flatten(settings, "the command"))]
     if file is not None:
         given.insert(0, _file_layer(Path(file)))
-    draft = validate(given)
-    names = list(dict.fromkeys([*preset.matching(draft.env), *(name.lower() for name in draft.presets)]))
+    draft = validate(
+        [(origin, {k: v for k, v in layer.items() if not k.startswith("algo.")}) for origin, layer in given]
+    )
+    names = list(
+        dict.fromkeys([*preset.matching(draft.env, draft.algorithm), *(name.lower() for name in draft.presets)])
+    )
     presets = [(f"the preset {name}", preset.settings(name, draft.algorithm)) for name in names]
-    facts = EnvSource(draft.env, draft.env_kwargs).probe()
-    defaults = ("", {"replay.capacity": default_capacity(facts.spec)})
+    facts = validate([*presets, *given]).source.probe()
+    budget = DEFAULT_BYTES if draft.address else min(DEFAULT_BYTES, machine.memory_bytes() // 2)
+    defaults = ("", {"replay.capacity": capacity or default_capacity(facts.spec, budget)})
     return Experiment.checked(validate([defaults, *presets, *given, ("", {"presets": names})]), facts)
 
 
@@ -71,9 +79,11 @@ def validate(layers: Layers) -> Config:
         return Config.model_validate(nested)
     except ValidationError as error:
         first = error.errors()[0]
+        cause = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        if not first["loc"]:  # about several settings together
+            raise UserError(f"{cause}.") from None
         path = [*section, *map(str, first["loc"])]
         key = path[0] if path[0] in known else ".".join(path[:2])
-        cause = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
         raise UserError(f"{key}{origins[key]} is {merged[key]!r:.100}, but {cause}.") from None
 
 

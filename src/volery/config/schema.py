@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import tomli_w
 from pydantic import BeforeValidator, Field, JsonValue, SerializeAsAny
 
-from volery.actors.config import ActorsConfig, EvalConfig
+from volery.actors.config import ActorsConfig, AtariConfig, EvalConfig, PixelsConfig
+from volery.actors.source import EnvSource
 from volery.common.settings import Count, Positive, PositiveCount, Settings
 from volery.learner.algorithms.base import AlgorithmConfig
 from volery.learner.config import LearnerConfig
@@ -40,7 +41,7 @@ class Config(Settings):
     format: Literal[1] = 1
     """The version of this format."""
     algorithm: str
-    """sac, ddpg or td3."""
+    """The name of one."""
     env: Annotated[str, Field(min_length=1)]
     """A Gymnasium id, module:Id or module:factory. The working directory is importable."""
     env_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(_parsed)] = Field(default_factory=dict)
@@ -59,6 +60,8 @@ class Config(Settings):
     """The URL of a Redis server to use as the store. By default the store is embedded. Not stored."""
     metrics_port: Annotated[int, Field(ge=0, le=65_535)] = Field(0, exclude=True)
     """The loopback port that serves /metrics. 0 takes any free one. Not stored."""
+    pixels: PixelsConfig = PixelsConfig()
+    atari: AtariConfig = AtariConfig()
     actors: ActorsConfig = ActorsConfig()
     replay: ReplayConfig = ReplayConfig()
     learner: LearnerConfig = LearnerConfig()
@@ -66,6 +69,10 @@ class Config(Settings):
     checkpoint: CheckpointConfig = CheckpointConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     algo: SerializeAsAny[AlgorithmConfig]
+
+    @property
+    def source(self) -> EnvSource:
+        return EnvSource(self.env, self.env_kwargs, self.pixels, self.atari)
 
     def to_toml(self) -> str:
         plain = self.model_dump(mode="json", exclude_none=True)

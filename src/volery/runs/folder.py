@@ -12,7 +12,7 @@ from typing import Self
 from volery.common.errors import UserError
 
 _SUBFOLDERS = ("checkpoints", "commands", "logs", "policy", "replay", "tensorboard")
-_FILES = ("config.toml", "metrics.jsonl", "starts.jsonl", "status.json")
+_FILES = ("augmentation.png", "config.toml", "metrics.jsonl", "starts.jsonl", "status.json")
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,10 @@ class RunFolder:
         """As it would be typed in a command here."""
         inside = self.path.is_relative_to(Path.cwd())
         return shlex.quote(str(self.path.relative_to(Path.cwd()) if inside else self.path))
+
+    @property
+    def augmentation(self) -> Path:
+        return self.path / "augmentation.png"
 
     @property
     def config(self) -> Path:

@@ -66,6 +66,11 @@ class LoadedPolicy:
     def __init__(self, path: Path) -> None:
         self._info, tensors = read_policy(path)
         self._agent = build_agent(self._info, tensors)
+        self._starting: Array | bool = False
+
+    def reset(self, which: Array | bool = True) -> None:
+        """The next observation opens an episode, so earlier frames are forgotten. `which` may be a batch's mask."""
+        self._starting = np.logical_or(self._starting, which)
 
     def act(self, observation: Any) -> Array:
         """The deterministic action, in the environment's units, for a raw observation or for a batch of them."""
@@ -74,7 +79,9 @@ class LoadedPolicy:
             obs = spec.leaves(observation)
         except (LookupError, TypeError, ValueError) as error:
             parts = ", ".join("obs" + "".join(f"[{key!r}]" for key in leaf.path) for leaf in spec.observation.values())
-            raise ValueError(f"the policy needs numbers in {parts}; in a batch each has one more axis") from error
+            raise ValueError(
+                f"the policy needs numbers in {parts}; in a batch each has one more axis ({error})"
+            ) from error
         name, leaf = next(iter(spec.observation.items()))
         batch = obs[name].shape[:1] if obs[name].ndim == len(leaf.shape) + 1 else ()
         for name, leaf in spec.observation.items():
@@ -85,7 +92,8 @@ class LoadedPolicy:
             if problem := leaf.problem(obs[name]):
                 raise ValueError(f"{name} {problem}")
         obs = obs if batch else {name: value[None] for name, value in obs.items()}
-        actions = self._agent.act(obs, np.zeros(batch or 1, bool), None)
+        actions = self._agent.act(obs, np.zeros(batch or 1, bool) | self._starting, None)
+        self._starting = False
         return actions if batch else actions[0, ...]
 
 

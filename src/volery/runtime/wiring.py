@@ -12,11 +12,13 @@ from volery.actors.vector import make_envs
 from volery.common import machine, seeds
 from volery.common.agent import Weights
 from volery.common.board import Board
+from volery.common.files import write_atomically
 from volery.common.messages import Evaluation
 from volery.common.replay import Connect
 from volery.common.roles import Clock, Role
 from volery.config.experiment import Experiment
 from volery.learner.agent import TorchAgent
+from volery.learner.augment.preview import preview_png
 from volery.learner.feed import Feed
 from volery.learner.learner import Learner
 from volery.learner.trainer import Trainer
@@ -60,7 +62,7 @@ def _policy_info(experiment: Experiment, updates: int, mean_return: float | None
 
 def _actor(job: RoleJob, board: Board, connect: Connect, clock: Clock) -> Actor:
     experiment, config = job.experiment, job.experiment.config
-    envs = make_envs(experiment.source, experiment.spec, config.actors.envs)
+    envs = make_envs(experiment.source, experiment.spec, config.actors.envs, training=True)
     window = experiment.needs.window
     stretch = stretch_length(window, config.replay.capacity // config.replay.shards, envs.count)
     return Actor(
@@ -82,6 +84,9 @@ def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
     trainer = Trainer(experiment.algorithm, config.algo, experiment.spec, config.learner, config.seed)
     if job.checkpoint:
         trainer.load(job.checkpoint / LEARNER_FILE)
+    if trainer.algorithm.policy.encoder.augment.is_random:
+        path = job.folder.augmentation
+        trainer.show_first_batch = lambda *views: write_atomically(path, preview_png(experiment.spec, *views))
     backend = trainer.backend
     precision = "bf16" if backend.dtype == torch.bfloat16 else "fp32"
     logger.info("learner: on %s in %s, from update %s", backend.device, precision, f"{trainer.updates:,}")
@@ -93,7 +98,8 @@ def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
 
     rng = seeds.generator(config.seed, "learner", job.incarnation)
     client = ReplayClient(connect, config.replay.shards, config.algo.batch_size, rng)
-    batch_bytes = 2 * config.algo.batch_size * experiment.needs.window.stack * experiment.layouts()[0].row_bytes
+    window = experiment.needs.window
+    batch_bytes = config.algo.batch_size * (2 * window.stack + window.sequence) * experiment.layouts()[0].row_bytes
     most = _PRIORITIZED_BLOCK_BATCHES if config.algo.prioritized else _BLOCK_BATCHES
     feed = Feed(client, config.algo, backend.device, max(2, min(most, _BLOCK_BYTES // batch_bytes)))
     return Learner(job.incarnation, trainer, feed, experiment.pacing, board, save_checkpoint)
@@ -107,7 +113,7 @@ def _evaluator(job: RoleJob, board: Board) -> Evaluator:
 
     def new_trial(weights: Weights) -> Trial:
         agent.load(weights.tensors)
-        return Trial(config.env, envs, agent, config.eval.episodes, seed, experiment.max_episode_steps)
+        return Trial(experiment.evaluation_rules, envs, agent, config.eval.episodes, seed)
 
     def on_result(weights: Weights, result: Evaluation) -> None:
         info = _policy_info(experiment, weights.updates, result.mean_return)

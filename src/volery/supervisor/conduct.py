@@ -134,6 +134,9 @@ def _announce_start(experiment: Experiment, status: Status) -> None:
     logger.info("%s on %s for %s steps, seed %d", config.algorithm, config.env, f"{config.steps:,}", config.seed)
     logger.info("  presets  %s", ", ".join(config.presets) or "none")
     logger.info("  actors   %d x %d envs, %s runtime", config.actors.count, config.actors.envs, config.runtime)
+    for name, image in experiment.spec.images.items():
+        kind = "colour" if image.colour else "grey"
+        logger.info("  image    %s: %dx%dx%d %s, in stacks of %d", name, *image.shape, kind, experiment.spec.stack)
     size = f"{experiment.replay_bytes / 1e6:,.0f} MB"
     logger.info("  replay   %d x %s steps, %s when full", replay.shards, f"{replay.capacity // replay.shards:,}", size)
     logger.info("  folder   %s", RunFolder(status.run_dir))

@@ -50,12 +50,17 @@ class Tally:
         while len(self._history) > 2 and self._history[1][0] < now - _RATE_SECONDS:
             self._history.popleft()
         then, steps, updates, seconds = self._history[0]
-        spent = {key[1]: value - seconds.get(key, 0) for key, value in self.seconds.items() if key[0] == "learner"}
+        spent, by_actors = (
+            {key[1]: value - seconds.get(key, 0) for key, value in self.seconds.items() if key[0] == role}
+            for role in ("learner", "actor")
+        )
         total, span = sum(spent.values()), max(now - then, 1e-9)
+        holds_up_learner = spent.get("replay", 0) > (total - spent.get("working", 0)) / 2
+        holds_up_actors = by_actors.get("replay", 0) > sum(by_actors.values()) / 2
         bottleneck: Literal["actors", "replay", "learner"] = "actors"
         if spent.get("working", 0) > (1 - _BOTTLENECK_SHARE) * total or (total == 0 and self.updates):
             bottleneck = "learner"
-        elif spent.get("replay", 0) > total / 2 - spent.get("working", 0) / 2:
+        elif holds_up_learner or holds_up_actors:
             bottleneck = "replay"
         return (env_steps - steps) / span, (self._updates_done - updates) / span, bottleneck
 

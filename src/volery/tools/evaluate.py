@@ -20,7 +20,7 @@ def evaluate(folder: RunFolder, which: str, episodes: int, seed: int) -> dict[st
         raise UserError(f"{experiment.config.env} no longer has the spaces that this policy was trained on.")
     agent = build_agent(info, tensors)
     with contextlib.closing(make_envs(experiment.source, info.spec, 1)) as envs:
-        trial = Trial(experiment.config.env, envs, agent, episodes, seed, experiment.max_episode_steps)
+        trial = Trial(experiment.evaluation_rules, envs, agent, episodes, seed)
         while not trial.finished:
             trial.step()
     return {

@@ -1,0 +1,105 @@
+"""SPR's update on the tuned path against a plain one, in turn; and the memory that a stored Atari step takes.
+
+python benchmarks/pixels.py [--device cuda]
+
+The plain update is the same algorithm and networks in eager fp32, with Kornia's RandomCrop as its shift.
+Memory is the growth of the process's resident size while one shard takes in real Assault frames.
+"""
+
+import argparse
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import psutil
+import torch
+
+from volery.actors.rows import RowWriter
+from volery.actors.vector import make_envs
+from volery.common import machine
+from volery.common.chunk import Chunk, concatenate
+from volery.common.replay import Request
+from volery.common.spec import Columns
+from volery.config.experiment import Experiment
+from volery.config.resolve import resolve
+from volery.learner.batch import Batch
+from volery.learner.trainer import Trainer
+from volery.replay_server.shard import ReplayShard
+
+GAME = {"algorithm": "spr", "env": "ALE/Assault-v5"}
+KORNIA = [{"name": "RandomCrop", "size": [84, 84], "padding": 4, "padding_mode": "replicate"}, "intensity"]
+CHUNK_STEPS = 100
+
+
+def play(experiment: Experiment) -> Iterator[Columns]:
+    """A random policy's rows, CHUNK_STEPS calls at a time."""
+    envs, action = make_envs(experiment.source, experiment.spec, 1, training=True), experiment.spec.action
+    writer, rng = RowWriter(1), np.random.default_rng(0)
+    yield writer.rows(envs.reset([0]), action.zeros(1), 0)
+    while True:
+        yield concatenate([writer.rows(envs.step(each), each, 0) for each in action.draw(CHUNK_STEPS, rng)[:, None]])
+
+
+def fill(shard: ReplayShard, chunks: Iterator[tuple[int, Columns]], steps: int) -> None:
+    while shard.ring.held < steps:
+        sequence, rows = next(chunks)
+        assert shard.insert(Chunk(0, 0, sequence, rows).encode()) is None
+
+
+def compare_updates(device: str, rounds: int) -> None:
+    tuned = resolve(GAME | {"learner.device": device})
+    plain = resolve(
+        GAME | {"algo.augment": KORNIA, "learner": {"device": device, "precision": "fp32", "cuda_graphs": False}}
+    )
+    shard, batches = ReplayShard(tuned.layouts()[0], np.random.default_rng(0)), []
+    fill(shard, enumerate(play(tuned)), 1_000)
+    for _ in range(5 if device == "cpu" else 40):
+        columns = shard.sample(Request(32, 0.0)).columns | {"weight": np.ones(32, np.float32)}
+        batches.append(Batch({name: torch.from_numpy(column).to(device) for name, column in columns.items()}))
+
+    def milliseconds(trainer: Trainer) -> float:
+        started = time.perf_counter()
+        for batch in batches:
+            trainer.update(batch, 0.0)
+        trainer.metrics()  # waits for the device
+        return 1000 * (time.perf_counter() - started) / len(batches)
+
+    trainers = [Trainer(each.algorithm, each.config.algo, each.spec, each.config.learner, 0) for each in (tuned, plain)]
+    times = [[milliseconds(trainer) for trainer in trainers] for _ in range(rounds + 1)][1:]  # the first warms up
+    for label, each in zip((f"tuned, {trainers[0].backend.dtype}", "plain"), zip(*times, strict=True), strict=True):
+        print(f"{label:22}{statistics.median(each):7.1f} ms  ({min(each):.1f} to {max(each):.1f})")
+    print(f"ratio: {statistics.median(slow / fast for fast, slow in times):.2f}")
+
+
+def measure_memory() -> None:
+    experiment = resolve(GAME | {"replay.capacity": 1_000_000})
+    chunks, (layout,) = enumerate(play(experiment)), experiment.layouts()
+    ReplayShard.compile_kernels(layout)
+    chunks = itertools.chain([next(chunks), next(chunks)], chunks)  # the emulator is not part of the count
+    gc.collect()
+    before = psutil.Process().memory_info().rss
+    shard = ReplayShard(layout, np.random.default_rng(0))
+    for steps in 20_000, 200_000:
+        fill(shard, chunks, steps)
+        each = (psutil.Process().memory_info().rss - before) / shard.ring.held
+        print(f"{shard.ring.held:,} steps: {each:,.0f} bytes each, {each / 84**2:.3f} of a frame")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--no-memory", action="store_true")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    if not options.no_memory:  # first, while the process has no freed memory to reuse
+        measure_memory()
+    machine.keep_freed_memory()
+    compare_updates(options.device, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Deep Q-learning (Mnih et al., 2015), with each of Rainbow's additions (Hessel et al., 2018) as a setting."""
+
+from collections.abc import Iterator
+
+import torch
+
+from volery.common.settings import with_defaults
+from volery.common.spec import Spec
+from volery.learner.algorithms.base import Q_METRICS, Algorithm, Needs, QLearningConfig
+from volery.learner.backend.backend import Backend
+from volery.learner.batch import Batch, Step, Update
+from volery.learner.losses.returns import of_action
+from volery.learner.networks.encoders import Encoder
+from volery.learner.networks.policy import require_discrete_actions
+from volery.learner.networks.q import QConfig, QPolicy
+
+
+@with_defaults(updates_per_step=0.25, batch_size=128, n_step=3)
+class DQNConfig(QConfig, QLearningConfig):
+    pass
+
+
+class DQN(Algorithm):
+    Config = DQNConfig
+    metrics = Q_METRICS
+    policy: QPolicy
+
+    @staticmethod
+    def needs(config: DQNConfig, spec: Spec) -> Needs:
+        require_discrete_actions(spec)
+        return Needs(config.window(spec), period=2)
+
+    @staticmethod
+    def make_policy(config: DQNConfig, spec: Spec) -> QPolicy:
+        return QPolicy(spec, config, Encoder(spec, config))
+
+    def __init__(self, config: DQNConfig, spec: Spec, backend: Backend) -> None:
+        super().__init__(config, spec, backend)
+        self.config = config
+        self.policy = backend.place(self.make_policy(config, spec))
+        self.target_network = backend.target(self.policy.network)
+        self.optimizer = config.optimizer(backend, self.policy.network, config.max_gradient_norm)
+
+    def plan(self, updates: int) -> Iterator[Step]:
+        if updates % self.config.target_interval == 0:
+            yield self.update_target
+        yield self.update
+
+    def update_target(self, batch: Batch) -> Update:
+        self.target_network.follow(1.0)
+        return Update()
+
+    def update(self, batch: Batch) -> Update:
+        network, returns = self.policy.network, self.policy.network.head.returns
+        network.encoder.observe(batch.obs)
+        with torch.no_grad():
+            later = self.target_network(batch.next_obs)
+            choosing = network(batch.next_obs) if self.config.double else later
+            target = returns.target(later, choosing, batch.reward, batch.discount)
+        outputs = of_action(network(batch.obs), self.policy.actions.to_index(batch.action))  # [B, atoms]
+        losses, errors = returns.loss(outputs, target)
+        loss = (batch.weight * losses).mean()
+        self.optimizer.minimize(loss)
+        return Update({"q_loss": loss.detach(), "q_value": returns.mean(outputs.detach()).mean()}, errors)

@@ -1,0 +1,126 @@
+"""DrQ-v2 (Yarats et al., 2021, "Mastering Visual Continuous Control"): DDPG with two critics, on shifted images."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from volery.common.agent import Explore
+from volery.common.metric import Metric
+from volery.common.settings import Count, NonNegative, with_defaults
+from volery.common.spec import Spec
+from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm, Needs
+from volery.learner.backend.backend import Backend
+from volery.learner.backend.optimizer import minimize
+from volery.learner.batch import Batch, Step, Tree, Update
+from volery.learner.losses.values import smoothed_action, td_loss, td_target
+from volery.learner.networks.critics import Critics
+from volery.learner.networks.deterministic import DeterministicHead
+from volery.learner.networks.encoders import Encoder
+from volery.learner.networks.images import EncoderName
+from volery.learner.networks.layers import initialize_orthogonally
+from volery.learner.networks.mlp import ActorCriticNetworkConfig
+from volery.learner.networks.policy import Act, ActionScale, Policy, normal_like, require_bounded_actions
+
+
+@with_defaults(
+    updates_per_step=0.5,
+    warmup_steps=2_000,
+    n_step=3,
+    width=1024,
+    policy_learning_rate=1e-4,
+    critic_learning_rate=1e-4,
+    tau=0.01,
+)
+class DrQv2Config(ActorCriticNetworkConfig, ActorCriticConfig):
+    usual_encoder: ClassVar[EncoderName] = "drq"
+
+    noise_start: NonNegative = 1.0
+    """The standard deviation of the noise on actions at the first step, where the action range is [-1, 1]."""
+    noise_end: NonNegative = 0.1
+    """The same, from noise_steps on."""
+    noise_steps: Count = 100_000
+    """Env steps over which it falls: the paper has 100,000 for easy tasks, 500,000 for medium and 2e6 for hard ones."""
+    noise_clip: NonNegative = 0.3
+    """The limit on that noise in updates."""
+
+    def noise_std(self, env_steps: float) -> float:
+        left = 1 - env_steps / self.noise_steps if env_steps < self.noise_steps else 0.0
+        return self.noise_end + left * (self.noise_start - self.noise_end)
+
+
+class DrQv2Policy(Policy):
+    def __init__(self, spec: Spec, config: DrQv2Config) -> None:
+        super().__init__()
+        self.encoder = Encoder(spec, config)
+        self.actions = ActionScale(spec.action)
+        self.head = DeterministicHead(self.encoder, self.actions.size, config)
+        self._noise_std = config.noise_std
+
+    def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
+        action = self.head(self.encoder.perceive(obs, explore))
+        if explore:
+            action = action + self._noise_std(explore.env_steps) * normal_like(action, explore)
+        return Act(self.actions.to_env(action), state)
+
+
+class DrQv2(Algorithm):
+    Config = DrQv2Config
+    metrics = (*ACTOR_CRITIC_METRICS, Metric("noise_std", "", "The scheduled noise on actions", "train/std"))
+    policy: DrQv2Policy
+
+    @staticmethod
+    def needs(config: DrQv2Config, spec: Spec) -> Needs:
+        require_bounded_actions(spec)
+        return Needs(config.window(spec))
+
+    @staticmethod
+    def make_policy(config: DrQv2Config, spec: Spec) -> DrQv2Policy:
+        return DrQv2Policy(spec, config)
+
+    def __init__(self, config: DrQv2Config, spec: Spec, backend: Backend) -> None:
+        super().__init__(config, spec, backend)
+        self.config = config
+        self.policy = backend.place(initialize_orthogonally(self.make_policy(config, spec)))
+        critics = Critics(self.policy.encoder, spec.action.size, config, count=2)
+        self.critics = backend.place(initialize_orthogonally(critics))
+        self.target_critics = backend.target(self.critics)
+        self.encoder_optimizer = backend.optimizer(self.policy.encoder, config.scheduled(config.critic_learning_rate))
+        self.policy_optimizer = backend.optimizer(self.policy.head, config.scheduled(config.policy_learning_rate))
+        self.critic_optimizer = backend.optimizer(self.critics, config.scheduled(config.critic_learning_rate))
+        self.noise_std = backend.scalar(lambda progress: config.noise_std(config.env_steps(progress.updates)))
+
+    def plan(self, updates: int) -> Iterator[Step]:
+        yield self.update
+
+    def update(self, batch: Batch) -> Update:
+        """Algorithm 1. Only the critics' loss trains the encoder."""
+        self.policy.encoder.observe(batch.obs)
+        features = self.policy.encoder(batch.obs)
+        critics = self.update_critics(batch, features)
+        policy_loss = self.update_policy(features.detach())
+        self.target_critics.follow(self.config.tau)
+        return Update(critics.metrics | {"policy_loss": policy_loss, "noise_std": self.noise_std}, critics.errors)
+
+    def update_critics(self, batch: Batch, features: Tensor) -> Update:
+        with torch.no_grad():
+            later = self.policy.encoder(batch.next_obs)
+            value = self.target_critics(later, self.noisy_action(later)).amin(0)
+            target = td_target(batch.reward, batch.discount, value)
+        values = self.critics(features, self.policy.actions.to_unit(batch.action))  # [2, B]
+        error = values - target
+        loss = td_loss(error, batch.weight, self.config.critic_loss)
+        minimize(loss, self.critic_optimizer, self.encoder_optimizer)
+        return Update({"critic_loss": loss.detach(), "q_value": values.detach().mean()}, error.detach().abs().mean(0))
+
+    def update_policy(self, features: Tensor) -> Tensor:
+        loss = -torch.minimum(*self.critics(features, self.noisy_action(features))).mean()
+        self.policy_optimizer.minimize(loss)
+        return loss.detach()
+
+    def noisy_action(self, features: Tensor) -> Tensor:
+        """The gradient passes the clamp at ±1 as if it were not there."""
+        mean: Tensor = self.policy.head(features)
+        noisy = smoothed_action(mean, torch.randn_like(mean), self.noise_std, self.config.noise_clip)
+        return mean + (noisy - mean).detach()

@@ -1,0 +1,190 @@
+"""Self-predictive representations (Schwarzer et al., 2021): Rainbow, whose latents also predict the next ones."""
+
+from collections.abc import Collection, Iterator
+from functools import partial
+from typing import Annotated, ClassVar, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from volery.common.metric import Metric
+from volery.common.settings import Count, NonNegative, with_defaults
+from volery.common.spec import Spec
+from volery.learner.algorithms.base import Q_METRICS, Algorithm, Needs, QLearningConfig
+from volery.learner.backend.backend import Backend
+from volery.learner.backend.optimizer import minimize
+from volery.learner.batch import Batch, Step, Tree, Update
+from volery.learner.losses.prediction import prediction_loss, spread
+from volery.learner.losses.returns import of_action
+from volery.learner.networks.policy import UnfitSpace, require_discrete_actions
+from volery.learner.networks.q import QConfig, QPolicy
+from volery.learner.networks.spr.config import Variants
+from volery.learner.networks.spr.latent import Dynamics, LatentEncoder
+from volery.learner.networks.spr.projections import Comparison
+from volery.learner.networks.spr.targets import TARGETS, Embedder
+from volery.learner.sequences import Sequences
+
+
+@with_defaults(
+    updates_per_step=2.0,
+    warmup_steps=2_000,
+    batch_size=32,
+    n_step=10,
+    prioritized=True,
+    priority_exponent=0.5,
+    new_priority=1.0,
+    learning_rate=1e-4,
+    adam_epsilon=1.5e-4,
+    target_interval=1,
+    depth=1,
+    noisy=True,
+    categorical=True,
+    epsilon_start=0.0,
+    epsilon_end=0.0,
+)
+class SPRConfig(Variants, QConfig, QLearningConfig):
+    usual_augment: ClassVar[str] = "spr"
+    rare_settings: ClassVar[Collection[str]] = Variants.model_fields.keys()
+
+    jumps: Annotated[Count, Field(le=100)] = 5
+    """Steps ahead that latents are predicted. With 0 there is no transition model: the latent itself is compared."""
+    spr_weight: NonNegative = 5.0
+    """The weight of the global loss, which is 2 - 2 cos averaged over the jumps."""
+
+    @model_validator(mode="after")
+    def _has_something_to_predict(self) -> Self:
+        of_model = "transition_blocks", "transition_norm", "transition_residual", "transition", "predicted_q_weight"
+        if not self.jumps and (name := self.changed(*of_model)):
+            raise ValueError(f"algo.{name} needs a transition model, and with algo.jumps 0 there is none")
+        if self.jumps and self.latent_size and self.transition == "conv":
+            raise ValueError("a flat latent (algo.latent_size) needs algo.transition gru")
+        if not (self.spr_weight or self.local_weight):
+            raise ValueError("algo.spr_weight and algo.local_weight are both 0, which leaves Rainbow: use dqn")
+        if not self.spr_weight and self.changed("projection"):
+            raise ValueError("algo.projection does nothing while algo.spr_weight is 0")
+        if self.augment == () and not (self.jumps or self.time_offset or self.dropout):
+            raise ValueError("without jumps, a time offset, augmentation or dropout, a latent would predict itself")
+        return self
+
+
+class SPR(Algorithm):
+    Config = SPRConfig
+    metrics = (
+        *Q_METRICS,
+        Metric("spr_loss", "", "2 - 2 cos between predicted latents and their targets", "train/spr_loss"),
+        Metric("latent_spread", "", "How far the batch's latents differ: 0 is a collapse", "train/latent_spread"),
+        Metric("target_spread", "", "The same for the projected targets; at most 1", "train/target_spread"),
+    )
+    policy: QPolicy
+
+    @staticmethod
+    def needs(config: SPRConfig, spec: Spec) -> Needs:
+        require_discrete_actions(spec)
+        if not config.latent_size and (len(spec.observation), len(spec.images)) != (1, 1):
+            way_out = "Add --pixels.render, or use a flat latent: --algo.latent-size 256 --algo.transition gru."
+            raise UnfitSpace("one image as its observation", "another kind", way_out)
+        beyond_jumps = max(config.time_offset, config.n_step if config.predicted_q_weight else 0)
+        return Needs(config.window(spec, sequence=max(1, config.jumps + beyond_jumps)), period=2)
+
+    @staticmethod
+    def make_policy(config: SPRConfig, spec: Spec) -> QPolicy:
+        return QPolicy(spec, config, LatentEncoder(spec, config, config))
+
+    def __init__(self, config: SPRConfig, spec: Spec, backend: Backend) -> None:
+        super().__init__(config, spec, backend)
+        self.config = config
+        self.policy = backend.place(self.make_policy(config, spec))
+        network, encoder = self.policy.network, self.policy.encoder
+        assert isinstance(encoder, LatentEncoder)
+        self.dynamics = backend.place(Dynamics(encoder, self.policy.actions.count, config.jumps, config))
+        losses = [
+            (config.spr_weight, encoder.size, config.projection),
+            (config.local_weight, encoder.shape[0], config.local_projection),
+        ]
+        self._comparisons = [Comparison(*loss, network.head, config) for loss in losses if loss[0]]
+        self.comparisons = backend.place(nn.ModuleList(self._comparisons))
+        new_encoder = partial(LatentEncoder, spec, config, config)
+        self.targets = TARGETS[config.target_encoder](Embedder(network, self._comparisons), new_encoder, backend)
+        # A copy that is made after every update is the network itself.
+        self.target_network = backend.target(network) if config.target_interval > 1 else None
+        self.optimizer = config.optimizer(backend, network, config.max_gradient_norm)
+        self.dynamics_optimizer = config.optimizer(backend, self.dynamics, config.max_gradient_norm)
+        self.comparison_optimizer = config.optimizer(backend, nn.ModuleList([self.comparisons, self.targets.learned]))
+        self._jumps = range(min(1, config.jumps), config.jumps + 1)
+        self._compared = range(self._jumps.start + config.time_offset, self._jumps.stop + config.time_offset)
+
+    def augmented(self, batch: Batch) -> Batch:
+        """Each future step has a draw of its own, and so has the choice of the next action."""
+        augment, sequences = self.policy.encoder.augment, Sequences(batch)
+        future = augment.for_target(sequences.observations(self._compared))
+        views = super().augmented(batch).with_trees(choosing=augment.for_target(batch.next_obs), future=future)
+        if not self.config.predicted_q_weight:
+            return views
+        reward, discount, later = sequences.windows(self._jumps, self.config.n_step, self.config.discount)
+        views = views.with_trees(later=augment.for_target(later))
+        return Batch(views.columns | {"later_reward": reward, "later_discount": discount})
+
+    def plan(self, updates: int) -> Iterator[Step]:
+        if self.target_network and updates % self.config.target_interval == 0:
+            yield self.update_target
+        yield self.update
+
+    def update_target(self, batch: Batch) -> Update:
+        assert self.target_network is not None
+        self.target_network.follow(1.0)
+        return Update()
+
+    def update(self, batch: Batch) -> Update:
+        """Algorithm 1. The importance weight is on the whole loss, and priorities come from the Q-loss alone."""
+        config, sequences = self.config, Sequences(batch)
+        actions = self.policy.actions.to_index(sequences.actions.transpose(0, 1))  # [L, B]
+        self.policy.encoder.observe(batch.obs)
+        latent = self.policy.encoder(batch.obs)
+        predicted = self.dynamics(latent, actions[: config.jumps]).flatten(0, 1)  # [jumps × B, size]
+
+        target = self.q_target(batch.next_obs, batch.tree("choosing"), batch.reward, batch.discount)
+        q_loss, errors, values = self.q_loss(latent, actions[0], target)
+        targets = self.targets(batch.tree("future"))
+        spr_losses = self.spr_losses(
+            predicted, targets, sequences.seen[:, self._compared.start : self._compared.stop].T
+        )
+        loss = q_loss + sum(part.weight * each for part, each in zip(self._comparisons, spr_losses, strict=True))
+        if config.predicted_q_weight:
+            loss = loss + config.predicted_q_weight * self.predicted_q_loss(
+                batch, predicted, actions, sequences.taken.T
+            )
+        minimize((batch.weight * loss).mean(), self.optimizer, self.dynamics_optimizer, self.comparison_optimizer)
+        self.targets.follow(config.target_tau)
+
+        means = {"q_loss": q_loss, "q_value": values, "spr_loss": torch.stack(spr_losses)}
+        spreads = {"latent_spread": spread(latent), "target_spread": spread(targets[0][: len(latent)])}
+        return Update({name: value.detach().mean() for name, value in means.items()} | spreads, errors)
+
+    @torch.no_grad()
+    def q_target(self, obs: Tree, obs_for_choice: Tree, reward: Tensor, discount: Tensor) -> Tensor:
+        network = self.policy.network
+        later = (self.target_network or network)(obs)
+        choosing = network(obs_for_choice) if self.config.double else later
+        return network.head.returns.target(later, choosing, reward, discount)
+
+    def q_loss(self, latents: Tensor, actions: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each sample's loss, error and predicted value."""
+        head = self.policy.network.head
+        outputs = of_action(head(latents, torch.randn_like), actions)
+        return *head.returns.loss(outputs, target), head.returns.mean(outputs.detach())
+
+    def spr_losses(self, predicted: Tensor, targets: list[Tensor], valid: Tensor) -> list[Tensor]:
+        """Equation 4, [B], for the global and the local comparison. valid: [jumps, B]."""
+        head = self.policy.network.head
+        return [
+            prediction_loss(part(predicted, head).unflatten(0, valid.shape), target.unflatten(0, valid.shape), valid)
+            for part, target in zip(self._comparisons, targets, strict=True)
+        ]
+
+    def predicted_q_loss(self, batch: Batch, predicted: Tensor, actions: Tensor, taken: Tensor) -> Tensor:
+        """Averaged over the jumps: [B]. actions, taken: [L, B]."""
+        later, jumps = batch.tree("later"), slice(1, self.config.jumps + 1)
+        target = self.q_target(later, later, batch.columns["later_reward"], batch.columns["later_discount"])
+        losses, _, _ = self.q_loss(predicted, actions[jumps].flatten(), target)
+        return (losses.view_as(taken[jumps]) * taken[jumps]).mean(dim=0)

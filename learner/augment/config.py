@@ -1,0 +1,62 @@
+"""The list of operations as it is written in a config, and the named recipes."""
+
+import json
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, JsonValue
+
+Entry = dict[str, JsonValue]
+"""An operation's `name`, and its arguments."""
+
+_CONTRASTIVE_START: list[Entry] = [{"name": "resized-crop", "scale": [0.08, 1.0]}, {"name": "flip"}]
+RECIPES: dict[str, list[Entry]] = {
+    "none": [],
+    "drq": [{"name": "shift"}],
+    "spr": [{"name": "shift"}, {"name": "intensity"}],
+    "byol-colour": [
+        *_CONTRASTIVE_START,
+        {"name": "colour-jitter", "p": 0.8},
+        {"name": "greyscale"},
+        {"name": "blur"},
+        {"name": "solarise"},
+    ],
+    "byol-mono": [
+        *_CONTRASTIVE_START,
+        {"name": "intensity", "scale": 0.2, "p": 0.8},
+        {"name": "blur"},
+        {"name": "solarise"},
+    ],
+    "simclr": [
+        *_CONTRASTIVE_START,
+        {"name": "colour-jitter", "brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.2, "p": 0.8},
+        {"name": "greyscale"},
+        {"name": "blur"},
+    ],
+}
+
+
+def plain_name(name: str) -> str:
+    """In lower case, with hyphens, and in British spelling."""
+    name = name.strip().lower().replace("_", "-")
+    return name.replace("color", "colour").replace("gray", "grey").replace("ize", "ise").replace("resise", "resize")
+
+
+def _entries(value: Any) -> Any:
+    """Recipes are written out, so that a stored config does not depend on them."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value) if value.lstrip().startswith(("[", "{")) else value.split(",")
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"must be names with commas between them, or JSON ({error})") from None
+    entries = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, str):
+            entries += RECIPES.get(plain_name(item), [{"name": item.strip()}])
+        elif isinstance(item, dict) and isinstance(item.get("name"), str):
+            entries.append({key.replace("-", "_"): inner for key, inner in item.items() if inner is not None})
+        else:
+            raise ValueError('must list names, or tables with a name, such as ["shift", {"name": "blur", "p": 0.5}]')
+    return entries
+
+
+Operations = Annotated[tuple[Entry, ...], Field(max_length=32), BeforeValidator(_entries)]

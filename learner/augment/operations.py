@@ -1,0 +1,135 @@
+"""From an entry in the config to an operation on one kind of image."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from volery.common.errors import UserError, nearest
+from volery.learner.augment.config import RECIPES, Entry, plain_name
+from volery.learner.augment.fast import Intensity, Shift, as_floats
+
+Transform = Callable[[Tensor], Tensor]
+Shape = tuple[int, ...]
+
+_NEED_COLOUR = {
+    *("ColorJiggle", "ColorJitter", "RandomChannelDropout", "RandomChannelShuffle", "RandomGrayscale", "RandomHue"),
+    *("RandomPlanckianJitter", "RandomRGBShift", "RandomSaturation"),
+}
+_DOWNLOADS_A_MODEL = "RandomDissolving"
+_TRIAL_IMAGES = 16
+
+
+@dataclass(frozen=True)
+class Operation:
+    random: Transform
+    fixed: Transform | None
+    """Its deterministic counterpart, which gives the same size. None leaves the image as it is."""
+    shape: Shape
+
+
+def _kornia_names(height: int, width: int) -> dict[str, tuple[str, dict[str, Any]]]:
+    """Our names for Kornia's classes, and the arguments that they get by default."""
+    kernel = max(3, min(height, width) // 10 | 1)
+    return {
+        "crop": ("RandomCrop", {"size": (height - height // 10, width - width // 10)}),
+        "resized-crop": ("RandomResizedCrop", {"size": (height, width), "scale": (0.7, 1.0)}),
+        "affine": ("RandomAffine", {"degrees": 5.0, "translate": (0.05, 0.05), "padding_mode": "border", "p": 1.0}),
+        "blur": ("RandomGaussianBlur", {"kernel_size": (kernel, kernel), "sigma": (0.1, 2.0), "p": 0.5}),
+        "flip": ("RandomHorizontalFlip", {"p": 0.5}),
+        "colour-jitter": ("ColorJitter", {"brightness": 0.4, "contrast": 0.4, "saturation": 0.2, "hue": 0.1}),
+        "greyscale": ("RandomGrayscale", {"p": 0.2}),
+        "solarise": ("RandomSolarize", {"p": 0.1}),
+        "normalise": ("Normalize", {"mean": 0.5, "std": 0.5}),
+    }
+
+
+def build(entry: Entry, shape: Shape, colour: bool) -> Operation:
+    """For images of `shape`, [planes, H, W]. Raises UserError."""
+    name, arguments = str(entry["name"]), {key: value for key, value in entry.items() if key != "name"}
+    try:
+        match plain_name(name):
+            case "shift":
+                usual = {"pad": max(1, round(min(shape[1:]) / 21))}  # 4 of 84
+                return Operation(Shift.model_validate(usual | arguments), None, shape)
+            case "intensity":
+                return Operation(Intensity.model_validate(arguments), None, shape)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"algo.augment: {name} cannot take that {first['loc'][0]}: {first['msg']}.") from None
+    with torch.random.fork_rng(devices=[]):  # every process must come to the same conclusions
+        torch.default_generator.manual_seed(0)
+        return _from_kornia(name, arguments, shape, colour)
+
+
+def _from_kornia(name: str, arguments: dict[str, Any], shape: Shape, colour: bool) -> Operation:
+    from kornia import augmentation  # here, as it takes most of a second to import
+
+    ours = _kornia_names(*shape[1:])
+    classes: dict[str, Any] = {
+        key: value
+        for key, value in vars(augmentation).items()
+        if isinstance(value, type) and issubclass(value, augmentation.AugmentationBase2D) and "Base" not in key
+    }
+    class_name, defaults = ours.get(plain_name(name), (name, {}))
+    if class_name not in classes or class_name == _DOWNLOADS_A_MODEL:
+        known = ["shift", "intensity", *ours, *RECIPES]
+        raise UserError(
+            f"algo.augment cannot use {name}.{nearest(name, {*known, *classes} - {name})}\n"
+            f"Choose from {', '.join(known)}; or a class of kornia.augmentation that changes each 2-D image by itself."
+        )
+    if class_name in _NEED_COLOUR and not colour:
+        raise UserError(f"algo.augment: {name} needs colour images, and these are grey. Use intensity, or byol-mono.")
+    arguments = defaults | {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
+    if isinstance(size := arguments.get("size"), int) and name != class_name:
+        arguments["size"] = size, size
+    # Kornia's crops take p for the whole batch, and its other classes transform every image before they choose some.
+    own_p = inspect.signature(classes[class_name]).parameters.get("p")
+    p = arguments.pop("p", own_p.default if own_p else 1)
+    if isinstance(p, bool) or not isinstance(p, int | float) or not 0 <= p <= 1:
+        raise UserError(f"algo.augment: the p of {name} must be a number from 0 to 1.")
+    try:
+        module = classes[class_name](**arguments, **({"p": 1.0} if own_p else {}))
+        together = isinstance(module, augmentation.GeometricAugmentationBase2D)
+        transform = _Kornia(module, shape[0] if together else 3 if colour else 1)
+        trial = transform(torch.rand(shape).repeat(_TRIAL_IMAGES, 1, 1, 1))
+    except Exception as error:  # Kornia checks its arguments with many kinds of exception
+        size = f"{shape[1]}x{shape[2]}"
+        raise UserError(f"algo.augment: {name} with {arguments} fails on {size} images: {error}") from error
+
+    result = tuple(trial.shape[1:])
+    if p < 1:
+        if result != shape:
+            raise UserError(f"algo.augment: {name} changes the size of an image, so its p must be 1.")
+        return Operation(partial(_on_some, transform, p), None, shape)
+    if (trial == trial[0]).all():  # nothing about it is random
+        return Operation(transform, transform, result)
+    if result == shape:
+        return Operation(transform, None, shape)
+    is_crop = class_name == "RandomCrop" and not arguments.get("padding")
+    fixed = (augmentation.CenterCrop if is_crop else augmentation.Resize)(result[1:])
+    return Operation(transform, _Kornia(fixed, shape[0]), result)
+
+
+def _on_some(transform: Transform, p: float, images: Tensor) -> Tensor:
+    chosen = (torch.rand(len(images)) < p).nonzero()[:, 0].to(images.device)
+    images = as_floats(images)
+    return images.index_put((chosen,), transform(images[chosen])) if len(chosen) else images
+
+
+@dataclass(frozen=True)
+class _Kornia:
+    """Gives Kornia `planes` planes at a time, and the same draw for each such part of a stack."""
+
+    module: Any
+    planes: int
+
+    def __call__(self, images: Tensor) -> Tensor:
+        parts = as_floats(images).split(self.planes, dim=1)
+        draw = self.module.forward_parameters(parts[0].shape)
+        return torch.cat([self.module(part, params=draw) for part in parts], dim=1)

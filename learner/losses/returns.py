@@ -1,0 +1,83 @@
+"""The two ways in which a Q-network can stand for a return: as one number, or as a distribution over atoms."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from volery.learner.losses.values import LossKind, penalty, td_target
+
+
+def project(support: Tensor, probabilities: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+    """Move the atoms, [N], by one Bellman step, and share each one's mass between its two neighbours: [B, N].
+
+    Equation 7 of Bellemare et al., 2017. It is written as a product, as a scatter on a GPU adds in no fixed order.
+    """
+    moved = td_target(reward[:, None], discount[:, None], support).clamp(support[0], support[-1])
+    spacing = (support[-1] - support[0]) / (len(support) - 1)
+    shares = (1 - (moved[:, :, None] - support).abs() / spacing).clamp(min=0)  # [B, from, to]
+    return (probabilities[:, :, None] * shares).sum(dim=1)
+
+
+def of_action(outputs: Tensor, action: Tensor) -> Tensor:
+    """[B, actions, atoms] and indices [B], to [B, atoms]."""
+    return outputs.take_along_dim(action[:, None, None], dim=1).squeeze(1)
+
+
+class Returns(nn.Module, ABC):
+    """Reads a Q-network's outputs, whose last axis has `atoms` numbers."""
+
+    atoms: int
+
+    @abstractmethod
+    def mean(self, outputs: Tensor) -> Tensor:
+        """Drops the last axis."""
+
+    @abstractmethod
+    def step_back(self, later: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        """The target, from the outputs [B, atoms] for the later action."""
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Each sample's loss, and the error that its priority is made from: both [B]."""
+
+    def target(self, later: Tensor, choosing: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        """By the action that is best in `choosing`, as valued in `later`: both [B, actions, atoms]."""
+        return self.step_back(of_action(later, self.mean(choosing).argmax(dim=1)), reward, discount)
+
+
+class Expected(Returns):
+    def __init__(self, kind: LossKind) -> None:
+        super().__init__()
+        self.atoms, self._kind = 1, kind
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.squeeze(-1)
+
+    def step_back(self, later: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        return td_target(reward, discount, self.mean(later))
+
+    def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        error = self.mean(outputs) - target
+        return penalty(error, self._kind), error.detach().abs()
+
+
+class Categorical(Returns):
+    """C51. The outputs are logits, and the error is the divergence of the prediction from the target."""
+
+    support: Tensor
+
+    def __init__(self, atoms: int, lowest: float, highest: float) -> None:
+        super().__init__()
+        self.atoms = atoms
+        self.register_buffer("support", torch.linspace(lowest, highest, atoms))
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return (outputs.softmax(dim=-1) * self.support).sum(dim=-1)
+
+    def step_back(self, later: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        return project(self.support, later.softmax(dim=-1), reward, discount)
+
+    def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        cross_entropy = -(target * outputs.log_softmax(dim=-1)).sum(dim=-1)
+        return cross_entropy, (cross_entropy.detach() + target.xlogy(target).sum(dim=-1)).clamp(min=0)

@@ -1,0 +1,88 @@
+"""Convolutional encoders: [B, planes, H, W], where white is 1, to a map of features."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from torch import Tensor, nn
+
+from volery.learner.networks.layers import Conv, GroupNorm
+
+Activation = Callable[[], nn.Module]
+EncoderName = Literal["auto", "simple", "der", "nature", "drq", "impala", "resnet18"]
+
+
+class Residual(nn.Module):
+    def __init__(self, *layers: nn.Module, shortcut: nn.Module | None = None) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+        self.shortcut = shortcut or nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        total: Tensor = self.layers(x) + self.shortcut(x)
+        return total
+
+
+class Centre(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x - 0.5
+
+
+def _plain(layers: list[tuple[int, int, int]], planes: int, relu: Activation) -> list[nn.Module]:
+    """Each layer's channels, kernel and stride, without padding."""
+    inputs = [planes, *(channels for channels, _, _ in layers)]
+    return [part for count, layer in zip(inputs, layers, strict=False) for part in (Conv(count, *layer), relu())]
+
+
+def _drq(planes: int, relu: Activation) -> list[nn.Module]:
+    """Yarats et al., 2021."""
+    return [Centre(), *_plain([(32, 3, 2), (32, 3, 1), (32, 3, 1), (32, 3, 1)], planes, relu)]
+
+
+def _impala(planes: int, relu: Activation) -> list[nn.Module]:
+    """Espeholt et al., 2018, figure 3."""
+    layers: list[nn.Module] = []
+    for inputs, channels in (planes, 16), (16, 32), (32, 32):
+        conv = partial(Conv, channels, channels, 3, padding=1)
+        layers += [Conv(inputs, channels, 3, padding=1), nn.MaxPool2d(3, stride=2, padding=1)]
+        layers += [Residual(nn.ReLU(), conv(), relu(), conv()) for _ in range(2)]
+    return [*layers, relu()]
+
+
+def _resnet18(planes: int, relu: Activation) -> list[nn.Module]:
+    """He et al., 2016, without the final pooling, which forgets where things are. Group normalisation stands in for
+    batch normalisation, so that one observation is encoded as it would be in a batch."""
+
+    def normed(inputs: int, channels: int, kernel: int, stride: int) -> nn.Module:
+        return nn.Sequential(Conv(inputs, channels, kernel, stride, padding=kernel // 2), GroupNorm(channels))
+
+    layers, inputs = [normed(planes, 64, 7, 2), relu(), nn.MaxPool2d(3, stride=2, padding=1)], 64
+    for channels in 64, 64, 128, 128, 256, 256, 512, 512:
+        stride = 1 if channels == inputs else 2
+        shortcut = normed(inputs, channels, 1, stride) if stride > 1 else None
+        block = normed(inputs, channels, 3, stride), relu(), normed(channels, channels, 3, 1)
+        layers, inputs = [*layers, Residual(*block, shortcut=shortcut), relu()], channels
+    return layers
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: Callable[[int, Activation], list[nn.Module]]
+    smallest: int
+    """Pixels on the shorter side."""
+
+    def build(self, planes: int, dropout: float) -> nn.Sequential:
+        relu = partial(nn.ReLU, inplace=True)
+        with_dropout = (lambda: nn.Sequential(relu(), nn.Dropout(dropout))) if dropout else relu
+        return nn.Sequential(*self.layers(planes, with_dropout))
+
+
+ARCHITECTURES = {
+    "simple": Architecture(partial(_plain, [(32, 3, 2), (64, 3, 2)]), smallest=7),
+    "der": Architecture(partial(_plain, [(32, 5, 5), (64, 5, 5)]), smallest=25),  # van Hasselt et al., 2019
+    "nature": Architecture(partial(_plain, [(32, 8, 4), (64, 4, 2), (64, 3, 1)]), smallest=36),  # Mnih et al., 2015
+    "drq": Architecture(_drq, smallest=15),
+    "impala": Architecture(_impala, smallest=8),
+    "resnet18": Architecture(_resnet18, smallest=32),
+}

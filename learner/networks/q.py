@@ -1,0 +1,154 @@
+"""Q-networks for discrete actions, and the policy that takes their best action."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Literal, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from volery.common.agent import Explore
+from volery.common.settings import Count, Positive, PositiveCount, Share
+from volery.common.spec import Spec
+from volery.learner.batch import Tree
+from volery.learner.losses.returns import Categorical, Expected, Returns
+from volery.learner.losses.values import LossKind
+from volery.learner.networks.encoders import Encoder
+from volery.learner.networks.layers import Hidden, LayerNorm, Output
+from volery.learner.networks.mlp import ACTIVATIONS, NetworkConfig
+from volery.learner.networks.policy import Act, ActionIndex, Policy, normal_like
+
+Noise = Callable[[Tensor], Tensor] | None
+"""Gives standard normal numbers in the shape of a tensor. With None, noisy layers use their mean weights."""
+
+
+class QConfig(NetworkConfig):
+    dueling: bool = True
+    """Add up a state's value and each action's advantage, from two streams."""
+    noisy: bool = False
+    """Explore through learned noise on the weights of the layers after the encoder."""
+    noisy_std: Positive = 0.5
+    """That noise at first, times the root of a layer's inputs."""
+    categorical: bool = False
+    """Predict a distribution of returns (C51), with a cross-entropy loss."""
+    atoms: Annotated[PositiveCount, Field(ge=2, le=1001)] = 51
+    """The returns that this distribution is over, evenly spaced."""
+    value_min: float = -10.0
+    """The lowest of them."""
+    value_max: float = 10.0
+    """The highest. Together they must span the discounted returns."""
+    loss: LossKind = "huber"
+    """Unless categorical. huber grows only linearly for errors beyond 1."""
+    exploration: Literal["schedule", "ladder"] = "schedule"
+    """How epsilon, the chance of a random action, is set: falling over the run, or fixed for each actor."""
+    epsilon_start: Share = 1.0
+    """The schedule's, at the first step."""
+    epsilon_end: Share = 0.05
+    """The schedule's, from epsilon_steps on."""
+    epsilon_steps: Count = 10_000
+    """Env steps over which it falls."""
+    ladder_epsilon: Share = 0.4
+    """The ladder's first rung. Actor i has this to the power 1 + 7 i / (ladder_rungs - 1)."""
+    ladder_rungs: Annotated[PositiveCount, Field(ge=2)] = 8
+    """Further actors start again from the first."""
+
+    @model_validator(mode="after")
+    def _support_is_ordered(self) -> Self:
+        if self.value_min >= self.value_max:
+            raise ValueError("algo.value_min must be below algo.value_max")
+        return self
+
+    def epsilon(self, explore: Explore) -> float:
+        if self.exploration == "ladder":  # Horgan et al., 2018
+            return math.pow(self.ladder_epsilon, 1 + 7 * (explore.slot % self.ladder_rungs) / (self.ladder_rungs - 1))
+        left = 1 - explore.env_steps / self.epsilon_steps if explore.env_steps < self.epsilon_steps else 0.0
+        return self.epsilon_end + left * (self.epsilon_start - self.epsilon_end)
+
+
+class Dense(nn.Module):
+    """With `std`, a factorised noisy layer (Fortunato et al., 2018).
+
+    The noise scales its inputs and outputs, which equals noise on the weights and never builds that matrix.
+    """
+
+    def __init__(self, kind: type[Hidden | Output], inputs: int, outputs: int, std: float | None) -> None:
+        super().__init__()
+        self.sizes = [inputs, outputs]
+        self.mean = kind(inputs, outputs)
+        self.std = kind(inputs, outputs) if std else None
+        if std and self.std:
+            nn.init.constant_(self.std.weight, std / math.sqrt(inputs))
+            nn.init.constant_(self.std.bias, std / math.sqrt(outputs))
+
+    def forward(self, x: Tensor, noise: Noise) -> Tensor:
+        output: Tensor = self.mean(x)
+        if self.std is None or noise is None:
+            return output
+        drawn = noise(x.new_empty(sum(self.sizes), dtype=torch.float32))
+        of_inputs, of_outputs = (drawn.sign() * drawn.abs().sqrt()).to(x.dtype).split(self.sizes)
+        return output.addcmul(self.std(x * of_inputs), of_outputs.to(output.dtype))
+
+
+class QHead(nn.Module):
+    """Features to [B, actions, atoms]. With dueling, the last hidden layer holds both streams side by side."""
+
+    def __init__(self, features: int, actions: int, config: QConfig) -> None:
+        super().__init__()
+        self.returns: Returns = (
+            Categorical(config.atoms, config.value_min, config.value_max)
+            if config.categorical
+            else Expected(config.loss)
+        )
+        self.outputs = actions * self.returns.atoms
+        dense = partial(Dense, std=config.noisy_std if config.noisy else None)
+        widths = [config.width] * (config.depth - 1) + [config.width * (1 + config.dueling)]
+        self.first_width = widths[0]
+        self.hidden = nn.ModuleList(dense(Hidden, *sizes) for sizes in zip([features, *widths], widths, strict=False))
+        self.norms = nn.ModuleList(LayerNorm(width) if config.layer_norm else nn.Identity() for width in widths)
+        self.activation = ACTIVATIONS[config.activation]()
+        self.advantage = dense(Output, config.width, self.outputs)
+        self.value = dense(Output, config.width, self.returns.atoms) if config.dueling else None
+
+    def forward(self, x: Tensor, noise: Noise) -> Tensor:
+        for layer, norm in zip(self.hidden, self.norms, strict=True):
+            if self.value and layer is self.hidden[-1] and x.requires_grad:
+                x = x.detach().lerp(x, math.sqrt(0.5))  # two streams add their gradients (Wang et al., 2016)
+            x = self.activation(norm(layer(x, noise)))
+        for_advantage, for_value = x.chunk(2, dim=1) if self.value else (x, x)
+        outputs: Tensor = self.advantage(for_advantage, noise).unflatten(1, (-1, self.returns.atoms))
+        if self.value:
+            outputs = outputs - outputs.mean(dim=1, keepdim=True) + self.value(for_value, noise)[:, None]
+        return outputs
+
+
+class QNetwork(nn.Module):
+    def __init__(self, encoder: Encoder, actions: int, config: QConfig) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.head = QHead(encoder.size, actions, config)
+
+    def forward(self, obs: Tree) -> Tensor:
+        """As it learns, with fresh noise: [B, actions, atoms]."""
+        return self.head.forward(self.encoder(obs), torch.randn_like)
+
+
+class QPolicy(Policy):
+    def __init__(self, spec: Spec, config: QConfig, encoder: Encoder) -> None:
+        super().__init__()
+        self.actions = ActionIndex(spec.action)
+        self.network = QNetwork(encoder, self.actions.count, config)
+        self._epsilon = config.epsilon
+
+    @property
+    def encoder(self) -> Encoder:  # type: ignore[override]
+        return self.network.encoder
+
+    def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
+        head, noise = self.network.head, partial(normal_like, explore=explore) if explore else None
+        index = head.returns.mean(head(self.encoder.perceive(obs, explore), noise)).argmax(dim=1)
+        if explore:
+            is_random = torch.from_numpy(explore.rng.random(len(index)) < self._epsilon(explore))
+            index = torch.from_numpy(explore.rng.integers(self.actions.count, size=len(index))).where(is_random, index)
+        return Act(self.actions.to_env(index), state)

@@ -1,0 +1,100 @@
+"""The latent, and the models that predict the next one. It is a map of features, [B, C, H, W], or flat."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from volery.common.spec import Spec
+from volery.learner.batch import Tree
+from volery.learner.networks.encoders import Encoder, EncoderConfig, flat
+from volery.learner.networks.images import Residual
+from volery.learner.networks.layers import Conv, GroupNorm, Hidden
+from volery.learner.networks.spr.config import Variants
+
+
+def min_max(features: Tensor) -> Tensor:
+    low, high = features.amin(dim=1, keepdim=True), features.amax(dim=1, keepdim=True)
+    return (features - low) / (high - low + 1e-5)
+
+
+def layer_norm(features: Tensor) -> Tensor:
+    return functional.layer_norm(features, features.shape[1:])
+
+
+RESCALINGS: dict[str, Callable[[Tensor], Tensor]] = {"min-max": min_max, "layer-norm": layer_norm, "none": lambda x: x}
+"""Each over all of one sample's values, [B, size]."""
+
+
+class LatentEncoder(Encoder):
+    """Gives the latent flattened. `shape` is what it stands for."""
+
+    def __init__(self, spec: Spec, config: EncoderConfig, variants: Variants) -> None:
+        super().__init__(spec, config, variants.dropout)
+        self.flatten = Hidden(self.size, variants.latent_size) if variants.latent_size else nn.Identity()
+        self.size = variants.latent_size or self.size
+        self.shape = (self.size,) if variants.latent_size else self.image_shapes[0]
+        self._rescale = RESCALINGS[variants.rescale]
+
+    def forward(self, obs: Tree) -> Tensor:
+        return self._rescale(self.flatten(super().forward(obs)))
+
+
+_NORMS: dict[str, Callable[[int], nn.Module]] = {
+    "batch": partial(nn.BatchNorm2d, track_running_stats=False),  # the model only ever runs on batches
+    "group": GroupNorm,
+    "none": nn.Identity,
+}
+
+
+class ConvTransition(nn.Module):
+    def __init__(self, shape: tuple[int, ...], actions: int, variants: Variants) -> None:
+        super().__init__()
+        channels, *self._places = shape
+        conv, norm = (
+            partial(Conv, outputs=channels, kernel=3, padding=1),
+            partial(_NORMS[variants.transition_norm], channels),
+        )
+        blocks = (
+            Residual(conv(channels), nn.ReLU(), norm(), conv(channels)) for _ in range(variants.transition_blocks)
+        )
+        self.layers = nn.Sequential(conv(channels + actions), nn.ReLU(inplace=True), norm(), *blocks, conv(channels))
+        self._residual = variants.transition_residual
+
+    def forward(self, latent: Tensor, action: Tensor) -> Tensor:
+        """Each action has a constant plane."""
+        features = latent.view(len(latent), *self._places, -1)
+        planes = action[:, None, None].expand(-1, *self._places, -1)
+        output = flat(self.layers(torch.cat([features, planes], dim=-1).movedim(-1, 1)))
+        return (output + latent if self._residual else output).relu()
+
+
+class GRUTransition(nn.Module):
+    def __init__(self, shape: tuple[int, ...], actions: int, variants: Variants) -> None:
+        super().__init__()
+        self.cell = nn.GRUCell(actions, shape[0])
+
+    def forward(self, latent: Tensor, action: Tensor) -> Tensor:
+        return self.cell.forward(action.float(), latent.float()).to(latent.dtype)
+
+
+_TRANSITIONS = {"conv": ConvTransition, "gru": GRUTransition}
+
+
+class Dynamics(nn.Module):
+    def __init__(self, encoder: LatentEncoder, actions: int, jumps: int, variants: Variants) -> None:
+        super().__init__()
+        self.transition = _TRANSITIONS[variants.transition](encoder.shape, actions, variants) if jumps else None
+        self._actions = actions
+        self._rescale = RESCALINGS[variants.rescale]
+
+    def forward(self, latent: Tensor, actions: Tensor) -> Tensor:
+        """The latents after each of the actions, [jumps, B], as [jumps, B, size]. Without jumps, the latent itself."""
+        if self.transition is None:
+            return latent[None]
+        latents = [latent]
+        for one_hot in actions[..., None] == torch.arange(self._actions, device=actions.device):
+            latents.append(self._rescale(self.transition(latents[-1], one_hot.to(latent.dtype))))
+        return torch.stack(latents[1:])

@@ -1,0 +1,99 @@
+"""What predicted latents and their targets pass through before they are compared."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from volery.learner.networks.layers import Hidden, LayerNorm
+from volery.learner.networks.q import QHead
+from volery.learner.networks.spr.config import Variants
+
+
+def _mlp(inputs: int, outputs: int) -> nn.Module:
+    return nn.Sequential(Hidden(inputs, 2 * outputs), LayerNorm(2 * outputs), nn.ReLU(), Hidden(2 * outputs, outputs))
+
+
+class Projection(nn.Module):
+    """As it stands, none. The Q head is an argument, so that it has one owner however many parts read it."""
+
+    def __init__(self, inputs: int, head: QHead, size: int) -> None:
+        super().__init__()
+        self.size = inputs
+
+    def forward(self, x: Tensor, head: QHead) -> Tensor:
+        return x
+
+    def of_target(self, x: Tensor, head: QHead) -> Tensor:
+        return self.forward(x, head)
+
+
+class QFirstLayer(Projection):
+    """By its mean weights, before the activation."""
+
+    def __init__(self, inputs: int, head: QHead, size: int) -> None:
+        super().__init__(head.first_width, head, size)
+
+    def forward(self, x: Tensor, head: QHead) -> Tensor:
+        output: Tensor = head.hidden[0](x, None)
+        return output
+
+
+class QOutput(Projection):
+    def __init__(self, inputs: int, head: QHead, size: int) -> None:
+        super().__init__(head.outputs, head, size)
+
+    def forward(self, x: Tensor, head: QHead) -> Tensor:
+        return head.forward(x, None).flatten(1)
+
+
+class MLPProjection(Projection):
+    def __init__(self, inputs: int, head: QHead, size: int) -> None:
+        super().__init__(size, head, size)
+        self.layers = _mlp(inputs, size)
+
+    def forward(self, x: Tensor, head: QHead) -> Tensor:
+        output: Tensor = self.layers(x)
+        return output
+
+
+class Bilinear(Projection):
+    """The similarity is that of W x and y: only the prediction is mapped."""
+
+    def __init__(self, inputs: int, head: QHead, size: int) -> None:
+        super().__init__(inputs, head, size)
+        self.layer = Hidden(inputs, inputs)
+
+    def forward(self, x: Tensor, head: QHead) -> Tensor:
+        return self.layer.forward(x)
+
+    def of_target(self, x: Tensor, head: QHead) -> Tensor:
+        return x
+
+
+_PROJECTIONS = {
+    "q-first": QFirstLayer,
+    "q-output": QOutput,
+    "mlp": MLPProjection,
+    "bilinear": Bilinear,
+    "none": Projection,
+}
+_PREDICTORS: dict[str, Callable[[int, int], nn.Module]] = {"linear": Hidden, "mlp": _mlp, "none": nn.Identity}
+
+
+class Comparison(nn.Module):
+    """One loss's view of flattened latents, [N, size]: as [N, places, features], with `inputs` values in each place."""
+
+    def __init__(self, weight: float, inputs: int, projection: str, head: QHead, variants: Variants) -> None:
+        super().__init__()
+        self.weight = weight
+        self._inputs = inputs
+        self.projection = _PROJECTIONS[projection](inputs, head, variants.projection_size)
+        self.predictor = _PREDICTORS[variants.predictor](self.projection.size, self.projection.size)
+
+    def forward(self, latents: Tensor, head: QHead) -> Tensor:
+        predicted: Tensor = self.predictor(self.projection(latents.reshape(-1, self._inputs), head))
+        return predicted.view(len(latents), -1, self.projection.size)
+
+    def of_target(self, latents: Tensor, head: QHead) -> Tensor:
+        projected = self.projection.of_target(latents.reshape(-1, self._inputs), head)
+        return projected.view(len(latents), -1, self.projection.size)

@@ -1,0 +1,68 @@
+"""Where the targets of SPR's loss come from."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from volery.learner.backend.backend import Backend
+from volery.learner.batch import Tree
+from volery.learner.networks.q import QNetwork
+from volery.learner.networks.spr.projections import Comparison
+
+
+class Embedder(nn.Module):
+    """Observations to what each loss compares. It only gathers networks that belong to others."""
+
+    def __init__(self, network: QNetwork, comparisons: Sequence[Comparison]) -> None:
+        super().__init__()
+        self.network = network
+        self.comparisons = nn.ModuleList(comparisons)
+
+    def forward(self, obs: Tree) -> list[Tensor]:
+        return self.project(self.network.encoder(obs))
+
+    def project(self, latents: Tensor) -> list[Tensor]:
+        return [part.of_target(latents, self.network.head) for part in self.comparisons if isinstance(part, Comparison)]
+
+
+class Shared(nn.Module):
+    """The online networks, without a gradient. This is the paper's copy after every update."""
+
+    def __init__(self, online: Embedder, new_encoder: Callable[[], nn.Module], backend: Backend) -> None:
+        super().__init__()
+        self._embed: Callable[[Tree], list[Tensor]] = online.forward
+        self._project = online.project
+        self.learned: nn.Module = nn.Identity()
+        """What SPR's loss trains here."""
+
+    def forward(self, obs: Tree) -> list[Tensor]:
+        with torch.no_grad():
+            return self._embed(obs)
+
+    def follow(self, tau: float) -> None:
+        """Called after each update."""
+
+
+class Momentum(Shared):
+    def __init__(self, online: Embedder, new_encoder: Callable[[], nn.Module], backend: Backend) -> None:
+        super().__init__(online, new_encoder, backend)
+        self.copy = backend.target(online)
+        self._embed = self.copy.forward
+
+    def follow(self, tau: float) -> None:
+        self.copy.follow(tau)
+
+
+class Separate(Shared):
+    """The gradient passes through the online projection into an encoder of its own."""
+
+    def __init__(self, online: Embedder, new_encoder: Callable[[], nn.Module], backend: Backend) -> None:
+        super().__init__(online, new_encoder, backend)
+        self.learned = backend.place(new_encoder())
+
+    def forward(self, obs: Tree) -> list[Tensor]:
+        return self._project(self.learned(obs))
+
+
+TARGETS = {"shared": Shared, "momentum": Momentum, "separate": Separate}
