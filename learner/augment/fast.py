@@ -17,16 +17,15 @@ def as_floats(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 def shift(images: Tensor, pad: int, corners: Tensor) -> Tensor:
     """Pad by repeating the edge, and cut each image out again at its own corner: [B, 2], top and left, to 2 pad."""
     count, _, height, width = images.shape
-    padded = functional.pad(images, (pad,) * 4, mode="replicate")
-    # Gathered with the planes innermost, which costs nothing more and is the layout that convolutions are fastest in.
-    windows = padded.movedim(1, -1).unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
-    return windows[torch.arange(count, device=images.device), corners[:, 0], corners[:, 1]].movedim(-1, 1)
+    windows = functional.pad(images, (pad,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
+    return windows[torch.arange(count, device=images.device), :, corners[:, 0], corners[:, 1]]
 
 
 def brighten(images: Tensor, factors: Tensor) -> Tensor:
     """By one factor for each image, [B], with no clamp afterwards."""
     white = 255 if images.dtype == torch.uint8 else 1
-    return images.to(torch.float32, copy=True).mul_(factors.view(-1, 1, 1, 1) / white)
+    # This copy is needed anyway, so it also makes the layout that convolutions are fastest in.
+    return images.to(torch.float32, copy=True, memory_format=torch.channels_last).mul_(factors.view(-1, 1, 1, 1) / white)
 
 
 def _chosen(images: Tensor, p: float) -> Tensor:
