@@ -15,9 +15,9 @@ from volery.learner.networks.policy import require_discrete_actions
 from volery.learner.networks.q import QConfig, QPolicy
 
 
-@with_defaults(updates_per_step=0.25, batch_size=128, n_step=3)
+@with_defaults(updates_per_step=0.25, batch_size=128, n_step=3, learning_rate_schedule="linear")
 class DQNConfig(QConfig, QLearningConfig):
-    pass
+    """At a constant learning rate, a policy that has solved a small task often loses it again before the end."""
 
 
 class DQN(Algorithm):

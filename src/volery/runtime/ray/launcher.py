@@ -28,6 +28,7 @@ _LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address is loopback, on Linux too
     "RAY_AUTH_MODE": "token",
     "RAY_process_group_cleanup_enabled": "1",  # a worker's children end with it
+    "RAY_worker_niceness": "0",  # by default any other program would starve the roles
     "RAY_enable_metrics_collection": "0",  # nobody reads Ray's own metrics or task events here, and they cost CPU
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
