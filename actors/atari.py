@@ -1,41 +1,52 @@
 """Atari games, through ALE's own vector env."""
 
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
+import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from volery.actors.config import AtariConfig, PixelsConfig
 from volery.actors.spaces import DEFAULT_SIZE
+from volery.common.errors import UserError
 
 FRAMES_PER_GAME = 108_000
 """ALE's limit: half an hour of play."""
 
 
-def make_atari(
-    game: str, pixels: PixelsConfig, atari: AtariConfig, num_envs: int, **kwargs: Any
-) -> VectorEnv[Any, Any, Any]:
-    """ALE repeats actions, takes the brighter of the last two frames, and resizes. The rest is left to Volery."""
+_LEFT_TO_VOLERY = {
+    "stack_num": 1,  # frames are stored one by one
+    "reward_clipping": False,  # nothing would tell the raw score
+    "episodic_life": False,  # it restarts the whole game
+    "life_loss_info": False,  # it reports an end that no reset follows
+    "autoreset_mode": "NextStep",
+    "num_threads": 1,
+}
+
+
+def atari_factory(
+    env_id: str, pixels: PixelsConfig, atari: AtariConfig, given: Collection[str]
+) -> Callable[..., VectorEnv[Any, Any, Any]]:
+    """ALE repeats actions, takes the brighter of the last two frames, and resizes. `given` are the user's arguments."""
     from ale_py.vector_env import AtariVectorEnv
 
-    fixed = {
-        "stack_num": 1,  # frames are stored one by one
-        "reward_clipping": False,  # nothing would tell the raw score
-        "episodic_life": False,  # it restarts the whole game
-        "life_loss_info": False,  # it reports an end that no reset follows
-        "autoreset_mode": "NextStep",
+    game = gym.registry[env_id].kwargs.get("game", "pong")
+    if not env_id.startswith("ALE/"):
+        raise UserError(
+            f"{env_id} has frame skips and sticky actions of its own, which Volery takes from its settings.\n"
+            f"Use ALE/{game.title().replace('_', '')}-v5, with --pixels.action-repeat and --atari.sticky-actions."
+        )
+    arguments: dict[str, Any] = _LEFT_TO_VOLERY | {
+        "img_height": pixels.size or DEFAULT_SIZE,
+        "img_width": pixels.size or DEFAULT_SIZE,
+        "grayscale": pixels.grey,
+        "frameskip": pixels.action_repeat,
+        "maxpool": pixels.action_repeat > 1,
+        "repeat_action_probability": atari.sticky_actions,
+        "noop_max": atari.max_noops,
+        "use_fire_reset": atari.fire_on_reset,
     }
-    return AtariVectorEnv(
-        game,
-        num_envs,
-        num_threads=1,
-        img_height=pixels.size or DEFAULT_SIZE,
-        img_width=pixels.size or DEFAULT_SIZE,
-        grayscale=pixels.grey,
-        frameskip=pixels.action_repeat,
-        maxpool=pixels.action_repeat > 1,
-        repeat_action_probability=atari.sticky_actions,
-        noop_max=atari.max_noops,
-        use_fire_reset=atari.fire_on_reset,
-        **fixed,  # type: ignore[arg-type]
-        **kwargs,
-    )
+    if taken := sorted(arguments.keys() & given):
+        raise UserError(f"env_kwargs cannot set {taken[0]}, which follows from the --atari.* and --pixels.* settings.")
+    return partial(AtariVectorEnv, game, **arguments)

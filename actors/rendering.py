@@ -12,8 +12,17 @@ from volery.common.errors import UserError
 _GL_PACKAGES = "On Debian or Ubuntu: apt install libosmesa6, or libegl1 on a machine with a GPU."
 
 
+def choose_mujoco_gl() -> None:
+    """Call before the environment's module is imported, as that is when MuJoCo reads it. The user's choice stands."""
+    if not machine.has_screen() and "MUJOCO_GL" not in os.environ and (backend := machine.headless_gl()):
+        os.environ["MUJOCO_GL"] = backend
+
+
 def make_rendered(make: Callable[..., gym.Env[Any, Any]], is_mujoco: bool, size: int) -> gym.Env[Any, Any]:
     """`make` takes the arguments that turn rendering on."""
+    backend = os.environ.get("MUJOCO_GL")
+    if is_mujoco and not backend and not machine.has_screen():
+        raise UserError(f"MuJoCo needs a GL library to render without a screen, and none is installed.\n{_GL_PACKAGES}")
     try:
         frame = {"width": size, "height": size} if is_mujoco else {}
         return gym.wrappers.AddRenderObservation(make(render_mode="rgb_array", **frame))
@@ -22,15 +31,8 @@ def make_rendered(make: Callable[..., gym.Env[Any, Any]], is_mujoco: bool, size:
     except gym.error.DependencyNotInstalled as error:
         raise UserError(f"the environment cannot render: {error}") from error
     except Exception as error:  # each GL binding fails in its own way
-        gl = f"MUJOCO_GL is {os.environ.get('MUJOCO_GL', 'not set')}. {_GL_PACKAGES}"
-        way_out = gl if is_mujoco else 'With render_mode="rgb_array", its render() must return an array.'
-        raise UserError(f"the environment cannot render: {type(error).__name__}: {error}\n{way_out}") from error
-
-
-def choose_mujoco_gl() -> None:
-    """MuJoCo reads its backend when it is imported. The user's own choice stands."""
-    if "MUJOCO_GL" in os.environ or machine.has_screen():
-        return
-    if (backend := machine.headless_gl()) is None:
-        raise UserError(f"MuJoCo needs a GL library to render without a screen, and none is installed.\n{_GL_PACKAGES}")
-    os.environ["MUJOCO_GL"] = backend
+        raise UserError(
+            f"the environment cannot render: {type(error).__name__}: {error}\n"
+            'With render_mode="rgb_array", its render() must return an array.\n'
+            f"If it uses MuJoCo (MUJOCO_GL is {backend or 'not set'}), that needs a GL library. {_GL_PACKAGES}"
+        ) from error

@@ -16,7 +16,7 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, parse_
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import RepeatAction, TransformAction
 
-from volery.actors.atari import FRAMES_PER_GAME, make_atari
+from volery.actors.atari import FRAMES_PER_GAME, atari_factory
 from volery.actors.config import AtariConfig, PixelsConfig
 from volery.actors.rendering import choose_mujoco_gl, make_rendered
 from volery.actors.spaces import DEFAULT_SIZE, describe
@@ -49,8 +49,8 @@ class EnvSource:
         if not self.pixels.render:
             env: Env | AnyVectorEnv = self._make(count)
             return env
-        if is_mujoco := self._entry_point.startswith("gymnasium.envs.mujoco"):
-            choose_mujoco_gl()
+        choose_mujoco_gl()
+        is_mujoco = self._entry_point.startswith("gymnasium.envs.mujoco")
         if self.is_atari:
             raise UserError(f"{self.id} gives images already. Leave out pixels.render.")
         return make_rendered(partial(self._make, count), is_mujoco, self.pixels.size or DEFAULT_SIZE)
@@ -100,7 +100,7 @@ class EnvSource:
         if rendering or repeat > 1:
             raise UserError(
                 f"{self.id} makes a vector env, to which pixels.render and pixels.action_repeat cannot be applied.\n"
-                "Do that inside the factory, or let it make a single environment."
+                "Do those inside the factory, and give --pixels.action-repeat 1 in case a preset sets another."
             )
         return env
 
@@ -119,7 +119,7 @@ class EnvSource:
         module, name = self._module(), self.id.rpartition(":")[2]
         if registered := _registered(name):
             if self.is_atari:
-                return partial(make_atari, gym.registry[registered].kwargs["game"], self.pixels, self.atari)
+                return atari_factory(registered, self.pixels, self.atari, self.kwargs)
             return partial(gym.make, registered, disable_env_checker=True)
         if callable(factory := getattr(module, name, None)):
             return factory  # type: ignore[no-any-return]

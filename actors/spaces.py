@@ -9,13 +9,13 @@ from gymnasium import Space, spaces
 
 from volery.actors.config import PixelsConfig
 from volery.common.errors import UserError
-from volery.common.picture import Picture
+from volery.common.picture import WHAT_AN_IMAGE_IS, Picture
 from volery.common.spec import Field, Spec
 
 Path = tuple[str | int, ...]
 
 DEFAULT_SIZE = 84
-_SMALLEST_IMAGE, _LARGEST_KEPT = 8, 128
+_SMALLEST_IMAGE, _SMALLEST_TABLE, _LARGEST_KEPT = 8, 32, 128
 
 
 def describe(observation_space: Space[Any], action_space: Space[Any], pixels: PixelsConfig) -> Spec:
@@ -29,7 +29,7 @@ def describe(observation_space: Space[Any], action_space: Space[Any], pixels: Pi
     if not images and (pixels.size or pixels.grey):
         raise UserError(
             f"pixels.{'size' if pixels.size else 'grey'} is set, but there is no image in {observation_space}.\n"
-            "Leave it out, or add --pixels.render to learn from rendered frames."
+            f"{WHAT_AN_IMAGE_IS}\n--pixels.render makes one from the rendered frames."
         )
     return Spec(
         observation=dict(leaves),
@@ -45,24 +45,26 @@ def _usual_stack(image: Field) -> int:
 
 
 def _image(space: Space[Any], path: Path, pixels: PixelsConfig) -> Field | None:
-    """[H, W], [H, W, C] or [C, H, W], or a stack of the last two; of bytes, or of numbers from 0 to 1 or 255."""
+    """See WHAT_AN_IMAGE_IS. A fourth axis in front is the environment's own stack."""
     if not isinstance(space, spaces.Box) or not 2 <= len(shape := space.shape) <= 4:
         return None
-    white = 1.0 if (space.high == 1).all() else 255.0
-    has_image_range = (space.low == 0).all() and (space.high == white).all()
-    # A table of numbers between 0 and 1 is more often features than a picture.
-    if space.dtype != np.uint8 and not (has_image_range and (len(shape) > 2 or white == 255)):
-        return None
+    black, white = float(space.low.min()), float(space.high.max())
     channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
     height, width = shape[-3:-1] if channels_last else shape[-2:]
-    if min(height, width) < _SMALLEST_IMAGE:
+    # A small table of numbers within ±1 is more often features than a picture.
+    smallest = _SMALLEST_TABLE if len(shape) == 2 and white == 1 else _SMALLEST_IMAGE
+    if (black, white) not in ((0, 255), (0, 1), (-1, 1)) or min(height, width) < smallest:
         return None
+    if pixels.grey and channels_last and shape[-1] == 4:
+        raise UserError(f"{_name('obs', path)} has 4 channels, which pixels.grey cannot read. Drop the alpha channel.")
     raw_colour = len(shape) > 2 and shape[-1 if channels_last else -3] == 3
     colour = raw_colour and not pixels.grey
     planes = math.prod(shape) // (height * width) // (3 if raw_colour and not colour else 1)
     if pixels.size or pixels.render or max(height, width) > _LARGEST_KEPT:
         height = width = pixels.size or DEFAULT_SIZE
-    picture = Picture(raw_shape=shape, channels_last=channels_last, white=white, raw_colour=raw_colour, colour=colour)
+    picture = Picture(
+        raw_shape=shape, channels_last=channels_last, black=black, white=white, raw_colour=raw_colour, colour=colour
+    )
     return Field(shape=(planes, height, width), dtype="uint8", path=path, picture=picture)
 
 

@@ -8,6 +8,10 @@ from PIL import Image
 
 from volery.common.settings import Record
 
+WHAT_AN_IMAGE_IS = (
+    "An image is a Box of at least 8x8, shaped [H, W], [H, W, C] or [C, H, W], whose bounds are 0 to 255, 0 to 1 or\n"
+    "-1 to 1. With the last two, [H, W] must be at least 32x32."
+)
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
 
 
@@ -15,8 +19,9 @@ class Picture(Record):
     raw_shape: tuple[int, ...]
     """As the environment gives it."""
     channels_last: bool
-    white: float = 255
-    """The environment's value for full brightness."""
+    black: float
+    white: float
+    """The environment's values for the two ends."""
     raw_colour: bool
     colour: bool
     """Whether the stored planes are red, green and blue in turn. Otherwise each is a grey image."""
@@ -30,7 +35,7 @@ class Picture(Record):
         if image.dtype != np.uint8 or self.white != 255:
             if not np.isfinite(image).all():
                 raise ValueError("the image holds a NaN or an infinity")
-            image = np.rint(np.clip(image * (255 / self.white), 0, 255)).astype(np.uint8)
+            image = np.rint(np.clip((image - self.black) * (255 / (self.white - self.black)), 0, 255)).astype(np.uint8)
         image = np.moveaxis(image, -1, -3) if self.channels_last else image
         planes = image.reshape(-1, *image.shape[-2:])
         if planes.shape[1:] != shape[1:]:

@@ -18,6 +18,7 @@ from volery.learner.batch import Batch, Step
 from volery.learner.losses.values import LossKind
 from volery.learner.networks.encoders import EncoderConfig
 from volery.learner.networks.policy import Policy
+from volery.learner.networks.q import QConfig
 
 
 class AlgorithmConfig(EncoderConfig):
@@ -51,6 +52,9 @@ class AlgorithmConfig(EncoderConfig):
         decay = float(self.learning_rate_schedule == "linear")
         return lambda progress: learning_rate * (1 - decay * progress.share)
 
+    def warnings(self) -> list[str]:
+        return []
+
     def window(self, spec: Spec, sequence: int = 0) -> Window:
         return Window(self.n_step, self.discount, spec.stack, sequence, self.clip_rewards)
 
@@ -70,7 +74,7 @@ class ActorCriticConfig(AlgorithmConfig):
     """The share of the way that target networks move each time."""
 
 
-class QLearningConfig(AlgorithmConfig):
+class QLearningConfig(QConfig, AlgorithmConfig):
     learning_rate: Positive = 5e-4
     """Adam's."""
     adam_epsilon: Positive = 1e-8
@@ -81,6 +85,11 @@ class QLearningConfig(AlgorithmConfig):
     """Let the online network choose the next action, and the target network value it."""
     target_interval: PositiveCount = 100
     """Updates between copies of the network to the target network."""
+
+    def warnings(self) -> list[str]:
+        if self.categorical and not self.clip_rewards and (self.value_min, self.value_max) == (-10, 10):
+            return ["returns beyond ±10 cannot be told apart. If there are any, set algo.value_min and algo.value_max."]
+        return []
 
     def optimizer(self, backend: Backend, module: nn.Module, max_norm: float | None = None) -> Optimizer:
         return backend.optimizer(module, self.scheduled(self.learning_rate), self.adam_epsilon, max_norm)

@@ -12,11 +12,11 @@ from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.returns import of_action
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.policy import require_discrete_actions
-from volery.learner.networks.q import QConfig, QPolicy
+from volery.learner.networks.q import QPolicy
 
 
 @with_defaults(updates_per_step=0.25, batch_size=128, n_step=3, learning_rate_schedule="linear")
-class DQNConfig(QConfig, QLearningConfig):
+class DQNConfig(QLearningConfig):
     """At a constant learning rate, a policy that has solved a small task often loses it again before the end."""
 
 

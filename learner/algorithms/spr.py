@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
+from volery.common.errors import UserError
 from volery.common.metric import Metric
 from volery.common.settings import Count, NonNegative, with_defaults
 from volery.common.spec import Spec
@@ -18,12 +19,14 @@ from volery.learner.batch import Batch, Step, Tree, Update
 from volery.learner.losses.prediction import prediction_loss, spread
 from volery.learner.losses.returns import of_action
 from volery.learner.networks.policy import UnfitSpace, require_discrete_actions
-from volery.learner.networks.q import QConfig, QPolicy
+from volery.learner.networks.q import QPolicy
 from volery.learner.networks.spr.config import Variants
 from volery.learner.networks.spr.latent import Dynamics, LatentEncoder
 from volery.learner.networks.spr.projections import Comparison
 from volery.learner.networks.spr.targets import TARGETS, Embedder
 from volery.learner.sequences import Sequences
+
+_WIDEST_SQUARE_LAYER = 16_384
 
 
 @with_defaults(
@@ -43,7 +46,7 @@ from volery.learner.sequences import Sequences
     epsilon_start=0.0,
     epsilon_end=0.0,
 )
-class SPRConfig(Variants, QConfig, QLearningConfig):
+class SPRConfig(Variants, QLearningConfig):
     usual_augment: ClassVar[str] = "spr"
     rare_settings: ClassVar[Collection[str]] = Variants.model_fields.keys()
 
@@ -63,6 +66,8 @@ class SPRConfig(Variants, QConfig, QLearningConfig):
             raise ValueError("algo.spr_weight and algo.local_weight are both 0, which leaves Rainbow: use dqn")
         if not self.spr_weight and self.changed("projection"):
             raise ValueError("algo.projection does nothing while algo.spr_weight is 0")
+        if self.batch_size == 1:
+            raise ValueError("spr normalises over the batch, so algo.batch_size must be at least 2")
         if self.augment == () and not (self.jumps or self.time_offset or self.dropout):
             raise ValueError("without jumps, a time offset, augmentation or dropout, a latent would predict itself")
         return self
@@ -84,6 +89,14 @@ class SPR(Algorithm):
         if not config.latent_size and (len(spec.observation), len(spec.images)) != (1, 1):
             way_out = "Add --pixels.render, or use a flat latent: --algo.latent-size 256 --algo.transition gru."
             raise UnfitSpace("one image as its observation", "another kind", way_out)
+        if config.projection == "bilinear" or (config.projection == "none" and config.predictor != "none"):
+            with torch.device("meta"):
+                size = LatentEncoder(spec, config.model_copy(update={"augment": ()}), config).size
+            if size > _WIDEST_SQUARE_LAYER:
+                raise UserError(
+                    f"with algo.projection {config.projection}, a latent of {size:,} values needs a layer of "
+                    f"{size**2:,} weights.\nChoose another projection, or an encoder with fewer features."
+                )
         beyond_jumps = max(config.time_offset, config.n_step if config.predicted_q_weight else 0)
         return Needs(config.window(spec, sequence=max(1, config.jumps + beyond_jumps)), period=2)
 

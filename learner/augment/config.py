@@ -50,9 +50,12 @@ def _entries(value: Any) -> Any:
             raise ValueError(f"must be names with commas between them, or JSON ({error})") from None
     entries = []
     for item in value if isinstance(value, list | tuple) else [value]:
+        item = item["name"] if isinstance(item, dict) and item.keys() == {"name"} else item
         if isinstance(item, str):
             entries += RECIPES.get(plain_name(item), [{"name": item.strip()}])
         elif isinstance(item, dict) and isinstance(item.get("name"), str):
+            if plain_name(item["name"]) in RECIPES:
+                raise ValueError(f"{item['name']} is a recipe, which takes no arguments; list its operations")
             entries.append({key.replace("-", "_"): inner for key, inner in item.items() if inner is not None})
         else:
             raise ValueError('must list names, or tables with a name, such as ["shift", {"name": "blur", "p": 0.5}]')

@@ -25,7 +25,9 @@ def brighten(images: Tensor, factors: Tensor) -> Tensor:
     """By one factor for each image, [B], with no clamp afterwards."""
     white = 255 if images.dtype == torch.uint8 else 1
     # This copy is needed anyway, so it also makes the layout that convolutions are fastest in.
-    return images.to(torch.float32, copy=True, memory_format=torch.channels_last).mul_(factors.view(-1, 1, 1, 1) / white)
+    return images.to(torch.float32, copy=True, memory_format=torch.channels_last).mul_(
+        factors.view(-1, 1, 1, 1) / white
+    )
 
 
 def _chosen(images: Tensor, p: float) -> Tensor:

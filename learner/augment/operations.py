@@ -22,7 +22,7 @@ _NEED_COLOUR = {
     *("RandomPlanckianJitter", "RandomRGBShift", "RandomSaturation"),
 }
 _DOWNLOADS_A_MODEL = "RandomDissolving"
-_TRIAL_IMAGES = 16
+_TRIAL_IMAGES, _TRIAL_CALLS = 2, 12
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,12 @@ def _from_kornia(name: str, arguments: dict[str, Any], shape: Shape, colour: boo
             f"Choose from {', '.join(known)}; or a class of kornia.augmentation that changes each 2-D image by itself."
         )
     if class_name in _NEED_COLOUR and not colour:
-        raise UserError(f"algo.augment: {name} needs colour images, and these are grey. Use intensity, or byol-mono.")
+        raise UserError(
+            f"algo.augment: {name} needs colour images, and the one of {shape[1]}x{shape[2]} is grey.\n"
+            "Use intensity, or the recipe byol-mono."
+        )
+    if arguments.get("same_on_batch"):
+        raise UserError(f"algo.augment: each sample gets a draw of its own, so {name} cannot take same_on_batch.")
     arguments = defaults | {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
     if isinstance(size := arguments.get("size"), int) and name != class_name:
         arguments["size"] = size, size
@@ -97,10 +102,16 @@ def _from_kornia(name: str, arguments: dict[str, Any], shape: Shape, colour: boo
         module = classes[class_name](**arguments, **({"p": 1.0} if own_p else {}))
         together = isinstance(module, augmentation.GeometricAugmentationBase2D)
         transform = _Kornia(module, shape[0] if together else 3 if colour else 1)
-        trial = transform(torch.rand(shape).repeat(_TRIAL_IMAGES, 1, 1, 1))
+        images = torch.rand(shape).repeat(_TRIAL_IMAGES, 1, 1, 1)
+        trial = torch.cat([transform(images) for _ in range(_TRIAL_CALLS)])  # some classes draw once for each call
     except Exception as error:  # Kornia checks its arguments with many kinds of exception
         size = f"{shape[1]}x{shape[2]}"
-        raise UserError(f"algo.augment: {name} with {arguments} fails on {size} images: {error}") from error
+        raise UserError(
+            f"algo.augment: {name} with {arguments} fails on {size} images: {error}\n"
+            f"See the arguments of kornia.augmentation.{class_name}; a range is a list of two numbers."
+        ) from error
+    if not trial.isfinite().all():
+        raise UserError(f"algo.augment: {name} with {arguments} gives images that are not finite.")
 
     result = tuple(trial.shape[1:])
     if p < 1:
@@ -111,7 +122,9 @@ def _from_kornia(name: str, arguments: dict[str, Any], shape: Shape, colour: boo
         return Operation(transform, transform, result)
     if result == shape:
         return Operation(transform, None, shape)
-    is_crop = class_name == "RandomCrop" and not arguments.get("padding")
+    is_crop = class_name == "RandomCrop"
+    if is_crop and (result[1] > shape[1] or result[2] > shape[2]):
+        raise UserError(f"algo.augment: the size of {name} is larger than the image, which is {shape[1]}x{shape[2]}.")
     fixed = (augmentation.CenterCrop if is_crop else augmentation.Resize)(result[1:])
     return Operation(transform, _Kornia(fixed, shape[0]), result)
 

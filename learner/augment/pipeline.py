@@ -7,6 +7,7 @@ from torch import Tensor
 
 from volery.common.agent import Explore
 from volery.common.errors import UserError
+from volery.common.picture import WHAT_AN_IMAGE_IS
 from volery.common.spec import Spec
 from volery.learner.augment import operations
 from volery.learner.augment.config import Entry
@@ -18,7 +19,9 @@ class Augmentation:
 
     def __init__(self, spec: Spec, entries: Sequence[Entry], on_targets: bool = True, on_acting: bool = False) -> None:
         if entries and not spec.images:
-            raise UserError("algo.augment is set, but the observations hold no image. Leave it out.")
+            raise UserError(
+                f"algo.augment is set, by you or a preset, but the observations hold no image.\n{WHAT_AN_IMAGE_IS}"
+            )
         self.is_random = bool(entries)
         self.shapes: dict[str, tuple[int, ...]] = {}
         """Of each image afterwards."""

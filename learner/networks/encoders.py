@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from volery.common.agent import Explore
 from volery.common.errors import UserError
+from volery.common.picture import WHAT_AN_IMAGE_IS
 from volery.common.settings import Settings
 from volery.common.spec import Spec
 from volery.learner.augment.config import RECIPES, Operations
@@ -52,7 +53,10 @@ class EncoderConfig(Settings):
 
     def check_images(self, spec: Spec) -> None:
         if self.encoder != "auto" and not spec.images:
-            raise UserError(f"algo.encoder is {self.encoder}, but the observations hold no image of 8x8 or more.")
+            raise UserError(
+                f"algo.encoder is {self.encoder}, by you or a preset, but the observations hold no image.\n"
+                f"{WHAT_AN_IMAGE_IS}"
+            )
         for name, shape in self.augmentation(spec).shapes.items():
             self.architecture(name, shape)
 

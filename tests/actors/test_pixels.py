@@ -31,6 +31,7 @@ PICTURE = np.random.default_rng(0).integers(256, size=(3, 10, 14), dtype=np.uint
         (PICTURE[:2], None, PICTURE[:2], 1),
         (np.stack([PICTURE, 255 - PICTURE]).transpose(0, 2, 3, 1), None, np.concatenate([PICTURE, 255 - PICTURE]), 1),
         (PICTURE / 255, spaces.Box(0, 1, PICTURE.shape), PICTURE, 3),
+        (PICTURE / 127.5 - 1, spaces.Box(-1, 1, PICTURE.shape), PICTURE, 3),
         (PICTURE.astype(np.float32), spaces.Box(0, 255, PICTURE.shape), PICTURE, 3),
         (PICTURE // 128, spaces.Box(0, 1, PICTURE.shape, np.uint8), PICTURE // 128 * 255, 3),
     ],
@@ -44,7 +45,7 @@ def test_every_layout_is_stored_as_planes_of_bytes(raw, space, stored, stack):
 
 
 @pytest.mark.parametrize(
-    "space", [image_space(128), image_space(7, 7, 3), spaces.Box(0, 1, (20, 20)), spaces.Box(-1, 1, (3, 20, 20))]
+    "space", [image_space(128), image_space(7, 7, 3), spaces.Box(0, 1, (20, 20)), spaces.Box(0, 2, (8, 8), np.uint8)]
 )
 def test_other_boxes_are_not_images(space):
     assert (spec_of(space).images, spec_of(space).stack) == ({}, 1)

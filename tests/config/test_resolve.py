@@ -85,7 +85,7 @@ def test_thin_budgets_and_runs_without_updates_are_warned_of():
         ("dqn", ["dqn"], {"steps": 10**7, "atari.sticky_actions": 0.25, "algo.double": False, "algo.augment": ()}),
         ("dqn", ["rainbow"], {"algo.categorical": True, "algo.width": 512, "algo.warmup_steps": 80_000}),
         ("dqn", ["atari100k", "der"], {"steps": 100_000, "algo.n_step": 20, "algo.encoder": "der"}),
-        ("dqn", ["atari100k", "drq"], {"algo.target_interval": 1, "algo.noisy": False, "algo.updates_per_step": 1}),
+        ("dqn", ["drq", "atari100k"], {"algo.target_interval": 1, "algo.noisy": False, "algo.updates_per_step": 1}),
     ],
 )
 def test_atari_presets_stack_and_are_stored_whole(algorithm, named, expected, tmp_path):
@@ -95,3 +95,16 @@ def test_atari_presets_stack_and_are_stored_whole(algorithm, named, expected, tm
     assert experiment.time_limit == 27_000
     (tmp_path / "config.toml").write_text(experiment.config.to_toml())
     assert stored_config(tmp_path / "config.toml") == experiment.config
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"env": "CartPole-v1", "presets": ["rainbow"]}, "returns beyond ±10"),
+        ({"env": "pixel_envs:Constant", "env_kwargs": {"shape": [16, 16, 4]}}, "taken as a stack"),
+        ({"env": "pixel_envs:Constant", "env_kwargs": {"high": 9}}, "will be flattened"),
+    ],
+)
+def test_doubtful_readings_are_announced(settings, words):
+    (warning,) = resolve({"algorithm": "dqn"} | settings).warnings()
+    assert words in warning

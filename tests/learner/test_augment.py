@@ -104,7 +104,11 @@ def test_a_kornia_class_without_a_probability_is_always_applied():
 
 
 def test_acting_and_targets_use_the_deterministic_counterparts_unless_switched():
-    operations, obs = ["shift", {"name": "crop", "size": 16}, "blur", "normalise"], repeated(COLOUR, 8)
+    once_a_call = {"name": "RandomMotionBlur", "kernel_size": [3, 7], "angle": 0.0, "direction": 0.0, "p": 1}
+    operations, obs = (
+        ["shift", {"name": "crop", "size": 16, "padding": 1}, "blur", once_a_call, "normalise"],
+        repeated(COLOUR, 8),
+    )
     centre = obs["obs"].flatten(1, 2)[..., 2:18, 2:18] / 255 * 2 - 1
     explore = Explore(np.random.default_rng(0), 0, 0)
     usual, switched = pipeline(operations), pipeline(operations, augment_targets=False, augment_acting=True)

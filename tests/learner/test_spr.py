@@ -215,6 +215,8 @@ def test_a_momentum_encoder_moves_its_share_of_the_way():
         (FLAT | {"local_weight": 1}, "compares places"),
         ({"local_projection": "none"}, "does nothing"),
         ({"target_tau": 0.5}, "does nothing"),
+        ({"projection_size": 8}, "does nothing"),
+        ({"batch_size": 1}, "at least 2"),
         ({"spr_weight": 0}, "use dqn"),
         ({"jumps": 0, "predicted_q_weight": 1}, "needs a transition model"),
         ({"jumps": 0, "augment": "none"}, "predict itself"),

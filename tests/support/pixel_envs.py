@@ -36,12 +36,12 @@ class Recall(gym.Env):
 
 
 class Constant(gym.Env):
-    """Always the given image."""
+    """Always the same image."""
 
     action_space = spaces.Discrete(2)
 
-    def __init__(self, shape=(16, 16)):
-        self.observation_space = spaces.Box(0, 255, shape, np.uint8)
+    def __init__(self, shape=(16, 16), high=255):
+        self.observation_space = spaces.Box(0, high, shape, np.uint8)
 
     def reset(self, *, seed=None, options=None):
         return np.full(self.observation_space.shape, 9, np.uint8), {}

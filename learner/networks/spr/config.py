@@ -58,6 +58,9 @@ class Variants(Settings):
             raise ValueError("the local loss compares places, which a flat latent (algo.latent_size) does not have")
         if not self.local_weight and self.changed("local_projection"):
             raise ValueError("algo.local_projection does nothing while algo.local_weight is 0")
+        has_mlp = self.projection == "mlp" or (self.local_weight and self.local_projection == "mlp")
+        if not has_mlp and self.changed("projection_size"):
+            raise ValueError("algo.projection_size does nothing without an mlp projection")
         if self.target_encoder != "momentum" and self.changed("target_tau"):
             raise ValueError("algo.target_tau does nothing unless algo.target_encoder is momentum")
         return self

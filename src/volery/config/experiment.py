@@ -11,6 +11,7 @@ from volery.actors.source import EnvFacts, EnvSource
 from volery.common import machine
 from volery.common.errors import UserError
 from volery.common.pacing import Pacing
+from volery.common.picture import WHAT_AN_IMAGE_IS
 from volery.common.spec import Spec
 from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
@@ -20,6 +21,7 @@ from volery.learner.networks.policy import UnfitSpace
 from volery.replay_server.config import Layout, even_shares
 
 _DEFAULT_LAG = 256
+_LOOKS_LIKE_AN_IMAGE = 16
 _DEFAULT_EPISODE_CAP = 10_000
 
 
@@ -76,7 +78,7 @@ class Experiment:
             )
 
     def warnings(self) -> list[str]:
-        config, found = self.config, []
+        config, found = self.config, self.config.algo.warnings()
         if config.steps / self.total_envs < (self.time_limit or 100):
             found.append(
                 f"{config.steps:,} steps over {self.total_envs:,} environments is {config.steps // self.total_envs:,} "
@@ -86,6 +88,11 @@ class Experiment:
             found.append(
                 f"the warm-up of {config.algo.warmup_steps:,} steps leaves no update: nothing will be learned."
             )
+        for name, leaf in self.spec.observation.items():
+            if not leaf.picture and sum(side >= _LOOKS_LIKE_AN_IMAGE for side in leaf.shape) >= 2:
+                found.append(f"{name} is not taken as an image, and will be flattened. {WHAT_AN_IMAGE_IS}")
+            elif leaf.picture and leaf.shape[0] == 4 and leaf.picture.channels_last and not config.pixels.stack:
+                found.append(f"the 4 channels of {name} are taken as a stack of frames. If not, set --pixels.stack.")
         return found
 
     @property

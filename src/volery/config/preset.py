@@ -8,6 +8,7 @@ only_for     the algorithms that may use it, if not all
 algorithms   a table of `algo` settings for each algorithm that needs its own
 """
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -25,6 +26,11 @@ def matching(env: str, algorithm: str) -> list[str]:
         if any(fnmatchcase(env, pattern) for pattern in table.get("envs", ()))
         and algorithm in table.get("default_for", [algorithm])
     ]
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Each once. A variant of an algorithm comes last, so that no protocol overwrites its published settings."""
+    return sorted(dict.fromkeys(names), key=lambda name: name in _FILES and "only_for" in read_toml(_FILES[name]))
 
 
 def settings(name: str, algorithm: str) -> Flat:

@@ -30,9 +30,7 @@ def resolve(
     draft = validate(
         [(origin, {k: v for k, v in layer.items() if not k.startswith("algo.")}) for origin, layer in given]
     )
-    names = list(
-        dict.fromkeys([*preset.matching(draft.env, draft.algorithm), *(name.lower() for name in draft.presets)])
-    )
+    names = preset.in_order([*preset.matching(draft.env, draft.algorithm), *(name.lower() for name in draft.presets)])
     presets = [(f"the preset {name}", preset.settings(name, draft.algorithm)) for name in names]
     facts = validate([*presets, *given]).source.probe()
     budget = DEFAULT_BYTES if draft.address else min(DEFAULT_BYTES, machine.memory_bytes() // 2)
