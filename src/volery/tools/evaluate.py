@@ -4,6 +4,8 @@ import contextlib
 from statistics import fmean, pstdev
 from typing import Any
 
+import torch
+
 from volery.actors.evaluator import Trial
 from volery.actors.vector import make_envs
 from volery.common.errors import UserError
@@ -18,6 +20,7 @@ def evaluate(folder: RunFolder, which: str, episodes: int, seed: int) -> dict[st
     experiment = Experiment.checked(stored_config(folder.config))
     if not info.spec.matches(experiment.spec):
         raise UserError(f"{experiment.config.env} no longer has the spaces that this policy was trained on.")
+    torch.set_num_threads(1)  # beside a live run, more threads would spend their time waiting for one another
     agent = build_agent(info, tensors)
     with contextlib.closing(make_envs(experiment.source, info.spec, 1)) as envs:
         trial = Trial(experiment.evaluation_rules, envs, agent, episodes, seed)
