@@ -1,10 +1,12 @@
 import hypothesis
 import pytest
+import torch
 
 pytest.register_assert_rewrite("audit", "processes", "streams")
 
 from processes import RedisServer, Run  # noqa: E402
 
+torch.set_num_threads(1)  # tests run side by side, and threads without a core each only wait for one another
 hypothesis.settings.register_profile("volery", deadline=None, database=None)
 hypothesis.settings.load_profile("volery")
 
