@@ -10,6 +10,7 @@ from volery.common.agent import Explore
 from volery.common.metric import Metric
 from volery.common.settings import Count, NonNegative, with_defaults
 from volery.common.spec import Spec
+from volery.learner import schedules
 from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
@@ -46,8 +47,7 @@ class DrQv2Config(ActorCriticNetworkConfig, ActorCriticConfig):
     """The limit on that noise in updates."""
 
     def noise_std(self, env_steps: float) -> float:
-        left = 1 - env_steps / self.noise_steps if env_steps < self.noise_steps else 0.0
-        return self.noise_end + left * (self.noise_start - self.noise_end)
+        return schedules.linear(self.noise_start, self.noise_end, self.noise_steps, env_steps)
 
 
 class DrQv2Policy(Policy):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from volery.common.agent import Explore
 from volery.common.settings import Count, Positive, PositiveCount, Share
 from volery.common.spec import Spec
+from volery.learner import schedules
 from volery.learner.batch import Tree
 from volery.learner.losses.returns import Categorical, Expected, Returns
 from volery.learner.losses.values import LossKind
@@ -63,8 +64,7 @@ class QConfig(NetworkConfig):
     def epsilon(self, explore: Explore) -> float:
         if self.exploration == "ladder":  # Horgan et al., 2018
             return math.pow(self.ladder_epsilon, 1 + 7 * (explore.slot % self.ladder_rungs) / (self.ladder_rungs - 1))
-        left = 1 - explore.env_steps / self.epsilon_steps if explore.env_steps < self.epsilon_steps else 0.0
-        return self.epsilon_end + left * (self.epsilon_start - self.epsilon_end)
+        return schedules.linear(self.epsilon_start, self.epsilon_end, self.epsilon_steps, explore.env_steps)
 
 
 class Dense(nn.Module):

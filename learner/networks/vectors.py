@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from volery.common.spec import Field
+from volery.learner.augment.fast import as_floats
 
 
 class Normalizer(nn.Module):
@@ -52,4 +53,4 @@ class Scaled(nn.Module):
     """Bytes are brought into [0, 1]; other numbers stay as they are."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return x / 255 if x.dtype == torch.uint8 else x.float()
+        return as_floats(x)
