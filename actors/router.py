@@ -18,7 +18,8 @@ class Router:
     """Sends all streams to one shard for a stretch, then moves on to the next.
 
     A window never spans shards. So the new shard is first sent the frames that its first steps show, and the old one
-    is sent the steps that complete its last windows: both as context, which is neither counted nor sampled.
+    is sent the steps that complete its last windows: both as context, which is neither counted nor sampled. The
+    old shard's chunk goes first, so that an actor's death between the two leaves no window short of a counted step.
     """
 
     def __init__(self, shard_count: int, first_shard: int, window: Window, stretch: int) -> None:
@@ -34,10 +35,13 @@ class Router:
 
     def add(self, rows: Columns, completes_step: bool) -> None:
         """Take one vector step's rows, or the next part of them."""
-        if self._age >= self._stretch and self._shard_count > 1:
-            self._move()
+        if moves := self._age >= self._stretch and self._shard_count > 1:
+            self._shard = (self._shard + 1) % self._shard_count
+            self._age, self._trailing = 0, self._window.horizon - 1
         if self._trailing:
             self._pending[(self._shard - 1) % self._shard_count].append(as_context(rows))
+        if moves:
+            self._pending[self._shard] += [as_context(part) for step in self._recent for part in step]
         self._pending[self._shard].append(rows)
         self._current.append(rows)
         if completes_step:
@@ -51,8 +55,3 @@ class Router:
         drained = [(shard, concatenate(parts)) for shard, parts in self._pending.items()]
         self._pending.clear()
         return drained
-
-    def _move(self) -> None:
-        self._shard = (self._shard + 1) % self._shard_count
-        self._age, self._trailing = 0, self._window.horizon - 1
-        self._pending[self._shard] += [as_context(rows) for step in self._recent for rows in step]

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 Execute = Callable[[Iterable[Step], Batch], list[Update]]
 
-_TOLERANCE = 0.05  # of each tensor's change; kernels that add in a varying order differ by far less
+_TOLERANCE = 0.05  # of each tensor's change, on top of the difference between two eager rehearsals
 
 
 def eager(steps: Iterable[Step], batch: Batch) -> list[Update]:
@@ -73,10 +73,10 @@ def capture(
     try:
         side.wait_stream(home)
         with torch.cuda.stream(side):  # this also warms up the libraries, which a capture may not do
-            expected = rehearse(_eager_without_syncs)
+            expected, again = rehearse(_eager_without_syncs), rehearse(eager)
         home.wait_stream(side)
         graphs = Graphs((step for steps in plans for step in steps), example, side)
-        if differing := _differing(before, expected, rehearse(graphs)):
+        if differing := differing_tensors(before, expected, again, rehearse(graphs)):
             raise RuntimeError(f"its results differ from eager execution in {differing[0]}")
     except RuntimeError as error:
         logger.warning("the update runs eagerly, as it cannot be captured in a CUDA graph: %s", error)
@@ -89,10 +89,11 @@ def capture(
         restore(before)
 
 
-def _differing(before: Tree, expected: Tree, actual: Tree) -> list[str]:
-    return [
-        name
-        for name, start in before.items()
-        if start.is_floating_point()
-        and not (actual[name] - expected[name]).norm() <= _TOLERANCE * (expected[name] - start).norm()
-    ]
+def differing_tensors(before: Tree, expected: Tree, again: Tree, actual: Tree) -> list[str]:
+    """Convolutions add in a varying order, and Adam's first steps magnify that, so eager differs from itself too."""
+
+    def agrees(name: str) -> bool:
+        change, noise, error = ((state[name] - expected[name]).norm() for state in (before, again, actual))
+        return bool(error <= _TOLERANCE * change + 2 * noise)
+
+    return [name for name, start in before.items() if start.is_floating_point() and not agrees(name)]

@@ -8,6 +8,7 @@ import torch
 from volery.learner.backend import hardware
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.flat import FlatParameters, gradients
+from volery.learner.backend.graphs import differing_tensors
 from volery.learner.networks.mlp import MLP, NetworkConfig
 
 needs_kernels = pytest.mark.skipif(not hardware.suits_cpu_kernels(), reason="this CPU does not use the fused kernels")
@@ -82,3 +83,18 @@ def test_steps_too_small_for_bf16_add_up_in_the_masters_and_reach_the_output(wid
         reference.load_state_dict(moved.state_dict())
         assert moved(x).mean().item() == pytest.approx(reference(x).mean().item(), abs=0.005)
     assert network(x).mean().item() + 0.01 < target(x).mean().item() < start - 0.01
+
+
+def test_a_graph_may_differ_from_eager_execution_only_as_much_as_that_differs_from_itself():
+    def states(**values):
+        return [{name: torch.tensor([each[i]]) for name, each in values.items()} for i in range(4)]
+
+    # before, eager, eager again, replayed
+    cases = states(
+        same=(0.0, 1.0, 1.0, 1.04),
+        wrong=(0.0, 1.0, 1.0, 1.1),
+        noisy=(0.0, 1.0, 1.1, 0.8),
+        frozen=(0.0, 1.0, 1.1, 0.0),
+        broken=(0.0, 1.0, 1.1, float("nan")),
+    )
+    assert differing_tensors(*cases) == ["wrong", "frozen", "broken"]

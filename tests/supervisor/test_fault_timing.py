@@ -1,5 +1,6 @@
 """Faults at chosen moments, which kills of real processes would seldom hit. Inline, so that each can be repeated."""
 
+import itertools
 import random
 
 import pytest
@@ -58,10 +59,14 @@ def test_the_learner_and_a_shard_die_in_the_middle_of_the_last_checkpoint(tmp_pa
 @pytest.mark.parametrize("seed", range(12))
 def test_random_kills_lost_replies_and_emptied_stores(seed, tmp_path, monkeypatch):
     rng, advance, call = random.Random(seed), InlineRuntime.advance, InlineRuntime._call
+    names, turns = (
+        ["actor-0", "actor-1", "actor-2", "shard-0", "shard-1", "learner-0", "evaluator-0"],
+        itertools.count(),
+    )
 
     def stormy_advance(runtime, seconds):
-        for name in "actor-0", "actor-1", "actor-2", "shard-0", "shard-1", "learner-0", "evaluator-0":
-            if rng.random() < 0.03:
+        if next(turns) % 4 == 0:
+            for name in rng.sample(names, rng.randint(1, 2)):
                 kill(runtime, name)
         if rng.random() < 0.05:
             runtime.store.close()

@@ -59,7 +59,10 @@ def assert_each_step_once(samples, from_start=True):
 
 
 def assert_exact(samples, n_step=1, discount=0.99, endless=False, may_be_cut=True):
-    """Every sample is what the env did. A window may be short only where its episode or its stream's data ends."""
+    """Every sample is what the env did. A window may be short only where its episode or its stream's data ends.
+
+    That data can go past the last counted step: an actor may die when it has sent a step only as another's context.
+    """
     last = {}
     for stream, total in step_ids(samples):
         last[stream] = max(last.get(stream, 0), total + 1)
@@ -70,7 +73,7 @@ def assert_exact(samples, n_step=1, discount=0.99, endless=False, may_be_cut=Tru
         taken = int(next_obs[2]) - position
         assert list(next_obs[:4]) == [stream, episode, position + taken, total + taken], "the window left its episode"
         assert 1 <= taken <= min(n_step, length - position)
-        assert taken == min(n_step, length - position) or (may_be_cut and total + taken == last[stream])
+        assert taken == min(n_step, length - position) or (may_be_cut and total + taken >= last[stream])
         rewards = [discount**k * reward_of(stream, episode, position + k) for k in range(taken)]
         terminal = position + taken == length and ends_in_terminal(stream, episode)
         assert math.isclose(samples["reward"][row], sum(rewards), abs_tol=1e-5)
