@@ -90,6 +90,7 @@ class Actor:
         return ActorReport(
             progress=self._outbox.acknowledged // RECOVERED_AFTER_STEPS,
             acknowledged=self._outbox.acknowledged,
+            acting_updates=self._version[1] if self._version > _NO_WEIGHTS else None,
             episodes=self._episode_count,
             recent_episodes=tuple(self._recent_episodes),
             bad_steps=self._episodes.bad_steps,

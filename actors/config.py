@@ -5,12 +5,13 @@ from typing import Annotated
 from pydantic import Field
 
 from volery.common.chunk import MAX_ENVS
+from volery.common.claim import ClaimConfig
 from volery.common.settings import Count, PositiveCount, Settings, Share
 
 MAX_ACTORS = 4096
 
 
-class ActorsConfig(Settings):
+class ActorsConfig(ClaimConfig):
     count: Annotated[PositiveCount, Field(le=MAX_ACTORS)] = 2
     """Processes that step environments."""
     envs: Annotated[PositiveCount, Field(le=MAX_ENVS)] = 1
@@ -47,7 +48,7 @@ class AtariConfig(Settings):
     """In training, a lost life is a terminal and clears the stack. The game goes on, and is reported whole."""
 
 
-class EvalConfig(Settings):
+class EvalConfig(ClaimConfig):
     every: Count = 10_000
     """Env steps between evaluations. One more follows the last update. 0 turns evaluation off."""
     episodes: Annotated[PositiveCount, Field(le=100_000)] = 10

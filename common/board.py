@@ -7,6 +7,9 @@ from volery.common.settings import Record
 
 R = TypeVar("R", bound=Record)
 
+REDIS_VARIABLE = "VOLERY_REDIS"
+"""In the environment, a password stays out of commands and the logs that repeat them."""
+
 
 class StoreUnavailable(Exception):
     pass

@@ -22,6 +22,10 @@ def memory_bytes() -> int:
     return min([psutil.virtual_memory().available, *limits])
 
 
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
 def cores() -> int:
     visible = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     quotas = (text.split() for text in _cgroup_values("cpu.max"))

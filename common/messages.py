@@ -3,8 +3,10 @@
 Every key that a role writes holds its incarnation, so nobody reads what a replaced role goes on writing.
 """
 
-from typing import Generic, TypeVar
+import time
+from typing import Generic, Self, TypeVar
 
+from volery.common import machine
 from volery.common.settings import Record
 
 Version = tuple[int, int]
@@ -61,6 +63,8 @@ class Report(Record):
 
 class ActorReport(Report):
     acknowledged: int
+    acting_updates: int | None
+    """The updates in the weights that took its latest step. None for a random one."""
     episodes: int
     recent_episodes: tuple[tuple[float, int], ...]
     """The return and length of the last few."""
@@ -96,11 +100,23 @@ class EvaluatorReport(Report):
 ReportT = TypeVar("ReportT", bound=Report, covariant=True)
 
 
+class Usage(Record):
+    """Of a process that runs one role."""
+
+    cpu_seconds: float
+    memory_bytes: int
+
+    @classmethod
+    def now(cls) -> Self:
+        return cls(cpu_seconds=time.process_time(), memory_bytes=machine.resident_bytes())
+
+
 class Heartbeat(Record, Generic[ReportT]):
     beat: int
     waiting_on: str | None
     seconds: dict[str, float]
     """Time since the role started, by `working` or whom it waited for."""
     report: ReportT
+    usage: Usage | None = None
     notes: tuple[tuple[int, str], ...] = ()
     """The level and text of the first few messages that the role logged in a process of its own."""

@@ -12,3 +12,7 @@ class Metric:
     """Its name in TensorBoard: Stable-Baselines3's, where that has one."""
     counter: bool = False
     labels: tuple[str, ...] = ()
+    recorded: bool = True
+    """Also kept in metrics.jsonl, summed over its labels."""
+    live: bool = False
+    """It means nothing once the run has ended."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from volery.common.messages import Heartbeat, Report
 from volery.common.roles import Waiting
 from volery.common.spec import Array, Columns
 
@@ -74,7 +75,7 @@ class Shard(Protocol):
     def save(self, path: Path | None) -> Future[None]:
         """Force the log to disk, and write the priorities to `path`."""
 
-    def stats(self) -> Future[ShardStats]: ...
+    def health(self) -> Future[tuple[ShardStats, Heartbeat[Report]]]: ...
 
 
 Connect = Callable[[int, int], Shard]

@@ -1,9 +1,11 @@
 """The base of every config section, which takes values as people type them."""
 
 import copy
+import json
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any, Literal, TypeVar, get_origin
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
@@ -20,11 +22,24 @@ def _whole_number(value: Any) -> Any:
     return int(number)
 
 
+def _parsed(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"""must be JSON, such as '{{"g": 9.81}}' ({error})""") from None
+
+
+FromJson = BeforeValidator(_parsed)
 Count = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
 PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def _is_number(kind: Any) -> bool:
+    is_wrapped = get_origin(kind) in (Annotated, Union, UnionType)
+    return _is_number(get_args(kind)[0]) if is_wrapped else kind in (int, float)
 
 
 class Settings(BaseModel):
@@ -36,7 +51,7 @@ class Settings(BaseModel):
     @classmethod
     def _as_typed(cls, value: Any, info: ValidationInfo) -> Any:
         kind = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and kind in (int, float, float | None):  # as a flag is without its value
+        if isinstance(value, bool) and _is_number(kind):  # as a flag is without its value
             raise ValueError("must be a number")
         return value.lower() if get_origin(kind) is Literal and isinstance(value, str) else value
 

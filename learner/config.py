@@ -1,11 +1,12 @@
 """The learner's settings."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
-from volery.common.settings import PositiveCount, Settings
+from volery.common.claim import ClaimConfig
+from volery.common.settings import PositiveCount
 
 
 def _device(name: str) -> str:
@@ -14,12 +15,18 @@ def _device(name: str) -> str:
     return name.lower()
 
 
-class LearnerConfig(Settings):
+class LearnerConfig(ClaimConfig):
     device: Annotated[str, AfterValidator(_device)] = "auto"
     """auto, cpu, cuda or cuda:N. auto takes a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of the hidden layers; master weights, outputs and losses stay fp32. auto is bf16 on hardware that has it."""
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
-    """CPU threads for updates. By default the cores that the other roles leave, at most 4."""
+    """CPU threads for updates. By default half the cores, at most 4."""
     cuda_graphs: bool = True
     """On a GPU, capture each update once and replay it."""
+
+    @model_validator(mode="after")
+    def _has_its_gpu(self) -> Self:
+        if self.gpus == 0 and self.device.startswith("cuda"):
+            raise ValueError(f"learner.device is {self.device}, so learner.gpus cannot be 0")
+        return self

@@ -25,6 +25,8 @@ def importance_weights(priorities: Array, exponent: float) -> Array:
 class Feed:
     def __init__(self, source: BatchSource, config: AlgorithmConfig, device: torch.device, block_batches: int) -> None:
         self.source = source
+        self.mean_version: float | None = None
+        """The updates in the weights that took the steps of the latest block."""
         self._config = config
         self._device = device
         self._block_batches = block_batches
@@ -56,6 +58,7 @@ class Feed:
     def _unpack(self, block: Block, progress: float) -> None:
         start = self._config.importance_exponent
         weights = importance_weights(block.columns["priority"], start + (1 - start) * progress)
+        self.mean_version = float(block.columns["version"].mean())
         unused = ("priority", "version")
         arrays = {name: array for name, array in block.columns.items() if name not in unused} | {"weight": weights}
         columns = [self._upload(array).unbind() for array in arrays.values()]

@@ -8,6 +8,7 @@ from volery.common.board import Board
 from volery.common.messages import PLAN_KEY, LearnerReport, Plan, weights_key
 from volery.common.pacing import Pacing
 from volery.common.roles import Finished, Waiting
+from volery.learner.backend.hardware import gpu_memory_bytes
 from volery.learner.feed import Feed
 from volery.learner.trainer import Trainer
 
@@ -88,3 +89,6 @@ class Learner:
         weights = Weights((self._incarnation, self._trainer.updates), self._trainer.policy_weights())
         self._board.post(weights_key(self._incarnation), weights.encode())
         self._published, self._metrics = weights.updates, self._trainer.metrics()
+        self._metrics["gpu_memory_bytes"] = gpu_memory_bytes(self._trainer.backend.device)
+        if self._feed.mean_version is not None:  # after a restart, steps can be newer than the weights
+            self._metrics["sample_age_updates"] = max(0, weights.updates - self._feed.mean_version)

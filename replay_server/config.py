@@ -6,8 +6,9 @@ from typing import Annotated
 from pydantic import Field
 
 from volery.common.chunk import Schema, stored_schema
+from volery.common.claim import ClaimConfig
 from volery.common.replay import Window
-from volery.common.settings import PositiveCount, Settings
+from volery.common.settings import PositiveCount
 from volery.common.spec import Spec
 
 _INDEX_BYTES_PER_ROW = 49  # two links, a state, and up to four nodes of the sum tree
@@ -15,7 +16,7 @@ _STEPS_PER_SPARE_ROW = 16
 DEFAULT_BYTES = 8 * 10**9
 
 
-class ReplayConfig(Settings):
+class ReplayConfig(ClaimConfig):
     shards: Annotated[PositiveCount, Field(le=1024)] = 1
     """Processes that hold replay. They sample like one buffer."""
     capacity: PositiveCount = 1_000_000
@@ -62,3 +63,8 @@ class Layout:
     @property
     def row_bytes(self) -> int:
         return row_bytes(self.spec)
+
+    @property
+    def bytes(self) -> int:
+        """When it is full."""
+        return self.rows * self.row_bytes

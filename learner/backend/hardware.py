@@ -30,6 +30,10 @@ def has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
 
 
+def gpu_memory_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+
 def suits_cpu_kernels() -> bool:
     """Whether to use `volery.learner.backend.cpu`. Where there are matrix units (AMX), torch uses those instead."""
     from llvmlite import binding

@@ -30,15 +30,18 @@ def train(
 
     Raises UserError for wrong input, before anything starts, and RunFailed if the run cannot go on.
     """
-    from volery.config.resolve import resolve, stored_config
+    from volery.config.resolve import job_name, resolve, stored_config
     from volery.supervisor.start import start_run
 
     named = {"algorithm": algorithm, "env": env, "presets": [preset] if isinstance(preset, str) else list(preset)}
+    settings |= {key: value for key, value in named.items() if value}
     folder = RunFolder.at(run_dir) if run_dir else None
+    if resume_if_present and not folder:
+        folder = RunFolder.named(job_name(settings, config))
     capacity = (
         stored_config(folder.config).replay.capacity if resume_if_present and folder and folder.holds_run else None
     )
-    experiment = resolve(settings | {key: value for key, value in named.items() if value}, config, capacity)
+    experiment = resolve(settings, config, capacity)
     return start_run(experiment, folder, resume_if_present)
 
 

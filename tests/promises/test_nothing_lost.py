@@ -98,7 +98,7 @@ def test_an_environment_that_raises_hangs_and_segfaults(start, tmp_path):
     run.wait_for(lambda status: sum(role.restarts for role in status.roles) == 3, "all three have happened")
     run.wait_for_progress()
     restarts = {key[1]: value for key, value in run.scrape().items() if key[0::2] == ("volery_restarts_total", "actor")}
-    assert restarts == {"error": 1, "hung": 1, "died": 1}
+    assert restarts == {"error": 1, "hung": 1, "died": 1, "non_finite": 0, "node_lost": 0, "displaced": 0}
     status = stop(run)
     log = (run.folder / "logs" / "supervisor.log").read_text()
     assert 'raise ZeroDivisionError("the simulator broke")' in log

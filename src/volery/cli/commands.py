@@ -4,15 +4,19 @@ import argparse
 import contextlib
 import json
 import sys
+import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from volery.cli.settings import describe
 from volery.common.errors import UserError, nearest
-from volery.runs.folder import RunFolder
+from volery.runs.folder import RunFolder, runs_root
 
 Options = argparse.Namespace
 Settings = dict[str, Any]
+Command = Callable[[Options, Settings], int | None]
+"""It may give an exit status."""
 
 TRAIN_FLAGS = ("--run-dir", "--preset", "--config", "--resume-if-present")
 
@@ -113,11 +117,57 @@ def evaluate(options: Options, _: Settings) -> None:
         )
 
 
-COMMANDS: dict[str, Callable[[Options, Settings], None]] = {
+def submit(options: Options, _: Settings) -> int:
+    from volery.tools.submit import submit
+
+    command = [] if options.arguments[0] in COMMANDS else ["train"]
+    return submit(options.address, [*command, *options.arguments], detach=options.detach)
+
+
+def sweep(options: Options, _: Settings) -> int | None:
+    from volery.tools import sweep
+
+    if options.parallel < 1:
+        raise UserError("--parallel must be at least 1.")
+    if options.address:
+        return sweep.submit_sweep(options.address, Path(options.file), options.dir, options.parallel)
+    sweep.sweep(Path(options.file), options.dir, options.parallel)
+    return None
+
+
+def metrics(options: Options, _: Settings) -> None:
+    from volery.telemetry.collector import FolderCollector
+    from volery.telemetry.prometheus import Server
+
+    root = RunFolder.at(options.dir).path if options.dir else runs_root()
+    if options.dir and not root.is_dir():
+        raise UserError(f"{options.dir} is not a folder.")
+    with contextlib.closing(Server(FolderCollector(root), options.host, options.port, "--port")) as server:
+        print(f"serving the runs under {root} at {server.url}", flush=True)
+        threading.Event().wait()
+
+
+def _here_or_there(command: Command, more: Callable[[Options], list[str]]) -> Command:
+    """With --address, the cluster runs the command, with `more` arguments after the folder."""
+
+    def run(options: Options, settings: Settings) -> int | None:
+        if not options.address:
+            return command(options, settings)
+        from volery.tools.submit import ask
+
+        return ask(options.address, [options.command, options.dir, *more(options)])
+
+    return run
+
+
+COMMANDS: dict[str, Command] = {
     "train": train,
     "resume": resume,
-    "status": status,
-    "scale": scale,
-    "stop": stop,
+    "status": _here_or_there(status, lambda options: ["--json"] * options.json),
+    "scale": _here_or_there(scale, lambda options: [str(options.count)]),
+    "stop": _here_or_there(stop, lambda _: []),
     "eval": evaluate,
+    "submit": submit,
+    "sweep": sweep,
+    "metrics": metrics,
 }

@@ -15,6 +15,7 @@ _OWN_FLAGS = {
     "resume": ("--help",),
 }
 """For the commands on which every other flag is a config key."""
+_DASHBOARD = "a Ray cluster's dashboard, such as http://127.0.0.1:8265"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,17 +27,17 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="volery", description="Train reinforcement-learning agents, on one machine or on Ray.")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
-    def add(name: str, summary: str) -> _Parser:
+    def add(name: str, summary: str, *, of_a_run: bool = True) -> _Parser:
         command = subparsers.add_parser(
             name, help=summary, description=summary, add_help=name not in _OWN_FLAGS, allow_abbrev=False
         )
         if name in _OWN_FLAGS:
             command.add_argument("-h", "--help", action="store_true", help="show this, with the settings")
-        if name != "train":
+        if of_a_run:
             command.add_argument("dir", metavar="DIR", nargs="?" if name in _OWN_FLAGS else None, help="the run folder")
         return command
 
-    train = add("train", "Start a run, as in: volery train sac --env Pendulum-v1")
+    train = add("train", "Start a run, as in: volery train sac --env Pendulum-v1", of_a_run=False)
     train.add_argument(
         "algorithm", metavar="ALGO", nargs="?", help=f"{', '.join(ALGORITHMS)}; --help lists its settings"
     )
@@ -45,21 +46,38 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     train.add_argument("--preset", metavar="NAME", action="append", default=[], help="may be given several times")
     train.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags override it")
     train.add_argument(
-        "--resume-if-present", action="store_true", help="continue the run in --run-dir, if there is one"
+        "--resume-if-present",
+        action="store_true",
+        help="continue the run in --run-dir, if there is one; by default the folder is named after the settings",
     )
     add("resume", "Continue a run, however it ended.")
     add("status", "Show how a run is doing, live or afterwards.").add_argument("--json", action="store_true")
     add("scale", "Change the number of actors of a live run.").add_argument("count", metavar="N", type=commands.count)
     add("stop", "Save a checkpoint and end a live run.")
+    for name in "status", "scale", "stop":
+        subparsers.choices[name].add_argument("--address", metavar="URL", help=f"{_DASHBOARD}, if DIR is only there")
     evaluate = add("eval", "Score a run's policy with deterministic actions.")
     evaluate.add_argument("--episodes", metavar="N", type=commands.count, default=10, help="default: 10")
     evaluate.add_argument("--seed", metavar="S", type=commands.count, default=0, help="episode i starts from S + i")
     evaluate.add_argument("--policy", type=str.lower, choices=("latest", "best"), default="latest")
     evaluate.add_argument("--json", action="store_true")
+    submit = add("submit", "Train on a Ray cluster: volery submit --address URL -- sac --env ID", of_a_run=False)
+    submit.add_argument("--address", metavar="URL", required=True, help=_DASHBOARD)
+    submit.add_argument("--detach", action="store_true", help="return at once, and do not show the job's output")
+    submit.add_argument("arguments", metavar="ARGUMENT", nargs="+", help="after --: those of train, or another command")
+    sweep = add("sweep", "Train every combination in a file. Repeat the command to go on.", of_a_run=False)
+    sweep.add_argument("file", metavar="FILE", help="a config file with a [grid] table of lists")
+    sweep.add_argument("--parallel", metavar="N", type=commands.count, default=1, help="runs at a time; default: 1")
+    sweep.add_argument("--dir", metavar="DIR", help="where the run folders go; by default runs/ and the file's name")
+    sweep.add_argument("--address", metavar="URL", help=f"{_DASHBOARD}, to run the sweep there as one detached job")
+    metrics = add("metrics", "Serve the metrics of all runs in a folder to Prometheus.", of_a_run=False)
+    metrics.add_argument("dir", metavar="DIR", nargs="?", help="default: runs")
+    metrics.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    metrics.add_argument("--port", type=commands.count, default=9464, help="default: 9464")
     return parser, subparsers.choices
 
 
-def _run(arguments: list[str]) -> None:
+def _run(arguments: list[str]) -> int | None:
     parser, parsers = _parser()
     name = arguments[0] if arguments else "--help"
     if name not in parsers and not name.startswith("-"):
@@ -68,16 +86,15 @@ def _run(arguments: list[str]) -> None:
     options = parser.parse_args(own)
     if name in _OWN_FLAGS and (options.help or getattr(options, "help_all", False)):
         print(parsers[name].format_help(), commands.settings_help(options), sep="\n")
-    else:
-        commands.COMMANDS[name](options, given)
+        return 0
+    return commands.COMMANDS[name](options, given)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        _run(list(sys.argv[1:] if arguments is None else arguments))
+        return _run(list(sys.argv[1:] if arguments is None else arguments)) or 0
     except (UserError, RunFailed) as error:
         print("error: " + textwrap.indent(str(error), " " * 7).lstrip(), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:  # before a run had begun, or in a command that only reads
         return 130
-    return 0

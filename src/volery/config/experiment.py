@@ -67,7 +67,7 @@ class Experiment:
 
     def check_machine(self) -> None:
         """Refuse what this machine cannot run. On a cluster, others do the running."""
-        if self.config.address:
+        if self.config.cluster:
             return
         resolve_device(self.config.learner.device)
         if self.replay_bytes > (free := machine.memory_bytes()):
@@ -121,7 +121,7 @@ class Experiment:
 
     @property
     def replay_bytes(self) -> int:
-        return sum(layout.rows * layout.row_bytes for layout in self.layouts())
+        return sum(layout.bytes for layout in self.layouts())
 
     @property
     def evaluation_rules(self) -> Rules:

@@ -32,7 +32,7 @@ def flatten(nested: Mapping[str, Any], origin: str) -> Flat:
     """Keys may be written with - or _, in either case."""
     flat: Flat = {}
     for name, value in nested.items():
-        is_section = isinstance(value, Mapping) and _normal(name) != "env_kwargs"
+        is_section = isinstance(value, Mapping) and _normal(name) != "env_kwargs" and "." not in name
         for key, inner in [(f"{name}.{key}", inner) for key, inner in value.items()] if is_section else [(name, value)]:
             if _normal(key) in flat:
                 raise UserError(f"{origin} sets {_normal(key)} twice.")

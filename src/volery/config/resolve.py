@@ -1,5 +1,7 @@
 """From what the user gave to a checked experiment: defaults, then presets, then the file, then flags."""
 
+import hashlib
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,6 +26,15 @@ def resolve(
     settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None, capacity: int | None = None
 ) -> Experiment:
     """`capacity` replaces the default, which depends on the memory that is free just now."""
+    layers = with_presets(settings, file)
+    draft = validate(layers)
+    facts = draft.source.probe()
+    budget = DEFAULT_BYTES if draft.cluster else min(DEFAULT_BYTES, machine.memory_bytes() // 2)
+    defaults = ("", {"replay.capacity": capacity or default_capacity(facts.spec, budget)})
+    return Experiment.checked(validate([defaults, *layers]), facts)
+
+
+def with_presets(settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> Layers:
     given = [("", flatten(settings, "the command"))]
     if file is not None:
         given.insert(0, _file_layer(Path(file)))
@@ -32,10 +43,21 @@ def resolve(
     )
     names = preset.in_order([*preset.matching(draft.env, draft.algorithm), *(name.lower() for name in draft.presets)])
     presets = [(f"the preset {name}", preset.settings(name, draft.algorithm)) for name in names]
-    facts = validate([*presets, *given]).source.probe()
-    budget = DEFAULT_BYTES if draft.address else min(DEFAULT_BYTES, machine.memory_bytes() // 2)
-    defaults = ("", {"replay.capacity": capacity or default_capacity(facts.spec, budget)})
-    return Experiment.checked(validate([defaults, *presets, *given, ("", {"presets": names})]), facts)
+    return [*presets, *given, ("", {"presets": names})]
+
+
+def job_name(settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> str:
+    """A name that follows from the settings that make it this experiment, however they were written.
+
+    Defaults and what presets hold are left out, so that a new release finds the same name.
+    """
+    layers = with_presets(settings, file)
+    config = validate(layers)
+    given = {key for origin, layer in layers if not origin.startswith("the preset ") for key in layer}
+    values = flatten(config.model_dump(mode="json"), "")
+    defining = {key: values[key] for key in given if key == "steps" or not is_changeable(key)}
+    digest = hashlib.sha256(json.dumps(defining, sort_keys=True).encode()).hexdigest()
+    return f"{config.algorithm}-{config.env.rpartition(':')[2]}-{digest[:8]}"
 
 
 def stored_config(file: Path, changes: Mapping[str, Any] | None = None) -> Config:
@@ -78,7 +100,7 @@ def validate(layers: Layers) -> Config:
     except ValidationError as error:
         first = error.errors()[0]
         cause = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
-        if not first["loc"]:  # about several settings together
+        if not first["loc"] or first["loc"] == ("learner",):  # about several settings together
             raise UserError(f"{cause}.") from None
         path = [*section, *map(str, first["loc"])]
         key = path[0] if path[0] in known else ".".join(path[:2])

@@ -1,14 +1,18 @@
 """The whole config of a run."""
 
 import json
-from typing import Annotated, Any, Literal
+import os
+from typing import Annotated, Literal
 
 import tomli_w
-from pydantic import BeforeValidator, Field, JsonValue, SerializeAsAny
+from pydantic import Field, JsonValue, SerializeAsAny
 
 from volery.actors.config import ActorsConfig, AtariConfig, EvalConfig, PixelsConfig
 from volery.actors.source import EnvSource
-from volery.common.settings import Count, Positive, PositiveCount, Settings
+from volery.common.board import REDIS_VARIABLE
+from volery.common.claim import ClaimConfig
+from volery.common.ray_job import job_address
+from volery.common.settings import Count, FromJson, Positive, PositiveCount, Settings
 from volery.learner.algorithms.base import AlgorithmConfig
 from volery.learner.config import LearnerConfig
 from volery.replay_server.config import ReplayConfig
@@ -30,13 +34,6 @@ class RecoveryConfig(Settings):
     """Faults of one role, with no progress in between, that end the run."""
 
 
-def _parsed(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"""must be JSON, such as '{{"g": 9.81}}' ({error})""") from None
-
-
 class Config(Settings):
     format: Literal[1] = 1
     """The version of this format."""
@@ -44,7 +41,7 @@ class Config(Settings):
     """The name of one."""
     env: Annotated[str, Field(min_length=1)]
     """A Gymnasium id, module:Id or module:factory. The working directory is importable."""
-    env_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(_parsed)] = Field(default_factory=dict)
+    env_kwargs: Annotated[dict[str, JsonValue], FromJson] = Field(default_factory=dict)
     """Arguments for the environment: a table, or JSON."""
     presets: tuple[str, ...] = ()
     """Named presets, applied after those that match the env id."""
@@ -55,11 +52,16 @@ class Config(Settings):
     runtime: Literal["ray", "inline"] = "ray"
     """ray gives each role a process. inline steps them in turn in one, and is reproducible from the seed."""
     address: str | None = Field(None, exclude=True)
-    """A running Ray cluster to use. By default the run starts a private one. Not stored."""
-    redis: str | None = Field(None, exclude=True, repr=False)
-    """The URL of a Redis server to use as the store. By default the store is embedded. Not stored."""
+    """A running Ray cluster of which this machine is a node: HOST:PORT, or auto. By default the run starts a private
+    one, unless it is a Ray job. Not stored."""
+    autoscaling: bool = Field(False, exclude=True)
+    """The cluster adds nodes on demand: reserve whole CPUs, and wait for what does not fit yet. Not stored."""
+    redis: str | None = Field(default_factory=lambda: os.environ.get(REDIS_VARIABLE), exclude=True, repr=False)
+    """The URL of a Redis server to use as the store. By default $VOLERY_REDIS, or else embedded. Not stored."""
+    metrics_host: str = Field("127.0.0.1", exclude=True)
+    """The address that serves /metrics, which needs no password. Not stored."""
     metrics_port: Annotated[int, Field(ge=0, le=65_535)] = Field(0, exclude=True)
-    """The loopback port that serves /metrics. 0 takes any free one. Not stored."""
+    """Its port. 0 takes any free one. Not stored."""
     pixels: PixelsConfig = PixelsConfig()
     atari: AtariConfig = AtariConfig()
     actors: ActorsConfig = ActorsConfig()
@@ -74,6 +76,11 @@ class Config(Settings):
     def source(self) -> EnvSource:
         return EnvSource(self.env, self.env_kwargs, self.pixels, self.atari)
 
+    @property
+    def cluster(self) -> str | None:
+        """The address of the Ray cluster to join, if any."""
+        return self.address or (job_address() if self.runtime == "ray" else None)
+
     def to_toml(self) -> str:
         plain = self.model_dump(mode="json", exclude_none=True)
         plain["env_kwargs"] = json.dumps(self.env_kwargs)  # TOML has no null
@@ -81,7 +88,9 @@ class Config(Settings):
 
 
 _CHANGEABLE = (
-    *("steps", "runtime", "address", "redis", "metrics_port", "actors.count", "replay.shards"),
+    *("steps", "runtime", "address", "autoscaling", "redis", "metrics_host", "metrics_port"),
+    *("actors.count", "replay.shards"),
+    *(f"{section}.{key}" for section in ("actors", "replay") for key in ClaimConfig.model_fields),
     *("learner.", "eval.", "checkpoint.", "recovery."),
 )
 

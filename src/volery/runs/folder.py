@@ -10,9 +10,23 @@ from pathlib import Path
 from typing import Self
 
 from volery.common.errors import UserError
+from volery.common.ray_job import working_copy
 
 _SUBFOLDERS = ("checkpoints", "commands", "logs", "policy", "replay", "tensorboard")
-_FILES = ("augmentation.png", "config.toml", "metrics.jsonl", "starts.jsonl", "status.json")
+_FILES = ("augmentation.png", "config.toml", "metrics.jsonl", "metrics.prom", "starts.jsonl", "status.json")
+
+
+def runs_root() -> Path:
+    """Where runs go that are given no folder."""
+    return Path(os.environ.get("VOLERY_RUNS") or ("~/volery-runs" if working_copy() else "runs")).expanduser().resolve()
+
+
+def refuse_if_temporary(path: Path) -> None:
+    if (copy := working_copy()) and path.is_relative_to(copy):
+        raise UserError(
+            f"{path.relative_to(copy)} is inside the job's copy of the working directory, which Ray deletes.\n"
+            "Give an absolute path on storage that every node shares."
+        )
 
 
 @dataclass(frozen=True)
@@ -33,10 +47,14 @@ class RunFolder:
 
     @classmethod
     def fresh(cls, algorithm: str, env: str) -> Self:
-        """A new folder under runs/, which no other run can be given too."""
-        name = re.sub(r"[^\w-]+", "-", f"{algorithm}-{env.rpartition(':')[2]}-{time.strftime('%Y%m%d-%H%M%S')}")
-        paths = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
-        return cls.at(next(path for path in paths if _created(path)))
+        """A new folder under `runs_root`, which no other run can be given too."""
+        name = f"{algorithm}-{env.rpartition(':')[2]}-{time.strftime('%Y%m%d-%H%M%S')}"
+        folders = (cls.named(f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
+        return next(folder for folder in folders if _created(folder.path))
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        return cls.at(runs_root() / re.sub(r"[^\w-]+", "-", name))
 
     @property
     def holds_run(self) -> bool:
@@ -82,6 +100,10 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def latest_metrics(self) -> Path:
+        return self.path / "metrics.prom"
+
+    @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 
@@ -112,7 +134,7 @@ class RunFolder:
 
 
 def _created(path: Path) -> bool:
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         path.mkdir()
     except FileExistsError:

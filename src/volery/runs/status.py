@@ -11,6 +11,7 @@ from volery.runs.folder import RunFolder
 from volery.runs.lease import live_holder
 
 State = Literal["starting", "running", "stopped", "finished", "failed"]
+Part = Literal["actors", "replay", "learner"]
 
 
 class RoleStatus(Record):
@@ -38,7 +39,9 @@ class Status(Record):
     updates: int = 0
     replay_steps: int = 0
     replay_capacity: int
-    bottleneck: Literal["actors", "replay", "learner"] = "actors"
+    bottleneck: Part = "actors"
+    advice: str = ""
+    """What would help with it."""
     steps_per_second: float = 0.0
     updates_per_second: float = 0.0
     episode_return: float | None = None

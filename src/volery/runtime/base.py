@@ -16,6 +16,14 @@ if TYPE_CHECKING:
     from volery.config.experiment import Experiment
 
 
+Cause = Literal["error", "non_finite", "died", "hung", "node_lost", "displaced"]
+"""Why a role is replaced."""
+
+
+class RuntimeDied(RunFailed):
+    """No role can run any more."""
+
+
 @dataclass(frozen=True)
 class Job:
     role: RoleName
@@ -49,7 +57,7 @@ class ShardJob(Job):
 class Ending:
     """Why a role's process is over."""
 
-    kind: Literal["finished", "error", "died", "hung", "node_lost", "fatal"]
+    kind: Cause | Literal["finished", "fatal"]
     summary: str = ""
     detail: str = ""
 
@@ -61,7 +69,8 @@ class Ending:
             return cls("fatal", str(error))
         place = traceback.extract_tb(error.__traceback__)[-1]
         summary = f"{type(error).__name__}: {str(error)[:500]} ({Path(place.filename).name}, line {place.lineno})"
-        return cls("error", summary, "".join(traceback.format_exception(error)))
+        kind: Cause = "non_finite" if isinstance(error, FloatingPointError) else "error"
+        return cls(kind, summary, "".join(traceback.format_exception(error)))
 
 
 @dataclass(frozen=True)
@@ -90,3 +99,6 @@ class Runtime(Protocol):
 
     def advance(self, seconds: float) -> None:
         """Let the roles work, for about this long if they do so by themselves."""
+
+    def close(self) -> None:
+        """Discard what the store holds."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from volery.common.board import Board, Store, StoreUnavailable
-from volery.common.messages import Heartbeat, Report, heartbeat_key
+from volery.common.messages import Heartbeat, Report, Usage, heartbeat_key
 from volery.common.replay import Connect
 from volery.common.roles import Clock, Waiting
 from volery.runtime.base import RoleJob
@@ -14,10 +14,17 @@ from volery.runtime.wiring import build_role
 
 class Host:
     def __init__(
-        self, job: RoleJob, store: Store, connect: Connect, clock: Clock, notes: Sequence[tuple[int, str]] = ()
+        self,
+        job: RoleJob,
+        store: Store,
+        connect: Connect,
+        clock: Clock,
+        notes: Sequence[tuple[int, str]] = (),
+        own_process: bool = False,
     ) -> None:
         """`notes` may grow; each heartbeat carries it."""
         self._notes = notes
+        self._own_process = own_process
         self.board = Board(store, str(job.incarnation))
         self.role = build_role(job, self.board, connect, clock)
         self._key = heartbeat_key(job.incarnation)
@@ -40,7 +47,12 @@ class Host:
         waiting_on = self._waiting.on if self._waiting else None
         report = self.role.report()
         heartbeat = Heartbeat[Report](
-            beat=self._beat, waiting_on=waiting_on, seconds=self._seconds, report=report, notes=tuple(self._notes)
+            beat=self._beat,
+            waiting_on=waiting_on,
+            seconds=self._seconds,
+            report=report,
+            usage=Usage.now() if self._own_process else None,
+            notes=tuple(self._notes),
         )
         self.board.post(self._key, heartbeat.model_dump_json(serialize_as_any=True).encode())
         try:

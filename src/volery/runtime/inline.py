@@ -73,6 +73,9 @@ class InlineRuntime:
                 process.host = Host(job, self.store, self.connect, clock=lambda: 0.0)
         return process
 
+    def close(self) -> None:
+        self.store.close()
+
     def connect(self, index: int, incarnation: int) -> Shard:
         return ShardHandle(partial(completed, self._call, incarnation))
 

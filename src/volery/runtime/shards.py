@@ -1,11 +1,14 @@
 """Serving a shard, and the handle that others reach it by."""
 
+import itertools
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from volery.common import seeds
+from volery.common.messages import Heartbeat, Report, Usage
 from volery.common.replay import Request, Samples, ShardStats
 from volery.common.spec import Array
 from volery.runtime.base import Ending, ShardJob
@@ -14,7 +17,7 @@ from volery.runtime.base import Ending, ShardJob
 class ShardServer:
     """After one failed call its memory and its log may disagree, so it fails every later call too."""
 
-    def __init__(self, job: ShardJob) -> None:
+    def __init__(self, job: ShardJob, own_process: bool = False) -> None:
         from volery.replay_server.log import Log  # here, so that only shards import numba
         from volery.replay_server.shard import ReplayShard
 
@@ -25,15 +28,33 @@ class ShardServer:
         self.shard = ReplayShard(job.layout, rng, log, job.min_incarnation)
         if job.priorities:
             self.shard.load_priorities(job.priorities)
+        self._own_process = own_process
+        self._beats = itertools.count(1)
+        self._started_at, self._working_seconds = time.monotonic(), 0.0
 
     def call(self, method: str, *arguments: Any) -> Any:
         if self.ending:
             raise ConnectionError(f"the shard has failed: {self.ending.summary}")
+        if method == "health":
+            return (stats := self.call("stats")), self._heartbeat(stats)
+        called_at = time.monotonic()
         try:
             return getattr(self.shard, method)(*arguments)
         except Exception as error:
             self.ending = Ending.of(error)
             raise
+        finally:
+            self._working_seconds += time.monotonic() - called_at
+
+    def _heartbeat(self, stats: ShardStats) -> Heartbeat[Report]:
+        idle_seconds = time.monotonic() - self._started_at - self._working_seconds
+        return Heartbeat[Report](
+            beat=next(self._beats),
+            waiting_on=None,
+            seconds={"working": self._working_seconds, "idle": idle_seconds},
+            report=Report(progress=stats.served),
+            usage=Usage.now() if self._own_process else None,
+        )
 
 
 def completed(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
@@ -66,5 +87,5 @@ class ShardHandle:
     def save(self, path: Path | None) -> Future[None]:
         return self._submit("save", path)
 
-    def stats(self) -> Future[ShardStats]:
-        return self._submit("stats")
+    def health(self) -> Future[tuple[ShardStats, Heartbeat[Report]]]:
+        return self._submit("health")

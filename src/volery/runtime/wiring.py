@@ -1,6 +1,7 @@
 """Building each role from an experiment. Both runtimes use these same objects."""
 
 import logging
+import os
 
 import torch
 
@@ -90,6 +91,8 @@ def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
     backend = trainer.backend
     precision = "bf16" if backend.dtype == torch.bfloat16 else "fp32"
     logger.info("learner: on %s in %s, from update %s", backend.device, precision, f"{trainer.updates:,}")
+    if backend.device.type == "cpu" and (command := os.environ.get("VOLERY_GPU_COMMAND")):
+        logger.info("to use an NVIDIA GPU: %s", command)
 
     def save_checkpoint(name: str) -> None:
         folder = job.folder.checkpoints / name

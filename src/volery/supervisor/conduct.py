@@ -8,18 +8,18 @@ from collections.abc import Iterator
 from volery.actors.config import MAX_ACTORS
 from volery.common.errors import RunFailed
 from volery.common.files import write_atomically
+from volery.common.signals import StopSignals
 from volery.config.experiment import Experiment
 from volery.runs import commands
 from volery.runs.folder import RunFolder
 from volery.runs.lease import Lease
 from volery.runs.manifest import ManifestFile
 from volery.runs.status import State, Status
-from volery.runtime.base import Runtime
+from volery.runtime.base import Runtime, RuntimeDied
 from volery.runtime.patience import Patience
 from volery.store.memory import MemoryStore
 from volery.supervisor.monitor import Monitor
 from volery.supervisor.replay_folder import prepare_replay
-from volery.supervisor.signals import StopSignals
 from volery.supervisor.supervisor import Supervisor
 from volery.telemetry.prometheus import Exporter
 from volery.telemetry.terminal import facts
@@ -47,7 +47,7 @@ def conduct(
                     state = _supervise(supervisor, monitor, runtime, lease, signals)
                 finally:
                     supervisor.crew.kill_all()
-                    runtime.store.close()
+                    runtime.close()
         except KeyboardInterrupt:
             state = "stopped"
         except Exception as caught:
@@ -84,11 +84,11 @@ def _runtime(experiment: Experiment, run_id: str, signals: StopSignals) -> Itera
     else:
         from volery.runtime.ray.launcher import ray_session
 
-        with ray_session(config.address) as is_private:
+        with ray_session(None) as is_private:
             from volery.runtime.ray.runtime import RayRuntime
 
             signals.install()
-            yield RayRuntime(run_id, config.redis, is_private)
+            yield RayRuntime(experiment, run_id, is_private)
 
 
 def _supervise(supervisor: Supervisor, monitor: Monitor, runtime: Runtime, lease: Lease, signals: StopSignals) -> State:
@@ -106,12 +106,12 @@ def _supervise(supervisor: Supervisor, monitor: Monitor, runtime: Runtime, lease
             break
         if (count := commands.take(folder, commands.SCALE)) and count <= MAX_ACTORS:
             _scale(supervisor, count)
-        if supervisor.tick():
-            patience.rewarded()
-        monitor.update()
         try:
+            if supervisor.tick():
+                patience.rewarded()
+            monitor.update()
             runtime.advance(patience.pause())
-        except RunFailed as error:
+        except RuntimeDied as error:
             if not signals.received:
                 raise
             logger.warning("%s", error)  # a job system's SIGTERM goes to Ray's processes too

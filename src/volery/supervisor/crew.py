@@ -127,7 +127,7 @@ class Crew:
 
     def _schedule_restart(self, member: Member, ending: Ending) -> None:
         member.last_fault = f"{ending.kind}: {ending.summary}"
-        member.repeats += ending.kind != "node_lost"
+        member.repeats += ending.kind not in ("node_lost", "displaced")
         if member.repeats - member.excused >= self._config.max_repeats:
             times = f"{member.repeats} times with no progress in between" if member.repeats > 1 else "once"
             raise RunFailed(f"{member} failed {times}: {ending.summary}\n\n{ending.detail}".strip())

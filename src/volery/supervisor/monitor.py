@@ -5,17 +5,18 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Mapping
 from statistics import fmean
-from typing import Any
 
 from volery.common.errors import RunFailed
+from volery.common.files import write_atomically
 from volery.runs.status import RoleStatus, State, Status
+from volery.supervisor import bottleneck
+from volery.supervisor.bottleneck import Verdict
 from volery.supervisor.crew import Member
+from volery.supervisor.readings import Readings
 from volery.supervisor.supervisor import Supervisor
 from volery.telemetry.history import History
 from volery.telemetry.prometheus import Exporter
-from volery.telemetry.table import METRICS, Reading
 from volery.telemetry.terminal import Display, facts
 
 _SHOW_EVERY_SECONDS = 0.25
@@ -31,7 +32,7 @@ class Monitor:
         self._exporter = exporter
         self._history = History(supervisor.manifest.folder.metrics, supervisor.manifest.folder.tensorboard, epoch)
         self._display = Display()
-        self._table = (*METRICS, *supervisor.experiment.algorithm.metrics)
+        self._readings = Readings(supervisor)
         self._shown_at = self._recorded_at = 0.0
         self._evaluation = supervisor.tally.evaluation
         self._progress, self._stalled_since = (-1, 0.0), time.monotonic()
@@ -42,7 +43,11 @@ class Monitor:
         if now - self._shown_at < _SHOW_EVERY_SECONDS and not evaluated:
             return
         self._shown_at = now
-        is_up = self.status.state == "running" or all(member.location for member in self._supervisor.crew.members)
+        crew = self._supervisor.crew
+        has_actor = any(member.location for member in crew.of("actor"))  # the others may be waiting for a node
+        is_up = self.status.state == "running" or all(
+            m.location or (m.role == "actor" and has_actor) for m in crew.members
+        )
         self._refresh("running" if is_up and self._supervisor.counted else "starting")
         self._display.show(self.status)
         if self._supervisor.counted and (evaluated or now - self._recorded_at >= _RECORD_EVERY_SECONDS):
@@ -63,7 +68,8 @@ class Monitor:
     def _refresh(self, state: State, error: str | None = None) -> None:
         supervisor, tally = self._supervisor, self._supervisor.tally
         live = state in ("starting", "running")
-        rates = tally.rates(supervisor.ledger.env_steps) if supervisor.counted else (0.0, 0.0, "actors")
+        rates = tally.rates(supervisor.ledger.env_steps) if supervisor.counted else (0.0, 0.0, bottleneck.ACTORS)
+        verdict = self._verdict(rates[2]) if live else rates[2]
         itself = RoleStatus(
             role="supervisor",
             host=socket.gethostname(),
@@ -82,7 +88,8 @@ class Monitor:
             "replay_steps": supervisor.shards.held,
             "steps_per_second": rates[0],
             "updates_per_second": rates[1],
-            "bottleneck": "replay" if live and None in supervisor.shards.directory else rates[2],
+            "bottleneck": verdict.part,
+            "advice": verdict.advice,
             "bad_steps": tally.bad_steps,
             "roles": (
                 itself,
@@ -96,46 +103,29 @@ class Monitor:
         if not supervisor.counted:  # a resumed run's last figures are nearer the truth than its checkpoint's
             del changes["env_steps"], changes["replay_steps"]
         self.status = self.status.model_copy(update=changes | ({} if live else {"metrics_url": None}))
-        self._exporter.publish(self.status.run_dir.name, self._readings())
+        self._publish()
         self.status.write()
 
-    def _readings(self) -> list[Reading]:
-        supervisor, tally, status = self._supervisor, self._supervisor.tally, self.status
-        shards = {(str(index),): stats for index, stats in enumerate(supervisor.shards.stats) if stats}
-        values: dict[str, float | Mapping[Any, float] | None] = {
-            "env_steps": status.env_steps,
-            "updates": tally.most_updates,
-            "episodes": tally.episodes,
-            "steps_per_second": status.steps_per_second,
-            "updates_per_second": status.updates_per_second,
-            "episode_return": status.episode_return,
-            "episode_length": fmean(length for _, length in tally.recent_episodes) if tally.recent_episodes else None,
-            "eval_return": tally.evaluation.mean_return if tally.evaluation else None,
-            "eval_length": fmean(tally.evaluation.lengths) if tally.evaluation else None,
-            "update_backlog": max(0, supervisor.pacing.updates_due(status.env_steps) - tally.updates),
-            "replay_steps": {label: stats.held for label, stats in shards.items()},
-            "replay_bytes": {label: stats.bytes for label, stats in shards.items()},
-            "bad_steps": tally.bad_steps,
-            "restarts": {(m.role, "died"): 0 for m in supervisor.crew.members} | dict(supervisor.crew.restarts),
-            "role_seconds": tally.seconds,
-            "checkpoint_age_seconds": time.monotonic() - supervisor.checkpointer.committed_at,
-            **tally.learner_metrics,
-        }
-        readings = []
-        for metric in self._table:
-            value = values.get(metric.name)
-            labelled: Mapping[Any, float] = (
-                value if isinstance(value, Mapping) else {} if value is None else {(): value}
-            )
-            readings.append(Reading(metric, dict(labelled)))
-        return readings
+    def _publish(self) -> None:
+        self._exporter.publish(self.status.run_dir.name, self._readings.take(self.status, never_falling=True))
+        # Written each time, so that after a kill the next supervisor's counters start no lower than any scrape saw.
+        write_atomically(self._supervisor.manifest.folder.latest_metrics, self._exporter.text(), durable=False)
+
+    def _verdict(self, measured: Verdict) -> Verdict:
+        if None in self._supervisor.shards.directory:
+            return bottleneck.REPLAY
+        unplaced = any(member.process and not member.location for member in self._supervisor.crew.of("actor"))
+        on_cluster = self._supervisor.experiment.config.cluster
+        return bottleneck.NO_ROOM if measured == bottleneck.ACTORS and unplaced and on_cluster else measured
 
     def _record(self) -> None:
         """An evaluation goes into the history once, and not again with every later row."""
         evaluation = self._supervisor.tally.evaluation
         is_new, self._evaluation, self._recorded_at = evaluation != self._evaluation, evaluation, time.monotonic()
-        readings = [reading for reading in self._readings() if is_new or not reading.metric.name.startswith("eval_")]
-        self._history.write(self.status.env_steps, readings)
+        readings = self._readings.take(self.status, never_falling=False)
+        self._history.write(
+            self.status.env_steps, [r for r in readings if is_new or not r.metric.name.startswith("eval_")]
+        )
 
     def _watch_for_stall(self, now: float) -> None:
         status, learner = self.status, self._supervisor.learner

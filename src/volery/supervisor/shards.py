@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from volery.common.messages import Heartbeat, Report
 from volery.common.replay import Connect, Shard, ShardStats
@@ -17,13 +18,17 @@ _LAST_ANSWER_SECONDS = 5.0
 
 
 class Shards:
-    """Shards only answer calls, so their heartbeat is their answer to `stats`."""
+    """Shards only answer calls, so their heartbeat is their answer to `health`."""
 
-    def __init__(self, members: list[Member], connect: Connect) -> None:
+    def __init__(
+        self, members: list[Member], connect: Connect, hear: Callable[[Member, Heartbeat[Report]], None]
+    ) -> None:
         self.stats: list[ShardStats | None] = [None] * len(members)
         self.connect = connect
+        self.latency_seconds: dict[int, float] = {}
         self._members = members
-        self._asked: dict[int, tuple[int, float, Future[ShardStats] | None]] = {}  # incarnation, time, reply
+        self._hear = hear
+        self._asked: dict[int, tuple[int, float, Future[Any] | None]] = {}  # incarnation, time, reply
 
     @property
     def directory(self) -> tuple[int | None, ...]:
@@ -50,27 +55,31 @@ class Shards:
             incarnation, asked_at, reply = self._asked.get(index, (0, 0.0, None))
             due = reply is None and time.monotonic() - asked_at >= _ASK_EVERY_SECONDS
             if due or incarnation != member.incarnation:
-                asked_at, reply = time.monotonic(), self.connect(index, member.incarnation).stats()
+                asked_at, reply = time.monotonic(), self.connect(index, member.incarnation).health()
+                if member.heartbeat:  # the first call waits for it to start
+                    reply.add_done_callback(partial(self._note_latency, index, asked_at))
             if reply and reply.done():
                 if not reply.exception():
-                    old, new = self.stats[index], reply.result()
+                    old, (new, heartbeat) = self.stats[index], reply.result()
                     if old and member.heartbeat is None:
                         replaced.append((member, max(0, old.inserted - new.inserted)))
                     self.stats[index] = new
-                    beat = member.heartbeat.beat + 1 if member.heartbeat else 1
-                    report = Report(progress=new.served)
-                    member.hear(Heartbeat[Report](beat=beat, waiting_on=None, seconds={"working": 0}, report=report))
+                    self._hear(member, heartbeat)
                 reply = None
             self._asked[index] = member.incarnation, asked_at, reply
         return replaced
 
     def refresh(self) -> None:
         """Wait briefly for the latest figures, for the run's last status."""
-        replies = {index: self.connect(index, number).stats() for index, number in enumerate(self.directory) if number}
+        replies = {index: self.connect(index, number).health() for index, number in enumerate(self.directory) if number}
         answered, _ = futures.wait(replies.values(), timeout=_LAST_ANSWER_SECONDS)
         for index, reply in replies.items():
             if reply in answered and not reply.exception():
-                self.stats[index] = reply.result()
+                self.stats[index] = reply.result()[0]
+
+    def _note_latency(self, index: int, asked_at: float, _: object) -> None:
+        """Called from Ray's thread, so the dict is replaced and not changed."""
+        self.latency_seconds = self.latency_seconds | {index: time.monotonic() - asked_at}
 
 
 class Broadcast(Generic[T]):

@@ -11,7 +11,7 @@ from volery.common.roles import INCARNATIONS_PER_EPOCH
 from volery.config.experiment import Experiment
 from volery.config.resolve import refuse_contradictions, stored_config
 from volery.runs import commands, lease
-from volery.runs.folder import RunFolder
+from volery.runs.folder import RunFolder, refuse_if_temporary, runs_root
 from volery.runs.manifest import Manifest, ManifestFile
 from volery.runs.starts import record_start
 from volery.runs.status import Status, read_status
@@ -22,8 +22,6 @@ from volery.telemetry.terminal import ConsoleHandler
 
 
 def start_run(experiment: Experiment, folder: RunFolder | None, resume_if_present: bool) -> Status:
-    if resume_if_present and folder is None:
-        raise UserError("--resume-if-present needs the --run-dir to look in.")
     if folder and folder.holds_run:
         if not resume_if_present:
             raise _already_holds(folder)
@@ -46,14 +44,19 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
             announce_end(previous)
             return previous
         if folder:
+            refuse_if_temporary(folder.path)
             lease.refuse_if_held(folder)
         experiment.check_machine()
         if config.redis:
             from volery.store.redis import RedisStore
 
             RedisStore(config.redis, "check").check()
-        exporter = stack.enter_context(contextlib.closing(Exporter(config.metrics_port)))
+        exporter = stack.enter_context(contextlib.closing(Exporter(config.metrics_host, config.metrics_port)))
         with _as_bad_input(folder):
+            if config.cluster:
+                from volery.runtime.ray.cluster import joined_cluster
+
+                stack.enter_context(joined_cluster(experiment, folder.path if folder else runs_root()))
             folder = folder or RunFolder.fresh(config.algorithm, config.env)
             if not folder.holds_run:
                 folder.refuse_strangers()
@@ -115,7 +118,9 @@ def _as_bad_input(folder: RunFolder | None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"the run folder {folder or 'under runs/'} cannot be written: {error.strerror}.") from error
+        raise UserError(
+            f"the run folder {folder or f'under {runs_root()}'} cannot be written: {error.strerror}."
+        ) from error
 
 
 def _already_holds(folder: RunFolder) -> UserError:

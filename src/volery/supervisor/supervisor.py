@@ -54,7 +54,8 @@ class Supervisor:
 
         config = self._config = experiment.config
         self.crew = Crew(config.recovery, epoch, lambda m: runtime.launch(job_for(m, experiment, manifest, epoch)))
-        self.shards = Shards([self.crew.hire("shard", i) for i in range(config.replay.shards)], runtime.connect)
+        shards = [self.crew.hire("shard", index) for index in range(config.replay.shards)]
+        self.shards = Shards(shards, runtime.connect, self._hear)
         with_priorities = config.algo.prioritized and config.replay.log
         self.checkpointer = Checkpointer(manifest, self.shards, epoch, config.checkpoint.keep, with_priorities)
         last = manifest.newest_intact()
@@ -64,7 +65,7 @@ class Supervisor:
         self._staff()
         self._learner = self.crew.hire("learner")
         self._evaluator = self.crew.hire("evaluator") if config.eval.every else None
-        if self._evaluator:  # it starts after the first steps, which then come sooner on few cores
+        if self._evaluator and not config.cluster:  # it starts after the first steps, which then come sooner
             self._evaluator.start_at = math.inf
 
         self._board = Board(runtime.store, "supervisor")
@@ -123,13 +124,15 @@ class Supervisor:
         self.store_away_seconds = 0.0 if store_is_there else self.store_away_seconds + elapsed
         for member in self.crew.members:
             if member.process and member.role in _HEARTBEATS:
-                previous = member.heartbeat
-                heartbeat = self._board.watch(heartbeat_key(member.incarnation), _HEARTBEATS[member.role])
-                if heartbeat and member.hear(heartbeat):
-                    self.tally.add(member, previous, heartbeat)
-                    if member.role == "actor":
-                        self.ledger.accounts[member.incarnation].acknowledged = heartbeat.report.acknowledged
+                self._hear(member, self._board.watch(heartbeat_key(member.incarnation), _HEARTBEATS[member.role]))
         return min(elapsed, _LONGEST_TICK_SECONDS) if store_is_there else 0.0
+
+    def _hear(self, member: Member, heartbeat: Heartbeat[Any] | None) -> None:
+        previous = member.heartbeat
+        if heartbeat and member.hear(heartbeat):
+            self.tally.add(member, previous, heartbeat)
+            if member.role == "actor":
+                self.ledger.accounts[member.incarnation].acknowledged = heartbeat.report.acknowledged
 
     def _sync(self) -> bool:
         try:

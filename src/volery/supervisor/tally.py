@@ -3,14 +3,14 @@
 import logging
 import time
 from collections import defaultdict, deque
-from typing import Any, Literal
+from typing import Any
 
 from volery.common.messages import ActorReport, Evaluation, EvaluatorReport, Heartbeat, LearnerReport
+from volery.supervisor.bottleneck import Verdict, judge
 from volery.supervisor.crew import Member
 
 _RATE_SECONDS = 10.0
 _WARN_EVERY_SECONDS = 10.0
-_BOTTLENECK_SHARE = 0.25
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +24,8 @@ class Tally:
         self.evaluation: Evaluation | None = None
         self.learner_metrics: dict[str, float] = {}
         self.seconds: defaultdict[tuple[str, str], float] = defaultdict(float)  # by role and activity
+        self.cpu_seconds: defaultdict[str, float] = defaultdict(float)  # by role
+        self.weight_lags: dict[int, int] = {}  # by actor
         self._updates_done = 0  # repeated ones included
         self._warned_at = -_WARN_EVERY_SECONDS
         self._history: deque[tuple[float, int, int, dict[tuple[str, str], float]]] = deque()
@@ -31,40 +33,42 @@ class Tally:
     def add(self, member: Member, previous: Heartbeat[Any] | None, heartbeat: Heartbeat[Any]) -> None:
         for activity, seconds in heartbeat.seconds.items():
             self.seconds[member.role, activity] += seconds - (previous.seconds.get(activity, 0) if previous else 0)
+        if heartbeat.usage:
+            earlier = previous.usage.cpu_seconds if previous and previous.usage else 0
+            self.cpu_seconds[member.role] += heartbeat.usage.cpu_seconds - earlier
         for level, message in heartbeat.notes[len(previous.notes) if previous else 0 :]:
             logger.log(level, "%s", message)
         match report := heartbeat.report:
             case ActorReport():
-                self._add_actor(report, previous.report if previous else None)
+                self._add_actor(member.index, report, previous.report if previous else None)
             case LearnerReport():
                 self._updates_done += report.updates - previous.report.updates if previous else 0
                 self.updates, self.most_updates = report.updates, max(self.most_updates, report.updates)
-                self.learner_metrics = report.metrics or self.learner_metrics
+                self.learner_metrics |= report.metrics
             case EvaluatorReport():
                 self.evaluation = report.latest or self.evaluation
 
-    def rates(self, env_steps: int) -> tuple[float, float, Literal["actors", "replay", "learner"]]:
-        """Steps and updates per second lately, and who set that pace: the learner, unless it waited for another."""
+    def rates(self, env_steps: int) -> tuple[float, float, Verdict]:
+        """Steps and updates per second lately, and who set that pace."""
         now = time.monotonic()
         self._history.append((now, env_steps, self._updates_done, self.seconds.copy()))
         while len(self._history) > 2 and self._history[1][0] < now - _RATE_SECONDS:
             self._history.popleft()
         then, steps, updates, seconds = self._history[0]
-        spent, by_actors = (
+        learner, actors = (
             {key[1]: value - seconds.get(key, 0) for key, value in self.seconds.items() if key[0] == role}
             for role in ("learner", "actor")
         )
-        total, span = sum(spent.values()), max(now - then, 1e-9)
-        holds_up_learner = spent.get("replay", 0) > (total - spent.get("working", 0)) / 2
-        holds_up_actors = by_actors.get("replay", 0) > sum(by_actors.values()) / 2
-        bottleneck: Literal["actors", "replay", "learner"] = "actors"
-        if spent.get("working", 0) > (1 - _BOTTLENECK_SHARE) * total or (total == 0 and self.updates):
-            bottleneck = "learner"
-        elif holds_up_learner or holds_up_actors:
-            bottleneck = "replay"
-        return (env_steps - steps) / span, (self._updates_done - updates) / span, bottleneck
+        span = max(now - then, 1e-9)
+        return (
+            (env_steps - steps) / span,
+            (self._updates_done - updates) / span,
+            judge(learner, actors, self.updates > 0),
+        )
 
-    def _add_actor(self, report: ActorReport, previous: ActorReport | None) -> None:
+    def _add_actor(self, index: int, report: ActorReport, previous: ActorReport | None) -> None:
+        if report.acting_updates is not None and report.acknowledged > (previous.acknowledged if previous else 0):
+            self.weight_lags[index] = max(0, self.updates - report.acting_updates)
         if episodes := report.episodes - (previous.episodes if previous else 0):
             self.episodes += episodes
             self.recent_episodes += report.recent_episodes[-episodes:]

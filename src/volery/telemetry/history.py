@@ -30,7 +30,7 @@ class History:
 
     def write(self, env_steps: int, readings: Sequence[Reading]) -> None:
         """A metric with labels is summed over them."""
-        known = [reading for reading in readings if reading.values and reading.metric.name != "role_seconds"]
+        known = [reading for reading in readings if reading.values and reading.metric.recorded]
         row = {"format": FORMAT, "time": round(time.time(), 3)} | {r.metric.name: r.total for r in known}
         with writing(self._lines), self._lines.open("a") as file:
             file.write(json.dumps(row) + "\n")

@@ -1,28 +1,72 @@
 """Every metric, except those that an algorithm adds."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from volery.common.metric import Metric
 
+_counter = partial(Metric, counter=True)
+_unrecorded = partial(Metric, recorded=False)
+
+STATE = _unrecorded("state", "", "1 for the state that the run is in, 0 for the others", labels=("state",))
+
 METRICS = (
-    Metric("env_steps", "steps", "Env steps that replay has acknowledged", "time/total_timesteps", counter=True),
-    Metric("updates", "updates", "The most updates that the weights have held", "train/n_updates", counter=True),
-    Metric("episodes", "episodes", "Training episodes that have ended", "time/episodes", counter=True),
-    Metric("steps_per_second", "steps/s", "Env steps over the last ten seconds", "time/fps"),
-    Metric("updates_per_second", "updates/s", "Updates over the last ten seconds", "time/updates_per_second"),
+    _unrecorded("info", "", "Always 1", labels=("algorithm", "env")),
+    STATE,
+    _counter("env_steps", "steps", "Env steps that replay has acknowledged", "time/total_timesteps"),
+    _unrecorded("target_env_steps", "steps", "The env steps at which the run ends"),
+    _unrecorded("warmup_steps", "steps", "Env steps that earn no updates"),
+    _counter("updates", "updates", "The most updates that the weights have held", "train/n_updates"),
+    _unrecorded("target_updates_per_step", "updates", "The setting `algo.updates_per_step`"),
+    _counter("episodes", "episodes", "Training episodes that have ended", "time/episodes"),
+    Metric("steps_per_second", "steps/s", "Env steps over the last ten seconds", "time/fps", live=True),
+    Metric(
+        "updates_per_second", "updates/s", "Updates over the last ten seconds", "time/updates_per_second", live=True
+    ),
+    _unrecorded(
+        "bottleneck", "", "1 for what sets the pace, with what would help", labels=("part", "advice"), live=True
+    ),
     Metric("episode_return", "reward", "Mean return of the last 100 training episodes", "rollout/ep_rew_mean"),
     Metric("episode_length", "steps", "Mean length of the last 100 training episodes", "rollout/ep_len_mean"),
     Metric("eval_return", "reward", "Mean return in the latest evaluation", "eval/mean_reward"),
     Metric("eval_length", "steps", "Mean episode length in the latest evaluation", "eval/mean_ep_length"),
     Metric("update_backlog", "updates", "Updates that are due and not yet done", "train/update_backlog"),
-    Metric("replay_steps", "steps", "Steps held", "replay/steps", labels=("shard",)),
-    Metric("replay_bytes", "bytes", "Memory that they take", "replay/bytes", labels=("shard",)),
-    Metric("bad_steps", "steps", "Steps dropped for a NaN, an infinity or a wrong shape", counter=True),
-    Metric("restarts", "restarts", "Roles replaced", counter=True, labels=("role", "cause")),
     Metric(
-        "role_seconds", "seconds", "Time working, or waiting and for whom", counter=True, labels=("role", "activity")
+        "weight_lag_updates",
+        "updates",
+        "How far the oldest acting weights were behind the learner when their actor last delivered",
+        "train/weight_lag",
+        live=True,
     ),
-    Metric("checkpoint_age_seconds", "seconds", "Time since the last checkpoint, or since the supervisor started"),
+    _unrecorded("max_lag_updates", "updates", "The setting `actors.max_lag`"),
+    Metric("sample_age_updates", "updates", "Mean age of the weights that took the sampled steps", "replay/sample_age"),
+    Metric("replay_steps", "steps", "Steps held", "replay/steps", labels=("shard",)),
+    _unrecorded("replay_capacity_steps", "steps", "Steps held when full", labels=("shard",)),
+    Metric("replay_bytes", "bytes", "Memory that the steps take", "replay/bytes", labels=("shard",)),
+    _unrecorded(
+        "replay_latency_seconds",
+        "seconds",
+        "Round trip of the supervisor's latest call, which queues with inserts and samples",
+        labels=("shard",),
+        live=True,
+    ),
+    _counter("bad_steps", "steps", "Steps dropped for a NaN, an infinity or a wrong shape"),
+    _counter("restarts", "restarts", "Roles replaced", labels=("role", "cause")),
+    _counter(
+        "role_seconds", "seconds", "Time working, or waiting and for whom", labels=("role", "activity"), recorded=False
+    ),
+    _counter(
+        "cpu_seconds", "seconds", "CPU time, without child processes; inline, all the supervisor's", labels=("role",)
+    ),
+    Metric("memory_bytes", "bytes", "Resident memory of the same processes", labels=("role",), live=True),
+    Metric("gpu_memory_bytes", "bytes", "GPU memory that torch holds for the learner; 0 on a CPU", live=True),
+    Metric(
+        "checkpoint_age_seconds",
+        "seconds",
+        "Time since the last checkpoint, or since the supervisor started",
+        live=True,
+    ),
+    _unrecorded("checkpoint_interval_seconds", "seconds", "The setting `checkpoint.every_seconds`"),
 )
 
 

@@ -36,7 +36,7 @@ def facts(status: Status) -> dict[str, str]:
             "steps/s": f"{rate:,.0f}",
             "updates/s": f"{status.updates_per_second:,.0f}",
             "time left": str(timedelta(seconds=round(min(left / rate, 1e9)))) if rate > 0 else "-",
-            "bottleneck": status.bottleneck,
+            "bottleneck": f"{status.bottleneck} ({status.advice})" if status.advice else status.bottleneck,
             "waiting": ", ".join(waits) or "nobody",
         }
     return found

@@ -9,14 +9,16 @@ import logging
 import os
 import secrets
 import site
+import socket
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from volery.common import machine
-from volery.common.errors import RunFailed
+from volery.common.errors import RunFailed, UserError
 from volery.runtime.ray.janitor import janitor
 
 _NO_REPORTS = {
@@ -36,6 +38,12 @@ _LOCAL = {
 }
 _TOKEN = secrets.token_hex(32)  # one for the process: Ray reads it once, however often it is started
 _OBJECT_STORE_BYTES = 1 << 30
+_CONNECT_SECONDS = 10
+
+WRONG_TOKEN = (
+    "the Ray cluster at {address} refused the token: it is wrong or missing.\n"
+    "Put the cluster's token in RAY_AUTH_TOKEN, or the path of its file in RAY_AUTH_TOKEN_PATH."
+)
 
 
 @contextlib.contextmanager
@@ -53,7 +61,7 @@ def private_environment() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None) -> Iterator[bool]:
+def ray_session(address: str | None, runtime_env: dict[str, Any] | None = None) -> Iterator[bool]:
     """Connect to the cluster at `address`, or start a private one. Gives whether it is private."""
     real_home = {"HOME": str(Path.home())}
     with contextlib.ExitStack() as stack:
@@ -69,6 +77,8 @@ def ray_session(address: str | None) -> Iterator[bool]:
         stack.callback(setattr, ray._private.worker, "_worker_logs_enabled", ray._private.worker._worker_logs_enabled)
         ray._private.worker._worker_logs_enabled = False
         earlier = set(psutil.Process().children(recursive=True))
+        if address:
+            _refuse_if_unreachable(address)
         try:
             if scratch:
                 ray.init(
@@ -82,15 +92,36 @@ def ray_session(address: str | None) -> Iterator[bool]:
                     _temp_dir=str(scratch),
                 )
             else:
-                ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+                ray.init(address=address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:
             ray.shutdown()
-            raise RunFailed(f"Ray could not be {'reached' if address else 'started'}: {error}") from error
+            if isinstance(error, ray.exceptions.AuthenticationError):
+                raise UserError(WRONG_TOKEN.format(address=address)) from None
+            if address:
+                raise UserError(
+                    f"the Ray cluster at {address} could not be joined: {error}\n"
+                    "--address works on a node of the cluster. From elsewhere, use `volery submit`."
+                ) from error
+            raise RunFailed(f"Ray could not be started: {error}") from error
         os.environ.update(real_home)
         if scratch:
             stack.enter_context(janitor(scratch, set(psutil.Process().children(recursive=True)) - earlier))
         stack.callback(ray.shutdown)
         yield scratch is not None
+
+
+def _refuse_if_unreachable(address: str) -> None:
+    """Ray would go on trying for many minutes."""
+    if "://" in address:
+        raise UserError(
+            f"--address takes HOST:PORT or auto, not {address}.\nFor a dashboard's URL, use `volery submit`."
+        )
+    host, _, port = address.rpartition(":")
+    try:
+        if address != "auto":
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise UserError(f"no Ray head answers at {address}: {error}.\nGive its HOST:PORT, or auto.") from error
 
 
 @contextlib.contextmanager

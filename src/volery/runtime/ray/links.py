@@ -55,6 +55,10 @@ class Links:
     def actor_name(self, incarnation: int) -> str:
         return f"volery-{self.run_id}-{incarnation}"
 
+    def remember(self, index: int, incarnation: int, actor: Any) -> None:
+        """So that it need not be looked up by name, which takes a living head."""
+        self._shards[index] = incarnation, actor
+
     def connect(self, index: int, incarnation: int) -> Shard:
         return ShardHandle(partial(self._submit, index, incarnation))
 

@@ -8,12 +8,14 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Mapping
 from concurrent import futures
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
 
+from volery.common.errors import RunFailed
 from volery.common.files import writing
 from volery.runtime.base import Ending, Location, RoleJob, ShardJob
 from volery.runtime.patience import Patience
@@ -38,14 +40,17 @@ class Worker:
     def locate(self) -> tuple[Location, str]:
         return Location(socket.gethostname(), os.getpid()), ray.get_runtime_context().get_node_id()
 
-    def start(self, job: RoleJob | ShardJob, links: Links, home: str | None) -> Ending | None:
+    def start(self, job: RoleJob | ShardJob, links: Links, environment: Mapping[str, str]) -> Ending | None:
         """A shard returns once it can serve. Any other role runs here until it ends."""
         try:
-            if home:  # Ray itself was started with another; see the launcher
-                os.environ["HOME"] = home
+            os.environ.update(environment)
+            if not job.folder.holds_run:
+                raise RunFailed(
+                    f"{socket.gethostname()} does not have {job.folder.path}. Every node needs it at the same path."
+                )
             _send_output_to(job.folder.log(job.name))
             if isinstance(job, ShardJob):
-                self._server = ShardServer(job)
+                self._server = ShardServer(job, own_process=True)
                 return None
             _run(job, links)
         except Exception as error:  # noqa: BLE001
@@ -94,7 +99,7 @@ def _run(job: RoleJob, links: Links) -> None:
     if job.role == "evaluator":
         os.nice(5)  # it takes no core that training wants
     logging.getLogger("volery").addHandler(notes := _Notes())
-    host = Host(job, links.open_store(), links.connect, time.monotonic, notes.messages)
+    host = Host(job, links.open_store(), links.connect, time.monotonic, notes.messages, own_process=True)
     gc.freeze()  # the imports' million objects need not be searched for cycles again
     try:
         patience = Patience(_EVALUATOR_PAUSE_SECONDS if job.role == "evaluator" else _LONGEST_PAUSE_SECONDS)

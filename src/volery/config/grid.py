@@ -1,0 +1,51 @@
+"""A sweep file: settings for every run, and a [grid] table of lists whose combinations are the runs."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from volery.common.errors import UserError
+from volery.config.keys import Flat, flatten, read_toml
+
+MAX_RUNS = 10_000
+_LONGEST_NAME = 120
+
+
+def read_grid(file: Path) -> dict[str, Flat]:
+    """Each run's settings, by its name. A name depends on that run's values alone, so lists may grow."""
+    settings = read_toml(file)
+    grids = [settings.pop(key) for key in list(settings) if key.lower() == "grid"]
+    if len(grids) != 1 or not isinstance(grids[0], dict) or not grids[0]:
+        raise UserError(f"{file} needs one [grid] table, with lists such as: seed = [0, 1, 2]")
+    shared, axes = flatten(settings, str(file)), dict(sorted(flatten(grids[0], str(file)).items()))
+    for key, values in axes.items():
+        if not isinstance(values, list) or not values:
+            raise UserError(f"{key} in the grid of {file} must be a list of one value or more.")
+        if key in shared:
+            raise UserError(f"{file} sets {key} both in the grid and outside it.")
+    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise UserError(f"the grid of {file} has {count:,} combinations, and the limit is {MAX_RUNS:,}.")
+    keys = sorted(axes, key=lambda key: key == "seed")  # so that a setting's seeds are neighbours
+    points = [dict(zip(keys, values, strict=True)) for values in itertools.product(*(axes[key] for key in keys))]
+    runs = [(_name(point), shared | point) for point in points]
+    name, times = Counter(name.casefold() for name, _ in runs).most_common(1)[0]
+    if times > 1:
+        raise UserError(f"the grid of {file} has {name} more than once.")
+    return dict(runs)
+
+
+def _name(point: Flat) -> str:
+    exact = ",".join(f"{key}={_text(value)}" for key, value in point.items())
+    safe = re.sub(r"[^\w.,=+-]+", "-", exact, flags=re.ASCII)[:_LONGEST_NAME]
+    return exact if safe == exact else f"{safe}-{hashlib.sha256(exact.encode()).hexdigest()[:6]}"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():  # 1e5 is 100000
+        value = int(value)
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)

@@ -1,0 +1,132 @@
+"""What each role reserves on a cluster, and which node it should go to. Pure: Ray is asked elsewhere."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from volery.common.claim import SMALLEST_CLAIM, ClaimConfig
+from volery.common.errors import UserError
+from volery.common.roles import RoleName
+from volery.config.experiment import Experiment
+
+Resources = Mapping[str, float]
+Nodes = Mapping[str, Resources]
+"""All that each live node has, by its id."""
+
+_SECTIONS = {"actor": "actors", "shard": "replay", "learner": "learner", "evaluator": "eval"}
+
+
+@dataclass(eq=False)
+class Seat:
+    role: RoleName
+    claim: Resources
+    node: str | None = None
+    """Where it is, or has been sent."""
+
+
+def claim_of(role: RoleName, experiment: Experiment, nodes: Nodes) -> Resources:
+    """A sliver of a CPU lets any number of roles start on any cluster, and none on a head that offers no CPUs.
+
+    An autoscaler adds nodes only for what does not fit, so there they claim what they use.
+    """
+    config = experiment.config
+    given: ClaimConfig = getattr(config, _SECTIONS[role])
+    used = {"actor": 1, "learner": config.learner.threads or 1}.get(role, 0.25)
+    claim = {"CPU": used if config.autoscaling else SMALLEST_CLAIM}
+    if role == "learner":
+        device, has_gpu = config.learner.device, any(node.get("GPU", 0) >= 1 for node in nodes.values())
+        claim["GPU"] = int(device.startswith("cuda") or (device == "auto" and has_gpu))
+    if role == "shard":
+        claim["memory"] = max(layout.bytes for layout in experiment.layouts())
+    claim |= {name: amount for name, amount in (("CPU", given.cpus), ("GPU", given.gpus)) if amount is not None}
+    return {name: amount for name, amount in (claim | given.resources).items() if amount}
+
+
+def fits(claims: Iterable[Resources], available: Resources) -> bool:
+    return all(amount <= available.get(name, 0) + SMALLEST_CLAIM / 2 for name, amount in _sum(claims).items())
+
+
+def choose_node(seat: Seat, others: Sequence[Seat], nodes: Nodes) -> str | None:
+    """Of the nodes with room, the one with the fewest roles for each of its CPUs. Shards avoid one another first."""
+
+    def crowding(node: str) -> tuple[int, float]:
+        roles = [other.role for other in others if other.node == node]
+        return roles.count("shard") * (seat.role == "shard"), (len(roles) + 1) / (nodes[node].get("CPU") or 1e-9)
+
+    return min((node for node in nodes if _has_room(seat, others, node, nodes)), key=crowding, default=None)
+
+
+def actors_in_the_way(seat: Seat, others: Sequence[Seat], nodes: Nodes) -> list[Seat]:
+    """The fewest that must leave for `seat` to fit. None if it fits already, or would not fit without them either."""
+    ways = []
+    for node in nodes:
+        actors = [other for other in others if other.node == node and other.role == "actor"]
+        staying = [other for other in others if other not in actors]
+        counts = range(len(actors) + 1)
+        count = next((n for n in counts if _has_room(seat, [*staying, *actors[n:]], node, nodes)), None)
+        if count is not None:
+            ways.append(actors[:count])
+    return min(ways, key=len, default=[])
+
+
+def check_room(experiment: Experiment, nodes: Nodes) -> str | None:
+    """Refuses a run that these nodes cannot hold even with one actor. Gives a warning if not all its actors fit."""
+    config = experiment.config
+    roles = needed_roles(experiment)
+    claims = {role: claim_of(role, experiment, nodes) for role in roles}
+    for role, claim in claims.items():
+        if not any(fits([claim], node) for node in nodes.values()):
+            found = Counter(_describe({name: node.get(name, 0) for name in claim}) for node in nodes.values())
+            raise UserError(
+                f"the {role} needs {_describe(claim)} on one node, but the cluster has "
+                f"{'; '.join(f'{count} x ({what})' for what, count in found.items())}.\n{_way_out([role], claim)}"
+            )
+    total, needed = _sum(nodes.values()), _sum(claims[role] for role in roles)
+    if short := {name: amount for name, amount in needed.items() if not fits([{name: amount}], total)}:
+        asking = [role for role, claim in claims.items() if set(claim) & set(short)]
+        raise UserError(
+            f"with one actor the run needs {_describe(short)}, but the cluster has "
+            f"{_describe({name: total[name] for name in short})}.\n{_way_out(asking, short)}"
+        )
+    spare = ((total[name] - needed[name] + SMALLEST_CLAIM / 2) // each for name, each in claims["actor"].items())
+    most = 1 + int(min(spare, default=config.actors.count))
+    if most < config.actors.count:
+        return f"at most {most} of the {config.actors.count} actors fit on the cluster. The others wait for a node."
+    return None
+
+
+def needed_roles(experiment: Experiment) -> list[RoleName]:
+    """The least that a run can work with."""
+    roles: list[RoleName] = ["learner", "actor", "evaluator"] if experiment.config.eval.every else ["learner", "actor"]
+    return roles + ["shard"] * experiment.config.replay.shards
+
+
+def _has_room(seat: Seat, others: Sequence[Seat], node: str, nodes: Nodes) -> bool:
+    return fits([seat.claim, *(other.claim for other in others if other.node == node)], nodes[node])
+
+
+def _sum(many: Iterable[Resources]) -> dict[str, float]:
+    total: dict[str, float] = {}
+    for resources in many:
+        total |= {name: total.get(name, 0) + amount for name, amount in resources.items()}
+    return total
+
+
+def _describe(resources: Resources) -> str:
+    return ", ".join(
+        f"{amount / 1e9:,.3g} GB of memory" if name == "memory" else f"{amount:g} {name}"
+        for name, amount in resources.items()
+    )
+
+
+def _way_out(roles: Sequence[RoleName], resources: Resources) -> str:
+    keys = dict.fromkeys(
+        {"CPU": f"{section}.cpus", "GPU": f"{section}.gpus", "memory": "replay.capacity"}.get(
+            name, f"{section}.resources"
+        )
+        for section in map(_SECTIONS.get, roles)
+        for name, amount in resources.items()
+        if amount > SMALLEST_CLAIM
+    )
+    lower = f"Lower {' or '.join(keys)}, or add" if keys else "Add"
+    return f"{lower} nodes. If an autoscaler will add them, give --autoscaling."

@@ -1,0 +1,110 @@
+"""Joining a cluster that is already running, once it is known to be fit for the run."""
+
+import contextlib
+import logging
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from volery.common.errors import RunFailed, UserError
+from volery.common.ray_job import job_address, working_copy
+from volery.config.experiment import Experiment
+from volery.runtime import placement
+from volery.runtime.ray.launcher import ray_session
+from volery.runtime.ray.shipping import PACKAGE, shipment
+
+_SURVEY_SECONDS = 300
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def joined_cluster(experiment: Experiment, folder: Path) -> Iterator[None]:
+    """Raises UserError if a role could never be placed, or a node does not see `folder`, which need not exist yet."""
+    config, module = experiment.config, _own_module(experiment)
+    with ray_session(config.cluster):
+        answers = _survey(_usable_nodes(experiment), folder, module)
+        if strangers := [answer["host"] for answer in answers if not answer["has_folder"]]:
+            raise UserError(
+                f"all {len(answers)} nodes that can take a role need the run folder, but {len(strangers)} of them "
+                f"cannot write to the same {folder}: {', '.join(strangers[:10])}.\n"
+                "Give a --run-dir on storage that every node mounts at the same path, such as NFS."
+            )
+        has_volery = all(answer["volery"] == _fingerprint()(PACKAGE) for answer in answers)
+        has_module = all(answer["has_module"] for answer in answers)
+        if job_address() and not (has_volery and has_module):  # a job's uploads are fixed when it is submitted
+            what = f"{module} is not" if has_volery else "the version of Volery that runs this job is not"
+            raise UserError(f"{what} on every node.\nSubmit it with `volery submit`, which ships it.")
+        if job_address() or (answers and has_volery and has_module):
+            yield
+            return
+    with_module = bool(module) and not (answers and has_module)
+    logger.info("sending %s to the cluster", "Volery and the working directory" if with_module else "Volery")
+    with shipment(working_dir=with_module) as runtime_env, ray_session(config.cluster, runtime_env):
+        yield
+
+
+def _own_module(experiment: Experiment) -> Path | None:
+    """The environment's module, if that comes from the working directory and is not shipped with a job."""
+    name = experiment.source.id.rpartition(":")[0].partition(".")[0]
+    found = [path for path in (Path(name), Path(f"{name}.py")) if name in sys.modules and path.exists()]
+    return found[0].absolute() if found and not working_copy() else None
+
+
+def _usable_nodes(experiment: Experiment) -> list[str]:
+    from volery.runtime.ray.process import live_nodes
+
+    nodes = live_nodes()
+    if not experiment.config.autoscaling and (warning := placement.check_room(experiment, nodes)):
+        logger.warning("%s", warning)
+    claims = [placement.claim_of(role, experiment, nodes) for role in set(placement.needed_roles(experiment))]
+    return [node for node, has in nodes.items() if any(placement.fits([claim], has) for claim in claims)]
+
+
+def _fingerprint() -> Any:
+    """Gives a function that Ray can send whole, to a node that may have no Volery to import it from."""
+
+    def fingerprint(package: Path) -> str:
+        import hashlib
+        import os
+
+        walk = os.walk(package, followlinks=True)
+        sources = sorted(
+            Path(folder, name).read_bytes() for folder, _, names in walk for name in names if name.endswith(".py")
+        )
+        return hashlib.sha256(b"".join(sources)).hexdigest()
+
+    return fingerprint
+
+
+def _survey(nodes: Sequence[str], folder: Path, module: Path | None) -> list[dict[str, Any]]:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    fingerprint = _fingerprint()
+
+    def look(marker: str) -> dict[str, Any]:
+        import importlib.util
+        import os
+        import socket
+
+        spec = importlib.util.find_spec("volery")
+        return {
+            "host": socket.gethostname(),
+            "has_folder": Path(marker).exists() and os.access(Path(marker).parent, os.W_OK),
+            "has_module": module is None or module.exists(),
+            "volery": fingerprint(Path(spec.origin).parent) if spec and spec.origin else None,
+        }
+
+    nearest = next(path for path in (folder, *folder.parents) if path.is_dir())
+    task = ray.remote(num_cpus=0)(look)
+    with tempfile.NamedTemporaryFile(prefix=".volery-", dir=nearest) as marker:
+        places = (NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes)
+        replies = [task.options(scheduling_strategy=place).remote(marker.name) for place in places]
+        try:
+            answers: list[dict[str, Any]] = ray.get(replies, timeout=_SURVEY_SECONDS)
+        except ray.exceptions.RayError as error:
+            raise RunFailed(f"the cluster's nodes could not be asked what they have: {error}") from error
+    return answers

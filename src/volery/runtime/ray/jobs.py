@@ -1,0 +1,82 @@
+"""Running a `volery` command on a cluster, through Ray's Jobs API."""
+
+import asyncio
+import logging
+import os
+import shlex
+import time
+from collections.abc import Callable, Mapping, Sequence
+from importlib import metadata
+from urllib.parse import urlsplit
+
+import aiohttp
+import requests
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
+
+from volery.common.errors import RunFailed, UserError
+from volery.runtime.ray.launcher import WRONG_TOKEN
+from volery.runtime.ray.shipping import shipment
+
+_STOP_SECONDS = 45  # by default Ray kills a job 3 s after asking it to stop
+_RAY_S_OWN_LINES = ("Runtime env is setting up", "Running entrypoint for job")
+
+
+class Jobs:
+    def __init__(self, address: str) -> None:
+        if urlsplit(address).scheme not in ("http", "https"):
+            raise UserError(f"{address} is not the URL of a Ray dashboard. Write it like http://127.0.0.1:8265.")
+        for name in "ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging":
+            logging.getLogger(name).setLevel(logging.WARNING)
+        self._address = os.environ["RAY_API_SERVER_ADDRESS"] = address  # or RAY_ADDRESS would override it
+        try:
+            self._client = JobSubmissionClient(address)
+        except AuthenticationError:
+            raise UserError(WRONG_TOKEN.format(address=address)) from None
+        except (OSError, RuntimeError, ValueError) as error:
+            raise UserError(
+                f"no Ray dashboard answers at {address}: {error}\nStart the cluster, or forward its port 8265."
+            ) from error
+        theirs, ours = str(self._client._server_ray_version), metadata.version("ray")
+        if theirs.split(".")[:2] != ours.split(".")[:2]:
+            raise UserError(f"the cluster has Ray {theirs}, but this Volery needs Ray {ours}. Install that there.")
+
+    def submit(self, arguments: Sequence[str], variables: Mapping[str, str], *, working_dir: bool) -> str:
+        """Gives the job's id."""
+        variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS), **variables}
+        entrypoint = "exec " + shlex.join(["python", "-P", "-m", "volery", *arguments])
+        with shipment(working_dir=working_dir) as runtime_env:
+            try:
+                job: str = self._client.submit_job(
+                    entrypoint=entrypoint, runtime_env=runtime_env | {"env_vars": variables}
+                )
+            except (OSError, RuntimeError, ValueError) as error:
+                raise UserError(
+                    f"the job was not accepted: {str(error)[:500]}\n"
+                    "The working directory may hold up to 100 MiB; list what to leave out in .rayignore."
+                ) from error
+        return job
+
+    def follow(self, job: str, show: Callable[[str], None]) -> int:
+        """Show its output until it ends, and give its exit status."""
+        try:
+            asyncio.run(self._stream(job, show))
+            while not (details := self._client.get_job_info(job)).status.is_terminal():
+                time.sleep(0.5)
+        except (aiohttp.ClientError, requests.RequestException, RuntimeError) as error:
+            raise RunFailed(f"contact with {self._address} was lost; the job {job} may still run: {error}") from error
+        return _exit_status(details)
+
+    async def _stream(self, job: str, show: Callable[[str], None]) -> None:
+        async for text in self._client.tail_job_logs(job):
+            for line in text.splitlines():
+                if not any(own in line for own in _RAY_S_OWN_LINES):
+                    show(line)
+
+
+def _exit_status(details: JobDetails) -> int:
+    if details.status != JobStatus.FAILED:
+        return 0
+    if details.driver_exit_code not in (1, 2):  # so the command has not given the cause itself
+        raise RunFailed(f"the job failed: {(details.message or '').partition(', last available logs')[0]}")
+    return details.driver_exit_code

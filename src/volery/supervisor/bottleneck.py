@@ -1,0 +1,34 @@
+"""Who sets the run's pace, and what would help."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from volery.runs.status import Part
+
+Seconds = Mapping[str, float]
+"""How a role spent the last while: working, or waiting and for whom."""
+
+_BUSY_SHARE = 0.75
+
+
+class Verdict(NamedTuple):
+    part: Part
+    advice: str
+
+
+LEARNER = Verdict("learner", "use a GPU or more --learner.threads, or lower --algo.updates-per-step")
+REPLAY = Verdict("replay", "raise --replay.shards, or put the run folder on a faster disk")
+ACTORS = Verdict("actors", "raise --actors.count (live: volery scale) or --actors.envs")
+TURNS = Verdict("actors", "they and the learner take turns: raise --actors.max-lag")
+NO_ROOM = Verdict("actors", "some have no place on the cluster: add nodes, or lower --actors.cpus")
+
+
+def judge(learner: Seconds, actors: Seconds, has_updated: bool) -> Verdict:
+    """The learner, unless it waited for another. One that reports no time at all is paused or being replaced."""
+    total, working = sum(learner.values()), learner.get("working", 0)
+    if working > _BUSY_SHARE * total or (total == 0 and has_updated):
+        return LEARNER
+    half_of_actors = sum(actors.values()) / 2
+    if learner.get("replay", 0) > (total - working) / 2 or actors.get("replay", 0) > half_of_actors:
+        return REPLAY
+    return TURNS if has_updated and actors.get("learner", 0) > half_of_actors else ACTORS

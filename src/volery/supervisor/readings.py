@@ -1,0 +1,109 @@
+"""Reading each metric off the supervisor."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any, get_args
+
+from volery.common import machine
+from volery.common.roles import RoleName
+from volery.runs.status import Status
+from volery.runtime.base import Cause
+from volery.supervisor.supervisor import Supervisor
+from volery.telemetry.collector import state_reading
+from volery.telemetry.prometheus import PREFIX, read_families
+from volery.telemetry.table import METRICS, Reading
+
+Values = dict[str, float | Mapping[Any, float] | None]
+
+_CHECKPOINTED = ("env_steps", "updates", "episodes")
+
+
+class Readings:
+    """Counters go on from where the run's previous supervisor left them."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._table = (*METRICS, *supervisor.experiment.algorithm.metrics)
+        self._cpu_before = time.process_time()
+        counters = {PREFIX + metric.name: metric for metric in METRICS if metric.counter}
+        self._earlier = {
+            metric.name: {
+                tuple(sample.labels.get(label, "") for label in metric.labels): sample.value
+                for sample in family.samples
+            }
+            for family in read_families(supervisor.manifest.folder.latest_metrics)
+            if (metric := counters.get(family.name))
+        }
+
+    def take(self, status: Status, *, never_falling: bool) -> list[Reading]:
+        """Without `never_falling`, the counts that a checkpoint holds go back with it, as a curve's axis should."""
+        values = self._progress(status) | self._replay() | self._processes() | self._supervisor.tally.learner_metrics
+        readings = []
+        for metric in self._table:
+            value = values.get(metric.name)
+            labelled: dict[Any, float] = (
+                dict(value) if isinstance(value, Mapping) else {} if value is None else {(): value}
+            )
+            for labels, earlier in self._earlier.get(metric.name, {}).items():
+                if metric.name not in _CHECKPOINTED:
+                    labelled[labels] = labelled.get(labels, 0) + earlier
+                elif never_falling:
+                    labelled[labels] = max(labelled.get(labels, 0), earlier)
+            readings.append(Reading(metric, labelled))
+        return readings
+
+    def _progress(self, status: Status) -> Values:
+        supervisor, tally, pacing = self._supervisor, self._supervisor.tally, self._supervisor.pacing
+        return {
+            "info": {(status.algorithm, status.env): 1},
+            "state": state_reading(status.state).values,
+            "env_steps": status.env_steps,
+            "target_env_steps": status.steps,
+            "warmup_steps": status.warmup_steps,
+            "updates": tally.most_updates,
+            "target_updates_per_step": float(pacing.updates_per_step),
+            "episodes": tally.episodes,
+            "steps_per_second": status.steps_per_second,
+            "updates_per_second": status.updates_per_second,
+            "bottleneck": {(status.bottleneck, status.advice): 1},
+            "episode_return": status.episode_return,
+            "episode_length": fmean(length for _, length in tally.recent_episodes) if tally.recent_episodes else None,
+            "eval_return": status.eval_return,
+            "eval_length": fmean(tally.evaluation.lengths) if tally.evaluation else None,
+            "update_backlog": max(0, pacing.updates_due(status.env_steps) - tally.updates),
+            "weight_lag_updates": max(
+                (tally.weight_lags.get(m.index, 0) for m in supervisor.crew.of("actor")), default=0
+            ),
+            "max_lag_updates": pacing.max_lag,
+            "bad_steps": tally.bad_steps,
+            "checkpoint_age_seconds": time.monotonic() - supervisor.checkpointer.committed_at,
+            "checkpoint_interval_seconds": supervisor.experiment.config.checkpoint.every_seconds,
+        }
+
+    def _replay(self) -> Values:
+        shards, layouts = self._supervisor.shards, self._supervisor.experiment.layouts()
+        known = {(str(index),): stats for index, stats in enumerate(shards.stats) if stats}
+        return {
+            "replay_steps": {label: stats.held for label, stats in known.items()},
+            "replay_capacity_steps": {(str(index),): layout.capacity for index, layout in enumerate(layouts)},
+            "replay_bytes": {label: stats.bytes for label, stats in known.items()},
+            "replay_latency_seconds": {(str(index),): seconds for index, seconds in shards.latency_seconds.items()},
+        }
+
+    def _processes(self) -> Values:
+        crew, tally = self._supervisor.crew, self._supervisor.tally
+        memory = Counter({("supervisor",): machine.resident_bytes()})
+        for member in crew.members:
+            if member.process and member.heartbeat and member.heartbeat.usage:
+                memory[member.role,] += member.heartbeat.usage.memory_bytes
+        # Each starts at 0, or Prometheus would not see its first rise.
+        none = {(role, cause): 0 for role in get_args(RoleName) for cause in get_args(Cause)}
+        cpu = {(role,): seconds for role, seconds in tally.cpu_seconds.items()}
+        return {
+            "restarts": none | dict(crew.restarts),
+            "role_seconds": tally.seconds,
+            "cpu_seconds": cpu | {("supervisor",): time.process_time() - self._cpu_before},
+            "memory_bytes": memory,
+        }

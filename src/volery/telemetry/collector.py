@@ -1,0 +1,62 @@
+"""The metrics of all the runs under one folder, wherever their supervisors are and whether or not they still live."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import get_args
+
+from prometheus_client.metrics_core import Metric as Family
+from prometheus_client.registry import Collector
+
+from volery.common.errors import UserError
+from volery.runs.folder import RunFolder
+from volery.runs.status import State, read_status
+from volery.telemetry.prometheus import PREFIX, families, read_families
+from volery.telemetry.table import METRICS, STATE, Reading
+
+_DEEPEST = 4
+_ENDED_SECONDS = 24 * 3600
+_ONLY_LIVE = {PREFIX + metric.name for metric in METRICS if metric.live}
+
+
+def state_reading(state: State) -> Reading:
+    return Reading(STATE, {(each,): each == state for each in get_args(State)})
+
+
+class FolderCollector(Collector):
+    """A run is labelled with its path under the root, and left out a day after it has ended."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def collect(self) -> Iterator[Family]:
+        merged: dict[str, Family] = {}
+        for folder in _run_folders(self._root):
+            run = str(folder.path.relative_to(self._root)) if folder.path != self._root else folder.path.name
+            with contextlib.suppress(OSError, UserError):  # it is being made, moved or deleted
+                for family in _families(folder, run):
+                    samples = [sample._replace(labels=sample.labels | {"run": run}) for sample in family.samples]
+                    merged.setdefault(family.name, Family(family.name, family.documentation, family.type))
+                    merged[family.name].samples += samples
+        return iter(merged.values())
+
+
+def _run_folders(root: Path) -> Iterator[RunFolder]:
+    for path, subfolders, _ in os.walk(root):
+        folder = RunFolder(Path(path))
+        if holds_run := os.path.isfile(folder.manifest):  # noqa: PTH113 (a Path raises if it may not look)
+            yield folder
+        if holds_run or len(folder.path.relative_to(root).parts) >= _DEEPEST:
+            subfolders.clear()
+
+
+def _families(folder: RunFolder, run: str) -> list[Family]:
+    """The state is not taken from the file, as a supervisor that was killed could not say so."""
+    if time.time() - folder.status.stat().st_mtime > _ENDED_SECONDS:
+        return []
+    status = read_status(folder)
+    (state,) = families(run, [state_reading(status.state)])
+    left_out = {state.name} if status.is_live else {state.name, *_ONLY_LIVE}
+    return [state, *(family for family in read_families(folder.latest_metrics) if family.name not in left_out)]

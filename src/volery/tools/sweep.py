@@ -1,0 +1,164 @@
+"""Training every combination of a grid, a few at a time. The run folders are the only record of how far it is."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomli_w
+
+from volery.common.errors import RunFailed, UserError
+from volery.common.files import write_atomically, writing
+from volery.common.signals import StopSignals
+from volery.config.grid import read_grid
+from volery.config.keys import Flat
+from volery.config.resolve import refuse_contradictions, resolve, stored_config, validate, with_presets
+from volery.runs.folder import RunFolder, refuse_if_temporary, runs_root
+from volery.runs.lease import live_holder
+from volery.runs.status import Status, read_status
+from volery.telemetry.terminal import facts, say
+
+_LOOK_EVERY_SECONDS = 0.2
+
+
+@dataclass
+class _Run:
+    folder: RunFolder
+    settings: Flat
+    steps: int
+    process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.folder.path.name
+
+    @property
+    def status(self) -> Status | None:
+        try:
+            return read_status(self.folder)
+        except UserError:
+            return None
+
+    @property
+    def is_finished(self) -> bool:
+        return bool((status := self.status) and status.state == "finished" and status.env_steps == self.steps)
+
+    @property
+    def is_busy(self) -> bool:
+        """A run outlives a sweep that was killed, and is then waited for."""
+        return self.process.poll() is None if self.process else live_holder(self.folder) is not None
+
+    @property
+    def output(self) -> Path:
+        return self.folder.path / "output.log"
+
+    def start(self) -> None:
+        file = self.folder.path / "sweep.toml"
+        command = [sys.executable, "-P", "-m", "volery", "train", f"--config={file}", f"--run-dir={self.folder.path}"]
+        with writing(self.folder.path):
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+            write_atomically(file, tomli_w.dumps(self.settings).encode())
+            with self.output.open("ab") as output:
+                self.process = subprocess.Popen(
+                    [*command, "--resume-if-present"], stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                )
+
+
+def sweep(file: Path, folder: str | None, parallel: int) -> None:
+    """Raises RunFailed at the end if any run failed. A signal stops the runs, and starts no more."""
+    root = RunFolder.at(folder).path if folder else runs_root() / file.stem
+    refuse_if_temporary(root)
+    runs = _checked_runs(file, root)
+    queue = deque(sorted((run for run in runs if not run.is_finished), key=lambda run: not run.is_busy))
+    say(
+        f"{len(runs):,} runs in {root}: {len(runs) - len(queue):,} finished, {len(queue):,} to do, {parallel} at a time"
+    )
+    outcomes, active = Counter(finished=len(runs) - len(queue)), list[_Run]()
+    with StopSignals() as signals:
+        while (queue or active) and not signals.received:
+            while queue and len(active) < parallel:
+                active.append(run := queue.popleft())
+                say(
+                    f"{'waiting for' if run.is_busy else 'resuming' if run.folder.holds_run else 'starting'} {run.name}"
+                )
+            for run in [run for run in active if not run.is_busy]:
+                if run.process or run.is_finished:
+                    active.remove(run)
+                    outcomes[_conclude(run)] += 1
+                else:
+                    run.start()
+            time.sleep(_LOOK_EVERY_SECONDS)
+        outcomes.update(_stop([run for run in active if run.process]))
+
+    left = len(runs) - outcomes["finished"] - outcomes["failed"]
+    summary = f"{outcomes['finished']:,} finished, {outcomes['failed']:,} failed, {left:,} left"
+    if outcomes["failed"]:
+        raise RunFailed(f"{summary}.\nRepeat the command to try those again.")
+    say(f"{summary}. Repeat the command to go on." if left else summary)
+
+
+def submit_sweep(address: str, file: Path, folder: str | None, parallel: int) -> int:
+    """The environments may exist only on the cluster, so only the settings are checked here."""
+    from volery.tools.submit import submit
+
+    if not file.resolve().is_relative_to(Path.cwd()):
+        raise UserError(f"{file} must be inside the working directory, which is what the cluster gets.")
+    for name, settings in read_grid(file).items():
+        with _about(name):
+            validate(with_presets(settings))
+    arguments = ["sweep", f"./{file.resolve().relative_to(Path.cwd())}", f"--parallel={parallel}"]
+    return submit(address, [*arguments, f"--dir={folder}"] if folder else arguments, detach=True)
+
+
+def _checked_runs(file: Path, root: Path) -> list[_Run]:
+    """A mistake in the last run is found before the first starts."""
+    runs, probed = [], set()
+    for name, settings in read_grid(file).items():
+        folder = RunFolder(root / name)
+        with _about(name):
+            config = validate(with_presets(settings))
+            if "redis" in settings:
+                raise UserError("its Redis URL would be stored with the run. Give it in VOLERY_REDIS instead.")
+            if folder.holds_run:
+                stored = stored_config(folder.config)
+                refuse_contradictions(stored, resolve(settings, capacity=stored.replay.capacity).config)
+            elif (unseeded := json.dumps(settings | {"seed": 0}, default=str)) not in probed:
+                resolve(settings)
+                probed.add(unseeded)
+        runs.append(_Run(folder, settings, config.steps))
+    return runs
+
+
+@contextlib.contextmanager
+def _about(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"in the run {name}: {error}") from error
+
+
+def _stop(runs: list[_Run]) -> list[str]:
+    processes = [run.process for run in runs if run.process]
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        process.wait()
+    return [_conclude(run, interrupted=True) for run in runs]
+
+
+def _conclude(run: _Run, interrupted: bool = False) -> str:
+    if run.is_finished and (status := run.status):
+        say(f"finished {run.name}: return {facts(status)['return']}, eval {facts(status)['eval']}")
+        return "finished"
+    if interrupted or (run.process and run.process.returncode == 0):
+        say(f"stopped {run.name}")
+        return "stopped"
+    status = run.status
+    cause = status.error.splitlines()[0] if status and status.error else "it did not start"
+    say(f"failed {run.name}: {cause}\n  see {run.output}", is_problem=True)
+    return "failed"
