@@ -17,6 +17,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy deploy/entrypoint.py deploy/grafana/dashboard.py
 	$(BIN)/lint-imports
 
 install: $(READY)
@@ -27,5 +28,5 @@ check-python:
 
 $(READY): pyproject.toml constraints.txt | check-python
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -2,7 +2,7 @@ import hypothesis
 import pytest
 import torch
 
-pytest.register_assert_rewrite("audit", "processes", "streams")
+pytest.register_assert_rewrite("audit", "image", "processes", "stack", "streams")
 
 from processes import RedisServer, Run  # noqa: E402
 

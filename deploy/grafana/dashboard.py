@@ -14,6 +14,7 @@ Json = dict[str, Any]
 FILE = Path(__file__).parent / "dashboards" / "volery.json"
 SOURCE = {"type": "prometheus", "uid": "prometheus"}
 GRID_WIDTH = 24
+LOSSES = '{__name__=~"volery.+_loss", run=~"$run"}'
 
 
 def panel(kind: str, title: str, description: str, unit: str, queries: dict[str, str], width: int) -> Json:
@@ -89,9 +90,7 @@ ROWS = {
             "Losses",
             "Each loss of the algorithm, on its latest batch.",
             "none",
-            {
-                "{{loss}}": 'label_replace({__name__=~"volery.+_loss", run=~"$run"}, "loss", "$1", "__name__", "volery.(.+)")'
-            },
+            {"{{loss}}": f'label_replace({LOSSES}, "loss", "$1", "__name__", "volery.(.+)")'},
             6,
         ),
         graph(

@@ -1,8 +1,10 @@
 """Promise 4: a run makes progress, says who is waiting for whom, or exits non-zero with the cause."""
 
+import contextlib
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import psutil
@@ -10,6 +12,7 @@ import pytest
 from audit import all_samples, assert_each_step_once, stored_shards
 from inline import train_counting
 from processes import TINY, command_environment, counting, require_namespaces, wait_until
+from processes import volery as command
 
 import volery
 from volery.runs.folder import RunFolder
@@ -54,6 +57,33 @@ def test_a_paused_learner_or_shard_holds_the_actors_back_and_is_named(start, tmp
         assert awaited in {other.waiting_on for other in status.roles if other.role != role}
         paused.resume()
     assert not any(role.restarts for role in run.wait_for_progress().roles)
+
+
+@pytest.mark.slow
+def test_a_slow_learner_environment_and_shard_each_get_the_verdict(start, tmp_path):
+    folder, delay = tmp_path / "run", tmp_path / "delay"
+    settings = ("--steps", "1e6", "--algo.warmup-steps", 50, "--actors.count", 1, "--eval.every", 0)
+    run = start(folder, "train", "sac", *counting(delay_file=delay), "--run-dir", folder, *settings)
+
+    def assert_verdict(part, setting, meanwhile=lambda: None):
+        status = run.wait_for(lambda now: meanwhile() or (now.bottleneck == part and setting in now.advice), part)
+        assert status.steps_per_second > 0 or status.updates_per_second > 0, "slow, and not stopped"
+        return status
+
+    def stutter(shard):
+        shard.suspend()
+        time.sleep(3)
+        shard.resume()
+
+    run.wait_for_progress()
+    status = assert_verdict("learner", "--learner.threads")  # networks of the usual size, and an env that costs nothing
+    assert f"learner ({status.advice})" in command("status", folder).stdout
+    assert run.scrape()["volery_bottleneck", status.advice, "learner"] == 1
+    run.wait_for(lambda _: 0 < run.scrape()["volery_weight_lag_updates",] <= 256, "weights are seen to trail")
+    shard = psutil.Process(run.role("shard").pid)
+    assert_verdict("replay", "--replay.shards", lambda: stutter(shard))
+    delay.write_text("0.2")
+    assert_verdict("actors", "--actors.count")
 
 
 @pytest.mark.slow
@@ -138,8 +168,8 @@ def test_a_full_disk_ends_the_run_with_that_cause_and_it_resumes_elsewhere(tmp_p
 @pytest.mark.slow
 def test_memory_and_open_files_stay_flat_over_20_wraps_and_1000_versions(start, tmp_path):
     folder = tmp_path / "run"
-    layout = ("--replay.capacity", 400, "--replay.shards", 2, "--actors.max-lag", 2, "--eval.every", 200)
-    algo = ("--algo.warmup-steps", 100, "--algo.updates-per-step", 0.125, "--algo.batch-size", 8, "--algo.prioritized")
+    layout = ("--replay.capacity", 200, "--replay.shards", 2, "--actors.max-lag", 3, "--eval.episodes", 1)
+    algo = ("--algo.warmup-steps", 100, "--algo.updates-per-step", 0.25, "--algo.batch-size", 8, "--algo.prioritized")
     run = start(
         folder,
         "train",
@@ -151,8 +181,10 @@ def test_memory_and_open_files_stay_flat_over_20_wraps_and_1000_versions(start, 
         folder,
         *layout,
         *algo,
+        "--eval.every",
+        200,
         "--checkpoint.every-seconds",
-        1,
+        2,
     )
 
     def usage(updates):
@@ -177,15 +209,18 @@ def test_the_death_of_the_local_ray_ends_the_run(victim, start, tmp_path):
     settings = ("--steps", "1e6", "--algo.warmup-steps", 50, "--actors.count", 1, "--eval.every", 0, *TINY)
     run = start(folder, "train", "ddpg", *counting(), "--run-dir", folder, *settings)
     before = run.wait_for_progress()
-    for process in run.processes():
-        if victim == "everything":
+    if victim == "everything":
+        for process in run.processes():
             process.terminate()
-        elif process.name() == victim:
-            process.kill()
+    else:  # at the worst moment: while the supervisor waits for its answer
+        head = next(process for process in run.processes() if process.name() == victim)
+        head.suspend()
+        run.signal_role(signal.SIGKILL, "actor")
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: time.time() - (folder / "status.json").stat().st_mtime > 1, "the supervisor waits", 5)
+        head.kill()
     wait_until(lambda: run.process.poll() is not None, "the run ends", 45)
     status = run.finish(exit_status=int(victim != "everything"))
-    assert (status.state, "Ray itself has died" in run.output) == (
-        "stopped" if victim == "everything" else "failed",
-        True,
-    )
+    assert status.state == ("stopped" if victim == "everything" else "failed")
+    assert "Ray itself has died" in run.output
     assert len(all_samples(stored_shards(folder, tmp_path))["reward"]) >= before.env_steps

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import shutil
 import signal
 
 import psutil
@@ -165,22 +166,38 @@ def test_scaling_a_live_run_which_no_second_supervisor_may_take(start, tmp_path)
     assert len(assert_each_step_once(samples)) == 2 * 4
 
 
-def test_a_lost_node_is_not_held_against_its_roles(start, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(SUPPORT))  # for the nodes
+def test_nodes_come_and_go_and_actors_take_the_room_that_is_left(start, tmp_path, monkeypatch):
+    """The nodes have no toy_envs, so the run must send them its working directory."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    (project := tmp_path / "project").mkdir()
+    shutil.copy(SUPPORT / "toy_envs.py", project)
+    folder = project / "run"
+
+    def waiting(status):
+        return sorted(role.role for role in status.roles if role.waiting_on == "a place on Ray")
+
     with private_environment(), contextlib.ExitStack() as stack:
         from ray.cluster_utils import Cluster
 
         cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
         stack.callback(cluster.shutdown)
-        node = cluster.add_node(num_cpus=2)
-        run = begin(
-            start, tmp_path / "run", "--address", cluster.address, "--recovery.max-repeats", 1, "--eval.every", 0
-        )
+        options = ("--address", cluster.address, "--autoscaling", "--recovery.max-repeats", 1, "--eval.every", 0)
+        run = begin(start, folder, *options, "--replay.shards", 1, "--replay.capacity", 50_000, env={"PYTHONPATH": ""})
+        run.wait_for(lambda now: waiting(now) == ["actor", "actor", "learner", "shard"], "all wait for a node")
+
+        first = cluster.add_node(num_cpus=3)  # the learner takes 1, the shard a quarter, and each actor 1
+        status = run.wait_for(lambda now: now.updates > 20, "it learns with the actor that fits")
+        assert (status.state, waiting(status)) == ("running", ["actor"])
+        cluster.add_node(num_cpus=2)
         run.wait_for_progress()
-        cluster.remove_node(node, allow_graceful=False)
-        run.wait_for(lambda now: sum(role.waiting_on == "a place on Ray" for role in now.roles) == 5, "all five wait")
+
+        cluster.remove_node(first, allow_graceful=False)  # which leaves too little room for an actor
+        run.wait_for(
+            lambda now: waiting(now) == ["actor", "actor"] and run.role("learner", 0, now).restarts, "they yield"
+        )
         cluster.add_node(num_cpus=2)
         status = run.wait_for_progress(updates=100)
-        assert {role.last_fault for role in status.roles[1:]} == {"node_lost: its node was lost"}
+        causes = sorted(role.last_fault.partition(":")[0] for role in status.roles[1:])
+        assert causes == ["displaced", "node_lost", "node_lost", "node_lost"]
         status = stop(run)
     finish_and_audit(run.folder, status.env_steps + 50, tmp_path)

@@ -95,3 +95,17 @@ def test_one_endless_episode_spreads_evenly_and_stores_each_frame_about_once():
     Streams(1, 4, window, stretch=250).run(4000, *shards, chunk_steps=1, episode_steps=10**9)
     assert all(999 <= shard.ring.held <= 1001 for shard in shards)
     assert sum(shard.ring.end for shard in shards) < 1.03 * 4000
+
+
+@pytest.mark.parametrize("delivered", range(1, 8))
+def test_an_actor_that_dies_between_two_chunks_leaves_no_gap(delivered):
+    window = Window(n_step=3, stack=2)
+    streams, shards = Streams(shards=2, window=window, stretch=4), [make_shard(window=window) for _ in range(2)]
+    for _ in range(30):  # many moves in one flush
+        streams.step()
+    for index, chunk in streams.chunks()[:delivered]:
+        shards[index].insert(chunk)
+    stored = sum(shard.retire(0, 1) for shard in shards)
+    samples = all_samples(shards)
+    assert sorted(samples["action"]) == streams.episodes[0]["ids"][1 : 1 + stored]
+    assert_like_naive(samples, naive_samples(streams.episodes, window))

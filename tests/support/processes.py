@@ -26,11 +26,12 @@ TINY = ("--algo.width", 16, "--algo.depth", 1, "--algo.batch-size", 8, "--learne
 """A learner that costs almost nothing, for tests of everything else."""
 
 
-def wait_until(condition, what, seconds=120):
+def wait_until(condition, what, seconds=240, pause=0.05):
+    """The deadline is for a busy machine, and says nothing about speed."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting until {what}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 

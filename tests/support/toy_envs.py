@@ -34,16 +34,28 @@ class Counting(gym.Env):
     The stream is drawn from the seed. With `ledger`, each step is appended to a file named after the stream.
     `fault` happens at step `at` of each `every`, past step `after`. With `once`, a path, it is a list, and each of
     its faults happens in only one of all the envs. With `child`, a folder, it starts a process and notes its pid.
+    While `delay_file` exists, each step takes the seconds that it holds.
     """
 
     observation_space = spaces.Box(-np.inf, np.inf, (6,), np.float32)
     action_space = spaces.Box(LOW, HIGH)
 
     def __init__(
-        self, ledger=None, delay=0.0, endless=False, fault=None, at=0, every=10**9, after=0, once=None, child=None
+        self,
+        ledger=None,
+        delay=0.0,
+        endless=False,
+        fault=None,
+        at=0,
+        every=10**9,
+        after=0,
+        once=None,
+        child=None,
+        delay_file=None,
     ):
         self.ledger, self.delay, self.endless = ledger, delay, endless
         self.fault, self.at, self.every, self.once, self.child = fault, at, every, once, child
+        self.delay_file = delay_file
         self.obs = np.zeros(6, np.float32)
         self.episode, self.total, self.after = -1, 0, after
 
@@ -61,6 +73,9 @@ class Counting(gym.Env):
         assert self.action_space.contains(action), action
         if self.delay:
             time.sleep(self.delay)
+        if self.delay_file:
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                time.sleep(float(Path(self.delay_file).read_text()))
         reward = reward_of(self.stream, self.episode, self.position)
         self.position, self.total = self.position + 1, self.total + 1
         self.obs[:] = self.stream, self.episode, self.position, self.total, *action

@@ -97,6 +97,7 @@ def test_prometheus_scrapes_two_runs_that_share_a_machine(start, tmp_path):
     require_program("prometheus")
     names = ["first", 'sec"ond\\']
     settings = (*counting(), "--steps", "1e6", "--algo.warmup-steps", 50, "--actors.count", 1, "--eval.every", 0, *TINY)
+    settings += ("--runtime", "inline")
     runs = [start(tmp_path / name, "train", "sac", *settings, "--run-dir", tmp_path / name) for name in names]
     targets = [run.wait_for_progress().metrics_url.split("/")[2] for run in runs]
     job = {"job_name": "volery", "scrape_interval": "1s", "static_configs": [{"targets": targets}]}

@@ -76,9 +76,12 @@ def check_room(experiment: Experiment, nodes: Nodes) -> str | None:
     claims = {role: claim_of(role, experiment, nodes) for role in roles}
     for role, claim in claims.items():
         if not any(fits([claim], node) for node in nodes.values()):
-            found = Counter(_describe({name: node.get(name, 0) for name in claim}) for node in nodes.values())
+            # The sliver of a CPU is worth a mention only if some node is ruled out by it alone.
+            rest = {name: amount for name, amount in claim.items() if amount > SMALLEST_CLAIM}
+            shown = claim if any(fits([rest], node) for node in nodes.values()) else rest
+            found = Counter(_describe({name: node.get(name, 0) for name in shown}) for node in nodes.values())
             raise UserError(
-                f"the {role} needs {_describe(claim)} on one node, but the cluster has "
+                f"the {role} needs {_describe(shown)} on one node, but the cluster has "
                 f"{'; '.join(f'{count} x ({what})' for what, count in found.items())}.\n{_way_out([role], claim)}"
             )
     total, needed = _sum(nodes.values()), _sum(claims[role] for role in roles)

@@ -113,7 +113,7 @@ class Monitor:
 
     def _verdict(self, measured: Verdict) -> Verdict:
         if None in self._supervisor.shards.directory:
-            return bottleneck.REPLAY
+            return bottleneck.NO_SHARD
         unplaced = any(member.process and not member.location for member in self._supervisor.crew.of("actor"))
         on_cluster = self._supervisor.experiment.config.cluster
         return bottleneck.NO_ROOM if measured == bottleneck.ACTORS and unplaced and on_cluster else measured

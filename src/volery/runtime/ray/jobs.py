@@ -10,7 +10,6 @@ from importlib import metadata
 from urllib.parse import urlsplit
 
 import aiohttp
-import requests
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
@@ -63,7 +62,7 @@ class Jobs:
             asyncio.run(self._stream(job, show))
             while not (details := self._client.get_job_info(job)).status.is_terminal():
                 time.sleep(0.5)
-        except (aiohttp.ClientError, requests.RequestException, RuntimeError) as error:
+        except (aiohttp.ClientError, OSError, RuntimeError) as error:
             raise RunFailed(f"contact with {self._address} was lost; the job {job} may still run: {error}") from error
         return _exit_status(details)
 
