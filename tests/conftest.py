@@ -11,6 +11,11 @@ hypothesis.settings.register_profile("volery", deadline=None, database=None)
 hypothesis.settings.load_profile("volery")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest test starts first, so that it is not left running alone."""
+    items.sort(key=lambda item: item.name != "test_the_stack")
+
+
 @pytest.fixture
 def redis_server(tmp_path):
     server = RedisServer(tmp_path)

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 from inline import train_counting
+from processes import free_port
 from toy_envs import Nested
 
 import volery
@@ -53,7 +54,14 @@ GREY = "train dqn --env pixel_envs:Constant"
         (f"{PENDULUM} --replay.capacity 500", "algo.warmup_steps is 1,000, but replay.capacity holds only 500"),
         (f"{PENDULUM} --replay.capacity 1e12", "GB of memory"),
         (f"{PENDULUM} --redis localhost", "Redis URL"),
-        (f"{PENDULUM} --resume-if-present", "needs the --run-dir"),
+        (f"{PENDULUM} --learner.gpus 1.5", "a whole number"),
+        (f"{PENDULUM} --learner.gpus", "must be a number"),
+        (f"{PENDULUM} --learner.device cuda --learner.gpus 0", "learner.gpus cannot be 0"),
+        (f"{PENDULUM} --actors.resources GPU", "must be JSON"),
+        (f"{PENDULUM} --address 127.0.0.1:1", "no Ray head answers at 127.0.0.1:1"),
+        (f"{PENDULUM} --address http://127.0.0.1:1", "use `volery submit`"),
+        ("submit --address 127.0.0.1:1 -- sac", "not the URL of a Ray dashboard"),
+        ("metrics nowhere", "nowhere is not a folder"),
         (f"{PENDULUM} --run-dir /dev/null/run", "cannot be written"),
         ("train dqn --env Pendulum-v1", "dqn needs discrete actions"),
         ("train spr --env CartPole-v1", "Add --pixels.render"),
@@ -177,3 +185,11 @@ def test_status_and_the_top_help_import_nothing_heavy(tmp_path):
         "sys.exit(len({'torch', 'ray', 'numba', 'gymnasium'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize(("token", "words"), [("0" * 64, "no Ray dashboard answers at"), (None, "is wrong or missing")])
+def test_submit_says_why_it_cannot_reach_a_cluster(token, words, tmp_path):
+    command = [sys.executable, "-m", "volery", "submit", "--address", f"http://127.0.0.1:{free_port()}", "--", "sac"]
+    env = {"HOME": str(tmp_path), "RAY_ADDRESS": "http://127.0.0.1:1"} | ({"RAY_AUTH_TOKEN": token} if token else {})
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert (done.returncode, words in done.stderr, "127.0.0.1:1." in done.stderr) == (2, True, False), done.stderr

@@ -7,7 +7,6 @@ import os
 import re
 import shlex
 import shutil
-import time
 
 import pytest
 from audit import all_samples, assert_each_step_once, stored_shards
@@ -80,17 +79,6 @@ def values(stack, expression, label="run"):
 def test_the_stack(stack):
     stack.up("prometheus", "job")
     (run,) = wait_until(lambda: [path.parent for path in stack.runs.glob("*/manifest.json")], "the job has a folder")
-    import sys
-
-    T = time.time()
-    sys.setprofile(
-        lambda f, e, a: (
-            e == "return"
-            and f.f_back
-            and f.f_back.f_code.co_name == "test_the_stack"
-            and print("STEP", f.f_code.co_name, round(time.time() - T), flush=True)
-        )
-    )
     it_trains_on_both_workers(stack, run)
     laptop = new_laptop(stack)
     wrong_secrets_and_unfit_jobs_are_refused(stack, laptop)
@@ -124,10 +112,10 @@ def wrong_secrets_and_unfit_jobs_are_refused(stack, laptop):
         return output
 
     train, (head,) = ("train", "sac", "--env", "Pendulum-v1"), stack.of("head")
-    assert "refused the token" in refusal(
+    assert "is wrong or missing" in refusal(
         laptop, "submit", "--address", DASHBOARD, "--", *train, RAY_AUTH_TOKEN="guess"
     )
-    assert "refused the token" in refusal(head, *train, "--address", "head:6379", RAY_AUTH_TOKEN="guess")
+    assert "is wrong or missing" in refusal(head, *train, "--address", "head:6379", RAY_AUTH_TOKEN="guess")
     assert "invalid username-password" in refusal(laptop, *train, "--redis", "redis://:guess@redis:6379")
     unshared = refusal(laptop, "submit", "--address", DASHBOARD, "--", *train, "--run-dir", "/tmp/run")
     assert "all 2 nodes that can take a role need the run folder, but 2 of them cannot" in unshared

@@ -1,6 +1,7 @@
 """Shards, fed through the router, against lists of episodes."""
 
 import numpy as np
+import pytest
 from audit import all_samples
 from hypothesis import given, settings
 from hypothesis import strategies as st

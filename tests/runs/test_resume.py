@@ -229,3 +229,25 @@ def test_fewer_steps_than_the_logs_hold_are_refused_whatever_the_status_says(tmp
     with pytest.raises(volery.UserError, match="has 100 steps already"):
         volery.resume(tmp_path, steps=90)
     assert volery.resume(tmp_path, steps=110).updates == 90
+
+
+def test_without_a_folder_a_job_is_found_by_what_defines_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("VOLERY_RUNS", str(tmp_path / "all"))
+    first = train_counting(None, 50, resume_if_present=True)
+    assert first.run_dir.parent == tmp_path / "all"
+    assert train_counting(None, "5e1", resume_if_present=True, actors={"count": 1}).run_dir == first.run_dir
+    changed = [
+        train_counting(None, 60, resume_if_present=True),
+        train_counting(None, 50, resume_if_present=True, seed=1),
+    ]
+    assert len({status.run_dir for status in (first, *changed)}) == 3
+
+
+def test_a_run_is_not_left_in_a_job_s_temporary_directory(tmp_path, monkeypatch):
+    (copy := tmp_path / "copy").mkdir()
+    monkeypatch.chdir(copy)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", '{"runtime_env": {"working_dir": "gcs://package.zip"}}')
+    with pytest.raises(volery.UserError, match="runs/a is inside the job's copy"):
+        train_counting("runs/a", 30)
+    assert train_counting(None, 30).run_dir.parent == tmp_path / "volery-runs"

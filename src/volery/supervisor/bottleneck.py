@@ -18,7 +18,8 @@ class Verdict(NamedTuple):
 
 LEARNER = Verdict("learner", "use a GPU or more --learner.threads, or lower --algo.updates-per-step")
 REPLAY = Verdict("replay", "raise --replay.shards, or put the run folder on a faster disk")
-NO_SHARD = Verdict("replay", "a shard is starting")
+NO_SHARD = Verdict("replay", "a shard is starting, or waits for a node")
+NO_LEARNER = Verdict("learner", "it is starting, or waits for a node")
 ACTORS = Verdict("actors", "add actors with volery scale or --actors.count, or raise --actors.envs")
 TURNS = Verdict("actors", "they and the learner take turns: raise --actors.max-lag")
 NO_ROOM = Verdict("actors", "some have no place on the cluster: add nodes, or lower --actors.cpus")

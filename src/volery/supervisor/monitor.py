@@ -114,6 +114,8 @@ class Monitor:
     def _verdict(self, measured: Verdict) -> Verdict:
         if None in self._supervisor.shards.directory:
             return bottleneck.NO_SHARD
+        if measured == bottleneck.LEARNER and not self._supervisor.learner:
+            return bottleneck.NO_LEARNER
         unplaced = any(member.process and not member.location for member in self._supervisor.crew.of("actor"))
         on_cluster = self._supervisor.experiment.config.cluster
         return bottleneck.NO_ROOM if measured == bottleneck.ACTORS and unplaced and on_cluster else measured

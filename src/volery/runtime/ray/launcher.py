@@ -41,7 +41,7 @@ _OBJECT_STORE_BYTES = 1 << 30
 _CONNECT_SECONDS = 10
 
 WRONG_TOKEN = (
-    "the Ray cluster at {address} refused the token: it is wrong or missing.\n"
+    "the token for the Ray cluster at {address} is wrong or missing.\n"
     "Put the cluster's token in RAY_AUTH_TOKEN, or the path of its file in RAY_AUTH_TOKEN_PATH."
 )
 

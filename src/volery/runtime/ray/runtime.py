@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from volery.runtime.ray.process import RayProcess, live_nodes
 from volery.runtime.ray.worker import Worker
 from volery.store.memory import MemoryStore
 
+_ARRANGE_EVERY_SECONDS = 0.5
+
 
 class RayRuntime:
     """On a private Ray nothing is reserved, and the learner sees every GPU, so cuda:N means what it does to the user.
@@ -31,6 +34,7 @@ class RayRuntime:
         self._head = Head(is_private)
         self._worker = ray.remote(Worker)
         self._processes: list[RayProcess] = []
+        self._arranged_at = 0.0
         store = experiment.config.redis or self._head.ask(self._start_store)
         self._for_workers = Links(run_id, store)
         self._links = Links(run_id, store)
@@ -42,7 +46,8 @@ class RayRuntime:
         process = RayProcess(job, Seat(job.role, claim), self._head)
         self._processes = [other for other in self._processes if other.ending is None]
         if job.role != "actor" and not self._is_private:
-            self._make_room(process.seat, nodes)
+            # Actors that wait for room would be given it first.
+            self._clear_actors([p.seat for p in self._processes if p.job.role == "actor" and p.seat.node is None])
         if job.role != "actor" or self._is_private:
             self._start(process, nodes)
         self._processes.append(process)
@@ -53,12 +58,9 @@ class RayRuntime:
 
     def advance(self, seconds: float) -> None:
         self._head.check()
-        unplaced = [process for process in self._processes if not (process.location or process.ending)]
-        waiting = [process for process in unplaced if process.actor is None]
-        if waiting and not any(process.job.role in ("learner", "shard") for process in unplaced):
-            nodes = live_nodes()
-            for process in waiting:
-                self._start(process, nodes)
+        if not self._is_private and time.monotonic() - self._arranged_at >= _ARRANGE_EVERY_SECONDS:
+            self._arranged_at = time.monotonic()
+            self._arrange()
         time.sleep(seconds)
 
     def close(self) -> None:
@@ -70,13 +72,23 @@ class RayRuntime:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         return ray.remote(MemoryStore).options(num_cpus=0, max_restarts=-1, scheduling_strategy=here).remote()
 
-    def _make_room(self, seat: Seat, nodes: Nodes) -> None:
-        in_the_way = actors_in_the_way(seat, [process.seat for process in self._processes], nodes)
+    def _arrange(self) -> None:
+        present = [process for process in self._processes if process.ending is None]
+        unplaced = [process for process in present if process.location is None]
+        nodes = live_nodes() if unplaced else {}
+        if homeless := next((p for p in unplaced if p.job.role != "actor" and p.seat.node is None), None):
+            self._clear_actors(actors_in_the_way(homeless.seat, [process.seat for process in present], nodes))
+        if not any(process.job.role in ("learner", "shard") for process in unplaced):
+            for process in unplaced:
+                if process.actor is None:
+                    self._start(process, nodes)
+
+    def _clear_actors(self, seats: Sequence[Seat]) -> None:
         for process in self._processes:
-            if process.seat in in_the_way and process.location:
+            if process.seat in seats and process.location:
                 process.kill()
-            elif process.job.role == "actor" and (process.seat in in_the_way or process.seat.node is None):
-                process.withdraw()  # or it might be given the room first
+            elif process.seat in seats:
+                process.withdraw()
 
     def _start(self, process: RayProcess, nodes: Nodes) -> None:
         job, seat, custom = process.job, process.seat, dict(process.seat.claim)
