@@ -16,6 +16,7 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, parse_
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import RepeatAction, TransformAction
 
+from volery.actors import pool
 from volery.actors.atari import FRAMES_PER_GAME, atari_factory
 from volery.actors.config import AtariConfig, PixelsConfig
 from volery.actors.rendering import choose_mujoco_gl, make_rendered
@@ -26,6 +27,7 @@ from volery.common.spec import Spec
 Env = gym.Env[Any, Any]
 AnyVectorEnv = VectorEnv[Any, Any, Any]
 
+_FEWEST_NATIVE = 8  # for fewer, NumPy costs more than a loop
 _EXTRAS = {"gymnasium.envs.mujoco": "gymnasium[mujoco]", "gymnasium.envs.box2d": "gymnasium[box2d]"}
 
 
@@ -44,8 +46,13 @@ class EnvSource:
     directory: Path = field(default_factory=Path.cwd)
     """Where the user's own modules are imported from, in every process."""
 
-    def make(self, count: int) -> Env | AnyVectorEnv:
-        """One environment, or a vector env if the factory makes that. Such a factory gets `count` as `num_envs`."""
+    def make(self, count: int, training: bool = False) -> Env | AnyVectorEnv:
+        """One environment, or a vector env if the factory makes that. Such a factory gets `count` as `num_envs`.
+
+        An id's native vector env serves only for training, as its members may share one random stream.
+        """
+        if training and count >= _FEWEST_NATIVE and self._has_native_vector:
+            return gym.make_vec(self._registered_id, count, "vector_entry_point", **self.kwargs)
         if not self.pixels.render:
             env: Env | AnyVectorEnv = self._make(count)
             return env
@@ -62,7 +69,8 @@ class EnvSource:
                 spec = describe(env.single_observation_space, env.single_action_space, self.pixels)
             else:
                 spec = describe(env.observation_space, env.action_space, self.pixels)
-            frames = FRAMES_PER_GAME if self.is_atari else env.spec.max_episode_steps if env.spec else None
+            limit = env.time_limit if isinstance(env, pool.Pool) else env.spec.max_episode_steps if env.spec else None
+            frames = FRAMES_PER_GAME if self.is_atari else limit
             return EnvFacts(spec, frames and math.ceil(frames / self.pixels.action_repeat))
         finally:
             env.close()
@@ -107,9 +115,21 @@ class EnvSource:
     @property
     def _entry_point(self) -> str:
         """Empty for a factory."""
+        return str(gym.registry[self._registered_id].entry_point) if self._registered_id else ""
+
+    @property
+    def _registered_id(self) -> str:
+        """Empty for a factory, or a pool."""
         self._module()
-        registered = _registered(self.id.rpartition(":")[2])
-        return str(gym.registry[registered].entry_point) if registered else ""
+        return "" if self.id.startswith(pool.PREFIX) else _registered(self.id.rpartition(":")[2]) or ""
+
+    @property
+    def _has_native_vector(self) -> bool:
+        """And nothing that only a single environment can be given."""
+        if not self._registered_id or self.is_atari or self.pixels.render or self.pixels.action_repeat > 1:
+            return False
+        spec = gym.registry[self._registered_id]
+        return spec.vector_entry_point is not None and not spec.additional_wrappers
 
     def _module(self) -> Any:
         name = self.id.rpartition(":")[0] or ("ale_py" if self.id.startswith("ALE/") else None)
@@ -117,6 +137,8 @@ class EnvSource:
 
     def _factory(self) -> Callable[..., Any]:
         module, name = self._module(), self.id.rpartition(":")[2]
+        if self.id.startswith(pool.PREFIX):
+            return partial(pool.Pool, name)
         if registered := _registered(name):
             if self.is_atari:
                 return atari_factory(registered, self.pixels, self.atari, self.kwargs)
@@ -138,8 +160,8 @@ class EnvSource:
             return importlib.import_module(name)
         except ModuleNotFoundError as error:
             way_out = (
-                "Install it with: pip install ale-py"
-                if error.name == "ale_py"
+                f"Install it with: pip install {error.name.replace('_', '-')}"
+                if error.name in ("ale_py", "envpool")
                 else f"Install it, or run from the folder that holds it (this is {self.directory})."
             )
             raise UserError(f"{self.id} needs the module {error.name}, which was not found.\n{way_out}") from error

@@ -57,7 +57,7 @@ class Envs(Protocol):
 
 
 def make_envs(source: EnvSource, spec: Spec, count: int, training: bool = False) -> Envs:
-    first = source.make(count)
+    first = source.make(count, training)
     if isinstance(first, VectorEnv):
         return VectorAdapter(
             first, spec, lives_end_episodes=training and source.is_atari and source.atari.life_ends_episode

@@ -1,9 +1,17 @@
 """Running the `volery` command, as every benchmark here does."""
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+import psutil
 
 VOLERY = [sys.executable, "-m", "volery"]
 
@@ -17,3 +25,53 @@ def volery(*arguments: object) -> str:
 
 def mean_return(folder: Path, episodes: int = 100) -> float:
     return float(json.loads(volery("eval", folder, "--episodes", episodes, "--json"))["mean_return"])
+
+
+class Service:
+    """A run in the background."""
+
+    def __init__(self, process: subprocess.Popen[bytes], folder: Path) -> None:
+        self.folder = folder
+        self._process = process
+
+    def status(self) -> dict[str, Any]:
+        """With the time at which it was written."""
+        assert self._process.poll() is None, "the run has ended"
+        with contextlib.suppress(FileNotFoundError), (self.folder / "status.json").open() as file:
+            return json.load(file) | {"time": os.fstat(file.fileno()).st_mtime}
+        return {"time": 0, "env_steps": 0, "updates": 0}
+
+    def wait_for(self, condition: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
+        while not condition(status := self.status()):
+            time.sleep(0.2)
+        return status
+
+    def rate(self, count: str, seconds: float) -> float:
+        """Of `env_steps` or `updates`, from two seconds on, when any pause has worn off."""
+        now = time.time()
+        first = self.wait_for(lambda status: status["time"] > now + 2)
+        last = self.wait_for(lambda status: status["time"] > first["time"] + seconds)
+        return float((last[count] - first[count]) / (last["time"] - first["time"]))
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """So that something else can be timed on an idle machine."""
+        processes = [root := psutil.Process(self._process.pid), *root.children(recursive=True)]
+        with contextlib.ExitStack() as stack:
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.suspend()
+                    stack.callback(process.resume)
+            yield
+
+
+@contextlib.contextmanager
+def service(*arguments: object) -> Iterator[Service]:
+    """`volery train ARGUMENTS`, until the block ends."""
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [*VOLERY, "train", *map(str, arguments), "--run-dir", "run"]
+        with subprocess.Popen(command, cwd=scratch, stdout=subprocess.DEVNULL) as process:
+            try:
+                yield Service(process, Path(scratch, "run"))
+            finally:
+                process.terminate()

@@ -1,20 +1,16 @@
-"""SPR's update on the tuned path against a plain one, in turn; and the memory that a stored Atari step takes.
+"""SPR's update on the tuned path against a plain one, in turn.
 
 python benchmarks/pixels.py [--device cuda]
 
 The plain update is the same algorithm and networks in eager fp32, with Kornia's RandomCrop as its shift.
-Memory is the growth of the process's resident size while one shard takes in real Assault frames.
 """
 
 import argparse
-import gc
-import itertools
 import statistics
 import time
 from collections.abc import Iterator
 
 import numpy as np
-import psutil
 import torch
 
 from volery.actors.rows import RowWriter
@@ -74,29 +70,12 @@ def compare_updates(device: str, rounds: int) -> None:
     print(f"ratio: {statistics.median(slow / fast for fast, slow in times):.2f}")
 
 
-def measure_memory() -> None:
-    experiment = resolve(GAME | {"replay.capacity": 1_000_000})
-    chunks, (layout,) = enumerate(play(experiment)), experiment.layouts()
-    ReplayShard.compile_kernels(layout)
-    chunks = itertools.chain([next(chunks), next(chunks)], chunks)  # the emulator is not part of the count
-    gc.collect()
-    before = psutil.Process().memory_info().rss
-    shard = ReplayShard(layout, np.random.default_rng(0))
-    for steps in 20_000, 200_000:
-        fill(shard, chunks, steps)
-        each = (psutil.Process().memory_info().rss - before) / shard.ring.held
-        print(f"{shard.ring.held:,} steps: {each:,.0f} bytes each, {each / 84**2:.3f} of a frame")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--no-memory", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    if not options.no_memory:  # first, while the process has no freed memory to reuse
-        measure_memory()
     machine.keep_freed_memory()
     compare_updates(options.device, options.rounds)
 

@@ -13,6 +13,8 @@ from volery.common.spec import Spec
 
 _INDEX_BYTES_PER_ROW = 49  # two links, a state, and up to four nodes of the sum tree
 _STEPS_PER_SPARE_ROW = 16
+_ASSUMED_COMPRESSION = 3
+_POINTER_BYTES = 8
 DEFAULT_BYTES = 8 * 10**9
 
 
@@ -24,6 +26,8 @@ class ReplayConfig(ClaimConfig):
     of the free memory."""
     log: bool = True
     """Write steps to disk before acknowledging them. Without it, a shard that dies comes back empty."""
+    compress: bool = False
+    """Keep images compressed in memory, without loss. It pays for drawn scenes such as Atari's, not for noisy ones."""
 
 
 def row_bytes(spec: Spec) -> int:
@@ -50,6 +54,7 @@ class Layout:
     priority_exponent: float = 0.0
     new_priority: float | None = None
     """Of a step that has not been sampled. By default the highest so far."""
+    compress: bool = False
 
     @property
     def schema(self) -> Schema:
@@ -65,6 +70,16 @@ class Layout:
         return row_bytes(self.spec)
 
     @property
+    def packed(self) -> Schema:
+        """The columns that are kept compressed."""
+        return self.spec.images if self.compress else {}
+
+    @property
+    def unpacked_row_bytes(self) -> int:
+        return self.row_bytes - sum(field.nbytes - _POINTER_BYTES for field in self.packed.values())
+
+    @property
     def bytes(self) -> int:
-        """When it is full."""
-        return self.rows * self.row_bytes
+        """When it is full. With compression, an estimate."""
+        packed = sum(field.nbytes for field in self.packed.values()) // _ASSUMED_COMPRESSION
+        return self.rows * (self.unpacked_row_bytes + packed)

@@ -1,6 +1,7 @@
 """Turning sampled rows into training samples: stacks, n-step sums and sequences."""
 
 import numpy as np
+from numba import njit
 
 from volery.common.spec import Array, Columns
 from volery.replay_server import links
@@ -25,16 +26,11 @@ def gather(ring: Ring, rows: Array) -> Columns:
     stack, n_step, length = window.stack, window.n_step, window.sequence
     path = links.trace(ring.links, rows, stack, window.horizon)
 
-    steps = path[:, stack : stack + n_step]
-    taken = np.count_nonzero(steps != links.NO_ROW, axis=1)
-    before = path[:, :stack]
-    after = np.take_along_axis(path, taken[:, None] + np.arange(stack), axis=1)
-    powers = window.discount ** np.arange(n_step + 1)
     limit = 1.0 if window.clip_rewards else np.inf
-    samples = {
-        "reward": (stored["reward"][steps].clip(-limit, limit) * powers[:-1]).sum(axis=1).astype(np.float32),
-        "discount": (powers[taken] * ~stored["terminated"][after[:, -1]]).astype(np.float32),
-    }
+    rewards = stored["reward"].take(path[:, stack : stack + n_step], 0)
+    before, (after, reward, discount) = path[:, :stack], _n_steps(path, rewards, stack, window.discount, limit)
+    discount[stored["terminated"].take(after[:, -1], 0)] = 0
+    samples = {"reward": reward, "discount": discount}
     for name, column in stored.items():
         if name in observations:
             samples[name] = column.take(before if stack > 1 else before[:, 0], axis=0)
@@ -48,3 +44,19 @@ def gather(ring: Ring, rows: Array) -> Columns:
         samples["sequence_reward"].clip(-limit, limit, out=samples["sequence_reward"])
         samples["sequence_mask"] = path[:, stack : stack + length] != links.NO_ROW
     return samples
+
+
+@njit(cache=True)
+def _n_steps(path: Array, rewards: Array, stack: int, discount: float, limit: float) -> tuple[Array, Array, Array]:
+    """For each path: the rows of the stack that its m steps lead to, their discounted sum, and discount ** m."""
+    after = np.empty((len(path), stack), np.int64)
+    sums, discounts = np.empty(len(path), np.float32), np.empty(len(path), np.float32)
+    for i in range(len(path)):
+        taken, total, factor = 0, 0.0, 1.0
+        while taken < rewards.shape[1] and path[i, stack + taken] != links.NO_ROW:
+            total += factor * min(max(rewards[i, taken], -limit), limit)
+            taken, factor = taken + 1, factor * discount
+        sums[i], discounts[i] = total, factor
+        for frame in range(stack):
+            after[i, frame] = path[i, taken + frame]
+    return after, sums, discounts

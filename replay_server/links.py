@@ -104,17 +104,34 @@ def evict(links: Links, oldest: int, stack: int, excess: int, evicted: Array) ->
 
 
 @njit(cache=True)
+def still_ready(links: Links, oldest: int, end: int, serials: Array, values: Array) -> tuple[Array, Array, float]:
+    """The rows of those steps that can be sampled and have a finite value, their values, and the highest of all."""
+    rows, kept = np.empty(len(serials), np.int64), np.empty(len(serials))
+    found, highest = 0, 0.0
+    for i in range(len(serials)):
+        rows[found], kept[found] = serials[i] % len(links.state), values[i]
+        if np.isfinite(values[i]):
+            highest = max(highest, values[i])
+            found += (oldest <= serials[i]) & (serials[i] < end) & (links.state[rows[found]] == READY)
+    return rows[:found], kept[:found], highest
+
+
+@njit(cache=True)
 def trace(links: Links, rows: Array, stack: int, horizon: int) -> Array:
     """[steps, stack + horizon]: the `stack` rows before each step, the step, and those after it; NO_ROW where none."""
-    size = len(links.state)
     path = np.empty((len(rows), stack + horizon), np.int64)
-    for i in range(len(rows)):
-        path[i, stack] = row = rows[i]
-        for column in range(stack - 1, -1, -1):
-            serial = NO_ROW if row == NO_ROW else links.previous[row]
-            path[i, column] = row = NO_ROW if serial < 0 else serial % size
-        row = rows[i]
-        for column in range(stack + 1, stack + horizon):
-            serial = NO_ROW if row == NO_ROW else links.following[row]
-            path[i, column] = row = NO_ROW if serial < 0 else serial % size
+    path[:, stack] = rows
+    for column in range(stack - 1, -1, -1):
+        _follow(links.previous, path[:, column + 1], path[:, column])
+    for column in range(stack + 1, stack + horizon):
+        _follow(links.following, path[:, column - 1], path[:, column])
     return path
+
+
+@njit(cache=True)
+def _follow(link: Array, rows: Array, reached: Array) -> None:
+    """In two loops, so that the first one's cache misses overlap."""
+    for i in range(len(rows)):
+        reached[i] = link[rows[i]]
+    for i in range(len(rows)):
+        reached[i] = NO_ROW if rows[i] == NO_ROW or reached[i] < 0 else reached[i] % len(link)

@@ -63,7 +63,7 @@ def _excerpt(ring: Ring, steps: Array) -> tuple[Columns, Array]:
     order = np.argsort(heads, kind="stable")  # each episode's rows together, in their order
     serials, previous = serials[order], previous[order]
 
-    rows = {name: column[serials % ring.size] for name, column in ring.columns.items()}
+    rows = {name: column.take(serials % ring.size, 0) for name, column in ring.columns.items()}
     rows["env"] = np.zeros(len(serials), np.uint16)
     rows["index"] = np.cumsum(1 + (heads[order] == order))
     rows["first"] = previous == links.NO_ROW

@@ -5,6 +5,7 @@ import numpy as np
 from volery.common.spec import Array, Columns
 from volery.replay_server import links
 from volery.replay_server.config import Layout
+from volery.replay_server.packed import PackedFrames
 from volery.replay_server.sum_tree import SumTree
 
 _GROWTH = 1.25
@@ -16,11 +17,17 @@ class Ring:
         self.oldest = self.end = first_serial
         self.held = 0
         self.max_priority = 1.0
+        self._unpacked_row_bytes = layout.unpacked_row_bytes
         self._allocate(layout.rows)
 
     @property
     def new_priority(self) -> float:
         return self.layout.new_priority or self.max_priority
+
+    @property
+    def bytes(self) -> int:
+        packed = sum(self.columns[name].nbytes for name in self.layout.packed)
+        return min(self.size, self.end) * self._unpacked_row_bytes + packed
 
     def append(self, rows: Columns, tails: Array) -> None:
         """Add one actor's rows. `tails` is where its streams left off; see `links.append`."""
@@ -59,11 +66,10 @@ class Ring:
         self.tree.set(ready[:found], self.new_priority)
 
     def prioritize(self, serials: Array, priorities: Array) -> None:
-        """Steps that have been evicted since they were sampled are passed over."""
-        rows = serials % self.size
-        alive = (serials >= self.oldest) & (serials < self.end) & (self.links.state[rows] == links.READY)
-        self.tree.set(rows[alive], priorities[alive])
-        self.max_priority = max(self.max_priority, float(priorities.max(initial=0.0)))
+        """Steps that have been evicted since they were sampled are passed over, as are values that are not finite."""
+        rows, values, highest = links.still_ready(self.links, self.oldest, self.end, serials, priorities)
+        self.tree.set(rows, values)
+        self.max_priority = max(self.max_priority, highest)
 
     def serials(self, rows: Array) -> Array:
         serials: Array = (rows - self.oldest) % self.size + self.oldest
@@ -76,7 +82,10 @@ class Ring:
     def _allocate(self, size: int) -> None:
         self.size = size
         # The extra last row stays zero. NO_ROW indexes it, so gathers pad without a second pass.
-        self.columns = {name: field.zeros(size + 1) for name, field in self.layout.schema.items()}
+        self.columns: dict[str, Array | PackedFrames] = {
+            name: PackedFrames(field, size + 1) if name in self.layout.packed else field.zeros(size + 1)
+            for name, field in self.layout.schema.items()
+        }
         self.links = links.new_links(size)
         self.tree = SumTree(size)
 
@@ -87,5 +96,5 @@ class Ring:
         self._allocate(size)
         for old, new in zip(old_arrays, [*self.columns.values(), *self.links], strict=True):
             for start in range(0, len(serials), 4096):  # in slices, or indexing would make a third copy
-                new[targets[start : start + 4096]] = old[sources[start : start + 4096]]
+                new[targets[start : start + 4096]] = old.take(sources[start : start + 4096], 0)
         self.tree.set(targets, priorities)

@@ -55,7 +55,7 @@ class ReplayShard:
         rows |= {"index": np.arange(3), "first": np.arange(3) == 0, "counted": np.arange(3) > 0}
         shard.insert(Chunk(0, 0, 0, rows).encode())
         shard.retire(0, 0)
-        shard.sample(Request(1, 0.0))
+        shard.reprioritize(shard.sample(Request(1, 0.0)).columns["key"], np.ones(1))
 
     def insert(self, data: bytes) -> str | None:
         try:
@@ -87,9 +87,8 @@ class ReplayShard:
         return Samples(gather(ring, rows) | drawn, self.stats())
 
     def reprioritize(self, keys: Array, errors: Array) -> None:
-        finite = np.isfinite(errors)
-        magnitudes = np.abs(errors[finite], dtype=np.float64) + _SMALLEST_ERROR
-        self.ring.prioritize(keys[finite], magnitudes**self.ring.layout.priority_exponent)
+        magnitudes = np.abs(errors, dtype=np.float64) + _SMALLEST_ERROR
+        self.ring.prioritize(keys, magnitudes**self.ring.layout.priority_exponent)
 
     def retire(self, slot: int, incarnation: int) -> int:
         mark = self.book.marks.get(slot)
@@ -127,9 +126,8 @@ class ReplayShard:
         if self._log:
             self._log.sync(after_seconds=SYNC_SECONDS)  # the supervisor's regular calls are an idle log's timer
         ring = self.ring
-        size = min(ring.size, ring.end) * ring.layout.row_bytes
         return ShardStats(
-            self.book.inserted, ring.held, self._served, ring.tree.total, ring.max_priority, size, self._damaged
+            self.book.inserted, ring.held, self._served, ring.tree.total, ring.max_priority, ring.bytes, self._damaged
         )
 
     def close(self) -> None:

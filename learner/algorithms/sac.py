@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from volery.common.metric import Metric
-from volery.common.settings import Positive
+from volery.common.settings import Positive, PositiveCount
 from volery.common.spec import Spec
 from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm, Needs
 from volery.learner.backend.backend import Backend
@@ -27,6 +29,8 @@ class SACConfig(ActorCriticNetworkConfig, ActorCriticConfig):
     """Adjust the temperature, at the critics' learning rate, to hold the policy at the target entropy."""
     target_entropy: float | None = None
     """In nats, for actions in [-1, 1]. By default minus the number of action dimensions."""
+    policy_delay: Annotated[PositiveCount, Field(le=1_000)] = 1
+    """Critic updates for each update of the policy and the temperature."""
     state_independent_std: bool = False
     """Learn one standard deviation for each action dimension, the same in every state."""
 
@@ -52,7 +56,7 @@ class SAC(Algorithm):
     @staticmethod
     def needs(config: SACConfig, spec: Spec) -> Needs:
         require_bounded_actions(spec)
-        return Needs(config.window(spec))
+        return Needs(config.window(spec), period=config.policy_delay)
 
     @staticmethod
     def make_policy(config: SACConfig, spec: Spec) -> GaussianPolicy:
@@ -73,7 +77,8 @@ class SAC(Algorithm):
 
     def plan(self, updates: int) -> Iterator[Step]:
         yield self.update_critics
-        yield self.update_policy
+        if (updates + 1) % self.config.policy_delay == 0:
+            yield self.update_policy
 
     def update_critics(self, batch: Batch) -> Update:
         """Equation 5."""

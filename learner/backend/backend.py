@@ -29,7 +29,7 @@ class Backend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        self.fuse = device.type == "cpu" and dtype == torch.bfloat16 and hardware.suits_cpu_kernels()
+        self.fuse = device.type == "cpu" and hardware.suits_cpu_kernels(dtype)
         self._flats: list[FlatParameters] = []
         self._scalars: list[tuple[Tensor, Schedule]] = []
         self._values: list[float] = []

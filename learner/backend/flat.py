@@ -17,7 +17,9 @@ class FlatParameters:
     def __init__(self, module: nn.Module, dtype: torch.dtype, fuse: bool) -> None:
         from volery.learner.backend.cpu.perceptron import FusedPerceptron  # here, so that actors do not import numba
 
-        perceptrons = [m for m in module.modules() if fuse and isinstance(m, Perceptron) and FusedPerceptron.fits(m)]
+        perceptrons = [
+            m for m in module.modules() if fuse and isinstance(m, Perceptron) and FusedPerceptron.fits(m, dtype)
+        ]
         covered = {layer for perceptron in perceptrons for layer in perceptron.modules()}
         layers = [m for m in module.modules() if isinstance(m, MixedLayer) and m not in covered]
         layers = [] if dtype == torch.float32 else layers
@@ -28,7 +30,7 @@ class FlatParameters:
         self.master = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
         for parameter, view in zip(self._parameters, self.views(self.master), strict=True):
             parameter.data = view
-        self.fused = [FusedPerceptron(perceptron) for perceptron in perceptrons]
+        self.fused = [FusedPerceptron(perceptron, dtype) for perceptron in perceptrons]
         for perceptron, fused in zip(perceptrons, self.fused, strict=True):
             perceptron.fused = fused
 

@@ -1,5 +1,8 @@
 """Choosing the device and the precision."""
 
+import functools
+import os
+
 import torch
 
 from volery.common.errors import UserError
@@ -34,9 +37,14 @@ def gpu_memory_bytes(device: torch.device) -> int:
     return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
 
 
-def suits_cpu_kernels() -> bool:
-    """Whether to use `volery.learner.backend.cpu`. Where there are matrix units (AMX), torch uses those instead."""
-    from llvmlite import binding
+@functools.cache
+def cpu_has(feature: str) -> bool:
+    """By LLVM's name for it, and as far as numba may use it."""
+    from numba.core import codegen
 
-    features = binding.get_host_cpu_features()
-    return bool(features.get("avx512bf16") and not features.get("amx-bf16"))
+    return f"+{feature}" in (os.environ.get("NUMBA_CPU_FEATURES") or codegen.get_host_cpu_features()).split(",")
+
+
+def suits_cpu_kernels(dtype: torch.dtype) -> bool:
+    """Whether to use `volery.learner.backend.cpu`. Where there are matrix units (AMX), torch's bf16 uses those."""
+    return cpu_has("avx2") and cpu_has("fma") and not (dtype == torch.bfloat16 and cpu_has("amx-bf16"))

@@ -20,9 +20,13 @@ class MixedLayer(nn.Module):
 class Perceptron(nn.Module, ABC):
     """Can be given one kernel that stands in for all its layers."""
 
-    is_plain_relu: bool
+    is_relu: bool
     fused: Callable[[Tensor], Tensor] | None = None
 
     @abstractmethod
     def weights_and_biases(self) -> list[nn.Parameter]:
         """Each layer's weight and then its bias, first layer first."""
+
+    @abstractmethod
+    def gains_and_shifts(self) -> list[nn.Parameter]:
+        """The same for the LayerNorm before each activation, if there is one."""

@@ -45,10 +45,13 @@ class MLP(Perceptron):
         self.norms = nn.ModuleList(LayerNorm(config.width, members) for _ in widths if config.layer_norm)
         self.activation = ACTIVATIONS[config.activation]()
         self.output = Output(config.width, outputs, members)
-        self.is_plain_relu = config.activation == "relu" and not config.layer_norm
+        self.is_relu = config.activation == "relu"
 
     def weights_and_biases(self) -> list[nn.Parameter]:
         return [*self.hidden.parameters(), *self.output.parameters()]
+
+    def gains_and_shifts(self) -> list[nn.Parameter]:
+        return list(self.norms.parameters())
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, inputs] to [B, outputs], or with `members` to [members, B, outputs]."""

@@ -11,7 +11,9 @@ from volery.learner.backend.flat import FlatParameters, gradients
 from volery.learner.backend.graphs import differing_tensors
 from volery.learner.networks.mlp import MLP, NetworkConfig
 
-needs_kernels = pytest.mark.skipif(not hardware.suits_cpu_kernels(), reason="this CPU does not use the fused kernels")
+needs_kernels = pytest.mark.skipif(
+    not hardware.suits_cpu_kernels(torch.float32), reason="this CPU does not use the fused kernels"
+)
 
 
 def relative_error(actual, expected):
@@ -45,6 +47,26 @@ def test_bf16_is_close_to_fp32(fuse, inputs, width, depth, outputs, members, row
 
 
 @needs_kernels
+@pytest.mark.parametrize("layer_norm", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("inputs", "width", "members", "rows"), [(23, 256, 2, 256), (130, 64, None, 7)])
+def test_the_fused_kernels_agree_with_torch(inputs, width, members, rows, dtype, layer_norm):
+    torch.manual_seed(0)
+    exact = MLP(inputs, 3, NetworkConfig(width=width, layer_norm=layer_norm), members)
+    for parameter in exact.gains_and_shifts():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    fast, x = copy.deepcopy(exact), torch.randn(rows, inputs)
+    expected = outputs_and_gradients(exact, FlatParameters(exact, torch.float32, fuse=False), x)
+    actual = outputs_and_gradients(fast, FlatParameters(fast, dtype, fuse=True), x)
+    assert fast.fused
+    with torch.no_grad():
+        assert torch.equal(fast(x), actual["output"])
+    for name in expected:
+        assert actual[name].shape == expected[name].shape
+        assert relative_error(actual[name], expected[name]) < (1e-5 if dtype == torch.float32 else 0.08), name
+
+
+@needs_kernels
 @pytest.mark.parametrize(("inputs", "members", "rows"), [(5, 2, 12), (66, None, 9), (64, 1, 4)])
 def test_the_fused_kernels_are_exact_on_numbers_that_bf16_holds(inputs, members, rows):
     torch.manual_seed(0)
@@ -61,9 +83,11 @@ def test_the_fused_kernels_are_exact_on_numbers_that_bf16_holds(inputs, members,
 
 
 @needs_kernels
-def test_the_fused_kernels_do_not_hide_a_nan_or_mix_rows():
-    network = MLP(3, 1, NetworkConfig(width=64))
-    FlatParameters(network, torch.bfloat16, fuse=True)
+@pytest.mark.parametrize("layer_norm", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_fused_kernels_do_not_hide_a_nan_or_mix_rows(dtype, layer_norm):
+    network = MLP(3, 1, NetworkConfig(width=64, layer_norm=layer_norm))
+    FlatParameters(network, dtype, fuse=True)
     x = torch.ones(8, 3)
     x[5, 1] = torch.nan
     assert network(x).isnan()[:, 0].tolist() == [row == 5 for row in range(8)]

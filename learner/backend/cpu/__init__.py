@@ -1,5 +1,5 @@
-"""A ReLU perceptron's forward pass, and its backward pass, as one call each on CPUs with AVX-512 BF16.
+"""A ReLU perceptron's forward pass, and its backward pass, as one call each on x86 CPUs.
 
-A small update spends a quarter of its time in matrix products, and the rest in the calls and casts around them.
-Here the products round their operands to bf16 as they read them, and everything that is stored stays fp32.
+A small update spends the lesser part of its time in matrix products, and the rest in the calls and casts around them.
+In bf16 the products round their operands as they read them, and everything that is stored stays fp32.
 """

@@ -1,61 +1,139 @@
-"""The two passes of a ReLU perceptron, for each member of an ensemble in turn.
+"""The two passes of a ReLU perceptron, with or without LayerNorm, for each member of an ensemble in turn."""
 
-`weights` and `biases` hold one array for each layer, [members, out, in] and [members, out]. The last layer is
-computed in fp32. `hidden` is [members, depth, B, width].
-"""
+from typing import NamedTuple
 
 import numpy as np
 from numba import njit
 
 from volery.common.spec import Array
-from volery.learner.backend.cpu.product import COLUMNS, pair_columns, pair_rows, product, transposed
+from volery.learner.backend.cpu.product import (
+    COLUMNS,
+    as_left,
+    as_right,
+    product,
+    transposed_as_left,
+    transposed_as_right,
+)
 
-Layers = tuple[Array, ...]
 _ANY_ORDER = {"reassoc", "contract"}  # lets sums be vectorised, and still honours NaN
+_EPSILON = 1e-5  # as in torch's LayerNorm
+
+
+class Layers(NamedTuple):
+    """Parameters, or their gradients, with an array for each layer. The last layer is computed in fp32."""
+
+    weights: tuple[Array, ...]
+    """[members, out, in]"""
+    biases: tuple[Array, ...]
+    """[members, out], like the next two, which are empty for a layer without LayerNorm."""
+    gains: tuple[Array, ...]
+    shifts: tuple[Array, ...]
+
+
+class Saved(NamedTuple):
+    """What the forward pass leaves for the backward pass. Without LayerNorm the last two have no rows."""
+
+    hidden: Array
+    """[members, depth, B, width], like the next"""
+    normalised: Array
+    scales: Array
+    """[members, depth, B]"""
 
 
 @njit(cache=True)
-def forward(x: Array, weights: Layers, biases: Layers, hidden: Array, output: Array) -> None:
-    """Fills `hidden` and `output`, [members, B, out], from x, [B, in]."""
-    x_pairs = pair_columns(x)
-    members, depth = hidden.shape[:2]
+def forward(x: Array, layers: Layers, saved: Saved, output: Array, kind: Array) -> None:
+    """Fills `saved` and `output`, [members, B, out], from x, [B, in]."""
+    weights, biases, gains, shifts = layers
+    first = as_left(x, kind)
+    members, depth = saved.hidden.shape[:2]
     for member in range(members):
+        hidden, normalised = saved.hidden[member], saved.normalised[member]
         for layer in range(depth):
-            inputs = pair_columns(hidden[member, layer - 1]) if layer else x_pairs
-            weight = transposed(pair_columns(weights[layer][member]))
-            product(inputs, weight, biases[layer][member], 0.0, hidden[member, layer])
-        _output(hidden[member, depth - 1], weights[depth][member], biases[depth][member], output[member])
+            inputs = as_left(hidden[layer - 1], kind) if layer else first
+            floor, result = (-np.inf, normalised[layer]) if normalised.size else (0.0, hidden[layer])
+            product(inputs, transposed_as_right(weights[layer][member], kind), biases[layer][member], floor, result)
+            if normalised.size:
+                scales = saved.scales[member, layer]
+                _normalise(result, scales, gains[layer][member], shifts[layer][member], hidden[layer])
+        _output(hidden[depth - 1], weights[depth][member], biases[depth][member], output[member])
 
 
 @njit(cache=True)
-def backward(
-    of_output: Array, x: Array, weights: Layers, hidden: Array, of_x: Array, of_weights: Layers, of_biases: Layers
-) -> None:
-    """Adds to the gradient `of_x`, and fills `of_weights` and `of_biases`. Pass empty arrays for those not wanted."""
-    members, depth, count, width = hidden.shape
-    learning = of_weights[0].size > 0
+def backward(of_output: Array, x: Array, layers: Layers, saved: Saved, of_x: Array, of: Layers, kind: Array) -> None:
+    """Adds to the gradient `of_x`, and fills those in `of`. Pass empty arrays for those not wanted."""
+    members, depth, count, width = saved.hidden.shape
+    learning = of.weights[0].size > 0
     padded = -(-x.shape[1] // COLUMNS) * COLUMNS
     zeros = np.zeros(max(width, padded), np.float32)
-    gradient = np.empty((count, width), np.float32)
+    gradient, spare = np.empty((count, width), np.float32), np.empty((count, width), np.float32)
     for member in range(members):
-        _through_output(of_output[member], weights[depth][member], gradient)
+        hidden, normalised = saved.hidden[member], saved.normalised[member]
+        _through_output(of_output[member], layers.weights[depth][member], gradient)
         if learning:
-            _of_output(of_output[member], hidden[member, -1], of_weights[depth][member], of_biases[depth][member])
+            _of_output(of_output[member], hidden[-1], of.weights[depth][member], of.biases[depth][member])
         for layer in range(depth - 1, -1, -1):
-            _through_relu(gradient, hidden[member, layer])
+            _through_relu(gradient, hidden[layer])
+            if normalised.size:
+                if learning:
+                    _of_norm(gradient, normalised[layer], of.gains[layer][member], of.shifts[layer][member])
+                _through_norm(gradient, normalised[layer], saved.scales[member, layer], layers.gains[layer][member])
             if learning:
-                _sum_rows(gradient, of_biases[layer][member])
-                result = of_weights[layer][member] if layer else np.empty((width, padded), np.float32)
-                inputs = hidden[member, layer - 1] if layer else x
-                product(pair_rows(gradient).T, pair_rows(inputs), zeros, -np.inf, result)
+                _sum_rows(gradient, of.biases[layer][member])
+                result = of.weights[layer][member] if layer else np.empty((width, padded), np.float32)
+                inputs = hidden[layer - 1] if layer else x
+                product(transposed_as_left(gradient, kind), as_right(inputs, kind), zeros, -np.inf, result)
                 if not layer:
-                    of_weights[0][member].fill(0)
-                    _add_columns(result, of_weights[0][member])
+                    of.weights[0][member].fill(0)
+                    _add_columns(result, of.weights[0][member])
             if layer or of_x.size:
-                result = gradient if layer else np.empty((count, padded), np.float32)
-                product(pair_columns(gradient), pair_rows(weights[layer][member]), zeros, -np.inf, result)
+                result = spare if layer else np.empty((count, padded), np.float32)
+                product(as_left(gradient, kind), as_right(layers.weights[layer][member], kind), zeros, -np.inf, result)
+                gradient, spare = spare, gradient
                 if not layer:
                     _add_columns(result, of_x)
+
+
+@njit(cache=True, fastmath=_ANY_ORDER, error_model="numpy")
+def _normalise(rows: Array, scales: Array, gain: Array, shift: Array, activations: Array) -> None:
+    """In place; and `activations` get the result of the gain, the shift and the ReLU."""
+    count = np.float32(len(gain))
+    for i in range(len(rows)):
+        row, target = rows[i], activations[i]
+        mean = square = np.float32(0)
+        for j in range(len(row)):
+            mean += row[j]
+        mean /= count
+        for j in range(len(row)):
+            square += (row[j] - mean) * (row[j] - mean)
+        scales[i] = scale = np.float32(1) / np.sqrt(square / count + np.float32(_EPSILON))
+        for j in range(len(row)):
+            row[j] = (row[j] - mean) * scale
+        for j in range(len(row)):
+            value = row[j] * gain[j] + shift[j]
+            target[j] = np.float32(0) if value < 0 else value  # keeps a NaN
+
+
+@njit(cache=True, fastmath=_ANY_ORDER, error_model="numpy")
+def _through_norm(gradient: Array, normalised: Array, scales: Array, gain: Array) -> None:
+    count = np.float32(len(gain))
+    for i in range(len(gradient)):
+        row, unit, scale = gradient[i], normalised[i], scales[i]
+        mean = along = np.float32(0)
+        for j in range(len(row)):
+            mean += row[j] * gain[j]
+            along += row[j] * gain[j] * unit[j]
+        mean, along = mean / count, along / count
+        for j in range(len(row)):
+            row[j] = scale * (row[j] * gain[j] - mean - unit[j] * along)
+
+
+@njit(cache=True, fastmath=_ANY_ORDER)
+def _of_norm(gradient: Array, normalised: Array, of_gain: Array, of_shift: Array) -> None:
+    _sum_rows(gradient, of_shift)
+    of_gain.fill(0)
+    for i in range(len(gradient)):
+        for j in range(len(of_gain)):
+            of_gain[j] += gradient[i, j] * normalised[i, j]
 
 
 @njit(cache=True, fastmath=_ANY_ORDER)

@@ -1,58 +1,80 @@
 """The kernels as one autograd node."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from volery.common.spec import Array
 from volery.learner.backend.cpu import kernels
 from volery.learner.backend.cpu.product import COLUMNS, ROWS
 from volery.learner.backend.mixed import Perceptron
 
+_WIDEST_IN_FP32 = 256  # beyond it the products are nearly all of the work, and torch's use several threads
 _NO_WEIGHTS, _NO_ROWS = np.empty((0, 0, 0), np.float32), np.empty((0, 0), np.float32)
 
 
 class FusedPerceptron:
     """Reads the master weights where they lie, so it must be made after they have moved into their flat buffer."""
 
-    def __init__(self, module: Perceptron) -> None:
+    def __init__(self, module: Perceptron, dtype: torch.dtype) -> None:
         self.learning = False
         """Set while this network's own optimiser differentiates: autograd does not tell a custom node that."""
-        self.parameters = module.weights_and_biases()
-        self.is_ensemble = self.parameters[0].dim() == 3
-        arrays = [p.detach().numpy() if self.is_ensemble else p.detach().numpy()[None] for p in self.parameters]
-        self.weights, self.biases = tuple(arrays[::2]), tuple(arrays[1::2])
+        affine, norms = module.weights_and_biases(), module.gains_and_shifts()
+        self.parameters = [*affine, *norms]
+        self.is_ensemble = affine[0].dim() == 3
+        self.members, self.depth = len(affine[0]) if self.is_ensemble else 1, len(affine) // 2 - 1
+        self.kind = np.empty(0, np.uint32 if dtype == torch.bfloat16 else np.float32)
+        self.layers = self.as_layers([parameter.detach().numpy() for parameter in self.parameters])
+        rows = (_NO_ROWS,) * (self.depth + 1)
+        self.no_layers = kernels.Layers((_NO_WEIGHTS,) * len(rows), rows, rows[1:], rows[1:])
 
     @staticmethod
-    def fits(module: Perceptron) -> bool:
-        return module.is_plain_relu and module.weights_and_biases()[0].shape[-2] % COLUMNS == 0
+    def fits(module: Perceptron, dtype: torch.dtype) -> bool:
+        width = module.weights_and_biases()[0].shape[-2]
+        return module.is_relu and width % COLUMNS == 0 and (dtype == torch.bfloat16 or width <= _WIDEST_IN_FP32)
+
+    def as_layers(self, arrays: Sequence[Array]) -> kernels.Layers:
+        """Views of arrays that are shaped like the parameters."""
+        count = 2 * self.depth + 2
+        weights = tuple(array if self.is_ensemble else array[None] for array in arrays[:count:2])
+        biases = tuple(array.reshape(self.members, -1) for array in arrays[1:count:2])
+        norms = tuple(array.reshape(self.members, -1) for array in arrays[count:]) or (_NO_ROWS,) * (2 * self.depth)
+        return kernels.Layers(weights, biases, norms[::2], norms[1::2])
 
     def __call__(self, x: Tensor) -> Tensor:
         if extra := -len(x) % ROWS:
             return self(torch.nn.functional.pad(x, (0, 0, 0, extra)))[..., :-extra, :]
+        if not torch.is_grad_enabled():
+            return self.forward(x.detach().contiguous().numpy())[0]
         output: Tensor = _Node.apply(self, x, *self.parameters)  # type: ignore[no-untyped-call]
         return output
+
+    def forward(self, x: Array) -> tuple[Tensor, kernels.Saved]:
+        shape = self.members, self.depth, len(x), self.layers.biases[0].shape[1]
+        normalised = shape if self.layers.gains[0].size else (*shape[:2], 0, 0)
+        # torch aligns what it allocates.
+        saved = kernels.Saved(*(torch.empty(each).numpy() for each in (shape, normalised, normalised[:3])))
+        output = np.empty((self.members, len(x), self.layers.biases[-1].shape[1]), np.float32)
+        kernels.forward(x, self.layers, saved, output, self.kind)
+        return torch.from_numpy(output if self.is_ensemble else output[0]), saved
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, network: FusedPerceptron, x: Tensor, *_: Tensor) -> Tensor:
-        members, width = network.biases[0].shape
         ctx.network, ctx.x = network, np.ascontiguousarray(x.detach().numpy())
-        ctx.hidden = torch.empty(members, len(network.weights) - 1, len(ctx.x), width).numpy()  # torch aligns it
-        output = np.empty((members, len(ctx.x), network.biases[-1].shape[1]), np.float32)
-        kernels.forward(ctx.x, network.weights, network.biases, ctx.hidden, output)
-        return torch.from_numpy(output if network.is_ensemble else output[0])
+        output, ctx.saved = network.forward(ctx.x)
+        return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         network: FusedPerceptron = ctx.network
-        of_output = np.ascontiguousarray(gradient.numpy()).reshape(len(ctx.hidden), len(ctx.x), -1)
+        of_output = np.ascontiguousarray(gradient.numpy()).reshape(network.members, len(ctx.x), -1)
         of_x = np.zeros_like(ctx.x) if ctx.needs_input_grad[1] else _NO_ROWS
-        of_weights = tuple(np.empty_like(array) if network.learning else _NO_WEIGHTS for array in network.weights)
-        of_biases = tuple(np.empty_like(array) if network.learning else _NO_ROWS for array in network.biases)
-        kernels.backward(of_output, ctx.x, network.weights, ctx.hidden, of_x, of_weights, of_biases)
-        found = [of_x, *(array for layer in zip(of_weights, of_biases, strict=True) for array in layer)]
-        found[1:] = found[1:] if network.is_ensemble or not network.learning else [array[0] for array in found[1:]]
-        return None, *(torch.from_numpy(array) if array.size else None for array in found)
+        found = [np.empty(each.shape, np.float32) if network.learning else _NO_ROWS for each in network.parameters]
+        of_layers = network.as_layers(found) if network.learning else network.no_layers
+        kernels.backward(of_output, ctx.x, network.layers, ctx.saved, of_x, of_layers, network.kind)
+        return None, *(torch.from_numpy(array) if array.size else None for array in (of_x, *found))

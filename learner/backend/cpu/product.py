@@ -1,7 +1,7 @@
-"""Matrix products with bf16 operands and fp32 sums.
+"""Matrix products with fp32 sums, of fp32 or bf16 operands.
 
-The instruction (VDPBF16PS) takes its operands as *pairs*: two bf16 numbers in one uint32, neighbours along the axis
-that is summed over.
+The bf16 instruction (VDPBF16PS) takes its operands as *pairs*: two bf16 numbers in one uint32, neighbours along the
+axis that is summed over. An argument `kind` is an empty array of float32 or of such pairs, and chooses between the two.
 """
 
 from typing import Any
@@ -10,26 +10,34 @@ import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
 from volery.common.spec import Array
+from volery.learner.backend.hardware import cpu_has
 
-ROWS, COLUMNS = 4, 64  # of a tile, whose sums fill 16 of the 32 vector registers
-_LANES = 16
+ROWS, COLUMNS = 8, 64  # a multiple of every tile's
+_LANES = 16 if cpu_has("avx512f") else 8
+_LINE = 16  # numbers in a cache line
 
 
-@intrinsic
-def _tile(_: Any, left: Any, right: Any, start: Any, floor: Any, out: Any, row: Any, column: Any) -> Any:
-    """One tile of `out = max(start + left @ right, floor)`. Compilers do not find this instruction by themselves."""
+def _tile_shape(is_bf16: bool) -> tuple[int, int]:
+    """Its sums fill half of the vector registers, and the columns that it reads fit in the first cache."""
+    return (4, 16) if _LANES == 8 else (4, 64) if is_bf16 else (8, 32)
+
+
+def _product(_: Any, left: Any, right: Any, start: Any, floor: Any, out: Any) -> Any:
+    """out[M, N] = max(start[N] + left[M, K] @ right[K, N], floor), for M and N in whole tiles.
+
+    Compilers neither find the bf16 instruction nor keep a tile in registers by themselves.
+    """
+    is_bf16 = right.dtype == types.uint32
+    height, width = _tile_shape(is_bf16)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        floats, pairs = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(ir.IntType(32), _LANES)
-        kind = ir.FunctionType(floats, [floats, pairs, pairs])
-        multiply_add = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
+        floats, words = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(ir.IntType(32), _LANES)
+        operands = words if is_bf16 else floats
         left, right, start, out = 0, 1, 2, 4
         arrays = {i: context.make_array(signature.args[i])(context, builder, arguments[i]) for i in (0, 1, 2, 4)}
-        rows = [builder.add(arguments[5], arguments[5].type(i)) for i in range(ROWS)]
-        columns = [builder.add(arguments[6], arguments[6].type(i)) for i in range(0, COLUMNS, _LANES)]
 
         def at(array: int, *index: Any) -> Any:
             return cgutils.get_item_pointer(context, builder, signature.args[array], arrays[array], index)
@@ -39,22 +47,76 @@ def _tile(_: Any, left: Any, right: Any, start: Any, floor: Any, out: Any, row: 
 
         def spread(vector: Any, value: Any) -> Any:
             first = builder.insert_element(vector(None), value, ir.IntType(32)(0))
-            return builder.shuffle_vector(first, first, pairs(None))
+            return builder.shuffle_vector(first, first, words(None))
 
-        sums = [[cgutils.alloca_once_value(builder, load(floats, at(start, c))) for c in columns] for _ in rows]
-        with cgutils.for_range(builder, builder.extract_value(arrays[right].shape, 0)) as loop:
-            vectors = [load(pairs, at(right, loop.index, c)) for c in columns]
+        def along(array: int, axis: int, step: int) -> Any:
+            end = builder.extract_value(arrays[array].shape, axis)
+            return cgutils.for_range_slice(builder, end.type(0), end, end.type(step))
+
+        with along(out, 1, width) as (column, _), along(out, 0, height) as (row, _):
+            rows = [builder.add(row, row.type(i)) for i in range(height)]
+            columns = [builder.add(column, column.type(i)) for i in range(0, width, _LANES)]
+            sums = [[cgutils.alloca_once_value(builder, load(floats, at(start, c))) for c in columns] for _ in rows]
+            with along(right, 0, 1) as (k, _):
+                vectors = [load(operands, at(right, k, c)) for c in columns]
+                for r, row_sums in zip(rows, sums, strict=True):
+                    factor = spread(operands, builder.load(at(left, r, k)))
+                    for vector, total in zip(vectors, row_sums, strict=True):
+                        builder.store(_multiply_add(builder, builder.load(total), factor, vector), total)
+            lowest = spread(floats, arguments[3])
             for r, row_sums in zip(rows, sums, strict=True):
-                pair = spread(pairs, builder.load(at(left, r, loop.index)))
-                for vector, total in zip(vectors, row_sums, strict=True):
-                    builder.store(builder.call(multiply_add, [builder.load(total), pair, vector]), total)
-        lowest = spread(floats, arguments[3])
-        for r, row_sums in zip(rows, sums, strict=True):
-            for c, total in zip(columns, map(builder.load, row_sums), strict=True):
-                bounded = builder.select(builder.fcmp_ordered("<", total, lowest), lowest, total)  # keeps a NaN
-                builder.store(bounded, builder.bitcast(at(out, r, c), floats.as_pointer()), align=4)
+                for c, total in zip(columns, map(builder.load, row_sums), strict=True):
+                    bounded = builder.select(builder.fcmp_ordered("<", total, lowest), lowest, total)  # keeps a NaN
+                    builder.store(bounded, builder.bitcast(at(out, r, c), floats.as_pointer()), align=4)
 
-    return types.void(left, right, start, types.float32, out, types.intp, types.intp), generate
+    return types.void(left, right, start, types.float32, out), generate
+
+
+product: Any = intrinsic(_product)
+
+
+def _multiply_add(builder: Any, total: Any, left: Any, right: Any) -> Any:
+    """Without the bf16 instruction, pairs are taken apart. That is slow, and lets any CPU test the rest."""
+
+    def call(name: str, *values: Any) -> Any:
+        kind = ir.FunctionType(total.type, [value.type for value in values])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+    if left.type == total.type:
+        return call(f"llvm.fmuladd.v{_LANES}f32", left, right, total)
+    if cpu_has("avx512bf16"):
+        return call("llvm.x86.avx512bf16.dpbf16ps.512", total, left, right)
+    for take, constant in (builder.and_, -0x10000), (builder.shl, 16):
+        halves = (builder.bitcast(take(pairs, pairs.type([constant] * _LANES)), total.type) for pairs in (left, right))
+        total = _multiply_add(builder, total, *halves)
+    return total
+
+
+def as_left(matrix: Array, kind: Array) -> Array:
+    """[M, K] as a left operand. This and the next two exist only in compiled code."""
+    raise NotImplementedError
+
+
+def as_right(matrix: Array, kind: Array) -> Array:
+    """[K, N] as a right operand, for an even K."""
+    raise NotImplementedError
+
+
+def transposed_as_left(matrix: Array, kind: Array) -> Array:
+    """[K, M] as a left operand, for an even K."""
+    raise NotImplementedError
+
+
+@njit(cache=True)
+def transposed_as_right(matrix: Array, kind: Array) -> Array:
+    """[N, K] as a right operand, for N in whole tiles."""
+    source = as_left(matrix, kind)
+    result = _aligned(source.shape[1], len(source), source)
+    for block in range(len(source) // 8):
+        for k in range(source.shape[1]):
+            for j in range(8):
+                result[k, 8 * block + j] = source[8 * block + j, k]
+    return result
 
 
 @njit(inline="always")
@@ -65,18 +127,28 @@ def _pair(first: Any, second: Any) -> Any:
 
 
 @njit(cache=True)
-def _aligned(rows: int, columns: int) -> Array:
+def _aligned(rows: int, columns: int, like: Array) -> Array:
     """Zero from `columns` up to whole tiles, and a cache line more, or its rows would all share a few cache sets."""
-    width = -(-columns // COLUMNS) * COLUMNS + _LANES
-    memory = np.empty(rows * width + _LANES, np.uint32)
+    width = -(-columns // COLUMNS) * COLUMNS + _LINE
+    memory = np.empty(rows * width + _LINE, like.dtype)
     skip = -np.int64(memory.ctypes.data) % 64 // 4
-    pairs = memory[skip : skip + rows * width].reshape(rows, width)
-    pairs[:, columns : width - _LANES] = 0
-    return pairs
+    matrix = memory[skip : skip + rows * width].reshape(rows, width)
+    matrix[:, columns : width - _LINE] = 0
+    return matrix
 
 
 @njit(cache=True)
-def pair_columns(matrix: Array) -> Array:
+def _padded(matrix: Array) -> Array:
+    result = _aligned(len(matrix), matrix.shape[1], matrix)
+    for k in range(len(matrix)):
+        source, target = matrix[k], result[k]
+        for j in range(len(source)):
+            target[j] = source[j]
+    return result
+
+
+@njit(cache=True)
+def _pair_columns(matrix: Array) -> Array:
     """[M, K] to [M, K / 2]. An odd last column is paired with zero."""
     bits = matrix.view(np.uint32)
     count, size = bits.shape
@@ -91,10 +163,10 @@ def pair_columns(matrix: Array) -> Array:
 
 
 @njit(cache=True)
-def pair_rows(matrix: Array) -> Array:
-    """[K, N] to [K / 2, N padded], for an even K."""
+def _pair_rows(matrix: Array) -> Array:
+    """[K, N] to [K / 2, N padded]."""
     bits = matrix.view(np.uint32)
-    pairs = _aligned(len(bits) // 2, bits.shape[1])
+    pairs = _aligned(len(bits) // 2, bits.shape[1], bits)
     for k in range(len(pairs)):
         first, second, target = bits[2 * k], bits[2 * k + 1], pairs[k]
         for j in range(len(first)):
@@ -102,20 +174,10 @@ def pair_rows(matrix: Array) -> Array:
     return pairs
 
 
-@njit(cache=True)
-def transposed(pairs: Array) -> Array:
-    """[N, K / 2] to [K / 2, N padded], for N in whole tiles."""
-    result = _aligned(pairs.shape[1], len(pairs))
-    for block in range(len(pairs) // 8):
-        for k in range(pairs.shape[1]):
-            for j in range(8):
-                result[k, 8 * block + j] = pairs[8 * block + j, k]
-    return result
+def _by_kind(function: Any, for_floats: Any, for_pairs: Any) -> None:
+    overload(function, strict=False)(lambda matrix, kind: for_pairs if kind.dtype == types.uint32 else for_floats)
 
 
-@njit(cache=True)
-def product(left: Array, right: Array, start: Array, floor: float, out: Array) -> None:
-    """out[M, N] = max(start[N] + left[M, K / 2] @ right[K / 2, N], floor), for M and N in whole tiles."""
-    for column in range(0, out.shape[1], COLUMNS):
-        for row in range(0, len(out), ROWS):
-            _tile(left, right, start, np.float32(floor), out, row, column)  # type: ignore[call-arg]
+_by_kind(as_left, lambda matrix, kind: matrix, lambda matrix, kind: _pair_columns(matrix))
+_by_kind(as_right, lambda matrix, kind: _padded(matrix), lambda matrix, kind: _pair_rows(matrix))
+_by_kind(transposed_as_left, lambda matrix, kind: matrix.T, lambda matrix, kind: _pair_rows(matrix).T)

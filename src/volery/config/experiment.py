@@ -113,10 +113,10 @@ class Experiment:
     def layouts(self, shards: int | None = None) -> list[Layout]:
         algo, replay = self.config.algo, self.config.replay
         exponent = algo.priority_exponent if algo.prioritized else 0.0
+        new_priority = algo.new_priority if algo.prioritized else None
         shares = even_shares(replay.capacity, shards or replay.shards)
         return [
-            Layout(self.spec, self.needs.window, share, exponent, algo.new_priority if algo.prioritized else None)
-            for share in shares
+            Layout(self.spec, self.needs.window, share, exponent, new_priority, replay.compress) for share in shares
         ]
 
     @property

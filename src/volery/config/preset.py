@@ -23,7 +23,7 @@ def matching(env: str, algorithm: str) -> list[str]:
     return [
         name
         for name, table in tables.items()
-        if any(fnmatchcase(env, pattern) for pattern in table.get("envs", ()))
+        if any(fnmatchcase(env.removeprefix("envpool:"), pattern) for pattern in table.get("envs", ()))
         and algorithm in table.get("default_for", [algorithm])
     ]
 

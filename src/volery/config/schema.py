@@ -89,7 +89,7 @@ class Config(Settings):
 
 _CHANGEABLE = (
     *("steps", "runtime", "address", "autoscaling", "redis", "metrics_host", "metrics_port"),
-    *("actors.count", "replay.shards"),
+    *("actors.count", "replay.shards", "replay.compress"),
     *(f"{section}.{key}" for section in ("actors", "replay") for key in ClaimConfig.model_fields),
     *("learner.", "eval.", "checkpoint.", "recovery."),
 )

@@ -21,6 +21,7 @@ from volery.telemetry.terminal import Display, facts
 
 _SHOW_EVERY_SECONDS = 0.25
 _RECORD_EVERY_SECONDS = 5.0
+_STEPS_TO_JUDGE_SIZE = 2_000
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Monitor:
         self._readings = Readings(supervisor)
         self._shown_at = self._recorded_at = 0.0
         self._evaluation = supervisor.tally.evaluation
+        self._watches_size = True
         self._progress, self._stalled_since = (-1, 0.0), time.monotonic()
 
     def update(self) -> None:
@@ -53,6 +55,7 @@ class Monitor:
         if self._supervisor.counted and (evaluated or now - self._recorded_at >= _RECORD_EVERY_SECONDS):
             self._record()
         self._watch_for_stall(now)
+        self._watch_replay_size()
 
     def finish(self, state: State, error: str | None = None) -> Status:
         self._display.close()
@@ -128,6 +131,15 @@ class Monitor:
         self._history.write(
             self.status.env_steps, [r for r in readings if is_new or not r.metric.name.startswith("eval_")]
         )
+
+    def _watch_replay_size(self) -> None:
+        """The size was only projected, and the memory checked for that."""
+        shards, experiment = self._supervisor.shards, self._supervisor.experiment
+        if self._watches_size and shards.held > _STEPS_TO_JUDGE_SIZE:
+            self._watches_size = False
+            full = sum(stats.bytes for stats in shards.stats if stats) / shards.held * experiment.config.replay.capacity
+            if full > 1.1 * experiment.replay_bytes:
+                logger.warning("replay will take about %s MB when full, more than was projected", f"{full / 1e6:,.0f}")
 
     def _watch_for_stall(self, now: float) -> None:
         status, learner = self.status, self._supervisor.learner

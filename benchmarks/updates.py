@@ -1,6 +1,6 @@
 """Updates per second of the learner alone, on HalfCheetah's shapes with standard settings. Needs neither Ray nor Redis.
 
-python benchmarks/learner.py [--device cuda]
+python benchmarks/updates.py [--device cuda]
 """
 
 import argparse
