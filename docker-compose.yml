@@ -99,6 +99,7 @@ services:
   volery:
     <<: *node
     profiles: [commands]
+    pull_policy: build # as `up --build` passes over it
     depends_on:
       setup: {condition: service_completed_successfully}
 
@@ -121,6 +122,8 @@ services:
     volumes:
       - ./deploy/prometheus:/etc/prometheus:ro
       - prometheus:/prometheus
+    environment:
+      VOLERY_METRICS: ${VOLERY_METRICS:-} # unread: Compose replaces a container for this, and not for a changed config
     configs: [{source: targets, target: /etc/volery/targets.yml}]
     depends_on:
       metrics: {condition: service_healthy}

@@ -18,7 +18,7 @@ ENVS, SECONDS = (1, 16), 4
 
 
 def bare_rate(experiment: Experiment) -> float:
-    """Nothing is checked, recorded or sent. A vector env's calls that only reset a member are not steps, as in a run."""
+    """Nothing is checked, recorded or sent. As in a run, a call that only resets an env is not a step."""
     count, spec = experiment.config.actors.envs, experiment.spec
     agent, explore = (
         TorchAgent(experiment.algorithm, experiment.config.algo, spec),

@@ -4,8 +4,8 @@ ARG BASE_IMAGE=python:3.11.13-slim-bookworm
 FROM ${BASE_IMAGE}
 USER root
 
-# The two GL libraries let MuJoCo render without a screen, on a CPU and on a GPU.
-ARG SYSTEM_PACKAGES="libosmesa6 libegl1 libopengl0"
+# The two GL libraries let MuJoCo render without a screen, on a CPU and on a GPU. Some KubeRay releases probe with wget.
+ARG SYSTEM_PACKAGES="libosmesa6 libegl1 libopengl0 wget"
 ARG APT_PACKAGES=""
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $SYSTEM_PACKAGES $APT_PACKAGES \

@@ -25,11 +25,14 @@ def setup() -> None:
     password = _keep("redis-password", secrets.token_hex(32), user)
     _keep("redis.conf", f'requirepass {password}\nsave ""\n', user)
     found = RUNS.stat()
-    if found.st_uid == 0:  # Docker has just made it
-        os.chown(RUNS, user, group)
-    elif found.st_uid != user:  # its owner keeps it
-        os.chown(RUNS, -1, group)
-        RUNS.chmod(found.st_mode | stat.S_IRWXG)
+    try:
+        if found.st_uid == 0 and not any(RUNS.iterdir()):  # Docker has just made it
+            os.chown(RUNS, user, group)
+        elif found.st_uid != user:  # its owner keeps it
+            os.chown(RUNS, -1, group)
+            RUNS.chmod(found.st_mode | stat.S_IRWXG)
+    except OSError as error:  # as on NFS, where it may be writable all the same
+        print(f"warning: the runs folder was left as it is ({error.strerror}). Set VOLERY_UID to its owner.")
 
 
 def _keep(name: str, text: str, user: int) -> str:

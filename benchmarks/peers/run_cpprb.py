@@ -1,4 +1,4 @@
-"""Prioritised samples and their priority updates in cpprb, with HalfCheetah's shapes and each observation stored once."""
+"""Prioritised samples and priority updates in cpprb, with HalfCheetah's shapes and each observation stored once."""
 
 import json
 import sys

@@ -61,7 +61,7 @@ def time_split(role: str, description: str) -> Json:
 
 
 TOP = [
-    stat("State", "Starting, running, stopped, finished or failed.", "none", "{{state}}", "volery_state == 1"),
+    stat("State", "Starting, running, stopped, finished or failed.", "none", "{{state}}: {{run}}", "volery_state == 1"),
     stat(
         "Progress",
         "Env steps stored, of --steps.",
@@ -73,7 +73,12 @@ TOP = [
     stat("Env steps/s", "Over the last ten seconds.", "locale", "", "round(volery_steps_per_second, 0.1)"),
     stat("Updates/s", "Over the last ten seconds.", "locale", "", "round(volery_updates_per_second, 0.1)"),
     stat(
-        "Bottleneck", "What sets the pace, and what would help.", "none", "{{part}}: {{advice}}", "volery_bottleneck", 9
+        "Bottleneck",
+        "What sets the pace, and what would help.",
+        "none",
+        "{{part}}: {{advice}} ({{run}})",
+        "volery_bottleneck",
+        9,
     ),
 ]
 

@@ -49,7 +49,7 @@ def stack(tmp_path):
 def new_laptop(stack):
     """A host outside the cluster, with an environment that no other has."""
     laptop = stack.create("volery")
-    (laptop.tmp / "work").mkdir()
+    shutil.copytree(ROOT / "deploy" / "project", laptop.tmp / "work")
     (laptop.tmp / "work" / "mars.py").write_text(OWN_ENV)
     return laptop
 
@@ -135,7 +135,7 @@ def a_submitted_job_runs_beside_it(stack, laptop, run):
     assert laptop.run("scale", "/runs/mars", 2).returncode == 0
     wait_for(mars, lambda now: sum(role.role == "actor" for role in now.roles) == 2, "it is scaled")
     asked = laptop.run("status", "/runs/mars", "--json", "--address", DASHBOARD)
-    assert json.loads(asked.stdout)["state"] == "running"
+    assert (json.loads(asked.stdout)["state"], "INFO" in asked.stderr) == ("running", False)
     assert laptop.run("/usr/bin/env", "ray", "job", "stop", "--address", DASHBOARD, job).returncode == 0
     stopped = wait_for(mars, lambda now: not now.is_live, "it has ended")
     assert stopped.state == "stopped"

@@ -158,3 +158,14 @@ def test_a_state_independent_deviation_is_learned_and_the_same_everywhere():
     assert not torch.equal(train(trainer, range(3))["policy.head.spread"], before)
     log_std = trainer.algorithm.policy.head(fixed_batch(0).obs["obs"])[1]
     assert (log_std == log_std[0]).all()
+
+
+def test_sac_with_a_delay_moves_its_policy_and_temperature_only_at_every_third_update():
+    trainer, moved = make_trainer("sac", policy_delay=3), []
+    for _ in range(6):
+        before = state_of(trainer)
+        trainer.update(fixed_batch(0), 0.0)
+        after = state_of(trainer)
+        moved.append({name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])})
+    assert [{"policy", "temperature"} & names for names in moved] == [set(), set(), {"policy", "temperature"}] * 2
+    assert all({"critics", "target_critics"} <= names for names in moved)

@@ -1,6 +1,9 @@
 """Each fast path against plain fp32, gradients included."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -122,3 +125,23 @@ def test_a_graph_may_differ_from_eager_execution_only_as_much_as_that_differs_fr
         broken=(0.0, 1.0, 1.1, float("nan")),
     )
     assert differing_tensors(*cases) == ["wrong", "frozen", "broken"]
+
+
+@needs_kernels
+@pytest.mark.slow
+def test_the_products_are_right_on_a_cpu_with_only_avx2(tmp_path):
+    script = """
+import numba, numpy as np
+from volery.learner.backend.cpu import product as p
+
+@numba.njit
+def multiply(a, b, start, out, kind):
+    p.product(p.as_left(a, kind), p.as_right(b, kind), start, 0.0, out)
+
+a, b, start = (np.random.default_rng(0).integers(-3, 4, shape).astype("f") for shape in ((8, 6), (6, 128), 128))
+for dtype in np.float32, np.uint32:
+    multiply(a, b, start, out := np.empty((8, 128), "f"), np.empty(0, dtype))
+    print(p._LANES, np.array_equal(out, np.maximum(a @ b + start, 0)))
+"""
+    cpu = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | cpu, text=True) == "8 True\n" * 2

@@ -236,6 +236,8 @@ def test_without_a_folder_a_job_is_found_by_what_defines_it(tmp_path, monkeypatc
     first = train_counting(None, 50, resume_if_present=True)
     assert first.run_dir.parent == tmp_path / "all"
     assert train_counting(None, "5e1", resume_if_present=True, actors={"count": 1}).run_dir == first.run_dir
+    volery.resume(first.run_dir, steps=55)
+    assert train_counting(None, 50, resume_if_present=True).env_steps == 55
     changed = [
         train_counting(None, 60, resume_if_present=True),
         train_counting(None, 50, resume_if_present=True, seed=1),

@@ -70,6 +70,25 @@ def test_what_can_never_be_placed_is_refused_with_needed_against_available(setti
     assert [word for word in words if word not in str(caught.value)] == []
 
 
+@pytest.mark.parametrize("order", [["shard", "actor", "learner"], ["learner", "shard", "actor"]])
+def test_no_role_takes_the_only_node_that_a_later_one_fits_on(order):
+    run, nodes = experiment(learner={"cpus": 6}, eval={"every": 0}), {"small": SMALL, "large": LARGE}
+    assert check_room(run, nodes) is None
+    seats = []
+    for index, role in enumerate(order):
+        seat = Seat(role, claim_of(role, run, nodes))
+        seat.node = choose_node(seat, seats, nodes, [claim_of(later, run, nodes) for later in order[index + 1 :]])
+        seats.append(seat)
+    assert {seat.role: seat.node for seat in seats} == {"learner": "large", "shard": "small", "actor": "small"}
+
+
+def test_claims_that_fit_in_sum_but_not_on_the_nodes_are_refused():
+    run = experiment(learner={"cpus": 2}, replay={"cpus": 2}, actors={"cpus": 2}, eval={"every": 0})
+    with pytest.raises(UserError, match=r"do not fit on the nodes together(.|\n)*2 x \(3 CPU"):
+        check_room(run, dict.fromkeys("ab", SMALL | {"CPU": 3}))
+    assert check_room(run, {"a": SMALL, "b": SMALL | {"CPU": 4}}).startswith("at most 1 of the 2")
+
+
 def test_a_cluster_without_cpus_is_refused():
     assert check_room(experiment(), NODES) is None
     with pytest.raises(UserError, match=r"the learner needs 0.0001 CPU on one node.*\n.*--autoscaling"):

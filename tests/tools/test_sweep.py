@@ -35,6 +35,11 @@ def test_names_are_safe_distinct_and_stay_when_a_list_grows(tmp_path):
     assert [settings["seed"] for settings in more.values()] == [0, 1, 0, 1]
 
 
+def test_single_arguments_of_the_environment_can_vary(tmp_path):
+    runs = read_grid(write(tmp_path, "env_kwargs = {a = 1}\n[grid]\nenv_kwargs.G = [9.5, 10]"))
+    assert runs == {f"env_kwargs.G={g}": {"env_kwargs": {"a": 1, "G": g}} for g in (9.5, 10)}
+
+
 @pytest.mark.parametrize(
     ("grid", "message"),
     [

@@ -17,12 +17,8 @@ from volery.learner.backend.hardware import cpu_has
 
 ROWS, COLUMNS = 8, 64  # a multiple of every tile's
 _LANES = 16 if cpu_has("avx512f") else 8
+_TILE = (4, 64) if _LANES == 16 else (4, 16)  # its sums fill half of the vector registers
 _LINE = 16  # numbers in a cache line
-
-
-def _tile_shape(is_bf16: bool) -> tuple[int, int]:
-    """Its sums fill half of the vector registers, and the columns that it reads fit in the first cache."""
-    return (4, 16) if _LANES == 8 else (4, 64) if is_bf16 else (8, 32)
 
 
 def _product(_: Any, left: Any, right: Any, start: Any, floor: Any, out: Any) -> Any:
@@ -31,7 +27,7 @@ def _product(_: Any, left: Any, right: Any, start: Any, floor: Any, out: Any) ->
     Compilers neither find the bf16 instruction nor keep a tile in registers by themselves.
     """
     is_bf16 = right.dtype == types.uint32
-    height, width = _tile_shape(is_bf16)
+    height, width = _TILE
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         floats, words = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(ir.IntType(32), _LANES)
@@ -103,13 +99,13 @@ def as_right(matrix: Array, kind: Array) -> Array:
 
 
 def transposed_as_left(matrix: Array, kind: Array) -> Array:
-    """[K, M] as a left operand, for an even K."""
+    """[K, M] as a left operand, for K in whole ROWS."""
     raise NotImplementedError
 
 
 @njit(cache=True)
 def transposed_as_right(matrix: Array, kind: Array) -> Array:
-    """[N, K] as a right operand, for N in whole tiles."""
+    """[N, K] as a right operand, for N in whole ROWS."""
     source = as_left(matrix, kind)
     result = _aligned(source.shape[1], len(source), source)
     for block in range(len(source) // 8):
@@ -180,4 +176,8 @@ def _by_kind(function: Any, for_floats: Any, for_pairs: Any) -> None:
 
 _by_kind(as_left, lambda matrix, kind: matrix, lambda matrix, kind: _pair_columns(matrix))
 _by_kind(as_right, lambda matrix, kind: _padded(matrix), lambda matrix, kind: _pair_rows(matrix))
-_by_kind(transposed_as_left, lambda matrix, kind: matrix.T, lambda matrix, kind: _pair_rows(matrix).T)
+_by_kind(
+    transposed_as_left,
+    lambda matrix, kind: transposed_as_right(matrix, kind),
+    lambda matrix, kind: _pair_rows(matrix).T,
+)

@@ -14,6 +14,7 @@ from volery.config.keys import Flat, flatten, read_toml
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 120
+_KWARGS = "env_kwargs"
 
 
 def read_grid(file: Path) -> dict[str, Flat]:
@@ -23,6 +24,10 @@ def read_grid(file: Path) -> dict[str, Flat]:
     if len(grids) != 1 or not isinstance(grids[0], dict) or not grids[0]:
         raise UserError(f"{file} needs one [grid] table, with lists such as: seed = [0, 1, 2]")
     shared, axes = flatten(settings, str(file)), dict(sorted(flatten(grids[0], str(file)).items()))
+    if isinstance(axes.get(_KWARGS), dict):
+        axes |= {f"{_KWARGS}.{name}": values for name, values in axes.pop(_KWARGS).items()}
+        if not isinstance(shared.get(_KWARGS, {}), dict):
+            raise UserError(f"{_KWARGS} in {file} must be a table, as the grid adds to it.")
     for key, values in axes.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"{key} in the grid of {file} must be a list of one value or more.")
@@ -32,11 +37,19 @@ def read_grid(file: Path) -> dict[str, Flat]:
         raise UserError(f"the grid of {file} has {count:,} combinations, and the limit is {MAX_RUNS:,}.")
     keys = sorted(axes, key=lambda key: key == "seed")  # so that a setting's seeds are neighbours
     points = [dict(zip(keys, values, strict=True)) for values in itertools.product(*(axes[key] for key in keys))]
-    runs = [(_name(point), shared | point) for point in points]
+    runs = [(_name(point), _merged(shared, point)) for point in points]
     name, times = Counter(name.casefold() for name, _ in runs).most_common(1)[0]
     if times > 1:
         raise UserError(f"the grid of {file} has {name} more than once.")
     return dict(runs)
+
+
+def _merged(shared: Flat, point: Flat) -> Flat:
+    merged = dict(shared)
+    for key, value in point.items():
+        section, _, name = key.partition(".")
+        merged |= {_KWARGS: merged.get(_KWARGS, {}) | {name: value}} if section == _KWARGS and name else {key: value}
+    return merged
 
 
 def _name(point: Flat) -> str:

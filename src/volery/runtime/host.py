@@ -2,14 +2,19 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 from volery.common.board import Board, Store, StoreUnavailable
 from volery.common.messages import Heartbeat, Report, Usage, heartbeat_key
 from volery.common.replay import Connect
 from volery.common.roles import Clock, Waiting
 from volery.runtime.base import RoleJob
+from volery.runtime.patience import HEARTBEAT_SECONDS, LONGEST_PAUSE_SECONDS, Patience
 from volery.runtime.wiring import build_role
+
+_EVALUATOR_PAUSE_SECONDS = 0.5
 
 
 class Host:
@@ -28,10 +33,32 @@ class Host:
         self.board = Board(store, str(job.incarnation))
         self.role = build_role(job, self.board, connect, clock)
         self._key = heartbeat_key(job.incarnation)
+        self._longest_pause = _EVALUATOR_PAUSE_SECONDS if job.role == "evaluator" else LONGEST_PAUSE_SECONDS
         self._beat = 0
         self._waiting: Waiting | None = None
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._stepped_at = time.monotonic()
+
+    def pauses(self, on_sync: Callable[[], None] = lambda: None) -> Iterator[float | Future[Any]]:
+        """Works for ever, in a process of its own. Yields the seconds to sleep, or a reply to wait a little for."""
+        patience, synced_at, was_working = Patience(self._longest_pause), 0.0, True
+        while True:
+            waiting = self.step()
+            look = self.board.urgent
+            if waiting is None:
+                patience.rewarded()
+                yield 0.0
+            elif not look and waiting.until:
+                yield waiting.until
+            elif not look:
+                if not was_working:  # what it last saw of the store may be old, so the first look comes at once
+                    yield patience.pause()
+                look = True
+            was_working = waiting is None
+            if look or time.monotonic() - synced_at >= HEARTBEAT_SECONDS:
+                yield 0.0 if self.sync() else LONGEST_PAUSE_SECONDS
+                synced_at = time.monotonic()
+                on_sync()
 
     def step(self) -> Waiting | None:
         started = time.monotonic()

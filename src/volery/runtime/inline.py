@@ -16,6 +16,7 @@ import torch
 
 from volery.common.board import Store
 from volery.common.replay import Shard
+from volery.common.roles import Clock
 from volery.runtime.base import Ending, Location, RoleJob, ShardJob
 from volery.runtime.host import Host
 from volery.runtime.shards import ShardHandle, ShardServer, completed
@@ -59,6 +60,7 @@ class InlineRuntime:
     def __init__(self, store: Store, interrupted: Callable[[], bool]) -> None:
         """While `interrupted`, turns are cut short, so that a slow environment does not hold up a stop."""
         self.store = store
+        self.clock: Clock = lambda: 0.0
         self._interrupted = interrupted
         self._processes: dict[int, _Process] = {}
         self._stepping: tuple[str, float] | None = None  # who, and since when
@@ -70,7 +72,7 @@ class InlineRuntime:
             if isinstance(job, ShardJob):
                 process.server = ShardServer(job)
             else:
-                process.host = Host(job, self.store, self.connect, clock=lambda: 0.0)
+                process.host = Host(job, self.store, self.connect, self.clock)
         return process
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from volery.actors.config import MAX_ACTORS
 from volery.common.claim import SMALLEST_CLAIM, ClaimConfig
 from volery.common.errors import UserError
 from volery.common.roles import RoleName
@@ -46,14 +47,41 @@ def fits(claims: Iterable[Resources], available: Resources) -> bool:
     return all(amount <= available.get(name, 0) + SMALLEST_CLAIM / 2 for name, amount in _sum(claims).items())
 
 
-def choose_node(seat: Seat, others: Sequence[Seat], nodes: Nodes) -> str | None:
-    """Of the nodes with room, the one with the fewest roles for each of its CPUs. Shards avoid one another first."""
+def reserves_any(claim: Resources, names: Iterable[str]) -> bool:
+    return any(claim.get(name, 0) > SMALLEST_CLAIM for name in names)
+
+
+def can_pack(claims: Sequence[Resources], free: Sequence[Resources]) -> bool:
+    """Whether all fit at once. Every way is tried, which is quick as only one claim, the shards', comes many times."""
+    if not claims:
+        return True
+    if all(claim == claims[0] for claim in claims):
+        return sum(_times(claims[0], room) for room in free) >= len(claims)
+    rare = min(claims, key=claims.count)
+    rest = [*claims[: claims.index(rare)], *claims[claims.index(rare) + 1 :]]
+    unlike = {
+        tuple(room.get(name, 0) for name in _sum(claims)): at for at, room in enumerate(free) if fits([rare], room)
+    }
+    return any(can_pack(rest, [*free[:at], _less(free[at], [rare]), *free[at + 1 :]]) for at in unlike.values())
+
+
+def choose_node(seat: Seat, others: Sequence[Seat], nodes: Nodes, later: Sequence[Resources] = ()) -> str | None:
+    """Of the nodes with room, the one with the fewest roles for each of its CPUs. Shards avoid one another first.
+
+    If it can be helped, not one that leaves no room for the `later` claims.
+    """
+
+    def leaves_room(chosen: str) -> bool:
+        taken = {node: [other.claim for other in others if other.node == node] for node in nodes}
+        taken[chosen].append(seat.claim)
+        return can_pack(later, [_less(nodes[node], claims) for node, claims in taken.items()])
 
     def crowding(node: str) -> tuple[int, float]:
         roles = [other.role for other in others if other.node == node]
         return roles.count("shard") * (seat.role == "shard"), (len(roles) + 1) / (nodes[node].get("CPU") or 1e-9)
 
-    return min((node for node in nodes if _has_room(seat, others, node, nodes)), key=crowding, default=None)
+    candidates = sorted((node for node in nodes if _has_room(seat, others, node, nodes)), key=crowding)
+    return next(filter(leaves_room, candidates), candidates[0] if candidates else None)
 
 
 def actors_in_the_way(seat: Seat, others: Sequence[Seat], nodes: Nodes) -> list[Seat]:
@@ -79,10 +107,9 @@ def check_room(experiment: Experiment, nodes: Nodes) -> str | None:
             # The sliver of a CPU is worth a mention only if some node is ruled out by it alone.
             rest = {name: amount for name, amount in claim.items() if amount > SMALLEST_CLAIM}
             shown = claim if any(fits([rest], node) for node in nodes.values()) else rest
-            found = Counter(_describe({name: node.get(name, 0) for name in shown}) for node in nodes.values())
             raise UserError(
                 f"the {role} needs {_describe(shown)} on one node, but the cluster has "
-                f"{'; '.join(f'{count} x ({what})' for what, count in found.items())}.\n{_way_out([role], claim)}"
+                f"{_describe_nodes(nodes, shown)}.\n{_way_out([role], claim)}"
             )
     total, needed = _sum(nodes.values()), _sum(claims[role] for role in roles)
     if short := {name: amount for name, amount in needed.items() if not fits([{name: amount}], total)}:
@@ -91,8 +118,15 @@ def check_room(experiment: Experiment, nodes: Nodes) -> str | None:
             f"with one actor the run needs {_describe(short)}, but the cluster has "
             f"{_describe({name: total[name] for name in short})}.\n{_way_out(asking, short)}"
         )
-    spare = ((total[name] - needed[name] + SMALLEST_CLAIM / 2) // each for name, each in claims["actor"].items())
-    most = 1 + int(min(spare, default=config.actors.count))
+    if not can_pack([claims[role] for role in roles], list(nodes.values())):
+        wanted = "; ".join(f"the {role} {_describe(claim)}" for role, claim in claims.items())
+        raise UserError(
+            f"the roles do not fit on the nodes together. They need: {wanted}.\n"
+            f"The cluster has {_describe_nodes(nodes, needed)}. Lower a claim, or add nodes."
+        )
+    most = min(
+        1 + _times(claims["actor"], _less(total, [needed])), sum(_times(claims["actor"], n) for n in nodes.values())
+    )
     if most < config.actors.count:
         return f"at most {most} of the {config.actors.count} actors fit on the cluster. The others wait for a node."
     return None
@@ -113,6 +147,22 @@ def _sum(many: Iterable[Resources]) -> dict[str, float]:
     for resources in many:
         total |= {name: total.get(name, 0) + amount for name, amount in resources.items()}
     return total
+
+
+def _less(available: Resources, claims: Iterable[Resources]) -> Resources:
+    taken = _sum(claims)
+    return {name: amount - taken.get(name, 0) for name, amount in available.items()}
+
+
+def _times(claim: Resources, available: Resources) -> int:
+    """How many of it fit."""
+    counts = ((available.get(name, 0) + SMALLEST_CLAIM / 2) // amount for name, amount in claim.items())
+    return max(0, int(min(counts, default=MAX_ACTORS)))
+
+
+def _describe_nodes(nodes: Nodes, names: Resources) -> str:
+    found = Counter(_describe({name: node.get(name, 0) for name in names}) for node in nodes.values())
+    return "; ".join(f"{count} x ({what})" for what, count in found.items())
 
 
 def _describe(resources: Resources) -> str:

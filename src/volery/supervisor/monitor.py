@@ -115,10 +115,11 @@ class Monitor:
         write_atomically(self._supervisor.manifest.folder.latest_metrics, self._exporter.text(), durable=False)
 
     def _verdict(self, measured: Verdict) -> Verdict:
+        is_placed = all(member.location for member in self._supervisor.crew.of("learner"))
+        if not is_placed or (measured == bottleneck.LEARNER and not self._supervisor.learner):
+            return bottleneck.NO_LEARNER
         if None in self._supervisor.shards.directory:
             return bottleneck.NO_SHARD
-        if measured == bottleneck.LEARNER and not self._supervisor.learner:
-            return bottleneck.NO_LEARNER
         unplaced = any(member.process and not member.location for member in self._supervisor.crew.of("actor"))
         on_cluster = self._supervisor.experiment.config.cluster
         return bottleneck.NO_ROOM if measured == bottleneck.ACTORS and unplaced and on_cluster else measured

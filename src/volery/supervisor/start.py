@@ -1,6 +1,7 @@
 """Opening a run folder, for a new run or a resumed one."""
 
 import contextlib
+import dataclasses
 import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,7 +26,10 @@ def start_run(experiment: Experiment, folder: RunFolder | None, resume_if_presen
     if folder and folder.holds_run:
         if not resume_if_present:
             raise _already_holds(folder)
-        refuse_contradictions(stored_config(folder.config), experiment.config)
+        refuse_contradictions(stored := stored_config(folder.config), experiment.config)
+        if any(saved.env_steps > experiment.config.steps for saved in Manifest.read(folder).checkpoints):
+            longer = experiment.config.model_copy(update={"steps": stored.steps})  # a resume has extended it
+            experiment = dataclasses.replace(experiment, config=longer)
     return _open(experiment, folder, may_resume=resume_if_present)
 
 

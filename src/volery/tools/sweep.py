@@ -24,6 +24,7 @@ from volery.runs.status import Status, read_status
 from volery.telemetry.terminal import facts, say
 
 _LOOK_EVERY_SECONDS = 0.2
+_REFUSED = 2
 
 
 @dataclass
@@ -46,12 +47,17 @@ class _Run:
 
     @property
     def is_finished(self) -> bool:
-        return bool((status := self.status) and status.state == "finished" and status.env_steps == self.steps)
+        return bool((status := self.status) and status.state == "finished" and status.env_steps >= self.steps)
 
     @property
     def is_busy(self) -> bool:
-        """A run outlives a sweep that was killed, and is then waited for."""
-        return self.process.poll() is None if self.process else live_holder(self.folder) is not None
+        """A run that another command has started, such as a sweep that was killed, is waited for."""
+        if self.process and self.process.poll() is None:
+            return True
+        is_held = live_holder(self.folder) is not None
+        if is_held and self.process and self.process.returncode == _REFUSED:  # the other was just ahead
+            self.process = None
+        return is_held
 
     @property
     def output(self) -> Path:
@@ -159,6 +165,9 @@ def _conclude(run: _Run, interrupted: bool = False) -> str:
         say(f"stopped {run.name}")
         return "stopped"
     status = run.status
-    cause = status.error.splitlines()[0] if status and status.error else "it did not start"
+    if run.process and run.process.returncode == _REFUSED:
+        cause = run.output.read_text(errors="replace").rpartition("error: ")[2].partition("\n")[0]
+    else:
+        cause = status.error.partition("\n")[0] if status and status.error else "it did not start"
     say(f"failed {run.name}: {cause}\n  see {run.output}", is_problem=True)
     return "failed"

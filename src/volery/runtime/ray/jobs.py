@@ -18,6 +18,11 @@ from volery.runtime.ray.launcher import WRONG_TOKEN
 from volery.runtime.ray.shipping import shipment
 
 _STOP_SECONDS = 45  # by default Ray kills a job 3 s after asking it to stop
+_TALKATIVE = (
+    "ray.dashboard.modules.dashboard_sdk",
+    "ray.dashboard.modules.job.sdk",
+    "ray._private.runtime_env.packaging",
+)
 _RAY_S_OWN_LINES = ("Runtime env is setting up", "Running entrypoint for job")
 
 
@@ -25,7 +30,7 @@ class Jobs:
     def __init__(self, address: str) -> None:
         if urlsplit(address).scheme not in ("http", "https"):
             raise UserError(f"{address} is not the URL of a Ray dashboard. Write it like http://127.0.0.1:8265.")
-        for name in "ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging":
+        for name in _TALKATIVE:
             logging.getLogger(name).setLevel(logging.WARNING)
         self._address = os.environ["RAY_API_SERVER_ADDRESS"] = address  # or RAY_ADDRESS would override it
         try:

@@ -9,10 +9,10 @@ from typing import Any
 import ray
 
 from volery.runtime.base import Ending, Location, RoleJob, RuntimeDied, ShardJob
+from volery.runtime.patience import HEARTBEAT_SECONDS
 from volery.runtime.placement import Nodes, Seat
 from volery.runtime.ray.head import Head
 from volery.runtime.ray.links import Links
-from volery.runtime.ray.worker import HEARTBEAT_SECONDS
 
 _LAST_OUTPUT_BYTES = 4_000
 

@@ -10,24 +10,18 @@ import sys
 import time
 from collections.abc import Mapping
 from concurrent import futures
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 
 from volery.common.errors import RunFailed
 from volery.common.files import writing
 from volery.runtime.base import Ending, Location, RoleJob, ShardJob
-from volery.runtime.patience import Patience
+from volery.runtime.patience import LONGEST_PAUSE_SECONDS
 from volery.runtime.ray.links import Links
 from volery.runtime.shards import ShardServer
-
-if TYPE_CHECKING:
-    from volery.runtime.host import Host
-
-HEARTBEAT_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 0.15
-_EVALUATOR_PAUSE_SECONDS = 0.5
 
 
 class Worker:
@@ -102,30 +96,14 @@ def _run(job: RoleJob, links: Links) -> None:
     host = Host(job, links.open_store(), links.connect, time.monotonic, notes.messages, own_process=True)
     gc.freeze()  # the imports' million objects need not be searched for cycles again
     try:
-        patience = Patience(_EVALUATOR_PAUSE_SECONDS if job.role == "evaluator" else _LONGEST_PAUSE_SECONDS)
-        _loop(host, patience, job.experiment.config.recovery.hang_seconds)
+        # So that the log shows where a hung role was.
+        watch = partial(faulthandler.dump_traceback_later, 0.8 * job.experiment.config.recovery.hang_seconds)
+        for pause in host.pauses(watch):
+            if isinstance(pause, futures.Future):
+                futures.wait([pause], LONGEST_PAUSE_SECONDS)
+            elif pause:
+                time.sleep(pause)
     finally:
         with contextlib.suppress(Exception):  # which would hide why the role ended
             host.sync()
             host.role.close()
-
-
-def _loop(host: "Host", patience: Patience, hang_seconds: float) -> None:
-    synced_at, was_working = 0.0, True
-    while True:
-        waiting = host.step()
-        look = host.board.urgent
-        if waiting is None:
-            patience.rewarded()
-        elif not look and waiting.until:
-            futures.wait([waiting.until], _LONGEST_PAUSE_SECONDS)
-        elif not look:
-            if not was_working:  # what it last saw of the store may be old, so the first look comes at once
-                time.sleep(patience.pause())
-            look = True
-        was_working = waiting is None
-        if look or time.monotonic() - synced_at >= HEARTBEAT_SECONDS:
-            if not host.sync():
-                time.sleep(_LONGEST_PAUSE_SECONDS)
-            synced_at = time.monotonic()
-            faulthandler.dump_traceback_later(0.8 * hang_seconds)  # so that the log shows where a hung role was
