@@ -24,7 +24,7 @@ class Episodes:
         np.add(self.returns, outcome.reward, out=self.returns, where=outcome.stepped)
         self.lengths += outcome.stepped
         ended = outcome.stepped & (outcome.terminated | outcome.truncated)
-        over = np.flatnonzero((ended | outcome.began) & np.logical_not(outcome.lost_life)).tolist()
+        over = ((ended | outcome.began) > outcome.lost_life).nonzero()[0].tolist()
         if not over and not outcome.problems:
             return []
         self._streaks[ended | (self.lengths >= RECOVERED_AFTER_STEPS)] = 0

@@ -3,7 +3,6 @@
 import numpy as np
 
 from volery.actors.vector import Outcome
-from volery.common.chunk import concatenate
 from volery.common.spec import Array, Columns
 
 
@@ -11,29 +10,37 @@ class RowWriter:
     def __init__(self, count: int) -> None:
         self._envs = np.arange(count, dtype=np.uint16)
         self._index = np.zeros(count, np.int64)
+        self._not_first = np.zeros(count, bool)
+        self._versions = np.zeros(count, np.int64)
 
     def rows(self, outcome: Outcome, actions: Array, version: int) -> Columns:
         """The steps of one vector step, and after them the `first` rows of the episodes that began."""
         count = len(self._envs)
+        if self._versions[0] != version:
+            self._versions = np.full(count, version, np.int64)
         steps = {
             **outcome.reached,
             "action": actions,
             "reward": outcome.reward.astype(np.float32),
             "terminated": outcome.terminated,
             "truncated": outcome.truncated,
-            "version": np.full(count, version, np.int64),
+            "version": self._versions,
             "env": self._envs,
             "index": self._index,
-            "first": np.zeros(count, bool),
+            "first": self._not_first,
             "counted": outcome.stepped,
         }
         self._index = self._index + outcome.stepped
-        if outcome.stepped.all() and not outcome.began.any():
+        if np.count_nonzero(outcome.stepped) == count and not np.count_nonzero(outcome.began):  # quicker than all, any
             return steps
-        resets = {name: np.zeros_like(column) for name, column in steps.items()}
-        resets |= {**outcome.obs, "env": self._envs, "index": self._index, "first": outcome.began}
+        began, stepped = outcome.began.nonzero()[0], outcome.stepped.nonzero()[0]
+        known = {**outcome.obs, "env": self._envs, "index": self._index, "first": outcome.began}
         self._index = self._index + outcome.began
-        return concatenate([select(steps, outcome.stepped), select(resets, outcome.began)])
+        order = np.concatenate([stepped, began])
+        rows = {name: column.take(order, 0) for name, column in steps.items()}
+        for name, column in rows.items():
+            column[len(stepped) :] = known[name].take(began, 0) if name in known else 0
+        return rows
 
 
 def select(rows: Columns, which: Array | slice) -> Columns:

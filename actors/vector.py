@@ -67,7 +67,7 @@ def make_envs(source: EnvSource, spec: Spec, count: int, training: bool = False)
 
 
 def _blank(spec: Spec, count: int) -> Outcome:
-    stepped, terminated, truncated, began = np.zeros((4, count), bool)
+    stepped, terminated, truncated, began = (np.zeros(count, bool) for _ in range(4))
     obs = {name: leaf.zeros(count) for name, leaf in spec.observation.items()}
     return Outcome(stepped, np.zeros(count), terminated, truncated, obs, began, obs)
 
@@ -134,7 +134,7 @@ class EnvList:
                     terminated,
                     truncated,
                 )
-        over = np.flatnonzero(outcome.terminated | outcome.truncated | ~outcome.stepped)
+        over = (outcome.terminated | outcome.truncated | ~outcome.stepped).nonzero()[0]
         if len(over):
             outcome.obs = {name: value.copy() for name, value in outcome.reached.items()}
             for index in over.tolist():
@@ -197,7 +197,9 @@ class VectorAdapter:
     def _step(self, actions: Array) -> Outcome:
         observation, reward, terminated, truncated, info = self._env.step(actions)
         obs = reached = _checked(self._spec, observation, (self.count,))
-        rewards = np.array([_checked_reward(value) for value in reward])
+        rewards = np.array(
+            [_checked_reward(value) for value in (reward.tolist() if isinstance(reward, np.ndarray) else reward)]
+        )
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         began = ended = terminated | truncated
         stepped = ~self._resetting

@@ -42,12 +42,23 @@ def _first(curve: list[tuple[float, float]], score: float) -> float:
     return next((seconds for seconds, mean in curve if mean >= score and seconds <= LIMIT_SECONDS), math.inf)
 
 
-def compare(env: str, score: float, rounds: int, *, with_defaults: bool = False) -> list[Comparison]:
-    note = f"A run is given up after {LIMIT_SECONDS} s."
-    found = Comparison(f"Time to a return of {score:,} on {env}", "s", lower_is_better=True, note=note)
+def _comparison(title: str) -> Comparison:
+    return Comparison(title, "s", lower_is_better=True, note=f"A run is given up after {LIMIT_SECONDS} s.")
+
+
+def compare(env: str, score: float, rounds: int) -> list[Comparison]:
+    found = _comparison(f"Time to a return of {score:,} on {env}")
     for seed in range(rounds):
         found.add("Volery, --preset fast", ours(env, score, seed, "--preset", "fast", "--learner.device", "cpu"))
-        for label, settings in [("tuned", TUNED), ("defaults in rounds of 32", ROUNDS_OF_32)][: 1 + with_defaults]:
-            name, seconds = sbx(env, score, seed, settings)
-            found.add(f"{name}, {label}", seconds)
+        name, seconds = sbx(env, score, seed, TUNED)
+        found.add(f"{name}, tuned", seconds)
+    return [found]
+
+
+def sbx_defaults(env: str, score: float, rounds: int) -> list[Comparison]:
+    """Apart from the others, as it takes much longer."""
+    found = _comparison(f"The same on {env}, untuned")
+    for seed in range(rounds):
+        name, seconds = sbx(env, score, seed, ROUNDS_OF_32)
+        found.add(f"{name}, defaults in rounds of 32", seconds)
     return [found]

@@ -45,7 +45,7 @@ class Field(Record):
     def problem(self, value: Array) -> str | None:
         """Why a value, or a batch of them, cannot be used. A Box's bounds are often loose, so they are not checked."""
         if value.dtype.kind == "f":
-            return None if np.isfinite(value).all() else "holds a NaN or an infinity"
+            return None if np.count_nonzero(np.isfinite(value)) == value.size else "holds a NaN or an infinity"
         if self.discrete and ((flat := value.reshape(-1, self.size)) < self.low).any() | (flat > self.high).any():
             return "is outside its space"
         return None
@@ -79,10 +79,10 @@ class Spec(Record):
     def matches(self, other: "Spec") -> bool:
         return (self.observation, self.action, self.stack) == (other.observation, other.action, other.stack)
 
+    @np.errstate(over="ignore")  # too large for float32 becomes infinite, which callers look for
     def leaves(self, observation: Any) -> Columns:
         """Copy an observation, or a batch of them, into columns as they are stored."""
-        with np.errstate(over="ignore"):  # too large for float32 becomes infinite, which callers look for
-            return {
-                name: field.stored(functools.reduce(operator.getitem, field.path, observation))
-                for name, field in self.observation.items()
-            }
+        return {
+            name: field.stored(functools.reduce(operator.getitem, field.path, observation))
+            for name, field in self.observation.items()
+        }

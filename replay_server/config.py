@@ -11,7 +11,7 @@ from volery.common.replay import Window
 from volery.common.settings import PositiveCount
 from volery.common.spec import Spec
 
-_INDEX_BYTES_PER_ROW = 49  # two links, a state, and up to four nodes of the sum tree
+_INDEX_BYTES_PER_ROW = 28  # two links, a state, and a leaf of the sum tree with its share of the nodes above
 _STEPS_PER_SPARE_ROW = 16
 _ASSUMED_COMPRESSION = 3
 _POINTER_BYTES = 8

@@ -24,7 +24,7 @@ def gather(ring: Ring, rows: Array) -> Columns:
     """
     window, observations, stored = ring.layout.window, ring.layout.spec.observation, ring.columns
     stack, n_step, length = window.stack, window.n_step, window.sequence
-    path = links.trace(ring.links, rows, stack, window.horizon)
+    path = links.trace(ring.links.previous, ring.links.following, rows, stack, window.horizon)
 
     limit = 1.0 if window.clip_rewards else np.inf
     rewards = stored["reward"].take(path[:, stack : stack + n_step], 0)

@@ -104,27 +104,29 @@ def evict(links: Links, oldest: int, stack: int, excess: int, evicted: Array) ->
 
 
 @njit(cache=True)
-def still_ready(links: Links, oldest: int, end: int, serials: Array, values: Array) -> tuple[Array, Array, float]:
+def still_ready(state: Array, oldest: int, end: int, serials: Array, values: Array) -> tuple[Array, Array, float]:
     """The rows of those steps that can be sampled and have a finite value, their values, and the highest of all."""
-    rows, kept = np.empty(len(serials), np.int64), np.empty(len(serials))
+    rows, kept, states = serials % len(state), np.empty(len(serials)), np.empty(len(serials), np.uint8)
+    for i in range(len(rows)):  # by itself, so that its cache misses overlap
+        states[i] = state[rows[i]]
     found, highest = 0, 0.0
-    for i in range(len(serials)):
-        rows[found], kept[found] = serials[i] % len(links.state), values[i]
+    for i in range(len(rows)):
         if np.isfinite(values[i]):
             highest = max(highest, values[i])
-            found += (oldest <= serials[i]) & (serials[i] < end) & (links.state[rows[found]] == READY)
+            rows[found], kept[found] = rows[i], values[i]
+            found += oldest <= serials[i] < end and states[i] == READY
     return rows[:found], kept[:found], highest
 
 
 @njit(cache=True)
-def trace(links: Links, rows: Array, stack: int, horizon: int) -> Array:
+def trace(previous: Array, following: Array, rows: Array, stack: int, horizon: int) -> Array:
     """[steps, stack + horizon]: the `stack` rows before each step, the step, and those after it; NO_ROW where none."""
     path = np.empty((len(rows), stack + horizon), np.int64)
     path[:, stack] = rows
     for column in range(stack - 1, -1, -1):
-        _follow(links.previous, path[:, column + 1], path[:, column])
+        _follow(previous, path[:, column + 1], path[:, column])
     for column in range(stack + 1, stack + horizon):
-        _follow(links.following, path[:, column - 1], path[:, column])
+        _follow(following, path[:, column - 1], path[:, column])
     return path
 
 

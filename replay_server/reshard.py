@@ -53,7 +53,7 @@ def _excerpt(ring: Ring, steps: Array) -> tuple[Columns, Array]:
     Also gives each row's priority.
     """
     window = ring.layout.window
-    path = links.trace(ring.links, steps % ring.size, window.stack, window.horizon)
+    path = links.trace(ring.links.previous, ring.links.following, steps % ring.size, window.stack, window.horizon)
     serials = np.unique(ring.serials(path[path != links.NO_ROW]))
     previous = ring.links.previous[serials % ring.size]
 

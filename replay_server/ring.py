@@ -67,7 +67,7 @@ class Ring:
 
     def prioritize(self, serials: Array, priorities: Array) -> None:
         """Steps that have been evicted since they were sampled are passed over, as are values that are not finite."""
-        rows, values, highest = links.still_ready(self.links, self.oldest, self.end, serials, priorities)
+        rows, values, highest = links.still_ready(self.links.state, self.oldest, self.end, serials, priorities)
         self.tree.set(rows, values)
         self.max_priority = max(self.max_priority, highest)
 

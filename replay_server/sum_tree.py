@@ -7,10 +7,13 @@ from volery.common.spec import Array
 
 
 class SumTree:
+    """Node i sums the nodes 4i to 4i + 3, and the root is 1. The gaps between levels are never touched."""
+
     def __init__(self, size: int) -> None:
-        self._depth = max(1, (size - 1).bit_length())
-        self._nodes = np.zeros(2 << self._depth)  # node i sums 2i and 2i + 1; the root is 1
-        self.leaves = self._nodes[1 << self._depth :]
+        self._depth = max(1, ((size - 1).bit_length() + 1) // 2)
+        self._first_leaf = 4**self._depth
+        self._nodes = np.zeros(self._first_leaf + size + 3)
+        self.leaves = self._nodes[self._first_leaf :]
 
     @property
     def total(self) -> float:
@@ -18,7 +21,7 @@ class SumTree:
 
     def set(self, leaves: Array, values: Array | float) -> None:
         self.leaves[leaves] = values
-        _sum_upwards(self._nodes, leaves + (1 << self._depth), self._depth)
+        _sum_upwards(self._nodes, leaves + self._first_leaf, self._depth)
 
     def find(self, fractions: Array) -> Array:
         """The leaf at each fraction of the total: never one whose value is zero."""
@@ -28,25 +31,37 @@ class SumTree:
 # Both kernels take the whole batch one level at a time, so that its cache misses overlap.
 
 
+@njit(inline="always")
+def _children(nodes: Array, parent: int) -> tuple[float, float, float, float]:
+    first = 4 * parent  # an unsigned index needs no test for being negative
+    return (
+        nodes[np.uint64(first)],
+        nodes[np.uint64(first + 1)],
+        nodes[np.uint64(first + 2)],
+        nodes[np.uint64(first + 3)],
+    )
+
+
 @njit(cache=True)
 def _sum_upwards(nodes: Array, at: Array, depth: int) -> None:
     for _ in range(depth):
         for i in range(len(at)):
-            parent = at[i] >> 1
-            nodes[parent] = nodes[2 * parent] + nodes[2 * parent + 1]  # summed afresh, so errors never build up
-            at[i] = parent
+            at[i] = parent = at[i] >> 2
+            a, b, c, d = _children(nodes, parent)
+            nodes[np.uint64(parent)] = a + b + c + d  # summed afresh, so errors never build up
 
 
 @njit(cache=True)
 def _descend(nodes: Array, targets: Array, depth: int) -> Array:
-    at = np.empty(len(targets), np.int64)
-    at[:] = 1
+    at = np.ones(len(targets), np.int64)
     for _ in range(depth):
         for i in range(len(at)):
-            left = nodes[2 * at[i]]
-            right = (targets[i] >= left) & (nodes[2 * at[i] + 1] > 0)  # rounding must not lead into an empty branch
-            targets[i] -= left * right
-            at[i] = 2 * at[i] + right
-    for i in range(len(at)):
-        at[i] -= 1 << depth
+            a, b, c, d = _children(nodes, at[i])
+            # Rounding must not lead past the last child that is not empty.
+            past_a = (targets[i] >= a) & (b + c + d > 0)
+            past_b = (targets[i] >= a + b) & (c + d > 0)
+            past_c = (targets[i] >= a + b + c) & (d > 0)
+            targets[i] -= a * past_a + b * past_b + c * past_c
+            at[i] = 4 * at[i] + past_a + past_b + past_c
+    at -= 4**depth
     return at
