@@ -38,7 +38,7 @@ GREY = "train dqn --env pixel_envs:Constant"
         (f'{PENDULUM} --env-kwargs {{"gravity":1}}', "unexpected keyword argument 'gravity'"),
         (f"{PENDULUM} --algo.batchsize 4", "Did you mean algo.batch_size?"),
         (f"{PENDULUM} --replay.prioritized", "Did you mean algo.prioritized?"),
-        (f"{PENDULUM} --algo.policy-delay 4", "sac has no setting algo.policy_delay"),
+        (f"{PENDULUM} --algo.noise-std 4", "sac has no setting algo.noise_std"),
         (f"{PENDULUM} --rundir x", "Did you mean --run-dir?"),
         (f"{PENDULUM} --preset mujoko", "Did you mean mujoco?"),
         (f"{PENDULUM} --config missing.toml", "missing.toml cannot be read"),
@@ -137,7 +137,7 @@ def test_train_status_and_eval(tmp_path, monkeypatch, capsys):
     assert main(f"train SAC --env Pendulum-v1 {flags}".split()) == 0
     printed = capsys.readouterr().out
     assert "presets  pendulum" in printed
-    assert "84 MB when full" in printed
+    assert "62 MB when full" in printed
     *_, folder = printed.split()
 
     assert main(["status", folder, "--json"]) == 0
