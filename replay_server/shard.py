@@ -50,7 +50,7 @@ class ReplayShard:
     @classmethod
     def compile_kernels(cls, layout: Layout) -> None:
         """On a new installation this takes seconds, which in a first call could be taken for a hang."""
-        shard = cls(replace(layout, capacity=1), np.random.default_rng(0))
+        shard = cls(replace(layout, capacity=2), np.random.default_rng(0))
         rows = {name: field.zeros(3) for name, field in (layout.schema | PLACEMENT).items()}
         rows |= {"index": np.arange(3), "first": np.arange(3) == 0, "counted": np.arange(3) > 0}
         shard.insert(Chunk(0, 0, 0, rows).encode())

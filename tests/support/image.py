@@ -29,15 +29,20 @@ class Image:
         self.root, self.user, self.entrypoint, self.workdir = root, user, list(entrypoint), "/"
         self.environment = {"PATH": "/opt/python/bin:/usr/sbin:/usr/bin:/bin", "LANG": "C.UTF-8"}
         self._mounts = _SYSTEM if CLEAN else [*_SYSTEM, _BORROWED]
-        for path in self._mounts:  # made here, as bubblewrap would close their parents to other users
-            (root / path.lstrip("/")).mkdir(parents=True, exist_ok=True)
+        (root / "tmp").mkdir(parents=True)
         subprocess.run(["cp", "-a", "/etc", root], check=True)
         if build:
             self._make_python()
             self._build(Path(build["context"]), build["dockerfile"], build["args"])
 
-    def sandbox(self):
-        binds = [word for path in self._mounts for word in ("--ro-bind", path, path)]
+    def sandbox(self, tmp):
+        tmp.chmod(0o1777)
+        for path in map(Path, self._mounts):  # made here, as bubblewrap would close their parents to other users
+            inside = (
+                tmp / path.relative_to("/tmp") if path.is_relative_to("/tmp") else self.root / path.relative_to("/")
+            )
+            inside.mkdir(parents=True, exist_ok=True)
+        binds = ["--bind", tmp, "/tmp"] + [word for path in self._mounts for word in ("--ro-bind", path, path)]
         private = ["--proc", "/proc", "--dev", "/dev", "--perms", "1777", "--tmpfs", "/dev/shm"]
         return [
             "bwrap",
@@ -55,7 +60,7 @@ class Image:
     def _make_python(self):
         venv = self.root / "opt" / "python"
         python, options = Path(sys.base_prefix, "bin", "python3"), "" if CLEAN else "--without-pip"
-        self._run(f"mkdir -m 1777 /tmp && {python} -m venv {options} /opt/python", {})
+        self._run(f"{python} -m venv {options} /opt/python", {})
         if not CLEAN:
             (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(_BORROWED)
             (venv / "bin" / "ray").write_text("#!/opt/python/bin/python\nfrom ray.scripts.scripts import main\nmain()")
@@ -109,6 +114,6 @@ class Image:
                 {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_CONFIG_FILE": os.devnull},
                 ["--unshare-net"],
             )
-        command = [*self.sandbox(), *extra, "--chdir", self.workdir, "sh", "-c", script]
+        command = [*self.sandbox(self.root / "tmp"), *extra, "--chdir", self.workdir, "sh", "-c", script]
         done = subprocess.run(command, env=self.environment | pip | arguments, capture_output=True, text=True)
         assert done.returncode == 0, f"{script}\n{done.stdout[-2000:]}\n{done.stderr}"

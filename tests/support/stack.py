@@ -51,7 +51,6 @@ class Container:
         self._image = stack.image(self._settings)
         self.tmp = stack.folder / self.name
         self.tmp.mkdir()
-        self.tmp.chmod(0o1777)
         self._log = stack.folder / f"{self.name}.log"
         self._network = Network()
         stack.bridge.ip(
@@ -105,7 +104,7 @@ class Container:
     def _inside(self, command, workdir=None, variables=()):
         settings, stack = self._settings, self._stack
         user, group = settings.get("user", self._image.user).split(":")
-        mounts = [("--bind", self.tmp, "/tmp"), ("--ro-bind", stack.hosts, "/etc/hosts")]
+        mounts = [("--ro-bind", stack.hosts, "/etc/hosts")]
         for volume in settings.get("volumes", ()):
             source = Path(volume["source"]) if volume["type"] == "bind" else stack.volume(volume["source"], self._image)
             source.mkdir(exist_ok=True)
@@ -117,7 +116,7 @@ class Container:
                 path.write_text(stack.config["configs"][config["source"]]["content"])
         environment = self._image.environment | settings.get("environment", {}) | stack.variables | dict(variables)
         return [
-            *(*self._network.enter, *self._image.sandbox(), *itertools.chain(*mounts)),
+            *(*self._network.enter, *self._image.sandbox(self.tmp), *itertools.chain(*mounts)),
             *("--unshare-uts", "--hostname", self.name, "--chdir", workdir or self._image.workdir),
             *(
                 "setpriv",
