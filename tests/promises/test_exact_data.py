@@ -26,11 +26,12 @@ def test_what_ray_shards_serve_while_their_rings_wrap(prioritized, n_step, tmp_p
     folder = RunFolder.at(tmp_path)
     folder.make_subfolders()
     manifest = ManifestFile(folder, Manifest(spec=experiment.spec, shards=2, warmup_steps=20))
+    manifest.commit()
     blocks = []
     with ray_session(None) as is_private:
         from volery.runtime.ray.runtime import RayRuntime
 
-        runtime = RayRuntime("test", None, is_private)
+        runtime = RayRuntime(experiment, "test", is_private)
         supervisor = Supervisor(experiment, manifest, runtime, epoch=1)
         client = ReplayClient(runtime.connect, 2, 50, np.random.default_rng(0))
 
