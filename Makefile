@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# Tests run side by side, and start hundreds of processes that should not each compile the source.
+FOR_TESTS := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
 
 .PHONY: train test quick lint install check-python
 
@@ -8,10 +10,10 @@ train: $(READY)
 	$(BIN)/volery train sac --env Pendulum-v1
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
+	$(FOR_TESTS) $(BIN)/pytest -n 3 --dist worksteal
 
 quick: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+	$(FOR_TESTS) $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -29,4 +31,6 @@ check-python:
 $(READY): pyproject.toml constraints.txt | check-python
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@# On every core, where pip would use one. Some packages ship files for a newer Python, which is no fault.
+	@$(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 	touch $@

@@ -50,9 +50,7 @@ def test_an_installed_copy_trains(source, runtime, tmp_path):
     (project / "learner.py").write_text("raise SystemExit('this is the user\\'s own module')")
     (project / "mars.py").write_text(USERS_ENV)
     command, env = tmp_path / "installed" / "bin" / "volery", os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
-    flags = (
-        f"--runtime {runtime} --steps 1100 --run-dir run --eval.episodes 1 --actors.count 1 --learner.precision fp32"
-    )
+    flags = f"--runtime {runtime} --steps 1100 --run-dir run --eval.episodes 1 --actors.count 1 --algo.width 16"
     subprocess.run([command, "train", "sac", "--env", "mars:make", *flags.split()], cwd=project, env=env, check=True)
     status = json.loads(subprocess.check_output([command, "status", "run", "--json"], cwd=project, env=env))
     assert (status["state"], status["updates"], sum(role["restarts"] for role in status["roles"])) == (

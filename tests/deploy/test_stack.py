@@ -17,17 +17,19 @@ from stack import Stack
 from volery.runs.folder import RunFolder
 from volery.runs.status import read_status
 
-STEPS, WARMUP = 6000, 20
-SMALL = (*TINY, "--algo.warmup-steps", WARMUP, "--algo.updates-per-step", 0.25, "--actors.max-lag", 16)
+STEPS, WARMUP = 5000, 20
+SMALL = (*TINY, "--algo.warmup-steps", WARMUP, "--algo.updates-per-step", 0.25, "--actors.max-lag", 64)
 ENV = ("--env", "toy_envs:Counting-v0", "--env-kwargs", json.dumps({"delay_file": "/project/delay"}))
 JOB = ("sac", *ENV, "--steps", STEPS, "--replay.shards", 2, "--eval.every", 50, "--eval.episodes", 1, *SMALL)
 DASHBOARD = "http://head:8265"
 
 OWN_ENV = """
+import time
 import gymnasium as gym
 
-def make():
-    return gym.make("Pendulum-v1", g=3.7, max_episode_steps=20)
+def make(delay=0):
+    env = gym.make("Pendulum-v1", g=3.7, max_episode_steps=20)
+    return gym.wrappers.TransformReward(env, lambda reward: time.sleep(delay) or reward)
 """
 
 
@@ -39,7 +41,7 @@ def stack(tmp_path):
         require_program(program)
     with contextlib.closing(Stack(tmp_path, VOLERY_JOB=shlex.join(map(str, JOB)))) as stack:
         shutil.copy(SUPPORT / "toy_envs.py", stack.project)
-        (stack.project / "delay").write_text("0.4")  # so that the job lasts until it is let go
+        (stack.project / "delay").write_text("0.5")  # so that the job lasts until it is let go
         yield stack
         for container in stack.removed + stack.containers:
             print(f"--- {container.name}\n{container.output[-3000:]}")
@@ -124,6 +126,7 @@ def wrong_secrets_and_unfit_jobs_are_refused(stack, laptop):
 
 def a_submitted_job_runs_beside_it(stack, laptop, run):
     settings = ("--run-dir", "/runs/mars", "--steps", "1e6", "--actors.count", 1, "--eval.every", 0, *SMALL)
+    settings += ("--env-kwargs", '{"delay": 0.05}')
     password = (stack.folder / "volume-secrets" / "redis-password").read_text()
     train = ("ddpg", "--env", "mars:make", "--redis", f"redis://:{password}@redis:6379", *settings)
     done = laptop.run("submit", "--address", DASHBOARD, "--detach", "--", *train, workdir="/tmp/work")

@@ -65,6 +65,8 @@ def test_published_weights_carry_the_whole_policy(name):
     for place in range(spec.stack):
         frame = {key: (value[:, place] if spec.stack > 1 else value).numpy() for key, value in obs.items()}
         actions = agent.act(frame, np.zeros(len(batch_for(trainer, 9).reward), bool), None)
+    for module in algorithm.policy.modules():
+        module.fused = None  # the learner's kernels add in another order than an actor's
     np.testing.assert_array_equal(actions, algorithm.policy.act(obs, {}, None).action.detach())
 
 
