@@ -29,7 +29,8 @@ class Image:
         self.root, self.user, self.entrypoint, self.workdir = root, user, list(entrypoint), "/"
         self.environment = {"PATH": "/opt/python/bin:/usr/sbin:/usr/bin:/bin", "LANG": "C.UTF-8"}
         self._mounts = _SYSTEM if CLEAN else [*_SYSTEM, _BORROWED]
-        (root / "tmp").mkdir(parents=True)
+        for name in "opt", "tmp":
+            (root / name).mkdir(parents=True)
         subprocess.run(["cp", "-a", "/etc", root], check=True)
         if build:
             self._make_python()
