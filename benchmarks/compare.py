@@ -85,13 +85,13 @@ def plot(comparisons: list[Comparison]) -> None:
         for row, values in enumerate(comparison.values.values()):
             if math.isfinite(median := statistics.median(values)):
                 axes.barh(row, median, color="#9aa5b1" if row else "#2f7ed8")
-            else:
-                axes.text(0, row, " not reached", va="center")
+            if missed := values.count(math.inf):
+                axes.text(0, row, f" {missed} of {len(values)} not reached", va="center")
             axes.plot(values, [row] * len(values), "k|")
         axes.set_yticks(range(len(comparison.values)), list(comparison.values))
         axes.set(xlim=(0, None), ylim=(len(comparison.values) - 0.5, -0.5))
         lower = ", lower is better" * comparison.lower_is_better
-        axes.set_title(f"{comparison.title} ({comparison.unit}{lower})", loc="left", fontsize=10)
+        axes.set_title(f"{comparison.title} ({comparison.unit}{lower})", loc="right", fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(PLOT, dpi=80)
 
