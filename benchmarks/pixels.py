@@ -48,7 +48,7 @@ def fill(shard: ReplayShard, chunks: Iterator[tuple[int, Columns]], steps: int) 
 def compare_updates(device: str, rounds: int) -> None:
     tuned = resolve(GAME | {"learner.device": device})
     plain = resolve(
-        GAME | {"algo.augment": KORNIA, "learner": {"device": device, "precision": "fp32", "cuda_graphs": False}}
+        GAME | {"algo.augment": KORNIA, "learner": {"device": device, "precision": "fp32", "capture": False}}
     )
     shard, batches = ReplayShard(tuned.layouts()[0], np.random.default_rng(0)), []
     fill(shard, enumerate(play(tuned)), 1_000)

@@ -50,7 +50,7 @@ def main() -> None:
     for name in "sac", "ddpg", "td3":
         algorithm, trainers = find_algorithm(name), {}
         for precision, captured in itertools.product(["fp32", "bf16"], [False, True][: 1 + on_gpu]):
-            config = LearnerConfig(device=options.device, precision=precision, cuda_graphs=captured)
+            config = LearnerConfig(device=options.device, precision=precision, capture=captured)
             trainers[f"{precision} {'captured' if captured else 'eager'}"] = Trainer(
                 algorithm, algorithm.Config(), SPEC, config, 0
             )

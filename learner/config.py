@@ -22,8 +22,8 @@ class LearnerConfig(ClaimConfig):
     """Of the hidden layers; master weights, outputs and losses stay fp32. auto is bf16 on hardware that has it."""
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
     """CPU threads for updates. By default half the cores, at most 4."""
-    cuda_graphs: bool = True
-    """On a GPU, capture each update once and replay it."""
+    capture: bool = True
+    """Record each update once and replay it: on a GPU always, and on a CPU if it is small and has no images."""
 
     @model_validator(mode="after")
     def _has_its_gpu(self) -> Self:

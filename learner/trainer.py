@@ -11,13 +11,14 @@ from torch import Tensor
 from volery.common.files import write_atomically
 from volery.common.spec import Columns, Spec
 from volery.learner.algorithms.base import Algorithm, AlgorithmConfig
-from volery.learner.backend import graphs
+from volery.learner.backend import capture
 from volery.learner.backend.backend import Backend, Progress
 from volery.learner.backend.hardware import resolve_device, resolve_precision
 from volery.learner.batch import Batch, Tree
 from volery.learner.config import LearnerConfig
 
 _RNG = "rng."
+_MOST_TAPED = 5e8  # samples × parameters. A larger update is nearly all arithmetic, and a tape would only hold memory.
 
 
 class Trainer:
@@ -33,10 +34,11 @@ class Trainer:
         self.backend = Backend(device, resolve_precision(learner.precision, device))
         self.algorithm = algorithm(config, spec, self.backend)
         self.updates = 0
-        self.execute: graphs.Execute = graphs.eager
+        self.execute: capture.Execute = capture.eager
         self.show_first_batch: Callable[[Tree, Tree], None] | None = None
         """Is given its observations before and after augmentation."""
-        self._wants_graphs = device.type == "cuda" and learner.cuda_graphs
+        work = config.batch_size * sum(parameter.numel() for parameter in self.algorithm.parameters())
+        self._wants_capture = learner.capture and (device.type == "cuda" or not (spec.images or work > _MOST_TAPED))
         self._period = algorithm.needs(config, spec).period
         self._metrics: Tree = {}
 
@@ -47,10 +49,10 @@ class Trainer:
         if self.show_first_batch:
             self.show_first_batch(stored.obs, batch.obs)
             self.show_first_batch = None
-        if self._wants_graphs:
-            self._wants_graphs = False
+        if self._wants_capture:
+            self._wants_capture = False
             plans = [list(self.algorithm.plan(updates)) for updates in range(self._period)]
-            self.execute = graphs.capture(plans, batch, self._snapshot, self._restore)
+            self.execute = capture.capture(plans, batch, self._snapshot, self._restore)
         errors = None
         for update in self.execute(self.algorithm.plan(self.updates), batch):
             self._metrics |= update.metrics

@@ -11,7 +11,7 @@ import torch
 from volery.learner.backend import hardware
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.flat import FlatParameters, gradients
-from volery.learner.backend.graphs import differing_tensors
+from volery.learner.backend.capture import differing_tensors
 from volery.learner.networks.mlp import MLP, NetworkConfig
 
 needs_kernels = pytest.mark.skipif(
@@ -124,7 +124,7 @@ def test_a_graph_may_differ_from_eager_execution_only_as_much_as_that_differs_fr
         frozen=(0.0, 1.0, 1.1, 0.0),
         broken=(0.0, 1.0, 1.1, float("nan")),
     )
-    assert differing_tensors(*cases) == ["wrong", "frozen", "broken"]
+    assert differing_tensors(*cases, tolerance=0.05) == ["wrong", "frozen", "broken"]
 
 
 @needs_kernels

@@ -8,7 +8,7 @@ from learning import CASES, EVERYTHING_ON, fixed_batch, make_trainer, state_of, 
 
 import volery
 from volery.learner.algorithms.ddpg import DDPG
-from volery.learner.backend import graphs
+from volery.learner.backend import capture
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -23,17 +23,17 @@ def deterministic_convolutions():
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", CASES)
 def test_captured_updates_equal_eager_ones(name, precision, settings):
-    expected = train(make_trainer(name, precision, "cuda", cuda_graphs=False, **settings), range(30))
+    expected = train(make_trainer(name, precision, "cuda", capture=False, **settings), range(30))
     trainer = make_trainer(name, precision, "cuda", **settings)
     torch.testing.assert_close(train(trainer, range(30)), expected, rtol=0, atol=0)
-    assert isinstance(trainer.execute, graphs.Graphs)
+    assert isinstance(trainer.execute, capture.Captured)
 
 
 def test_kornia_runs_outside_the_graph():
-    expected = train(make_trainer("drqv2", device="cuda", cuda_graphs=False, augment="crop,simclr"), range(5))
+    expected = train(make_trainer("drqv2", device="cuda", capture=False, augment="crop,simclr"), range(5))
     trainer = make_trainer("drqv2", device="cuda", augment="crop,simclr")
     torch.testing.assert_close(train(trainer, range(5)), expected, rtol=0, atol=0)
-    assert isinstance(trainer.execute, graphs.Graphs)
+    assert isinstance(trainer.execute, capture.Captured)
 
 
 def test_a_gpu_computes_what_a_cpu_does():
@@ -77,8 +77,8 @@ def test_an_update_that_cannot_be_captured_runs_eagerly_with_a_warning(algorithm
     trainer = make_trainer(algorithm, device="cuda")
     with caplog.at_level(logging.WARNING):
         trainer.update(fixed_batch(0, device="cuda"), 0.0)
-    assert trainer.execute is graphs.eager
-    assert cause in caplog.text.partition("CUDA graph:")[2]
+    assert trainer.execute is capture.eager
+    assert cause in caplog.text.partition("CUDA graphs:")[2]
     assert trainer.algorithm.critic_optimizer.steps.item() == 1, "the rehearsals leave no trace"
     assert all(tensor.isfinite().all() for tensor in train(make_trainer("sac", device="cuda"), range(3)).values())
 

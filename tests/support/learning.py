@@ -48,11 +48,11 @@ EVERYTHING_ON = {
 }
 
 
-def make_trainer(case, precision="fp32", device="cpu", seed=0, cuda_graphs=True, spec=None, **settings):
+def make_trainer(case, precision="fp32", device="cpu", seed=0, capture=True, spec=None, **settings):
     name, usual_spec, usual = CASES.get(case, (None, SPEC, {}))
     algorithm = find_algorithm(name) if name else case
     config = algorithm.Config(**{"width": 64} | usual | settings)
-    learner = LearnerConfig(device=device, precision=precision, cuda_graphs=cuda_graphs)
+    learner = LearnerConfig(device=device, precision=precision, capture=capture)
     trainer = Trainer(algorithm, config, spec or usual_spec, learner, seed)
     trainer.spec = spec or usual_spec
     return trainer

@@ -11,6 +11,7 @@ from volery.common.spec import Array
 from volery.learner.backend.cpu import kernels
 from volery.learner.backend.cpu.product import COLUMNS, ROWS
 from volery.learner.backend.mixed import Perceptron
+from volery.learner.backend.tape import outside_torch
 
 _WIDEST_IN_FP32 = 256  # beyond it the products are nearly all of the work, and torch's use several threads
 _NO_WEIGHTS, _NO_ROWS = np.empty((0, 0, 0), np.float32), np.empty((0, 0), np.float32)
@@ -55,26 +56,26 @@ class FusedPerceptron:
     def forward(self, x: Array) -> tuple[Tensor, kernels.Saved]:
         shape = self.members, self.depth, len(x), self.layers.biases[0].shape[1]
         normalised = shape if self.layers.gains[0].size else (*shape[:2], 0, 0)
-        # torch aligns what it allocates.
         saved = kernels.Saved(*(torch.empty(each).numpy() for each in (shape, normalised, normalised[:3])))
-        output = np.empty((self.members, len(x), self.layers.biases[-1].shape[1]), np.float32)
-        kernels.forward(x, self.layers, saved, output, self.kind)
-        return torch.from_numpy(output if self.is_ensemble else output[0]), saved
+        output = torch.empty(self.members, len(x), self.layers.biases[-1].shape[1])
+        outside_torch(kernels.forward, x, self.layers, saved, output.numpy(), self.kind)
+        return output if self.is_ensemble else output[0], saved
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, network: FusedPerceptron, x: Tensor, *_: Tensor) -> Tensor:
-        ctx.network, ctx.x = network, np.ascontiguousarray(x.detach().numpy())
+        ctx.network, ctx.x = network, x.detach().contiguous().numpy()
         output, ctx.saved = network.forward(ctx.x)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         network: FusedPerceptron = ctx.network
-        of_output = np.ascontiguousarray(gradient.numpy()).reshape(network.members, len(ctx.x), -1)
-        of_x = np.zeros_like(ctx.x) if ctx.needs_input_grad[1] else _NO_ROWS
-        found = [np.empty(each.shape, np.float32) if network.learning else _NO_ROWS for each in network.parameters]
-        of_layers = network.as_layers(found) if network.learning else network.no_layers
-        kernels.backward(of_output, ctx.x, network.layers, ctx.saved, of_x, of_layers, network.kind)
-        return None, *(torch.from_numpy(array) if array.size else None for array in (of_x, *found))
+        of_output = gradient.contiguous().numpy().reshape(network.members, len(ctx.x), -1)
+        of_x = torch.zeros(ctx.x.shape if ctx.needs_input_grad[1] else (0, 0))
+        found = [torch.empty(each.shape) for each in network.parameters] if network.learning else []
+        of_layers = network.as_layers([each.numpy() for each in found]) if found else network.no_layers
+        arguments = of_output, ctx.x, network.layers, ctx.saved, of_x.numpy(), of_layers, network.kind
+        outside_torch(kernels.backward, *arguments)
+        return None, of_x if len(of_x) else None, *(found or [None] * len(network.parameters))

@@ -1,0 +1,106 @@
+"""Recording each step of an update once, and replaying it from then on.
+
+A small update spends most of its time between its kernels: in launches on a GPU, in Python and autograd on a CPU.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+import torch
+
+from volery.learner.backend.graphs import CudaGraphs
+from volery.learner.backend.tape import Tapes
+from volery.learner.batch import Batch, Step, Tree, Update
+
+logger = logging.getLogger(__name__)
+
+Execute = Callable[[Iterable[Step], Batch], list[Update]]
+
+
+class Medium(Protocol):
+    name: str
+    tolerance: float
+    """Of each tensor's change, on top of the difference between two eager rehearsals."""
+
+    def warming_up(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def strict(self) -> contextlib.AbstractContextManager[None]:
+        """Raises RuntimeError for what is better found before recording."""
+
+    def record(self, step: Step, batch: Batch) -> tuple[Callable[[], None], Update]:
+        """What replays the step, and the tensors in which each replay leaves its result."""
+
+
+def eager(steps: Iterable[Step], batch: Batch) -> list[Update]:
+    return [step(batch) for step in steps]
+
+
+class Captured:
+    """Every step reads one static batch. The next replay overwrites the tensors in an `Update`."""
+
+    def __init__(self, medium: Medium, steps: Iterable[Step], example: Batch) -> None:
+        self._batch = Batch({name: column.clone() for name, column in example.columns.items()})
+        self._recordings = {step: medium.record(step, self._batch) for step in dict.fromkeys(steps)}
+
+    def __call__(self, steps: Iterable[Step], batch: Batch) -> list[Update]:
+        static = self._batch.columns
+        torch._foreach_copy_(list(static.values()), [batch.columns[name] for name in static])
+        updates = []
+        for step in steps:
+            if step not in self._recordings:
+                raise RuntimeError(f"plan yielded {step.__name__}, which it did not within the period of its Needs")
+            replay, update = self._recordings[step]
+            replay()
+            updates.append(update)
+        return updates
+
+
+def capture(
+    plans: list[list[Step]], example: Batch, snapshot: Callable[[], Tree], restore: Callable[[Tree], None]
+) -> Execute:
+    """Recordings of the steps of one whole period of updates, or `eager` unless they give the results that it gives.
+
+    The state is left as it was found.
+    """
+    medium: Medium = CudaGraphs() if example.reward.is_cuda else Tapes()
+    before = snapshot()
+    reversed_example = Batch({name: column.flip(0) for name, column in example.columns.items()})
+
+    def rehearse(execute: Execute) -> Tree:
+        restore(before)
+        for batch in example, reversed_example:  # a recording that is blind to its input gets the second one wrong
+            for steps in plans:
+                execute(steps, batch)
+        return snapshot()
+
+    try:
+        with medium.warming_up():
+            with medium.strict():
+                expected = rehearse(eager)
+            again = rehearse(eager)
+        captured = Captured(medium, (step for steps in plans for step in steps), example)
+        if differing := differing_tensors(before, expected, again, rehearse(captured), medium.tolerance):
+            raise RuntimeError(f"its results differ from eager execution in {differing[0]}")
+    except RuntimeError as error:
+        logger.warning("the update runs eagerly, as it cannot be captured in %s: %s", medium.name, error)
+        return eager
+    else:
+        logger.info("the update is captured in %s, and agrees with eager execution", medium.name)
+        return captured
+    finally:
+        restore(before)
+
+
+def differing_tensors(before: Tree, expected: Tree, again: Tree, actual: Tree, tolerance: float) -> list[str]:
+    """On a GPU convolutions add in a varying order, and Adam's first steps magnify that, so eager differs from itself.
+
+    With no tolerance, no difference is allowed at all: that would hide an update that keeps state on the host.
+    """
+
+    def agrees(name: str) -> bool:
+        change, noise, error = ((state[name] - expected[name]).norm() for state in (before, again, actual))
+        return bool(error <= (tolerance and tolerance * change + 2 * noise))
+
+    return [name for name, start in before.items() if start.is_floating_point() and not agrees(name)]

@@ -1,0 +1,111 @@
+"""Capture on a CPU: the kernels that a step called, as a flat list of calls that write into the same tensors again."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from volery.learner.batch import Batch, Step, Update
+
+aten = torch.ops.aten
+
+_TAKEN_FROM_OUT = ("dtype", "layout", "device", "pin_memory")
+_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+
+
+class Tapes:
+    name = "tapes"
+    tolerance = 0.0
+    warming_up = strict = staticmethod(contextlib.nullcontext)
+
+    def record(self, step: Step, batch: Batch) -> tuple[Callable[[], None], Update]:
+        with (tape := Tape()):
+            return tape.replay, step(batch)
+
+
+def outside_torch(kernel: Callable[..., None], *arguments: Any) -> None:
+    """Call a kernel that works in place on NumPy views of tensors, so that a tape holds it too."""
+    kernel(*arguments)
+    if isinstance(tape := _get_current_dispatch_mode(), Tape):
+        tape.calls.append(partial(kernel, *arguments))
+
+
+class Tape(TorchDispatchMode):
+    """Sees what is left below modules and autograd. It keeps every tensor, so a view of one never needs making again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Callable[[], Any]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call imports it, which takes a second
+
+    @torch.inference_mode()
+    def replay(self) -> None:
+        for call in self.calls:
+            call()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _reads_values(op, args):
+            raise RuntimeError(f"{op} makes a number or a shape on the host from a tensor's values")
+        op = aten.clone.default if op is aten.lift_fresh.default else op  # a constant, which may be changed in place
+        result = op(*args, **(kwargs or {}))
+        # Aliases, whose shapes no later operation changes.
+        args, kwargs, outputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, tree_leaves(result)))
+        if op._schema.is_mutable:
+            if torch.Tag.inplace_view not in op.tags:
+                self.calls.append(partial(op._op, *args, **kwargs))
+        elif "empty" not in op.name() and not _memory(outputs) <= _memory((args, kwargs)):
+            self.calls.append(_writing_into(outputs, op, args, kwargs))
+        return result
+
+
+def _reads_values(op: Any, args: Any) -> bool:
+    if op is aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+
+
+def _memory(tree: Any) -> set[int]:
+    return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)}
+
+
+def _writing_into(outputs: list[Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
+    if op in _ARITHMETIC and args[0].dtype == torch.float32 and not isinstance(args[1], Tensor):
+        args = args[0], torch.tensor(args[1], dtype=torch.float32)  # torch would convert it at every call
+    if op in (aten.clone.default, aten._to_copy.default):
+        return partial(outputs[0].copy_, args[0])
+    if (variant := _out_variant(op)) and all(isinstance(output, Tensor) for output in outputs):
+        kept = {name: value for name, value in kwargs.items() if name in _inputs(variant)}
+        names = [argument.name for argument in variant._schema.arguments if argument.is_out]
+        return partial(variant._op, *args, **kept, **dict(zip(names, outputs, strict=True)))
+
+    def compute_and_copy() -> None:
+        result = op._op(*args, **kwargs)
+        for output, value in zip(outputs, [result] if isinstance(result, Tensor) else result, strict=True):
+            if output is not None:
+                output.copy_(value)
+
+    return compute_and_copy
+
+
+def _inputs(op: Any) -> dict[str, str]:
+    return {argument.name: str(argument.type) for argument in op._schema.arguments if not argument.is_out}
+
+
+@functools.cache
+def _out_variant(op: Any) -> Any:
+    """The overload of `op` that takes the tensors for its results, if there is one."""
+    if any(str(result.type) != "Tensor" for result in op._schema.returns):
+        return None
+    shorter = {name: kind for name, kind in _inputs(op).items() if name not in _TAKEN_FROM_OUT}
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    writing = [each for each in overloads if any(argument.is_out for argument in each._schema.arguments)]
+    return next((each for each in writing if _inputs(each) in (_inputs(op), shorter)), None)
