@@ -12,7 +12,7 @@ from volery.actors.rows import RowWriter, select
 from volery.actors.vector import Envs, Outcome
 from volery.common.agent import Agent, Explore, Weights
 from volery.common.board import Board
-from volery.common.messages import PLAN_KEY, ActorReport, Grant, Plan, Version, grant_key
+from volery.common.messages import PLAN_KEY, ActorReport, Episode, Grant, Plan, Version, grant_key
 from volery.common.roles import Clock, Finished, Waiting
 from volery.common.spec import Array, Columns, Field
 
@@ -53,7 +53,7 @@ class Actor:
         self._writer = RowWriter(envs.count)
         self._episodes = Episodes(f"actor {identity.slot}: {identity.env_id}", envs.count)
         self._episode_count = 0
-        self._recent_episodes: deque[tuple[float, int]] = deque(maxlen=32)
+        self._recent_episodes: deque[Episode] = deque(maxlen=32)
         self._version: Version = _NO_WEIGHTS
         self._routed = self._flushed = 0
         self._flushed_at = clock()
@@ -126,9 +126,9 @@ class Actor:
     def _record(self, outcome: Outcome, actions: Array) -> None:
         self._outcome = outcome
         self._unsent = self._writer.rows(outcome, actions, self._version[1])
-        for _, episode_return, length in self._episodes.add(outcome):
+        for _, episode in self._episodes.add(outcome):
             self._episode_count += 1
-            self._recent_episodes.append((episode_return, length))
+            self._recent_episodes.append(episode)
 
     def _route(self, allowed: int) -> None:
         """Steps beyond `allowed` stay here for the next grant; if none comes, they are never sent."""

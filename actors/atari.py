@@ -8,7 +8,7 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from volery.actors.config import AtariConfig, PixelsConfig
-from volery.actors.spaces import DEFAULT_SIZE
+from volery.actors.images import DEFAULT_SIZE
 from volery.common.errors import UserError
 
 FRAMES_PER_GAME = 108_000
@@ -37,7 +37,14 @@ def atari_factory(
             f"{env_id} has frame skips and sticky actions of its own, which Volery takes from its settings.\n"
             f"Use ALE/{game.title().replace('_', '')}-v5, with --pixels.action-repeat and --atari.sticky-actions."
         )
-    arguments: dict[str, Any] = _LEFT_TO_VOLERY | {
+    arguments = ale_arguments(pixels, atari)
+    if taken := sorted(arguments.keys() & given):
+        raise UserError(f"env_kwargs cannot set {taken[0]}, which follows from the --atari.* and --pixels.* settings.")
+    return partial(AtariVectorEnv, game, **arguments)
+
+
+def ale_arguments(pixels: PixelsConfig, atari: AtariConfig) -> dict[str, Any]:
+    return _LEFT_TO_VOLERY | {
         "img_height": pixels.size or DEFAULT_SIZE,
         "img_width": pixels.size or DEFAULT_SIZE,
         "grayscale": pixels.grey,
@@ -47,6 +54,3 @@ def atari_factory(
         "noop_max": atari.max_noops,
         "use_fire_reset": atari.fire_on_reset,
     }
-    if taken := sorted(arguments.keys() & given):
-        raise UserError(f"env_kwargs cannot set {taken[0]}, which follows from the --atari.* and --pixels.* settings.")
-    return partial(AtariVectorEnv, game, **arguments)

@@ -1,19 +1,20 @@
 """The settings of actors, their environments and the evaluator."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from volery.common.chunk import MAX_ENVS
 from volery.common.claim import ClaimConfig
-from volery.common.settings import Count, PositiveCount, Settings, Share
+from volery.common.settings import Count, FromJson, PositiveCount, Settings, Share
 
 MAX_ACTORS = 4096
 
 
 class ActorsConfig(ClaimConfig):
     count: Annotated[PositiveCount, Field(le=MAX_ACTORS)] = 2
-    """Processes that step environments."""
+    """Processes that step environments. By default, on Ray, as many as keep the learner busy and have a core, going by
+    a short trial of the environment."""
     envs: Annotated[PositiveCount, Field(le=MAX_ENVS)] = 1
     """Environments in each actor, which share one batched policy call."""
     max_lag: Count | None = None
@@ -23,10 +24,28 @@ class ActorsConfig(ClaimConfig):
     """Never wait for the learner, for environments that cannot pause. Updates may then fall short of the ratio."""
 
 
+ImageSize = Annotated[PositiveCount, Field(ge=8, le=1024)]
+
+
+class ImageConfig(Settings):
+    """Of one part of the observation."""
+
+    size: ImageSize | None = None
+    grey: bool | None = None
+    range: tuple[float, float] | None = None
+    image: bool | None = None
+
+    @model_validator(mode="after")
+    def _range_rises(self) -> Self:
+        if self.range and self.range[0] >= self.range[1]:
+            raise ValueError("its range must go from the lower number to the higher")
+        return self
+
+
 class PixelsConfig(Settings):
     render: bool = False
     """Observe the environment's rendered frames in place of its own observation."""
-    size: Annotated[PositiveCount, Field(ge=8, le=1024)] | None = None
+    size: ImageSize | None = None
     """Resize images to this many pixels a side. By default 84 for rendered frames and for images larger than 128."""
     grey: bool = False
     """Turn colour images grey."""
@@ -35,6 +54,9 @@ class PixelsConfig(Settings):
     without images, or if the environment stacks them itself."""
     action_repeat: Annotated[PositiveCount, Field(le=1000)] = 1
     """Times that each action is applied. Together they are one step, with the sum of their rewards."""
+    per_key: Annotated[dict[str, ImageConfig], FromJson] = Field(default_factory=dict)
+    """For single parts of the observation, by key: their own size and grey; range, the values that become black and
+    white, such as a depth image's near and far; and image, to say whether it is one. A table, or JSON."""
 
 
 class AtariConfig(Settings):

@@ -1,9 +1,12 @@
 """Keeping score of episodes, and of the bad numbers that cut them short."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from volery.actors.vector import Outcome
 from volery.common.errors import RunFailed
+from volery.common.messages import Episode
 
 MAX_BAD_STREAK = 20
 RECOVERED_AFTER_STEPS = 10
@@ -18,11 +21,15 @@ class Episodes:
         self.last_bad_step: str | None = None
         self._env_id = env_id
         self._streaks = np.zeros(count, np.int64)
+        self._info: defaultdict[int, dict[str, tuple[float, int, float]]] = defaultdict(dict)  # sum, count, last
 
-    def add(self, outcome: Outcome) -> list[tuple[int, float, int]]:
-        """The env, return and length of each episode that this call ended, by itself or through a bad number."""
+    def add(self, outcome: Outcome) -> list[tuple[int, Episode]]:
+        """Each episode that this call ended, by itself or through a bad number, with its env."""
         np.add(self.returns, outcome.reward, out=self.returns, where=outcome.stepped)
         self.lengths += outcome.stepped
+        for env, key, value in outcome.info:
+            total, count, _ = self._info[env].get(key, (0.0, 0, 0.0))
+            self._info[env][key] = total + value, count + 1, value
         ended = outcome.stepped & (outcome.terminated | outcome.truncated)
         over = ((ended | outcome.began) > outcome.lost_life).nonzero()[0].tolist()
         if not over and not outcome.problems:
@@ -30,9 +37,13 @@ class Episodes:
         self._streaks[ended | (self.lengths >= RECOVERED_AFTER_STEPS)] = 0
         for env, problem in outcome.problems.items():
             self._note(env, problem)
-        finished = [(env, float(self.returns[env]), int(self.lengths[env])) for env in over if self.lengths[env]]
-        self.returns[over], self.lengths[over] = 0, 0
-        return finished
+        return [(env, self.end(env)) for env in over if self.lengths[env]]
+
+    def end(self, env: int) -> Episode:
+        info = {key: (total / count, last) for key, (total, count, last) in self._info.pop(env, {}).items()}
+        episode = Episode(float(self.returns[env]), int(self.lengths[env]), info)
+        self.returns[env] = self.lengths[env] = 0
+        return episode
 
     def _note(self, env: int, problem: str) -> None:
         self.bad_steps += 1

@@ -9,7 +9,17 @@ from volery.actors.episodes import Episodes
 from volery.actors.vector import Envs, Outcome
 from volery.common.agent import Agent, Weights
 from volery.common.board import Board
-from volery.common.messages import PLAN_KEY, Evaluation, EvaluationRequest, EvaluatorReport, Grant, Plan, grant_key
+from volery.common.messages import (
+    PLAN_KEY,
+    Episode,
+    Evaluation,
+    EvaluationRequest,
+    EvaluatorReport,
+    Grant,
+    Plan,
+    grant_key,
+    success_rate,
+)
 from volery.common.roles import Finished, Waiting
 from volery.common.spec import Array, Field
 
@@ -31,8 +41,7 @@ class Trial:
     """
 
     def __init__(self, rules: Rules, envs: Envs, agent: Agent, episodes: int, seed: int) -> None:
-        self.returns = [0.0] * episodes
-        self.lengths = [0] * episodes
+        self.episodes = [Episode(0.0, 0, {})] * episodes
         self._rules = rules
         self._envs = envs
         self._agent = agent
@@ -42,8 +51,16 @@ class Trial:
         self._playing: dict[int, int] = {}  # env: episode
 
     @property
+    def returns(self) -> list[float]:
+        return [episode.total_reward for episode in self.episodes]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [episode.length for episode in self.episodes]
+
+    @property
     def finished(self) -> bool:
-        return self._started >= len(self.returns) and not self._playing
+        return self._started >= len(self.episodes) and not self._playing
 
     def step(self) -> None:
         if self._playing:
@@ -51,16 +68,16 @@ class Trial:
         else:
             wave = range(self._started, self._started + self._envs.count)
             self._started = wave.stop
-            self._playing = {env: episode for env, episode in enumerate(wave) if episode < len(self.returns)}
+            self._playing = {env: episode for env, episode in enumerate(wave) if episode < len(self.episodes)}
             self._episodes = Episodes(f"evaluation: {self._rules.env_id}", self._envs.count)
             self._rng = np.random.default_rng(self._seed + wave.start)
             self._outcome = self._envs.reset([self._seed + episode for episode in wave])
         over = self._episodes.add(self._outcome)
         for env in np.flatnonzero(self._episodes.lengths >= self._rules.max_steps).tolist():
-            over.append((env, float(self._episodes.returns[env]), self._rules.max_steps))
-        for env, episode_return, length in over:
-            if (episode := self._playing.pop(env, None)) is not None:
-                self.returns[episode], self.lengths[episode] = episode_return, length
+            over.append((env, self._episodes.end(env)))
+        for env, episode in over:
+            if (number := self._playing.pop(env, None)) is not None:
+                self.episodes[number] = episode
 
     def _actions(self) -> Array:
         actions = self._agent.act(self._outcome.obs, self._outcome.began, None)
@@ -120,7 +137,11 @@ class Evaluator:
         if trial.finished:
             self._running = None
             self._latest = Evaluation(
-                request=request, updates=weights.updates, returns=tuple(trial.returns), lengths=tuple(trial.lengths)
+                request=request,
+                updates=weights.updates,
+                returns=tuple(trial.returns),
+                lengths=tuple(trial.lengths),
+                success_rate=success_rate(trial.episodes),
             )
             self._on_result(weights, self._latest)
             self._board.urgent = True

@@ -18,11 +18,16 @@ def choose_mujoco_gl() -> None:
         os.environ["MUJOCO_GL"] = backend
 
 
+def require_gl() -> None:
+    if not os.environ.get("MUJOCO_GL") and not machine.has_screen():
+        raise UserError(f"MuJoCo needs a GL library to render without a screen, and none is installed.\n{_GL_PACKAGES}")
+
+
 def make_rendered(make: Callable[..., gym.Env[Any, Any]], is_mujoco: bool, size: int) -> gym.Env[Any, Any]:
     """`make` takes the arguments that turn rendering on."""
     backend = os.environ.get("MUJOCO_GL")
-    if is_mujoco and not backend and not machine.has_screen():
-        raise UserError(f"MuJoCo needs a GL library to render without a screen, and none is installed.\n{_GL_PACKAGES}")
+    if is_mujoco:
+        require_gl()
     try:
         frame = {"width": size, "height": size} if is_mujoco else {}
         return gym.wrappers.AddRenderObservation(make(render_mode="rgb_array", **frame))

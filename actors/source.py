@@ -1,27 +1,28 @@
 """From an env id to an environment: a Gymnasium id, `module:Id` or `module:factory`."""
 
 import copy
-import importlib
 import inspect
 import math
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import find_highest_version, get_env_id, load_env_creator, parse_env_id
 from gymnasium.vector import VectorEnv
-from gymnasium.wrappers import RepeatAction, TransformAction
+from gymnasium.wrappers import RepeatAction, TimeLimit, TransformAction
 
 from volery.actors import pool
 from volery.actors.atari import FRAMES_PER_GAME, atari_factory
 from volery.actors.config import AtariConfig, PixelsConfig
-from volery.actors.rendering import choose_mujoco_gl, make_rendered
-from volery.actors.spaces import DEFAULT_SIZE, describe
-from volery.common.errors import UserError, nearest
+from volery.actors.images import DEFAULT_SIZE
+from volery.actors.rendering import choose_mujoco_gl, make_rendered, require_gl
+from volery.actors.spaces import describe
+from volery.actors.wrappers import Entry, layers, wrap
+from volery.common.errors import UserError, nearest, summary
+from volery.common.imports import import_module
 from volery.common.spec import Spec
 
 Env = gym.Env[Any, Any]
@@ -35,6 +36,8 @@ _EXTRAS = {"gymnasium.envs.mujoco": "gymnasium[mujoco]", "gymnasium.envs.box2d":
 class EnvFacts:
     spec: Spec
     time_limit: int | None
+    keeps_statistics: tuple[str, ...] = ()
+    """The wrappers that normalise by statistics of their own."""
 
 
 @dataclass(frozen=True)
@@ -43,35 +46,52 @@ class EnvSource:
     kwargs: dict[str, Any] = field(default_factory=dict)
     pixels: PixelsConfig = field(default_factory=PixelsConfig)
     atari: AtariConfig = field(default_factory=AtariConfig)
+    wrappers: tuple[Entry, ...] = ()
+    info_keys: tuple[str, ...] = ()
     directory: Path = field(default_factory=Path.cwd)
     """Where the user's own modules are imported from, in every process."""
 
-    def make(self, count: int, training: bool = False) -> Env | AnyVectorEnv:
-        """One environment, or a vector env if the factory makes that. Such a factory gets `count` as `num_envs`.
+    def make(self, count: int, training: bool = False, index: int = 0) -> Env | AnyVectorEnv:
+        """One environment, or a vector env. A factory that asks gets `count` as `num_envs`, and `index` as `env_index`.
 
         An id's native vector env serves only for training, as its members may share one random stream.
         """
         if training and count >= _FEWEST_NATIVE and self._has_native_vector:
             return gym.make_vec(self._registered_id, count, "vector_entry_point", **self.kwargs)
         if not self.pixels.render:
-            env: Env | AnyVectorEnv = self._make(count)
+            env: Env | AnyVectorEnv = self._make(count, index)
             return env
         choose_mujoco_gl()
         is_mujoco = self._entry_point.startswith("gymnasium.envs.mujoco")
         if self.is_atari:
             raise UserError(f"{self.id} gives images already. Leave out pixels.render.")
-        return make_rendered(partial(self._make, count), is_mujoco, self.pixels.size or DEFAULT_SIZE)
+        return make_rendered(partial(self._make, count, index), is_mujoco, self.pixels.size or DEFAULT_SIZE)
+
+    def make_for_video(self) -> Env | AnyVectorEnv:
+        """With rendering on, if it has the argument for that."""
+        choose_mujoco_gl()
+        is_mujoco = self._entry_point.startswith("gymnasium.envs.mujoco")
+        if self.pixels.render or not (is_mujoco or "render_mode" in self._parameters):
+            return self.make(1)
+        if is_mujoco:
+            require_gl()
+        return replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"}).make(1)
 
     def probe(self) -> EnvFacts:
-        env = self.make(1)
         try:
-            if isinstance(env, VectorEnv):
-                spec = describe(env.single_observation_space, env.single_action_space, self.pixels)
-            else:
-                spec = describe(env.observation_space, env.action_space, self.pixels)
-            limit = env.time_limit if isinstance(env, pool.Pool) else env.spec.max_episode_steps if env.spec else None
-            frames = FRAMES_PER_GAME if self.is_atari else limit
-            return EnvFacts(spec, frames and math.ceil(frames / self.pixels.action_repeat))
+            env = self.make(1)
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"{self.id} cannot be made: {summary(error)}") from error
+        try:
+            frames = FRAMES_PER_GAME if self.is_atari else _time_limit(env)
+            names = (type(layer).__name__ for layer in layers(env))
+            return EnvFacts(
+                describe(*single_spaces(env), self.pixels),
+                frames and math.ceil(frames / self.pixels.action_repeat),
+                tuple(name for name in names if name in ("NormalizeObservation", "NormalizeReward")),
+            )
         finally:
             env.close()
 
@@ -85,10 +105,9 @@ class EnvSource:
         module = self.id.rpartition(":")[0]
         return module != "__main__" if module else self._entry_point.startswith(("gymnasium.", "ale_py."))
 
-    def _make(self, count: int, **rendering: Any) -> Any:
-        factory = self._factory()
-        wants_count = "num_envs" in inspect.signature(factory).parameters
-        kwargs = ({"num_envs": count} if wants_count else {}) | rendering | self.kwargs
+    def _make(self, count: int, index: int, **rendering: Any) -> Any:
+        factory, offered = self._factory(), {"num_envs": count, "env_index": index}
+        kwargs = {name: value for name, value in offered.items() if name in self._parameters} | rendering | self.kwargs
         try:
             env = factory(**kwargs)
         except TypeError as error:
@@ -100,7 +119,11 @@ class EnvSource:
         except (gym.error.Error, ImportError) as error:
             raise UserError(f"{self.id} cannot be made: {self._explain(error)}") from error
         if not isinstance(env, gym.Env | VectorEnv):
-            raise UserError(f"{self.id} returned a {type(env).__name__}, not a gymnasium.Env or a VectorEnv.")
+            raise UserError(
+                f"{self.id} returned a {type(env).__name__}, not a gymnasium.Env or a VectorEnv.\n"
+                "Subclass gymnasium.Env. An environment with the old Gym API can be wrapped by the package shimmy."
+            )
+        env = wrap(env, self.wrappers, self.directory)
         repeat = 1 if self.is_atari else self.pixels.action_repeat
         if isinstance(env, gym.Env):
             # Each repeat gets a copy, as an environment may change its action in place.
@@ -111,6 +134,17 @@ class EnvSource:
                 "Do those inside the factory, and give --pixels.action-repeat 1 in case a preset sets another."
             )
         return env
+
+    @property
+    def _parameters(self) -> Collection[str]:
+        """Of the user's own function or class, which for an id lies behind `gym.make`."""
+        maker: Any = self._factory()
+        if self._registered_id and not self.is_atari:
+            maker = gym.registry[self._registered_id].entry_point
+        try:
+            return inspect.signature(load_env_creator(maker) if isinstance(maker, str) else maker).parameters
+        except (gym.error.Error, ImportError):  # which making it will explain
+            return ()
 
     @property
     def _entry_point(self) -> str:
@@ -129,11 +163,11 @@ class EnvSource:
         if not self._registered_id or self.is_atari or self.pixels.render or self.pixels.action_repeat > 1:
             return False
         spec = gym.registry[self._registered_id]
-        return spec.vector_entry_point is not None and not spec.additional_wrappers
+        return spec.vector_entry_point is not None and not spec.additional_wrappers and not self.wrappers
 
     def _module(self) -> Any:
         name = self.id.rpartition(":")[0] or ("ale_py" if self.id.startswith("ALE/") else None)
-        return self._import(name) if name else None
+        return import_module(name, self.id, self.directory) if name else None
 
     def _factory(self) -> Callable[..., Any]:
         module, name = self._module(), self.id.rpartition(":")[2]
@@ -151,26 +185,26 @@ class EnvSource:
             "Give a Gymnasium id, or your own as module:Id or module:factory."
         )
 
-    def _import(self, name: str) -> Any:
-        if str(self.directory) not in sys.path:
-            sys.path.insert(0, str(self.directory))
-        if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
-            raise UserError(f"{name} is not a module name. For the file envs/arm.py, write envs.arm:NAME.")
-        try:
-            return importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            way_out = (
-                f"Install it with: pip install {error.name.replace('_', '-')}"
-                if error.name in ("ale_py", "envpool")
-                else f"Install it, or run from the folder that holds it (this is {self.directory})."
-            )
-            raise UserError(f"{self.id} needs the module {error.name}, which was not found.\n{way_out}") from error
-
     def _explain(self, error: Exception) -> str:
         for package, requirement in _EXTRAS.items():
             if self._entry_point.startswith(package) and isinstance(error, gym.error.DependencyNotInstalled):
                 return f'its simulator is not installed.\nInstall it with: pip install "{requirement}"'
         return str(error)
+
+
+def single_spaces(env: Env | AnyVectorEnv) -> tuple[gym.Space[Any], gym.Space[Any]]:
+    """Of one environment's observations and actions."""
+    prefix = "single_" if isinstance(env, VectorEnv) else ""
+    for name in "observation_space", "action_space":
+        if not isinstance(getattr(env, prefix + name, None), gym.Space):
+            raise UserError(f"the environment has no {prefix}{name}. Set it to a space from gymnasium.spaces.")
+    return getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")
+
+
+def _time_limit(env: Env | AnyVectorEnv) -> int | None:
+    limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
+    limits += [layer.time_limit for layer in layers(env) if isinstance(layer, pool.Pool)]
+    return min(limits, default=env.spec.max_episode_steps if env.spec else None)
 
 
 def _registered(name: str) -> str | None:

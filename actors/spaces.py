@@ -1,28 +1,24 @@
 """From Gymnasium's spaces to a `Spec`."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from volery.actors.config import PixelsConfig
+from volery.actors.config import ImageConfig, PixelsConfig
+from volery.actors.images import DEFAULT_SIZE, image_field, usual_stack
 from volery.common.errors import UserError
-from volery.common.picture import WHAT_AN_IMAGE_IS, Picture
-from volery.common.spec import Field, Spec
+from volery.common.picture import WHAT_AN_IMAGE_IS
+from volery.common.spec import Field, Spec, by_column
 
 Path = tuple[str | int, ...]
 
-DEFAULT_SIZE = 84
-_SMALLEST_IMAGE, _SMALLEST_TABLE, _LARGEST_KEPT = 8, 32, 128
-
 
 def describe(observation_space: Space[Any], action_space: Space[Any], pixels: PixelsConfig) -> Spec:
-    leaves = [
-        (_name("obs", path), _image(space, path, pixels) or _field(space, "obs", path))
-        for path, space in _leaves(observation_space, ())
-    ]
+    parts = [(column_name("obs", path), path, space) for path, space in leaf_spaces(observation_space)]
+    own = by_column(pixels.per_key, [name for name, _, _ in parts], "pixels.per_key")
+    leaves = [(name, _observed(space, path, pixels, own.get(name))) for name, path, space in parts]
     if not leaves or len(dict(leaves)) < len(leaves):
         raise UserError(f"the observation space needs at least one part, each named differently: {observation_space}.")
     images = [leaf for _, leaf in leaves if leaf.picture]
@@ -35,47 +31,30 @@ def describe(observation_space: Space[Any], action_space: Space[Any], pixels: Pi
         observation=dict(leaves),
         action=_field(action_space, "action", ()),
         action_space=str(action_space),
-        stack=pixels.stack or min(map(_usual_stack, images), default=1),
+        stack=pixels.stack or min(map(usual_stack, images), default=1),
     )
 
 
-def _usual_stack(image: Field) -> int:
-    """An image with more planes than one frame has is taken to be a stack already."""
-    return {(True, 3): 3, (False, 1): 4}.get((image.colour, image.shape[0]), 1)
-
-
-def _image(space: Space[Any], path: Path, pixels: PixelsConfig) -> Field | None:
-    """See WHAT_AN_IMAGE_IS. A fourth axis in front is the environment's own stack."""
-    if not isinstance(space, spaces.Box) or not 2 <= len(shape := space.shape) <= 4:
-        return None
-    black, white = float(space.low.min()), float(space.high.max())
-    channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
-    height, width = shape[-3:-1] if channels_last else shape[-2:]
-    # A small table of numbers within ±1 is more often features than a picture.
-    smallest = _SMALLEST_TABLE if len(shape) == 2 and white == 1 else _SMALLEST_IMAGE
-    if (black, white) not in ((0, 255), (0, 1), (-1, 1)) or min(height, width) < smallest:
-        return None
-    if pixels.grey and channels_last and shape[-1] == 4:
-        raise UserError(f"{_name('obs', path)} has 4 channels, which pixels.grey cannot read. Drop the alpha channel.")
-    raw_colour = len(shape) > 2 and shape[-1 if channels_last else -3] == 3
-    colour = raw_colour and not pixels.grey
-    planes = math.prod(shape) // (height * width) // (3 if raw_colour and not colour else 1)
-    if pixels.size or pixels.render or max(height, width) > _LARGEST_KEPT:
-        height = width = pixels.size or DEFAULT_SIZE
-    picture = Picture(
-        raw_shape=shape, channels_last=channels_last, black=black, white=white, raw_colour=raw_colour, colour=colour
+def _observed(space: Space[Any], path: Path, pixels: PixelsConfig, own: ImageConfig | None) -> Field:
+    name, size = column_name("obs", path), pixels.size or (DEFAULT_SIZE if pixels.render else None)
+    config = ImageConfig(**{"size": size, "grey": pixels.grey} | (own.model_dump(exclude_none=True) if own else {}))
+    image = image_field(space, name, config)
+    if own and own.image is not False and not image:
+        raise UserError(f"pixels.per_key has settings for {name}, but {space} is not an image.\n{WHAT_AN_IMAGE_IS}")
+    field = image or _field(space, "obs", path)
+    return field.model_copy(
+        update={"path": path, "raw_dtype": None if field.dtype == space.dtype else str(space.dtype)}
     )
-    return Field(shape=(planes, height, width), dtype="uint8", path=path, picture=picture)
 
 
-def _name(root: str, path: Path) -> str:
+def column_name(root: str, path: Path) -> str:
     return "/".join([root, *map(str, path)])
 
 
-def _leaves(space: Space[Any], path: Path) -> Iterator[tuple[Path, Space[Any]]]:
+def leaf_spaces(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any]]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _leaves(part, (*path, key))
+            yield from leaf_spaces(part, (*path, key))
     else:
         yield path, space
 
@@ -101,7 +80,7 @@ def _field(space: Space[Any], root: str, path: Path) -> Field:
             low, high = space.start, space.start + space.nvec - 1
         case _:
             raise UserError(
-                f"{_name(root, path)} is a {type(space).__name__} space, which Volery cannot use there.\n"
+                f"{column_name(root, path)} is a {type(space).__name__} space, which Volery cannot use there.\n"
                 "Wrap the environment so that it is a Box, Discrete, MultiDiscrete or MultiBinary."
             )
     return Field(

@@ -4,14 +4,17 @@ Single environments are stepped by `EnvList`. A factory's own vector env goes th
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from volery.actors import info as infos
 from volery.actors.source import AnyVectorEnv, Env, EnvSource
 from volery.common.errors import UserError
+from volery.common.messages import SUCCESS_KEY
 from volery.common.spec import Array, Columns, Spec
 
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -44,6 +47,7 @@ class Outcome:
     problems: dict[int, str] = field(default_factory=dict)
     lost_life: Array | bool = False
     """Where `terminated` and `began` are set for learning alone, and the game goes on."""
+    info: list[infos.Entry] = field(default_factory=list)
 
 
 class Envs(Protocol):
@@ -56,14 +60,17 @@ class Envs(Protocol):
     def close(self) -> None: ...
 
 
-def make_envs(source: EnvSource, spec: Spec, count: int, training: bool = False) -> Envs:
-    first = source.make(count, training)
+def make_envs(source: EnvSource, spec: Spec, count: int, training: bool = False, first_index: int = 0) -> Envs:
+    first = source.make(count, training, first_index)
     if isinstance(first, VectorEnv):
-        return VectorAdapter(
-            first, spec, lives_end_episodes=training and source.is_atari and source.atari.life_ends_episode
-        )
-    rest = [source.make(count) for _ in range(count - 1)]
-    return EnvList([first, *(env for env in rest if not isinstance(env, VectorEnv))], spec)
+        lives_end_episodes = training and source.is_atari and source.atari.life_ends_episode
+        return VectorAdapter(first, spec, source.info_keys, lives_end_episodes)
+    rest = [source.make(count, index=first_index + number) for number in range(1, count)]
+    return EnvList([first, *(env for env in rest if not isinstance(env, VectorEnv))], spec, source.info_keys)
+
+
+def as_envs(env: Env | AnyVectorEnv, spec: Spec) -> Envs:
+    return VectorAdapter(env, spec) if isinstance(env, VectorEnv) else EnvList([env], spec)
 
 
 def _blank(spec: Spec, count: int) -> Outcome:
@@ -100,7 +107,8 @@ def _checked_reward(reward: Any) -> float:
 class EnvList:
     """An environment that gives a bad number is reset, and the others go on undisturbed."""
 
-    def __init__(self, envs: list[Env], spec: Spec) -> None:
+    def __init__(self, envs: list[Env], spec: Spec, info_keys: Sequence[str] = ()) -> None:
+        self._info_keys = tuple({SUCCESS_KEY, *info_keys})
         self.count = len(envs)
         self._envs = envs
         self._spec = spec
@@ -121,7 +129,7 @@ class EnvList:
             result: tuple[Any, ...] = env.step(actions[index].copy())
             if len(result) == 4:
                 raise UserError(_OLD_API)
-            observation, reward, terminated, truncated, _ = result
+            observation, reward, terminated, truncated, info = result
             try:
                 outcome.reward[index] = _checked_reward(reward)
                 for name, value in _checked(self._spec, observation).items():
@@ -129,11 +137,9 @@ class EnvList:
             except BadNumber as problem:
                 outcome.problems[index] = str(problem)
             else:
-                outcome.stepped[index], outcome.terminated[index], outcome.truncated[index] = (
-                    True,
-                    terminated,
-                    truncated,
-                )
+                outcome.stepped[index] = True
+                outcome.terminated[index], outcome.truncated[index] = terminated, truncated
+                outcome.info += infos.of_one(info, self._info_keys, index)
         over = (outcome.terminated | outcome.truncated | ~outcome.stepped).nonzero()[0]
         if len(over):
             outcome.obs = {name: value.copy() for name, value in outcome.reached.items()}
@@ -168,7 +174,10 @@ class EnvList:
 class VectorAdapter:
     """Not every vector env can reset one member alone, so a bad number here resets them all."""
 
-    def __init__(self, env: AnyVectorEnv, spec: Spec, lives_end_episodes: bool = False) -> None:
+    def __init__(
+        self, env: AnyVectorEnv, spec: Spec, info_keys: Sequence[str] = (), lives_end_episodes: bool = False
+    ) -> None:
+        self._info_keys = tuple({SUCCESS_KEY, *info_keys})
         self.count = env.num_envs
         self._lives_end_episodes = lives_end_episodes
         self._lives = np.zeros(self.count, int)
@@ -213,7 +222,12 @@ class VectorAdapter:
         elif ended.any():
             obs = _checked(self._spec, self._env.reset(options={"reset_mask": ended.copy()})[0], (self.count,))
         lost = self._lost_life(info) & stepped & ~ended
-        return Outcome(stepped, rewards, terminated | lost, truncated, reached, began | lost, obs, lost_life=lost)
+        outcome = Outcome(stepped, rewards, terminated | lost, truncated, reached, began | lost, obs, lost_life=lost)
+        if self._mode is AutoresetMode.SAME_STEP:  # where an episode ended, the rest of the info is the reset's
+            outcome.info += infos.of_many(info.get("final_info"), self._info_keys, ended)
+            stepped = ~ended
+        outcome.info += infos.of_many(info, self._info_keys, stepped)
+        return outcome
 
     def _lost_life(self, info: dict[str, Any]) -> Array:
         before = self._lives

@@ -8,9 +8,9 @@ from updates import SPEC, random_batch, rate
 
 from volery.common import machine
 from volery.config.resolve import resolve
+from volery.config.sizing import learner_threads
 from volery.learner.trainer import Trainer
 from volery.runtime.ray.launcher import private_environment
-from volery.runtime.wiring import learner_threads
 
 ENV, WARMUP, SECONDS = "HalfCheetah-v5", 1_000, 15
 FLAGS = ("sac", "--env", ENV, "--algo.warmup-steps", WARMUP, "--learner.device", "cpu")

@@ -1,7 +1,9 @@
 """The errors that Volery reports without a traceback of its own."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class UserError(Exception):
@@ -10,6 +12,13 @@ class UserError(Exception):
 
 class RunFailed(Exception):
     """The run cannot go on, and restarting the role that raised this would not help."""
+
+
+def summary(error: BaseException) -> str:
+    """One line, with the place where it was raised."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if isinstance(error, SyntaxError) else f" ({Path(place.filename).name}, line {place.lineno})"
+    return f"{type(error).__name__}: {str(error)[:500]}{where}"
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

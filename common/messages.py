@@ -4,7 +4,8 @@ Every key that a role writes holds its incarnation, so nobody reads what a repla
 """
 
 import time
-from typing import Generic, Self, TypeVar
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Self, TypeVar
 
 from volery.common import machine
 from volery.common.settings import Record
@@ -61,13 +62,28 @@ class Report(Record):
     """Rises when the role achieves something. A fault counts as a repeat if this did not."""
 
 
+SUCCESS_KEY = "is_success"
+
+
+class Episode(NamedTuple):
+    total_reward: float
+    length: int
+    info: dict[str, tuple[float, float]]
+    """The mean and the last value of each number that was read from its steps' info."""
+
+
+def success_rate(episodes: Sequence[Episode]) -> float | None:
+    """An episode that says nothing has failed, as some environments only speak of success. None if none speaks."""
+    said = [episode.info[SUCCESS_KEY][1] != 0 for episode in episodes if SUCCESS_KEY in episode.info]
+    return sum(said) / len(episodes) if said else None
+
+
 class ActorReport(Report):
     acknowledged: int
     acting_updates: int | None
     """The updates in the weights that took its latest step. None for a random one."""
     episodes: int
-    recent_episodes: tuple[tuple[float, int], ...]
-    """The return and length of the last few."""
+    recent_episodes: tuple[Episode, ...]
     bad_steps: int
     last_bad_step: str | None
 
@@ -87,6 +103,7 @@ class Evaluation(Record):
     updates: int
     returns: tuple[float, ...]
     lengths: tuple[int, ...]
+    success_rate: float | None = None
 
     @property
     def mean_return(self) -> float:

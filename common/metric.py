@@ -14,5 +14,7 @@ class Metric:
     labels: tuple[str, ...] = ()
     recorded: bool = True
     """Also kept in metrics.jsonl, summed over its labels."""
+    apart: bool = False
+    """Kept for each label, as NAME/LABEL, and not summed."""
     live: bool = False
     """It means nothing once the run has ended."""

@@ -7,7 +7,7 @@ from decimal import Decimal, InvalidOperation
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 LARGEST_COUNT = 10**15
 
@@ -29,6 +29,19 @@ def _parsed(value: Any) -> Any:
         raise ValueError(f"""must be JSON, such as '{{"g": 9.81}}' ({error})""") from None
 
 
+def listed(value: Any) -> list[Any]:
+    """A list, one item of it, or either as text: JSON, or names with commas between them."""
+    if isinstance(value, str):
+        is_json = value.lstrip().startswith(("[", "{"))
+        value = _parsed(value) if is_json else [name.strip() for name in value.split(",") if name.strip()]
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def plain_key(key: Any) -> str:
+    return str(key).lower().replace("-", "_")
+
+
+Names = Annotated[tuple[str, ...], Field(max_length=64), BeforeValidator(listed)]
 FromJson = BeforeValidator(_parsed)
 Count = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
 PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
@@ -47,13 +60,24 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_as_typed(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        plain = {key if key in cls.model_fields else plain_key(key): value for key, value in data.items()}
+        if len(plain) < len(data):
+            raise ValueError("sets a key twice")
+        return plain
+
     @field_validator("*", mode="before")
     @classmethod
     def _as_typed(cls, value: Any, info: ValidationInfo) -> Any:
         kind = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and _is_number(kind):  # as a flag is without its value
             raise ValueError("must be a number")
-        return value.lower() if get_origin(kind) is Literal and isinstance(value, str) else value
+        choices = [c for each in (kind, *get_args(kind)) if get_origin(each) is Literal for c in get_args(each)]
+        return next((c for c in choices if isinstance(value, str) and plain_key(c) == plain_key(value)), value)
 
 
 SettingsT = TypeVar("SettingsT", bound=type[Settings])

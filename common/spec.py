@@ -3,14 +3,17 @@
 import functools
 import math
 import operator
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from volery.common.errors import UserError, nearest
 from volery.common.picture import Picture
 from volery.common.settings import Record
 
+T = TypeVar("T")
 Array = NDArray[Any]
 Columns = dict[str, Array]
 """Named arrays that share their first axis."""
@@ -29,14 +32,25 @@ class Field(Record):
     """Inclusive bounds, flattened. Only actions and discrete observations have them."""
     picture: Picture | None = None
     """Set for an image."""
+    raw_dtype: str | None = None
+    """The environment's, where it is stored in another."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
+    def raw_shape(self) -> tuple[int, ...]:
+        return self.picture.raw_shape if self.picture else self.shape
+
+    @property
     def colour(self) -> bool:
         return self.picture is not None and self.picture.colour
+
+    @property
+    def kind(self) -> str:
+        """Of an image."""
+        return "colour" if self.colour else "grey" if self.dtype == "uint8" else "depth"
 
     @property
     def nbytes(self) -> int:
@@ -51,7 +65,7 @@ class Field(Record):
         return None
 
     def stored(self, raw: Any) -> Array:
-        return self.picture.convert(raw, self.shape) if self.picture else np.array(raw, self.dtype)
+        return self.picture.convert(raw, self.shape, self.dtype) if self.picture else np.array(raw, self.dtype)
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """Uniformly, within the bounds."""
@@ -82,7 +96,17 @@ class Spec(Record):
     @np.errstate(over="ignore")  # too large for float32 becomes infinite, which callers look for
     def leaves(self, observation: Any) -> Columns:
         """Copy an observation, or a batch of them, into columns as they are stored."""
-        return {
-            name: field.stored(functools.reduce(operator.getitem, field.path, observation))
-            for name, field in self.observation.items()
-        }
+        return {name: field.stored(leaf_of(observation, field.path)) for name, field in self.observation.items()}
+
+
+def leaf_of(observation: Any, path: tuple[str | int, ...]) -> Any:
+    return functools.reduce(operator.getitem, path, observation)
+
+
+def by_column(by_key: Mapping[str, T], columns: Collection[str], setting: str) -> dict[str, T]:
+    """Users name a part of an observation by its keys, as in `arm/camera`, or by its column."""
+    keys = {column.removeprefix("obs/"): column for column in columns}
+    for key in by_key:
+        if key not in keys and key not in columns:
+            raise UserError(f"{setting} names {key}, but it can name only {', '.join(keys)}.{nearest(key, keys)}")
+    return {keys.get(key, key): value for key, value in by_key.items()}

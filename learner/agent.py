@@ -14,23 +14,23 @@ class TorchAgent:
 
     def __init__(self, algorithm: type[Algorithm], config: AlgorithmConfig, spec: Spec) -> None:
         with torch.random.fork_rng(devices=[]):  # these weights are replaced, so they must not use up a learner's draws
-            self._policy = algorithm.make_policy(config, spec).eval()
+            self.policy = algorithm.make_policy(config, spec).eval()
         self._state: Tree = {}
         self._stack = spec.stack
         self._frames: Columns = {}
         self._count = 0
 
     def load(self, tensors: Columns) -> None:
-        self._policy.load_state_dict({name: torch.tensor(array) for name, array in tensors.items()})
+        self.policy.load_state_dict({name: torch.tensor(array) for name, array in tensors.items()})
 
     @torch.inference_mode()
     def observe(self, obs: Columns, first: Array) -> None:
         """Stacks are built as replay builds them: oldest first, with zeros before an episode's start."""
         if len(first) != self._count:
-            self._count, self._state = len(first), self._policy.initial_state(len(first))
+            self._count, self._state = len(first), self.policy.initial_state(len(first))
             self._frames = {name: np.zeros_like(value)[:, None].repeat(self._stack, 1) for name, value in obs.items()}
         elif self._state and first.any():
-            for name, initial in self._policy.initial_state(int(first.sum())).items():
+            for name, initial in self.policy.initial_state(int(first.sum())).items():
                 self._state[name][torch.from_numpy(first)] = initial
         for name, frames in self._frames.items():
             if self._stack > 1:
@@ -42,5 +42,5 @@ class TorchAgent:
     def act(self, obs: Columns, first: Array, explore: Explore | None) -> Array:
         self.observe(obs, first)
         inputs = {name: torch.from_numpy(frames) for name, frames in self._frames.items()}
-        action, self._state = self._policy.act(inputs, self._state, explore)
+        action, self._state = self.policy.act(inputs, self._state, explore)
         return action.numpy()

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from volery.common.errors import UserError
 from volery.common.replay import BatchSource, Block, Directory
 from volery.common.roles import Waiting
 from volery.common.spec import Array
@@ -49,8 +50,9 @@ class Feed:
         """Call once for each batch taken."""
         if not self._config.prioritized:
             return
-        assert errors is not None, "prioritised replay needs an algorithm that reports errors"
-        self._errors.append(errors.clone())
+        if errors is None:
+            raise UserError("algo.prioritized needs each sample's error, and this algorithm's Update has no errors.")
+        self._errors.append(errors.detach().clone())
         if len(self._errors) == len(self._blocks[0].columns["priority"]):
             self._blocks.popleft().reprioritize(torch.stack(self._errors).cpu().numpy())
             self._errors = []

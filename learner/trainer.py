@@ -8,14 +8,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from volery.common.errors import UserError
 from volery.common.files import write_atomically
 from volery.common.spec import Columns, Spec
 from volery.learner.algorithms.base import Algorithm, AlgorithmConfig
 from volery.learner.backend import capture
 from volery.learner.backend.backend import Backend, Progress
 from volery.learner.backend.hardware import resolve_device, resolve_precision
-from volery.learner.batch import Batch, Tree
+from volery.learner.batch import Batch, Tree, Update
 from volery.learner.config import LearnerConfig
+from volery.learner.transfer import adopt
 
 _RNG = "rng."
 _MOST_TAPED = 5e8  # samples × parameters. A larger update is nearly all arithmetic, and a tape would only hold memory.
@@ -55,13 +57,17 @@ class Trainer:
             self.execute = capture.capture(plans, batch, self._snapshot, self._restore)
         errors = None
         for update in self.execute(self.algorithm.plan(self.updates), batch):
+            if not isinstance(update, Update):
+                raise UserError(f"each step that plan yields must return a volery.Update, and not {update!r:.60}.")
             self._metrics |= update.metrics
             errors = errors if update.errors is None else update.errors
         self.updates += 1
         return errors
 
     def metrics(self) -> dict[str, float]:
-        values = torch.stack(list(self._metrics.values())).tolist() if self._metrics else []
+        values = (
+            torch.stack([value.float().mean() for value in self._metrics.values()]).tolist() if self._metrics else []
+        )
         return dict(zip(self._metrics, values, strict=True))
 
     def policy_weights(self) -> Columns:
@@ -78,6 +84,10 @@ class Trainer:
         self.updates = int(tensors.pop("updates"))
         self._restore(tensors)
 
+    def start_from(self, path: Path) -> None:
+        adopt(self.algorithm, safetensors.torch.load_file(path))
+        self.backend.refresh()
+
     def _state(self) -> Tree:
         return self.algorithm.state_dict() | {_RNG + name: state for name, state in self.backend.rng_state().items()}
 
@@ -90,7 +100,9 @@ class Trainer:
         self.backend.set_rng_state({name[len(_RNG) :]: value for name, value in state.items() if name.startswith(_RNG)})
 
     def _checked(self, tensors: Tree) -> Tree:
-        copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        copies = {
+            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+        }
         bad = [name for name, value in self.metrics().items() if not math.isfinite(value)]
         if bad := bad or [name for name, tensor in copies.items() if not tensor.isfinite().all()]:
             raise FloatingPointError(

@@ -1,19 +1,57 @@
 """The algorithms, by name. Each is one file of update logic."""
 
+import functools
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from volery.common.errors import UserError, nearest
+from volery.common.imports import import_object
 
 if TYPE_CHECKING:
-    from volery.learner.algorithms.base import Algorithm
+    from volery.learner.algorithms.base import Algorithm, AlgorithmConfig
 
 ALGORITHMS = {"sac": "SAC", "ddpg": "DDPG", "td3": "TD3", "drqv2": "DrQv2", "dqn": "DQN", "spr": "SPR"}
 """Each module and its class. They are imported on demand, because torch is slow to import."""
 
 
+def plain_name(name: str) -> str:
+    """Ours in lower case and without hyphens. An import path stays as it is."""
+    return name if ":" in name else name.lower().replace("-", "").replace("_", "")
+
+
 def find_algorithm(name: str) -> "type[Algorithm]":
+    if ":" in name:
+        return _own_algorithm(name)
     if name not in ALGORITHMS:
-        raise UserError(f"there is no algorithm {name}.{nearest(name, ALGORITHMS)}\nChoose {', '.join(ALGORITHMS)}.")
+        raise UserError(
+            f"there is no algorithm {name}.{nearest(name, ALGORITHMS)}\n"
+            f"Choose {', '.join(ALGORITHMS)}, or your own as module:Class."
+        )
     algorithm: type[Algorithm] = getattr(importlib.import_module(f"{__name__}.{name}"), ALGORITHMS[name])
     return algorithm
+
+
+def config_type(algorithm: str, network: Any = None) -> "type[AlgorithmConfig]":
+    """The algorithm's settings, together with those of the user's own network."""
+    from volery.learner.networks.own import network_config
+
+    base = find_algorithm(algorithm).Config
+    return _joined(own, base) if isinstance(network, str) and (own := network_config(network)) else base
+
+
+@functools.cache
+def _joined(own: type, base: "type[AlgorithmConfig]") -> "type[AlgorithmConfig]":
+    return type(f"{base.__name__}WithNetwork", (own, base), {"__module__": __name__})
+
+
+def _own_algorithm(path: str) -> "type[Algorithm]":
+    from volery.learner.algorithms.base import Algorithm, AlgorithmConfig
+
+    found = import_object(path)
+    if not (isinstance(found, type) and issubclass(found, Algorithm)):
+        raise UserError(f"{path} is not an algorithm. It must be a subclass of volery.Algorithm.")
+    if missing := sorted(found.__abstractmethods__):
+        raise UserError(f"{path} lacks {' and '.join(missing)}, which every algorithm has.")
+    if not (isinstance(found.Config, type) and issubclass(found.Config, AlgorithmConfig)):
+        raise UserError(f"the Config of {path} must be a subclass of volery.AlgorithmConfig.")
+    return found

@@ -1,7 +1,7 @@
 """What every algorithm is, and the settings that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -24,6 +24,8 @@ from volery.learner.networks.q import QConfig
 class AlgorithmConfig(EncoderConfig):
     rare_settings: ClassVar[Collection[str]] = ()
     """Those that only `--help-all` shows."""
+    with_images: ClassVar[Mapping[str, Any]] = {}
+    """Other defaults, for observations that hold an image."""
 
     updates_per_step: Annotated[float, Field(ge=1e-9, le=1e6)] = 1.0
     """Updates for each env step after the warm-up, however many actors there are."""
@@ -110,14 +112,14 @@ class Needs:
 
     window: Window
     period: int = 1
-    """The updates within which `plan` has yielded each of its steps."""
+    """The updates within which `plan` has yielded each of its steps. Any other is not captured."""
 
 
 class Algorithm(nn.Module, ABC):
     """Everything that an update changes is in the state dict, so checkpoints need no help from subclasses."""
 
-    Config: ClassVar[type[AlgorithmConfig]]
-    metrics: ClassVar[tuple[Metric, ...]]
+    Config: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
+    metrics: ClassVar[tuple[Metric, ...]] = ()
     policy: Policy
 
     @abstractmethod
@@ -125,9 +127,9 @@ class Algorithm(nn.Module, ABC):
         super().__init__()
 
     @staticmethod
-    @abstractmethod
     def needs(config: Any, spec: Spec) -> Needs:
-        """Raises UnfitSpace."""
+        """Raises UnfitSpace, as `make_policy` may."""
+        return Needs(config.window(spec))
 
     @staticmethod
     @abstractmethod

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 import torch
 
 from volery.common.spec import Spec
-from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm, Needs
+from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.values import td_loss, td_target
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.deterministic import DeterministicPolicy, DeterministicPolicyConfig
-from volery.learner.networks.policy import require_bounded_actions
 
 
 class DDPGConfig(DeterministicPolicyConfig, ActorCriticConfig):
@@ -23,11 +22,6 @@ class DDPG(Algorithm):
     Config = DDPGConfig
     metrics = ACTOR_CRITIC_METRICS
     policy: DeterministicPolicy
-
-    @staticmethod
-    def needs(config: DDPGConfig, spec: Spec) -> Needs:
-        require_bounded_actions(spec)
-        return Needs(config.window(spec))
 
     @staticmethod
     def make_policy(config: DDPGConfig, spec: Spec) -> DeterministicPolicy:

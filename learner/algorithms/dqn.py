@@ -11,7 +11,6 @@ from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.returns import of_action
 from volery.learner.networks.encoders import Encoder
-from volery.learner.networks.policy import require_discrete_actions
 from volery.learner.networks.q import QPolicy
 
 
@@ -27,7 +26,6 @@ class DQN(Algorithm):
 
     @staticmethod
     def needs(config: DQNConfig, spec: Spec) -> Needs:
-        require_discrete_actions(spec)
         return Needs(config.window(spec), period=2)
 
     @staticmethod

@@ -11,7 +11,7 @@ from volery.common.metric import Metric
 from volery.common.settings import Count, NonNegative, with_defaults
 from volery.common.spec import Spec
 from volery.learner import schedules
-from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm, Needs
+from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Tree, Update
@@ -22,7 +22,7 @@ from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.images import EncoderName
 from volery.learner.networks.layers import initialize_orthogonally
 from volery.learner.networks.mlp import ActorCriticNetworkConfig
-from volery.learner.networks.policy import Act, ActionScale, Policy, normal_like, require_bounded_actions
+from volery.learner.networks.policy import Act, ActionScale, Policy, normal_like
 
 
 @with_defaults(
@@ -54,7 +54,7 @@ class DrQv2Policy(Policy):
     def __init__(self, spec: Spec, config: DrQv2Config) -> None:
         super().__init__()
         self.encoder = Encoder(spec, config)
-        self.actions = ActionScale(spec.action)
+        self.actions = ActionScale(spec)
         self.head = DeterministicHead(self.encoder, self.actions.size, config)
         self._noise_std = config.noise_std
 
@@ -62,18 +62,13 @@ class DrQv2Policy(Policy):
         action = self.head(self.encoder.perceive(obs, explore))
         if explore:
             action = action + self._noise_std(explore.env_steps) * normal_like(action, explore)
-        return Act(self.actions.to_env(action), state)
+        return self.actions.to_env(action), state
 
 
 class DrQv2(Algorithm):
     Config = DrQv2Config
     metrics = (*ACTOR_CRITIC_METRICS, Metric("noise_std", "", "The scheduled noise on actions", "train/std"))
     policy: DrQv2Policy
-
-    @staticmethod
-    def needs(config: DrQv2Config, spec: Spec) -> Needs:
-        require_bounded_actions(spec)
-        return Needs(config.window(spec))
 
     @staticmethod
     def make_policy(config: DrQv2Config, spec: Spec) -> DrQv2Policy:

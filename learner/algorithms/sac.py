@@ -19,7 +19,6 @@ from volery.learner.losses.values import td_loss, td_target
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.gaussian import GaussianPolicy
 from volery.learner.networks.mlp import ActorCriticNetworkConfig
-from volery.learner.networks.policy import require_bounded_actions
 
 
 class SACConfig(ActorCriticNetworkConfig, ActorCriticConfig):
@@ -55,7 +54,6 @@ class SAC(Algorithm):
 
     @staticmethod
     def needs(config: SACConfig, spec: Spec) -> Needs:
-        require_bounded_actions(spec)
         return Needs(config.window(spec), period=config.policy_delay)
 
     @staticmethod

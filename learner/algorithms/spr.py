@@ -18,7 +18,7 @@ from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Tree, Update
 from volery.learner.losses.prediction import prediction_loss, spread
 from volery.learner.losses.returns import of_action
-from volery.learner.networks.policy import UnfitSpace, require_discrete_actions
+from volery.learner.networks.policy import UnfitSpace
 from volery.learner.networks.q import QPolicy
 from volery.learner.networks.spr.config import Variants
 from volery.learner.networks.spr.latent import Dynamics, LatentEncoder
@@ -66,6 +66,8 @@ class SPRConfig(Variants, QLearningConfig):
             raise ValueError("algo.spr_weight and algo.local_weight are both 0, which leaves Rainbow: use dqn")
         if not self.spr_weight and self.changed("projection"):
             raise ValueError("algo.projection does nothing while algo.spr_weight is 0")
+        if self.network and not self.latent_size:
+            raise ValueError("algo.network gives a flat latent, so add --algo.latent-size 256 --algo.transition gru")
         if self.batch_size == 1:
             raise ValueError("spr normalises over the batch, so algo.batch_size must be at least 2")
         if self.augment == () and not (self.jumps or self.time_offset or self.dropout):
@@ -85,7 +87,6 @@ class SPR(Algorithm):
 
     @staticmethod
     def needs(config: SPRConfig, spec: Spec) -> Needs:
-        require_discrete_actions(spec)
         if not config.latent_size and (len(spec.observation), len(spec.images)) != (1, 1):
             way_out = "Add --pixels.render, or use a flat latent: --algo.latent-size 256 --algo.transition gru."
             raise UnfitSpace("one image as its observation", "another kind", way_out)

@@ -16,7 +16,6 @@ from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.values import smoothed_action, td_loss, td_target
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.deterministic import DeterministicPolicy, DeterministicPolicyConfig
-from volery.learner.networks.policy import require_bounded_actions
 
 
 class TD3Config(DeterministicPolicyConfig, ActorCriticConfig):
@@ -35,7 +34,6 @@ class TD3(Algorithm):
 
     @staticmethod
     def needs(config: TD3Config, spec: Spec) -> Needs:
-        require_bounded_actions(spec)
         return Needs(config.window(spec), period=config.policy_delay)
 
     @staticmethod

@@ -1,9 +1,10 @@
 """The list of operations as it is written in a config, and the named recipes."""
 
-import json
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, JsonValue
+
+from volery.common.settings import listed
 
 Entry = dict[str, JsonValue]
 """An operation's `name`, and its arguments."""
@@ -43,13 +44,8 @@ def plain_name(name: str) -> str:
 
 def _entries(value: Any) -> Any:
     """Recipes are written out, so that a stored config does not depend on them."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value) if value.lstrip().startswith(("[", "{")) else value.split(",")
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"must be names with commas between them, or JSON ({error})") from None
     entries = []
-    for item in value if isinstance(value, list | tuple) else [value]:
+    for item in listed(value):
         item = item["name"] if isinstance(item, dict) and item.keys() == {"name"} else item
         if isinstance(item, str):
             entries += RECIPES.get(plain_name(item), [{"name": item.strip()}])

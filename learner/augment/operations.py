@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 from torch import Tensor
+from torch.nn import functional
 
 from volery.common.errors import UserError, nearest
 from volery.learner.augment.config import RECIPES, Entry, plain_name
@@ -86,7 +87,7 @@ def _from_kornia(name: str, arguments: dict[str, Any], shape: Shape, colour: boo
     if class_name in _NEED_COLOUR and not colour:
         raise UserError(
             f"algo.augment: {name} needs colour images, and the one of {shape[1]}x{shape[2]} is grey.\n"
-            "Use intensity, or the recipe byol-mono."
+            "Use intensity, or the recipe byol-mono; or give each image its own list, in algo.per_key."
         )
     if arguments.get("same_on_batch"):
         raise UserError(f"algo.augment: each sample gets a draw of its own, so {name} cannot take same_on_batch.")
@@ -118,6 +119,10 @@ def _from_kornia(name: str, arguments: dict[str, Any], shape: Shape, colour: boo
         if result != shape:
             raise UserError(f"algo.augment: {name} changes the size of an image, so its p must be 1.")
         return Operation(partial(_on_some, transform, p), None, shape)
+    # The usual counterparts are plain torch, as Kornia's calls cannot be exported with a free batch size.
+    if class_name == "Normalize":
+        black, white = (transform(torch.full((1, shape[0], 1, 1), level))[0] for level in (0.0, 1.0))
+        return Operation(transform, partial(_between, black, white), result)
     if (trial == trial[0]).all():  # nothing about it is random
         return Operation(transform, transform, result)
     if result == shape:
@@ -125,8 +130,21 @@ def _from_kornia(name: str, arguments: dict[str, Any], shape: Shape, colour: boo
     is_crop = class_name == "RandomCrop"
     if is_crop and (result[1] > shape[1] or result[2] > shape[2]):
         raise UserError(f"algo.augment: the size of {name} is larger than the image, which is {shape[1]}x{shape[2]}.")
-    fixed = (augmentation.CenterCrop if is_crop else augmentation.Resize)(result[1:])
-    return Operation(transform, _Kornia(fixed, shape[0]), result)
+    return Operation(transform, partial(_centre if is_crop else _resized, result[1:]), result)
+
+
+def _between(black: Tensor, white: Tensor, images: Tensor) -> Tensor:
+    return black.to(images.device) + as_floats(images) * (white - black).to(images.device)
+
+
+def _centre(size: Shape, images: Tensor) -> Tensor:
+    top, left = ((whole - part) // 2 for whole, part in zip(images.shape[2:], size, strict=True))
+    return as_floats(images[..., top : top + size[0], left : left + size[1]])
+
+
+def _resized(size: Shape, images: Tensor) -> Tensor:
+    resized: Tensor = functional.interpolate(as_floats(images), size, mode="bilinear", align_corners=True)
+    return resized
 
 
 def _on_some(transform: Transform, p: float, images: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The operations of a config, applied to every image of an observation."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,19 +17,28 @@ from volery.learner.batch import Tree
 class Augmentation:
     """Not a module, so nothing in it is learned or saved. The frames of a stack come out as the planes of one image."""
 
-    def __init__(self, spec: Spec, entries: Sequence[Entry], on_targets: bool = True, on_acting: bool = False) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        entries: Sequence[Entry],
+        on_targets: bool = True,
+        on_acting: bool = False,
+        own: Mapping[str, Sequence[Entry]] | None = None,
+    ) -> None:
+        """`own` replaces `entries` for some images."""
+        own = own or {}
         if entries and not spec.images:
             raise UserError(
                 f"algo.augment is set, by you or a preset, but the observations hold no image.\n{WHAT_AN_IMAGE_IS}"
             )
-        self.is_random = bool(entries)
+        self.is_random = any(own.get(name, entries) for name in spec.images)
         self.shapes: dict[str, tuple[int, ...]] = {}
         """Of each image afterwards."""
         self._on_targets, self._on_acting = on_targets, on_acting
         self._operations: dict[str, list[operations.Operation]] = {name: [] for name in spec.images}
         for name, leaf in spec.images.items():
             shape = (spec.stack * leaf.shape[0], *leaf.shape[1:])
-            for entry in entries:
+            for entry in own.get(name, entries):
                 operation = operations.build(entry, shape, leaf.colour)
                 self._operations[name].append(operation)
                 shape = operation.shape

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from volery.common.errors import UserError
 from volery.learner.backend import hardware
 from volery.learner.backend.flat import FlatParameters
 from volery.learner.backend.optimizer import Adam, Optimizer
@@ -30,6 +31,7 @@ class Backend:
         self.device = device
         self.dtype = dtype
         self.fuse = device.type == "cpu" and hardware.suits_cpu_kernels(dtype)
+        self._optimized: set[Tensor] = set()
         self._flats: list[FlatParameters] = []
         self._scalars: list[tuple[Tensor, Schedule]] = []
         self._values: list[float] = []
@@ -39,13 +41,17 @@ class Backend:
         return module.to(self.device)
 
     def optimizer(
-        self, module: nn.Module, learning_rate: Schedule, epsilon: float = 1e-8, max_norm: float | None = None
+        self, module: nn.Module, learning_rate: float | Schedule, epsilon: float = 1e-8, max_norm: float | None = None
     ) -> Optimizer:
         """A module without parameters gets one that does nothing."""
         if next(module.parameters(), None) is None:
             return Optimizer()
+        if not self._optimized.isdisjoint(module.parameters()):  # it would move them out of the first one's buffer
+            raise UserError("two optimisers were made for one parameter. Make one, and give it the sum of the losses.")
+        self._optimized.update(module.parameters())
         self._flats.append(flat := FlatParameters(module, self.dtype, self.fuse))
-        return Adam(flat, self.scalar(learning_rate), epsilon, max_norm)
+        schedule = learning_rate if callable(learning_rate) else lambda _: learning_rate
+        return Adam(flat, self.scalar(schedule), epsilon, max_norm)
 
     def target(self, module: nn.Module) -> Target:
         target = Target(module, self.dtype, self.fuse)

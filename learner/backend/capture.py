@@ -49,11 +49,9 @@ class Captured:
         torch._foreach_copy_(list(static.values()), [batch.columns[name] for name in static])
         updates = []
         for step in steps:
-            if step not in self._recordings:
-                raise RuntimeError(f"plan yielded {step.__name__}, which it did not within the period of its Needs")
-            replay, update = self._recordings[step]
-            replay()
-            updates.append(update)
+            if recording := self._recordings.get(step):
+                recording[0]()
+            updates.append(recording[1] if recording else step(batch))
         return updates
 
 

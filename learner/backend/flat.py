@@ -56,11 +56,12 @@ class FlatParameters:
 
 
 def gradients(loss: Tensor, flats: Sequence[FlatParameters]) -> list[list[Tensor]]:
-    """For each, in the order of its `master`. None is computed for any other parameters that the loss reads."""
+    """For each, in the order of its `master`. Frozen and unused parameters get zeros, and others are left out."""
     perceptrons = [fused for flat in flats for fused in flat.fused]
     for fused in perceptrons:
         fused.learning = True
-    found = iter(torch.autograd.grad(loss, [leaf for flat in flats for leaf in flat.leaves]))
+    learning = [leaf for flat in flats for leaf in flat.leaves if leaf.requires_grad]
+    found = iter(torch.autograd.grad(loss, learning, materialize_grads=True))
     for fused in perceptrons:
         fused.learning = False
-    return [[next(found) for _ in flat.leaves] for flat in flats]
+    return [[next(found) if leaf.requires_grad else torch.zeros_like(leaf) for leaf in flat.leaves] for flat in flats]

@@ -37,10 +37,10 @@ def outside_torch(kernel: Callable[..., None], *arguments: Any) -> None:
 
 
 class Tape(TorchDispatchMode):
-    """Sees what is left below modules and autograd. It keeps every tensor, so a view of one never needs making again."""
+    """Sees what is left below modules and autograd. It keeps every tensor, so no view needs making again."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Callable[[], Any]] = []
 
     @classmethod

@@ -39,7 +39,7 @@ class DeterministicPolicy(Policy):
     def __init__(self, spec: Spec, config: DeterministicPolicyConfig) -> None:
         super().__init__()
         self.encoder = Encoder(spec, config)
-        self.actions = ActionScale(spec.action)
+        self.actions = ActionScale(spec)
         self.head = DeterministicHead(self.encoder, self.actions.size, config)
         self._noise_std = config.noise_std
         self._persistence = 1 - config.ou_theta if config.noise == "ou" else 0.0
@@ -52,4 +52,4 @@ class DeterministicPolicy(Policy):
         if explore:
             state = {"noise": self._persistence * state["noise"] + self._noise_std * normal_like(action, explore)}
             action = action + state["noise"]
-        return Act(self.actions.to_env(action), state)
+        return self.actions.to_env(action), state

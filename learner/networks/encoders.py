@@ -1,23 +1,31 @@
 """From observations to features."""
 
 import math
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import torch
+from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 
 from volery.common.agent import Explore
 from volery.common.errors import UserError
+from volery.common.imports import path_of
 from volery.common.picture import WHAT_AN_IMAGE_IS
-from volery.common.settings import Settings
-from volery.common.spec import Spec
+from volery.common.settings import FromJson, Settings
+from volery.common.spec import Spec, by_column
 from volery.learner.augment.config import RECIPES, Operations
 from volery.learner.augment.fast import as_floats
 from volery.learner.augment.pipeline import Augmentation
 from volery.learner.batch import Tree
 from volery.learner.networks.images import ARCHITECTURES, Architecture, EncoderName
 from volery.learner.networks.layers import Conv
+from volery.learner.networks.own import build_network
 from volery.learner.networks.vectors import Normalizer, OneHot, Scaled
+
+
+class OwnImageConfig(Settings):
+    encoder: EncoderName | None = None
+    augment: Operations | None = None
 
 
 class EncoderConfig(Settings):
@@ -35,14 +43,20 @@ class EncoderConfig(Settings):
     """Also augment the observations that targets are computed from."""
     augment_acting: bool = False
     """Also augment what actors see while they explore."""
+    per_key: Annotated[dict[str, OwnImageConfig], FromJson] = Field(default_factory=dict)
+    """For single images of the observation, by key: their own encoder and augment. A table, or JSON."""
+    network: Annotated[str, BeforeValidator(path_of)] | None = None
+    """Your own network from observations to features, as module:Class, in place of the encoders."""
 
     def augmentation(self, spec: Spec) -> Augmentation:
         usual = RECIPES[self.usual_augment] if spec.images else []
         entries = usual if self.augment is None else self.augment
-        return Augmentation(spec, entries, self.augment_targets, self.augment_acting)
+        own = {name: each.augment for name, each in self._per_image(spec).items() if each.augment is not None}
+        return Augmentation(spec, entries, self.augment_targets, self.augment_acting, own)
 
-    def architecture(self, name: str, shape: tuple[int, ...]) -> Architecture:
-        choices = (self.usual_encoder, "simple") if self.encoder == "auto" else (self.encoder,)
+    def architecture(self, spec: Spec, name: str, shape: tuple[int, ...]) -> Architecture:
+        encoder = self._per_image(spec).get(name, self).encoder or self.encoder
+        choices = (self.usual_encoder, "simple") if encoder == "auto" else (encoder,)
         for choice in choices:
             if min(shape[1:]) >= (smallest := ARCHITECTURES[choice].smallest):
                 return ARCHITECTURES[choice]
@@ -57,8 +71,9 @@ class EncoderConfig(Settings):
                 f"algo.encoder is {self.encoder}, by you or a preset, but the observations hold no image.\n"
                 f"{WHAT_AN_IMAGE_IS}"
             )
-        for name, shape in self.augmentation(spec).shapes.items():
-            self.architecture(name, shape)
+
+    def _per_image(self, spec: Spec) -> dict[str, OwnImageConfig]:
+        return by_column(self.per_key, spec.images, "algo.per_key")
 
 
 def flat(features: Tensor) -> Tensor:
@@ -81,7 +96,10 @@ class ImageEncoder(nn.Module):
 
 
 class Encoder(nn.Module):
-    """[B, size]: the leaves that are not images, flattened, and then the features of each image."""
+    """[B, size]: the leaves that are not images, flattened, and then the features of each image.
+
+    With `algo.network`, that network's features, which then count as the vector.
+    """
 
     def __init__(self, spec: Spec, config: EncoderConfig, dropout: float = 0.0) -> None:
         super().__init__()
@@ -90,12 +108,17 @@ class Encoder(nn.Module):
         self._names = list(vectors)
         self.leaves = nn.ModuleList(OneHot(leaf) if leaf.discrete else Scaled() for leaf in vectors.values())
         example = {name: torch.from_numpy(leaf.zeros(spec.stack))[None] for name, leaf in vectors.items()}
-        self.vector_size = self._join(example).shape[1] if vectors else 0
+        self._sizes = [part.shape[1] for part in self._vectors(example)]
+        self.vector_size = sum(self._sizes)
         self.normalizer = Normalizer(self.vector_size) if vectors and config.normalize_observations else None
-        self.images = nn.ModuleList(
-            ImageEncoder(config.architecture(name, shape), shape, dropout)
-            for name, shape in self.augment.shapes.items()
-        )
+        self.images, self.network = nn.ModuleList(), None
+        if config.network:
+            shapes = dict(zip(self._names, zip(self._sizes), strict=True)) | self.augment.shapes
+            zeros = {name: torch.zeros(2, *shape) for name, shape in shapes.items()}
+            self.network, self.vector_size = build_network(config.network, config, zeros)
+        else:
+            for name, shape in self.augment.shapes.items():
+                self.images.append(ImageEncoder(config.architecture(spec, name, shape), shape, dropout))
         self.image_shapes = [image.shape for image in self.images if isinstance(image, ImageEncoder)]
         self.size = self.vector_size + sum(map(math.prod, self.image_shapes))
 
@@ -105,9 +128,12 @@ class Encoder(nn.Module):
 
     def forward(self, obs: Tree) -> Tensor:
         """Images must have been through `augment`, by any of its methods."""
-        parts = [flat(image(obs[name])) for name, image in zip(self.augment.shapes, self.images, strict=True)]
-        if self._names:
-            parts.insert(0, self.normalizer(self._join(obs)) if self.normalizer else self._join(obs))
+        parts = [self.normalizer(self._join(obs)) if self.normalizer else self._join(obs)] if self._names else []
+        if self.network is not None:
+            inputs = dict(zip(self._names, parts[0].split(self._sizes, dim=1), strict=True)) if parts else {}
+            parts = [self.network(inputs | {name: as_floats(obs[name].flatten(1, -3)) for name in self.augment.shapes})]
+        else:
+            parts += [flat(image(obs[name])) for name, image in zip(self.augment.shapes, self.images, strict=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     @torch.no_grad()
@@ -119,8 +145,11 @@ class Encoder(nn.Module):
         """For acting."""
         return self.forward(self.augment.for_acting(obs, explore))
 
+    def _vectors(self, obs: Tree) -> list[Tensor]:
+        # The shape, as len() would fix the batch size of an export.
+        values = (obs[name].reshape(obs[name].shape[0], -1) for name in self._names)
+        return [leaf(value) for leaf, value in zip(self.leaves, values, strict=True)]
+
     def _join(self, obs: Tree) -> Tensor:
-        parts: list[Tensor] = [
-            leaf(obs[name].reshape(len(obs[name]), -1)) for name, leaf in zip(self._names, self.leaves, strict=True)
-        ]
+        parts = self._vectors(obs)
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)

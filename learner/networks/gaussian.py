@@ -41,10 +41,10 @@ class GaussianPolicy(Policy):
     def __init__(self, spec: Spec, config: ActorCriticNetworkConfig, state_independent_std: bool) -> None:
         super().__init__()
         self.encoder = Encoder(spec, config)
-        self.actions = ActionScale(spec.action)
+        self.actions = ActionScale(spec)
         self.head = GaussianHead(self.encoder, self.actions.size, config, state_independent_std)
 
     def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
         mean, log_std = self.head(self.encoder.perceive(obs, explore))
         unsquashed = mean + log_std.exp() * normal_like(mean, explore) if explore else mean
-        return Act(self.actions.to_env(unsquashed.tanh()), state)
+        return self.actions.to_env(unsquashed.tanh()), state

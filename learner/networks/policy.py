@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +16,8 @@ from volery.learner.networks.encoders import Encoder
 _MOST_ACTIONS = 4096
 
 
-class Act(NamedTuple):
-    action: Tensor
-    state: Tree
+Act = tuple[Tensor, Tree]
+"""The actions, and the state for the next step."""
 
 
 class Policy(nn.Module, ABC):
@@ -48,7 +46,7 @@ class UnfitSpace(UserError):
         super().__init__(needed, found, way_out)
 
 
-def require_bounded_actions(spec: Spec) -> None:
+def _require_bounded_actions(spec: Spec) -> None:
     if spec.action.discrete:
         raise UnfitSpace(
             "continuous actions", spec.action_space, "Use dqn, or an environment whose actions are a float Box."
@@ -58,7 +56,7 @@ def require_bounded_actions(spec: Spec) -> None:
         raise UnfitSpace("bounded actions", spec.action_space, "Give the action space finite limits.")
 
 
-def require_discrete_actions(spec: Spec) -> None:
+def _require_discrete_actions(spec: Spec) -> None:
     if not spec.action.discrete:
         raise UnfitSpace("discrete actions", spec.action_space, "Use sac, td3, ddpg or drqv2.")
     if math.prod(_choices(spec.action)) > _MOST_ACTIONS:
@@ -76,8 +74,10 @@ class ActionIndex(nn.Module):
     choices: Tensor
     strides: Tensor
 
-    def __init__(self, action: Field) -> None:
+    def __init__(self, spec: Spec) -> None:
         super().__init__()
+        _require_discrete_actions(spec)
+        action = spec.action
         choices = _choices(action)
         self.count = math.prod(choices)
         self._shape = action.shape
@@ -101,8 +101,10 @@ class ActionScale(nn.Module):
     low: Tensor
     high: Tensor
 
-    def __init__(self, action: Field) -> None:
+    def __init__(self, spec: Spec) -> None:
         super().__init__()
+        _require_bounded_actions(spec)
+        action = spec.action
         self.size = action.size
         self._shape = action.shape
         self._dtype: torch.dtype = getattr(torch, action.dtype)
@@ -112,7 +114,7 @@ class ActionScale(nn.Module):
 
     def to_env(self, unit: Tensor) -> Tensor:
         action = torch.lerp(self.low, self.high, (unit.to(self.low.dtype) + 1) / 2).clamp(self.low, self.high)
-        return action.to(self._dtype).reshape(len(unit), *self._shape)
+        return action.to(self._dtype).reshape(-1, *self._shape)
 
     def to_unit(self, action: Tensor) -> Tensor:
         span = (self.high - self.low).clamp(min=1e-30)  # a dimension may be fixed

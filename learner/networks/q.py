@@ -137,7 +137,7 @@ class QNetwork(nn.Module):
 class QPolicy(Policy):
     def __init__(self, spec: Spec, config: QConfig, encoder: Encoder) -> None:
         super().__init__()
-        self.actions = ActionIndex(spec.action)
+        self.actions = ActionIndex(spec)
         self.network = QNetwork(encoder, self.actions.count, config)
         self._epsilon = config.epsilon
 
@@ -151,4 +151,4 @@ class QPolicy(Policy):
         if explore:
             is_random = torch.from_numpy(explore.rng.random(len(index)) < self._epsilon(explore))
             index = torch.from_numpy(explore.rng.integers(self.actions.count, size=len(index))).where(is_random, index)
-        return Act(self.actions.to_env(index), state)
+        return self.actions.to_env(index), state

@@ -46,7 +46,7 @@ class OneHot(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, stack × size]."""
-        return (x.view(len(x), -1, self._size)[..., self.positions] == self.values).flatten(1).float()
+        return (x.view(x.shape[0], -1, self._size)[..., self.positions] == self.values).flatten(1).float()
 
 
 class Scaled(nn.Module):

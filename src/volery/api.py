@@ -1,21 +1,21 @@
 """The Python interface, which the command line also goes through."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from volery.runs.folder import RunFolder
 from volery.runs.status import Status
 
 if TYPE_CHECKING:
-    from volery.runs.policies import LoadedPolicy
+    from volery.runs.loaded import LoadedPolicy
 
 PathLike = str | os.PathLike[str]
 
 
 def train(
-    algorithm: str | None = None,
-    env: str | None = None,
+    algorithm: str | type | None = None,
+    env: str | Callable[..., Any] | None = None,
     *,
     run_dir: PathLike | None = None,
     preset: str | Sequence[str] = (),
@@ -27,6 +27,7 @@ def train(
 
     `settings` are the config keys, with a dict for each section: `steps=20_000, actors={"count": 4}`.
     They override the TOML file `config`, which overrides the presets.
+    A class or function may stand for its import path.
 
     Raises UserError for wrong input, before anything starts, and RunFailed if the run cannot go on.
     """
@@ -38,10 +39,8 @@ def train(
     folder = RunFolder.at(run_dir) if run_dir else None
     if resume_if_present and not folder:
         folder = RunFolder.named(job_name(settings, config))
-    capacity = (
-        stored_config(folder.config).replay.capacity if resume_if_present and folder and folder.holds_run else None
-    )
-    experiment = resolve(settings, config, capacity)
+    stored = stored_config(folder.config) if resume_if_present and folder and folder.holds_run else None
+    experiment = resolve(settings, config, stored)
     return start_run(experiment, folder, resume_if_present)
 
 
@@ -53,7 +52,7 @@ def resume(run_dir: PathLike, **settings: Any) -> Status:
 
 
 def load_policy(path: PathLike, which: Literal["latest", "best"] = "latest") -> "LoadedPolicy":
-    """The policy of a run folder, or one policy file. Neither Ray nor the environment is imported."""
-    from volery.runs.policies import load_policy
+    """The policy of a run folder, or an export. Neither Ray nor the environment is imported."""
+    from volery.runs.loaded import load_policy
 
     return load_policy(path, which)

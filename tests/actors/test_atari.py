@@ -43,7 +43,7 @@ def test_frames_rewards_and_lives_agree_with_a_plain_ale_env(game):
             assert np.abs(outcome.reached["obs"][0, 0] - expected).max() <= 1
         reported, score, losses = reported + episodes.add(outcome), score + reward, losses + lost
     assert losses >= 3
-    assert [episode_return for _, episode_return, _ in reported] == [score], "a game is reported whole, and raw"
+    assert [episode.total_reward for _, episode in reported] == [score], "a game is reported whole, and raw"
     assert score > 0
 
 

@@ -13,6 +13,7 @@ import volery
 from volery.cli.main import main
 
 PENDULUM = "train sac --env Pendulum-v1"
+PER_KEY = '{"camera":{"size":16}}'
 GREY = "train dqn --env pixel_envs:Constant"
 
 
@@ -91,6 +92,18 @@ GREY = "train dqn --env pixel_envs:Constant"
         ('train dqn --env ALE/Pong-v5 --env-kwargs {"frameskip":1}', "cannot set frameskip"),
         ("train spr --env ALE/Pong-v5 --algo.encoder drq --algo.projection none", "a latent of 39,200 values"),
         (f"{GREY} --algo.value-min 20", "must be below algo.value_max"),
+        ("train toy_envs:Target --env Pendulum-v1", "must be a subclass of volery.Algorithm"),
+        ("train volery:Algorithm --env Pendulum-v1", "lacks __init__ and make_policy and plan"),
+        ("train soft_q:Softq --env CartPole-v1", "Did you mean SoftQ?"),
+        ("train soft_q:SoftQ --env Pendulum-v1", "soft_q:SoftQ needs discrete actions"),
+        (f"{PENDULUM} --algo.network torch.nn:Identity", "must give a tensor of [batch, features]"),
+        (f"{PENDULUM} --algo.network keypoints:Keypoints --algo.ponts 3", "Did you mean algo.points?"),
+        (f"{PENDULUM} --wrappers TimeLimit", "is not an import path"),
+        (f"{PENDULUM} --wrappers gymnasium.wrappers:TimeLimit", "'max_episode_steps'"),
+        (f'{GREY} --pixels.per-key {{"obs":{{"sise":9}}}}', "at obs.sise: no such setting"),
+        (f"{PENDULUM} --init-from nowhere", "nowhere is not a run folder"),
+        ("check", "no environment was given"),
+        ("report .", "holds no run folder"),
         ("resume", "name the run folder"),
         ("resume nowhere", "nowhere is not a run folder"),
         ("status .", "has no manifest.json"),
@@ -171,6 +184,19 @@ def test_a_loaded_policy_takes_raw_observations_alone_or_in_a_batch(tmp_path):
         policy.act(observation | {"flags": [0, 0, 0]})
     with pytest.raises(volery.UserError, match="has no best policy"):
         volery.load_policy(tmp_path, "best")
+
+
+def test_config_lists_what_there_is_and_prints_a_file_that_means_the_same(tmp_path, capsys):
+    assert main(["config"]) == 0
+    assert {"spr", "drqv2", "atari100k", "fast"} <= {line.split()[0] for line in capsys.readouterr().out.splitlines()}
+    assert (
+        main(f"config DrQ-v2 --env turret:Turret --Steps 1_000 --actors.count 3 --pixels.per-key {PER_KEY}".split())
+        == 0
+    )
+    (tmp_path / "job.toml").write_text(printed := capsys.readouterr().out)
+    assert all(line in printed for line in ('algorithm = "drqv2"', "steps = 1000", "[pixels.per_key.camera]"))
+    assert main(["config", "--config", str(tmp_path / "job.toml")]) == 0
+    assert capsys.readouterr().out == printed
 
 
 def test_help_lists_an_algorithm_s_settings(capsys):

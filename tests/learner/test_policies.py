@@ -20,7 +20,9 @@ def agent_of(name, **settings):
 
 
 def test_actions_map_onto_any_bounds_and_back():
-    scale = ActionScale(Field(shape=(3, 1), dtype="float64", low=(300, -0.1, 7), high=(500, 0.3, 7)))
+    scale = ActionScale(
+        SPEC.model_copy(update={"action": Field(shape=(3, 1), dtype="float64", low=(300, -0.1, 7), high=(500, 0.3, 7))})
+    )
     unit = torch.tensor([[-1.0, -1, -1], [0.5, 0, -1], [1, 1, -1]])
     actions = scale.to_env(unit)
     assert (actions.dtype, actions.shape) == (torch.float64, (3, 3, 1))

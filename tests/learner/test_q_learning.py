@@ -145,7 +145,7 @@ def test_actors_draw_their_own_weight_noise_at_each_step_and_evaluation_none():
     "space", [spaces.Discrete(4, start=7), spaces.MultiDiscrete([2, 3], start=[-1, 5]), spaces.MultiBinary([2, 1])]
 )
 def test_every_discrete_action_has_one_index(space):
-    index = ActionIndex(spec_of(spaces.Discrete(2), space).action)
+    index = ActionIndex(spec_of(spaces.Discrete(2), space))
     actions = index.to_env(torch.arange(index.count))
     assert all(space.contains(action) for action in actions.numpy())
     assert len(actions.unique(dim=0)) == index.count >= 4

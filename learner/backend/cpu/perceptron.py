@@ -78,4 +78,4 @@ class _Node(torch.autograd.Function):
         of_layers = network.as_layers([each.numpy() for each in found]) if found else network.no_layers
         arguments = of_output, ctx.x, network.layers, ctx.saved, of_x.numpy(), of_layers, network.kind
         outside_torch(kernels.backward, *arguments)
-        return None, of_x if len(of_x) else None, *(found or [None] * len(network.parameters))
+        return None, of_x if len(of_x) else None, *(found or (None for _ in network.parameters))

@@ -2,13 +2,12 @@
 
 import argparse
 import contextlib
-import json
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from volery.cli import tools
 from volery.cli.settings import describe
 from volery.common.errors import UserError, nearest
 from volery.runs.folder import RunFolder, runs_root
@@ -30,12 +29,14 @@ def count(text: str) -> int:
     return number
 
 
-def settings_help(options: Options) -> str:
+def settings_help(options: Options, settings: Settings) -> str:
     from volery.config.schema import is_changeable
 
     if options.command == "resume":
         return describe(None, include=is_changeable)
-    return describe(options.algorithm, options.help_all)
+    if options.command == "check":
+        return describe(None, include=lambda key: key.startswith(("env_", "wrappers", "pixels.", "atari.", "address")))
+    return describe(options.algorithm, settings.get("algo.network"), options.help_all)
 
 
 def train(options: Options, settings: Settings) -> None:
@@ -100,23 +101,6 @@ def stop(options: Options, _: Settings) -> None:
         print(f"next: volery resume {folder}")
 
 
-def evaluate(options: Options, _: Settings) -> None:
-    folder = RunFolder.existing(options.dir)
-    if not 1 <= options.episodes <= 1_000_000:
-        raise UserError(f"--episodes is {options.episodes:,}, but must be from 1 to 1,000,000.")
-    from volery.tools.evaluate import evaluate
-
-    with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not part of the result
-        result = evaluate(folder, options.policy, options.episodes, options.seed)
-    if options.json:
-        print(json.dumps(result))
-    else:
-        print(
-            f"mean return {result['mean_return']:,.2f} ± {result['std_return']:,.2f} over {options.episodes} episodes "
-            f"({options.policy} policy, {result['updates']:,} updates)"
-        )
-
-
 def submit(options: Options, _: Settings) -> int:
     from volery.tools.submit import submit
 
@@ -166,7 +150,11 @@ COMMANDS: dict[str, Command] = {
     "status": _here_or_there(status, lambda options: ["--json"] * options.json),
     "scale": _here_or_there(scale, lambda options: [str(options.count)]),
     "stop": _here_or_there(stop, lambda _: []),
-    "eval": evaluate,
+    "check": tools.check,
+    "config": tools.config,
+    "eval": tools.evaluate,
+    "export": tools.export,
+    "report": tools.report,
     "submit": submit,
     "sweep": sweep,
     "metrics": metrics,

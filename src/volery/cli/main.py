@@ -13,6 +13,8 @@ from volery.learner.algorithms import ALGORITHMS
 _OWN_FLAGS = {
     "train": ("--help", "--help-all", *commands.TRAIN_FLAGS),
     "resume": ("--help",),
+    "check": ("--help", "--config"),
+    "config": ("--help", "--help-all", "--preset", "--config"),
 }
 """For the commands on which every other flag is a config key."""
 _DASHBOARD = "a Ray cluster's dashboard, such as http://127.0.0.1:8265"
@@ -37,14 +39,18 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
             command.add_argument("dir", metavar="DIR", nargs="?" if name in _OWN_FLAGS else None, help="the run folder")
         return command
 
+    check = add("check", "Try an environment, and say what is wrong with it.", of_a_run=False)
+    check.add_argument("env", metavar="ENV", nargs="?", help="a Gymnasium id, module:Id or module:factory")
     train = add("train", "Start a run, as in: volery train sac --env Pendulum-v1", of_a_run=False)
-    train.add_argument(
-        "algorithm", metavar="ALGO", nargs="?", help=f"{', '.join(ALGORITHMS)}; --help lists its settings"
-    )
-    train.add_argument("--help-all", action="store_true", help="like --help, with the rarely used settings too")
+    config = add("config", "List the algorithms and presets, or print the config that train would use.", of_a_run=False)
+    for command in train, config:
+        names = f"{', '.join(ALGORITHMS)} or module:Class; --help lists its settings"
+        command.add_argument("algorithm", metavar="ALGO", nargs="?", help=names)
+        command.add_argument("--help-all", action="store_true", help="like --help, with the rarely used settings too")
+        command.add_argument("--preset", metavar="NAME", action="append", default=[], help="may be given several times")
+    for command in check, train, config:
+        command.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags override it")
     train.add_argument("--run-dir", metavar="DIR", help="the run folder; by default a new one under runs/")
-    train.add_argument("--preset", metavar="NAME", action="append", default=[], help="may be given several times")
-    train.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags override it")
     train.add_argument(
         "--resume-if-present",
         action="store_true",
@@ -59,8 +65,15 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     evaluate = add("eval", "Score a run's policy with deterministic actions.")
     evaluate.add_argument("--episodes", metavar="N", type=commands.count, default=10, help="default: 10")
     evaluate.add_argument("--seed", metavar="S", type=commands.count, default=0, help="episode i starts from S + i")
-    evaluate.add_argument("--policy", type=str.lower, choices=("latest", "best"), default="latest")
     evaluate.add_argument("--json", action="store_true")
+    evaluate.add_argument("--video", metavar="FILE", help="film the first three episodes, as .mp4 or .gif")
+    export = add("export", "Write a run's policy for use elsewhere.")
+    export.add_argument("--out", metavar="FILE", required=True, help=".onnx, or .safetensors with a .json beside it")
+    for command in evaluate, export:
+        command.add_argument("--policy", type=str.lower, choices=("latest", "best"), default="latest")
+    report = add("report", "Compare runs in one HTML page, with a table as CSV and LaTeX.", of_a_run=False)
+    report.add_argument("dirs", metavar="DIR", nargs="+", help="a run folder, or a folder of them")
+    report.add_argument("--out", metavar="FILE", default="report.html", help="default: report.html")
     submit = add("submit", "Train on a Ray cluster: volery submit --address URL -- sac --env ID", of_a_run=False)
     submit.add_argument("--address", metavar="URL", required=True, help=_DASHBOARD)
     submit.add_argument("--detach", action="store_true", help="return at once, and do not show the job's output")
@@ -85,7 +98,7 @@ def _run(arguments: list[str]) -> int | None:
     own, given = settings.split(arguments, _OWN_FLAGS[name]) if name in _OWN_FLAGS else (arguments or [name], {})
     options = parser.parse_args(own)
     if name in _OWN_FLAGS and (options.help or getattr(options, "help_all", False)):
-        print(parsers[name].format_help(), commands.settings_help(options), sep="\n")
+        print(parsers[name].format_help(), commands.settings_help(options, given), sep="\n")
         return 0
     return commands.COMMANDS[name](options, given)
 

@@ -24,16 +24,18 @@ def split(arguments: Sequence[str], own_flags: Sequence[str]) -> tuple[list[str]
             raise UserError("a flag has no name.")
         else:
             takes_next = not has_value and rest and not rest[0].startswith("--")
-            settings[flag[2:].replace("-", "_")] = value if has_value else rest.pop(0) if takes_next else True
+            settings[flag[2:].replace("-", "_").lower()] = value if has_value else rest.pop(0) if takes_next else True
     return own, settings
 
 
-def describe(algorithm: str | None, rare_too: bool = False, include: Callable[[str], bool] = lambda _: True) -> str:
+def describe(
+    algorithm: str | None, network: Any = None, rare_too: bool = False, include: Callable[[str], bool] = lambda _: True
+) -> str:
     from volery.config.keys import fields
-    from volery.learner.algorithms import find_algorithm
+    from volery.learner.algorithms import config_type, plain_name
     from volery.learner.algorithms.base import AlgorithmConfig
 
-    algo = find_algorithm(algorithm.lower()).Config if algorithm else AlgorithmConfig
+    algo = config_type(plain_name(algorithm), network) if algorithm else AlgorithmConfig
     hidden = {"format", "algorithm", "presets", *(f"algo.{key}" for key in algo.rare_settings if not rare_too)}
     shown = {key: field for key, field in fields(algo).items() if include(key) and key not in hidden}
     return "\n".join(["settings:", *(line for key, field in shown.items() for line in _lines(key, field))])

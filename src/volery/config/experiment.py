@@ -5,24 +5,42 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
 
+import torch
+
 from volery.actors.config import AtariConfig
 from volery.actors.evaluator import Rules
 from volery.actors.source import EnvFacts, EnvSource
 from volery.common import machine
-from volery.common.errors import UserError
+from volery.common.errors import UserError, summary
 from volery.common.pacing import Pacing
 from volery.common.picture import WHAT_AN_IMAGE_IS
-from volery.common.spec import Spec
+from volery.common.spec import Spec, by_column
 from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
 from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.hardware import resolve_device
-from volery.learner.networks.policy import UnfitSpace
+from volery.learner.networks.encoders import Encoder
+from volery.learner.networks.policy import Policy, UnfitSpace
 from volery.replay_server.config import Layout, even_shares
 
 _DEFAULT_LAG = 256
 _LOOKS_LIKE_AN_IMAGE = 16
 _DEFAULT_EPISODE_CAP = 10_000
+
+
+def _try_policy(config: Config, spec: Spec) -> None:
+    """So that what it cannot take is refused before the run starts."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            policy = find_algorithm(config.algorithm).make_policy(config.algo, spec)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"the policy of {config.algorithm} cannot be made: {summary(error)}") from error
+    if not isinstance(policy, Policy) or not isinstance(getattr(policy, "encoder", None), Encoder):
+        raise UserError(
+            f"make_policy of {config.algorithm} must give a volery.Policy, with a volery.Encoder as encoder."
+        )
 
 
 @dataclass(frozen=True)
@@ -32,17 +50,20 @@ class Experiment:
     spec: Spec
     time_limit: int | None
     needs: Needs
+    keeps_statistics: tuple[str, ...] = ()
 
     @classmethod
     def checked(cls, config: Config, facts: EnvFacts | None = None) -> Self:
         source = config.source
         facts = facts or source.probe()
         try:
-            needs = find_algorithm(config.algorithm).needs(config.algo, facts.spec)
+            algorithm = find_algorithm(config.algorithm)
+            config.algo.check_images(facts.spec)
+            needs = algorithm.needs(config.algo, facts.spec)
+            _try_policy(config, facts.spec)
         except UnfitSpace as error:
             needed, found, way_out = error.args
             raise UserError(f"{config.algorithm} needs {needed}, but {config.env} has {found}.\n{way_out}") from None
-        config.algo.check_images(facts.spec)
         if config.atari != AtariConfig() and not source.is_atari:
             raise UserError(f"there are atari settings, from a preset or given, but {config.env} is not an ALE game.")
         capacity = config.replay.capacity
@@ -56,14 +77,15 @@ class Experiment:
                 f"replay.capacity is {capacity:,}, too few steps for {config.replay.shards} shards with windows of "
                 f"{needs.window.horizon}.\nRaise the capacity."
             )
-        if config.runtime == "ray" and not source.is_importable:
+        if config.runtime == "ray" and (not source.is_importable or "__main__" in config.modules):
             raise UserError(
-                f"{config.env} is known only to this script, so Ray's processes could not make it.\n"
-                "Put it in a module, and name it as module:Id or module:factory."
+                f"{'a class in the settings' if source.is_importable else config.env} is known only to this script or "
+                "notebook, so Ray's processes could not make it.\n"
+                'Put it in a module and name it as module:Name, or train in one process, with runtime="inline".'
             )
         if config.address and config.runtime == "inline":
             raise UserError("--address names a Ray cluster, but the runtime is inline. Leave out one of the two.")
-        return cls(config, source, facts.spec, facts.time_limit, needs)
+        return cls(config, source, facts.spec, facts.time_limit, needs, facts.keeps_statistics)
 
     def check_machine(self) -> None:
         """Refuse what this machine cannot run. On a cluster, others do the running."""
@@ -88,8 +110,18 @@ class Experiment:
             found.append(
                 f"the warm-up of {config.algo.warmup_steps:,} steps leaves no update: nothing will be learned."
             )
+        found += (
+            f"{wrapper} keeps statistics of its own in every environment, which evaluation, checkpoints and exports "
+            "never get. Leave it out; --algo.normalize-observations is kept with the policy."
+            for wrapper in self.keeps_statistics
+        )
+        declared = by_column(config.pixels.per_key, self.spec.observation, "pixels.per_key")
         for name, leaf in self.spec.observation.items():
-            if not leaf.picture and sum(side >= _LOOKS_LIKE_AN_IMAGE for side in leaf.shape) >= 2:
+            if (
+                not leaf.picture
+                and name not in declared
+                and sum(side >= _LOOKS_LIKE_AN_IMAGE for side in leaf.shape) >= 2
+            ):
                 found.append(f"{name} is not taken as an image, and will be flattened. {WHAT_AN_IMAGE_IS}")
             elif leaf.picture and leaf.shape[0] == 4 and leaf.picture.channels_last and not config.pixels.stack:
                 found.append(f"the 4 channels of {name} are taken as a stack of frames. If not, set --pixels.stack.")

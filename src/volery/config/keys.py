@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from volery.common.errors import UserError
+from volery.common.settings import plain_key
 from volery.config.schema import Config
 from volery.learner.algorithms.base import AlgorithmConfig
 
@@ -32,11 +33,11 @@ def flatten(nested: Mapping[str, Any], origin: str) -> Flat:
     """Keys may be written with - or _, in either case."""
     flat: Flat = {}
     for name, value in nested.items():
-        is_section = isinstance(value, Mapping) and _normal(name) != "env_kwargs" and "." not in name
+        is_section = isinstance(value, Mapping) and plain_key(name) != "env_kwargs" and "." not in name
         for key, inner in [(f"{name}.{key}", inner) for key, inner in value.items()] if is_section else [(name, value)]:
-            if _normal(key) in flat:
-                raise UserError(f"{origin} sets {_normal(key)} twice.")
-            flat[_normal(key)] = inner
+            if plain_key(key) in flat:
+                raise UserError(f"{origin} sets {plain_key(key)} twice.")
+            flat[plain_key(key)] = inner
     return flat
 
 
@@ -63,7 +64,3 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is nested too deeply.") from error
     except ValueError as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from error
-
-
-def _normal(key: str) -> str:
-    return str(key).lower().replace("-", "_")

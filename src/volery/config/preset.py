@@ -18,6 +18,13 @@ from volery.config.keys import Flat, flatten, read_toml
 _FILES = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 
 
+def summaries() -> dict[str, str]:
+    """Each file's first line."""
+    return {
+        name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ") for name, path in _FILES.items()
+    }
+
+
 def matching(env: str, algorithm: str) -> list[str]:
     tables = {name: read_toml(path) for name, path in _FILES.items()}
     return [

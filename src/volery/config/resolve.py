@@ -4,18 +4,23 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from volery.actors.source import EnvFacts
+from volery.actors.trial_run import step_seconds
 from volery.common import machine
 from volery.common.errors import UserError, nearest
-from volery.config import preset
+from volery.common.imports import path_of
+from volery.config import preset, sizing
 from volery.config.experiment import Experiment
 from volery.config.keys import Flat, fields, flatten, nest, read_toml
 from volery.config.schema import Config, is_changeable
-from volery.learner.algorithms import ALGORITHMS, find_algorithm
+from volery.learner.algorithms import ALGORITHMS, config_type, plain_name
+from volery.learner.algorithms.base import AlgorithmConfig
 from volery.replay_server.config import DEFAULT_BYTES, default_capacity
 
 Layers = list[tuple[str, Flat]]
@@ -23,24 +28,36 @@ Layers = list[tuple[str, Flat]]
 
 
 def resolve(
-    settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None, capacity: int | None = None
+    settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None, stored: Config | None = None
 ) -> Experiment:
-    """`capacity` replaces the default, which depends on the memory that is free just now."""
+    """The defaults that depend on the machine as it is just now are taken from `stored`, if that is given."""
     layers = with_presets(settings, file)
+    experiment = experiment_for(layers, validate(layers).source.probe(), stored)
+    config = experiment.config
+    # An inline run keeps the fixed default, as its results follow from the seed alone.
+    if config.runtime == "inline" or "count" in config.actors.model_fields_set:
+        return experiment
+    if (seconds := step_seconds(config.source)) is None:
+        return experiment
+    return replace(experiment, config=config.with_actors(sizing.actor_count(experiment, seconds)))
+
+
+def experiment_for(layers: Layers, facts: EnvFacts, stored: Config | None = None) -> Experiment:
+    """With the defaults that follow from the environment's spaces."""
     draft = validate(layers)
-    facts = draft.source.probe()
     budget = DEFAULT_BYTES if draft.cluster else min(DEFAULT_BYTES, machine.memory_bytes() // 2)
-    defaults = ("", {"replay.capacity": capacity or default_capacity(facts.spec, budget)})
-    return Experiment.checked(validate([defaults, *layers]), facts)
+    defaults = {"replay.capacity": stored.replay.capacity if stored else default_capacity(facts.spec, budget)}
+    defaults |= {"actors.count": stored.actors.count} if stored else {}
+    if facts.spec.images:
+        defaults |= {f"algo.{key}": value for key, value in draft.algo.with_images.items()}
+    return Experiment.checked(validate([("", defaults), *layers]), facts)
 
 
 def with_presets(settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> Layers:
     given = [("", flatten(settings, "the command"))]
     if file is not None:
-        given.insert(0, _file_layer(Path(file)))
-    draft = validate(
-        [(origin, {k: v for k, v in layer.items() if not k.startswith("algo.")}) for origin, layer in given]
-    )
+        given.insert(0, file_layer(file))
+    draft = validate(given, skip_algo=True)  # which may make sense only together with a preset
     names = preset.in_order([*preset.matching(draft.env, draft.algorithm), *(name.lower() for name in draft.presets)])
     presets = [(f"the preset {name}", preset.settings(name, draft.algorithm)) for name in names]
     return [*presets, *given, ("", {"presets": names})]
@@ -62,8 +79,8 @@ def job_name(settings: Mapping[str, Any], file: str | os.PathLike[str] | None = 
 
 def stored_config(file: Path, changes: Mapping[str, Any] | None = None) -> Config:
     """A run's own config, which is complete, so no preset is applied again."""
-    stored, changed = validate([_file_layer(file)]), flatten(changes or {}, "the command")
-    config = validate([_file_layer(file), ("", changed)])
+    stored, changed = validate([file_layer(file)]), flatten(changes or {}, "the command")
+    config = validate([file_layer(file), ("", changed)])
     refuse_contradictions(stored, config)
     return config
 
@@ -78,15 +95,16 @@ def refuse_contradictions(stored: Config, wanted: Config) -> None:
             )
 
 
-def validate(layers: Layers) -> Config:
+def validate(layers: Layers, *, skip_algo: bool = False) -> Config:
     merged = {key: value for _, layer in layers for key, value in layer.items()}
     origins = {key: f" in {origin}" if origin else "" for origin, layer in layers for key in layer}
     if "algorithm" not in merged:
         raise UserError(f"no algorithm was given. Choose {', '.join(ALGORITHMS)}.")
     if "env" not in merged:
         raise UserError("no environment was given. Add --env ID, such as --env Pendulum-v1.")
-    merged["algorithm"] = name = str(merged["algorithm"]).lower()
-    algo_type = find_algorithm(name).Config
+    merged |= {key: path_of(merged[key]) for key in ("algorithm", "env", "algo.network") if key in merged}
+    merged["algorithm"] = name = plain_name(str(merged["algorithm"]))
+    algo_type = config_type(name, merged.get("algo.network"))
     known = fields(algo_type)
     for key in merged:
         if key not in known:
@@ -94,7 +112,7 @@ def validate(layers: Layers) -> Config:
 
     nested, section = nest(merged), ["algo"]
     try:
-        nested["algo"] = algo_type.model_validate(nested.get("algo", {}))
+        nested["algo"] = AlgorithmConfig() if skip_algo else algo_type.model_validate(nested.get("algo", {}))
         section = []
         return Config.model_validate(nested)
     except ValidationError as error:
@@ -104,11 +122,15 @@ def validate(layers: Layers) -> Config:
             raise UserError(f"{cause}.") from None
         path = [*section, *map(str, first["loc"])]
         key = path[0] if path[0] in known else ".".join(path[:2])
+        if key not in merged:
+            raise UserError(f"{name} needs --{key.replace('_', '-')}, which has no default.") from None
+        if key.endswith(".per_key") and len(path) > 2:
+            cause = f"at {'.'.join(path[2:])}: {cause.replace('Extra inputs are not permitted', 'no such setting')}"
         raise UserError(f"{key}{origins[key]} is {merged[key]!r:.100}, but {cause}.") from None
 
 
-def _file_layer(path: Path) -> tuple[str, Flat]:
-    return str(path), flatten(read_toml(path), str(path))
+def file_layer(path: str | os.PathLike[str]) -> tuple[str, Flat]:
+    return str(path), flatten(read_toml(Path(path).expanduser()), str(path))
 
 
 def _suggestion(key: str, known: list[str]) -> str:

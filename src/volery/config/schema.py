@@ -2,17 +2,19 @@
 
 import json
 import os
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import tomli_w
-from pydantic import Field, JsonValue, SerializeAsAny
+from pydantic import BeforeValidator, Field, JsonValue, SerializeAsAny
 
 from volery.actors.config import ActorsConfig, AtariConfig, EvalConfig, PixelsConfig
 from volery.actors.source import EnvSource
+from volery.actors.wrappers import Wrappers
 from volery.common.board import REDIS_VARIABLE
 from volery.common.claim import ClaimConfig
+from volery.common.imports import split_path
 from volery.common.ray_job import job_address
-from volery.common.settings import Count, FromJson, Positive, PositiveCount, Settings
+from volery.common.settings import Count, FromJson, Names, Positive, PositiveCount, Settings
 from volery.learner.algorithms.base import AlgorithmConfig
 from volery.learner.config import LearnerConfig
 from volery.replay_server.config import ReplayConfig
@@ -34,17 +36,27 @@ class RecoveryConfig(Settings):
     """Faults of one role, with no progress in between, that end the run."""
 
 
+def _path(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 class Config(Settings):
     format: Literal[1] = 1
     """The version of this format."""
     algorithm: str
-    """The name of one."""
+    """The name of one, or module:Class."""
     env: Annotated[str, Field(min_length=1)]
     """A Gymnasium id, module:Id or module:factory. The working directory is importable."""
     env_kwargs: Annotated[dict[str, JsonValue], FromJson] = Field(default_factory=dict)
     """Arguments for the environment: a table, or JSON."""
-    presets: tuple[str, ...] = ()
+    wrappers: Wrappers = ()
+    """Gymnasium wrappers by import path, innermost first: with commas between them, or as JSON, to give arguments."""
+    info_keys: Names = ()
+    """Numbers in the environment's info that become metrics, with commas between them."""
+    presets: Names = ()
     """Named presets, applied after those that match the env id."""
+    init_from: Annotated[str, BeforeValidator(_path), Field(min_length=1)] | None = None
+    """A run folder or policy file whose weights this run starts from."""
     steps: PositiveCount = 100_000
     """Env steps to store, over all actors."""
     seed: Count = 0
@@ -74,21 +86,32 @@ class Config(Settings):
 
     @property
     def source(self) -> EnvSource:
-        return EnvSource(self.env, self.env_kwargs, self.pixels, self.atari)
+        return EnvSource(self.env, self.env_kwargs, self.pixels, self.atari, self.wrappers, self.info_keys)
+
+    @property
+    def modules(self) -> set[str]:
+        """Those that its import paths name."""
+        paths = [path for path in (self.env, self.algorithm) if ":" in path]
+        paths += [*(str(wrapper["name"]) for wrapper in self.wrappers), *filter(None, [self.algo.network])]
+        return {split_path(path)[0] for path in paths}
 
     @property
     def cluster(self) -> str | None:
         """The address of the Ray cluster to join, if any."""
         return self.address or (job_address() if self.runtime == "ray" else None)
 
+    def with_actors(self, count: int) -> Self:
+        return self.model_copy(update={"actors": self.actors.model_copy(update={"count": count})})
+
     def to_toml(self) -> str:
         plain = self.model_dump(mode="json", exclude_none=True)
         plain["env_kwargs"] = json.dumps(self.env_kwargs)  # TOML has no null
+        plain["wrappers"] = json.dumps(self.wrappers)
         return tomli_w.dumps(plain)
 
 
 _CHANGEABLE = (
-    *("steps", "runtime", "address", "autoscaling", "redis", "metrics_host", "metrics_port"),
+    *("steps", "runtime", "address", "autoscaling", "redis", "metrics_host", "metrics_port", "info_keys"),
     *("actors.count", "replay.shards", "replay.compress"),
     *(f"{section}.{key}" for section in ("actors", "replay") for key in ClaimConfig.model_fields),
     *("learner.", "eval.", "checkpoint.", "recovery."),

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,8 +13,12 @@ from typing import Self
 from volery.common.errors import UserError
 from volery.common.ray_job import working_copy
 
+_DEEPEST = 4
 _SUBFOLDERS = ("checkpoints", "commands", "logs", "policy", "replay", "tensorboard")
-_FILES = ("augmentation.png", "config.toml", "metrics.jsonl", "metrics.prom", "starts.jsonl", "status.json")
+_FILES = (
+    *("augmentation.png", "config.toml", "initial.safetensors"),
+    *("metrics.jsonl", "metrics.prom", "starts.jsonl", "status.json"),
+)
 
 
 def runs_root() -> Path:
@@ -84,6 +89,10 @@ class RunFolder:
         return self.path / "config.toml"
 
     @property
+    def initial(self) -> Path:
+        return self.path / "initial.safetensors"
+
+    @property
     def manifest(self) -> Path:
         return self.path / "manifest.json"
 
@@ -133,6 +142,15 @@ class RunFolder:
         return self.path / "logs" / f"{name}.log"
 
 
+def run_folders(root: Path) -> Iterator[RunFolder]:
+    """It, if it holds a run, or else those up to four folders below it."""
+    for path, subfolders, _ in os.walk(root):
+        folder = RunFolder(Path(path))
+        if holds_run := os.path.isfile(folder.manifest):  # noqa: PTH113 (a Path raises if it may not look)
+            yield folder
+        subfolders[:] = [] if holds_run or len(folder.path.relative_to(root).parts) >= _DEEPEST else sorted(subfolders)
+
+
 def _created(path: Path) -> bool:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -140,3 +158,15 @@ def _created(path: Path) -> bool:
     except FileExistsError:
         return False
     return True
+
+
+def policy_file(path: str | os.PathLike[str], which: str) -> Path:
+    if which not in ("latest", "best"):
+        raise UserError(f"a run has a latest and a best policy, but none called {which!r}.")
+    if Path(path).expanduser().is_file():
+        return Path(path).expanduser()
+    folder = RunFolder.existing(path)
+    if not folder.policy(which).exists():
+        when = "each checkpoint" if which == "latest" else "an evaluation"
+        raise UserError(f"{folder} has no {which} policy. One is written after {when}.")
+    return folder.policy(which)

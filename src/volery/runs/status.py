@@ -46,6 +46,8 @@ class Status(Record):
     updates_per_second: float = 0.0
     episode_return: float | None = None
     eval_return: float | None = None
+    success_rate: float | None = None
+    eval_success_rate: float | None = None
     bad_steps: int = 0
     metrics_url: str | None = None
     roles: tuple[RoleStatus, ...] = ()

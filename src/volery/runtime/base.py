@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, Self
 
 from volery.common.board import Store
-from volery.common.errors import RunFailed, UserError
+from volery.common.errors import RunFailed, UserError, summary
 from volery.common.replay import Shard
 from volery.common.roles import Finished, RoleName
 from volery.replay_server.config import Layout
@@ -67,10 +67,8 @@ class Ending:
             return cls("finished", "it ended by itself")
         if isinstance(error, RunFailed | UserError):
             return cls("fatal", str(error))
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        summary = f"{type(error).__name__}: {str(error)[:500]} ({Path(place.filename).name}, line {place.lineno})"
         kind: Cause = "non_finite" if isinstance(error, FloatingPointError) else "error"
-        return cls(kind, summary, "".join(traceback.format_exception(error)))
+        return cls(kind, summary(error), "".join(traceback.format_exception(error)))
 
 
 @dataclass(frozen=True)

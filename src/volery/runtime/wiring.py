@@ -45,10 +45,6 @@ def build_role(job: RoleJob, board: Board, connect: Connect, clock: Clock) -> Ro
             return _evaluator(job, board)
 
 
-def learner_threads(experiment: Experiment) -> int:
-    return experiment.config.learner.threads or max(1, min(4, machine.cores() // 2))
-
-
 def _agent(experiment: Experiment) -> TorchAgent:
     return TorchAgent(experiment.algorithm, experiment.config.algo, experiment.spec)
 
@@ -61,9 +57,14 @@ def _policy_info(experiment: Experiment, updates: int, mean_return: float | None
     )
 
 
+def _first_env(job: RoleJob) -> int:
+    """Index 0 is for commands such as eval. The evaluator's environments follow, and then each actor's."""
+    return 1 + (job.index + 1 if job.role == "actor" else 0) * job.experiment.config.actors.envs
+
+
 def _actor(job: RoleJob, board: Board, connect: Connect, clock: Clock) -> Actor:
     experiment, config = job.experiment, job.experiment.config
-    envs = make_envs(experiment.source, experiment.spec, config.actors.envs, training=True)
+    envs = make_envs(experiment.source, experiment.spec, config.actors.envs, True, _first_env(job))
     window = experiment.needs.window
     stretch = stretch_length(window, config.replay.capacity // config.replay.shards, envs.count)
     return Actor(
@@ -85,6 +86,8 @@ def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
     trainer = Trainer(experiment.algorithm, config.algo, experiment.spec, config.learner, config.seed)
     if job.checkpoint:
         trainer.load(job.checkpoint / LEARNER_FILE)
+    elif config.init_from:
+        trainer.start_from(job.folder.initial)
     if trainer.algorithm.policy.encoder.augment.is_random:
         path = job.folder.augmentation
         trainer.show_first_batch = lambda *views: write_atomically(path, preview_png(experiment.spec, *views))
@@ -110,7 +113,9 @@ def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
 
 def _evaluator(job: RoleJob, board: Board) -> Evaluator:
     experiment, config = job.experiment, job.experiment.config
-    envs = make_envs(experiment.source, experiment.spec, min(config.actors.envs, config.eval.episodes))
+    envs = make_envs(
+        experiment.source, experiment.spec, min(config.actors.envs, config.eval.episodes), False, _first_env(job)
+    )
     agent = _agent(experiment)
     seed = int(seeds.generator(config.seed, "evaluator").integers(2**30))  # the same episodes each time
 

@@ -10,6 +10,7 @@ from volery.common.errors import RunFailed
 from volery.common.files import write_atomically
 from volery.common.signals import StopSignals
 from volery.config.experiment import Experiment
+from volery.config.sizing import learner_threads
 from volery.runs import commands
 from volery.runs.folder import RunFolder
 from volery.runs.lease import Lease
@@ -74,7 +75,6 @@ def _runtime(experiment: Experiment, run_id: str, signals: StopSignals) -> Itera
     config = experiment.config
     if config.runtime == "inline":
         from volery.runtime.inline import inline_runtime
-        from volery.runtime.wiring import learner_threads
         from volery.store.redis import RedisStore
 
         store = RedisStore(config.redis, run_id) if config.redis else MemoryStore()
@@ -124,8 +124,7 @@ def _supervise(supervisor: Supervisor, monitor: Monitor, runtime: Runtime, lease
 
 def _scale(supervisor: Supervisor, count: int) -> None:
     logger.info("scaling from %d actors to %d", supervisor.actor_count, count)
-    supervisor.actor_count, config = count, supervisor.experiment.config
-    scaled = config.model_copy(update={"actors": config.actors.model_copy(update={"count": count})})
+    supervisor.actor_count, scaled = count, supervisor.experiment.config.with_actors(count)
     write_atomically(supervisor.manifest.folder.config, scaled.to_toml().encode())
 
 
@@ -135,7 +134,7 @@ def _announce_start(experiment: Experiment, status: Status) -> None:
     logger.info("  presets  %s", ", ".join(config.presets) or "none")
     logger.info("  actors   %d x %d envs, %s runtime", config.actors.count, config.actors.envs, config.runtime)
     for name, image in experiment.spec.images.items():
-        kind = "colour" if image.colour else "grey"
+        kind = image.kind
         logger.info("  image    %s: %dx%dx%d %s, in stacks of %d", name, *image.shape, kind, experiment.spec.stack)
     size = f"{experiment.replay_bytes / 1e6:,.0f} MB"
     logger.info("  replay   %d x %s steps, %s when full", replay.shards, f"{replay.capacity // replay.shards:,}", size)

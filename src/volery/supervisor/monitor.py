@@ -22,6 +22,7 @@ from volery.telemetry.terminal import Display, facts
 _SHOW_EVERY_SECONDS = 0.25
 _RECORD_EVERY_SECONDS = 5.0
 _STEPS_TO_JUDGE_SIZE = 2_000
+_EPISODES_TO_JUDGE_INFO = 5
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Monitor:
         self._readings = Readings(supervisor)
         self._shown_at = self._recorded_at = 0.0
         self._evaluation = supervisor.tally.evaluation
-        self._watches_size = True
+        self._watches_size = self._watches_info = True
         self._progress, self._stalled_since = (-1, 0.0), time.monotonic()
 
     def update(self) -> None:
@@ -56,9 +57,11 @@ class Monitor:
             self._record()
         self._watch_for_stall(now)
         self._watch_replay_size()
+        self._watch_info_keys()
 
     def finish(self, state: State, error: str | None = None) -> Status:
         self._display.close()
+        self._watch_info_keys()
         with contextlib.suppress(RunFailed) if error else contextlib.nullcontext():  # the disk may be the error
             self._refresh(state, error)
             self._record()
@@ -100,9 +103,11 @@ class Monitor:
             ),
         }
         if tally.recent_episodes:
-            changes["episode_return"] = fmean(episode_return for episode_return, _ in tally.recent_episodes)
+            changes["episode_return"] = fmean(episode.total_reward for episode in tally.recent_episodes)
+            changes["success_rate"] = tally.success_rate
         if tally.evaluation:
             changes["eval_return"] = tally.evaluation.mean_return
+            changes["eval_success_rate"] = tally.evaluation.success_rate
         if not supervisor.counted:  # a resumed run's last figures are nearer the truth than its checkpoint's
             del changes["env_steps"], changes["replay_steps"]
         self.status = self.status.model_copy(update=changes | ({} if live else {"metrics_url": None}))
@@ -141,6 +146,14 @@ class Monitor:
             full = sum(stats.bytes for stats in shards.stats if stats) / shards.held * experiment.config.replay.capacity
             if full > 1.1 * experiment.replay_bytes:
                 logger.warning("replay will take about %s MB when full, more than was projected", f"{full / 1e6:,.0f}")
+
+    def _watch_info_keys(self) -> None:
+        tally = self._supervisor.tally
+        if self._watches_info and len(tally.recent_episodes) >= _EPISODES_TO_JUDGE_INFO:
+            self._watches_info = False
+            for key in self._supervisor.experiment.config.info_keys:
+                if not tally.info(key):
+                    logger.warning("info_keys has %s, but no step's info has had a single number under it yet", key)
 
     def _watch_for_stall(self, now: float) -> None:
         status, learner = self.status, self._supervisor.learner

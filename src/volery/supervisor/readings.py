@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, get_args
 
 from volery.common import machine
+from volery.common.metric import Metric
 from volery.common.roles import RoleName
 from volery.runs.status import Status
 from volery.runtime.base import Cause
@@ -25,7 +26,7 @@ class Readings:
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._table = (*METRICS, *supervisor.experiment.algorithm.metrics)
+        self._table = {metric.name: metric for metric in (*supervisor.experiment.algorithm.metrics, *METRICS)}
         self._cpu_before = time.process_time()
         counters = {PREFIX + metric.name: metric for metric in METRICS if metric.counter}
         self._earlier = {
@@ -39,9 +40,12 @@ class Readings:
 
     def take(self, status: Status, *, never_falling: bool) -> list[Reading]:
         """Without `never_falling`, the counts that a checkpoint holds go back with it, as a curve's axis should."""
-        values = self._progress(status) | self._replay() | self._processes() | self._supervisor.tally.learner_metrics
+        learned = self._supervisor.tally.learner_metrics
+        values = learned | self._progress(status) | self._replay() | self._processes()
+        for name in learned.keys() - self._table.keys():  # a user's algorithm need not declare its own
+            self._table[name] = Metric(name, "", "From the algorithm's latest update", f"train/{name}")
         readings = []
-        for metric in self._table:
+        for metric in self._table.values():
             value = values.get(metric.name)
             labelled: dict[Any, float] = (
                 dict(value) if isinstance(value, Mapping) else {} if value is None else {(): value}
@@ -56,6 +60,7 @@ class Readings:
 
     def _progress(self, status: Status) -> Values:
         supervisor, tally, pacing = self._supervisor, self._supervisor.tally, self._supervisor.pacing
+        info = {key: pairs for key in supervisor.experiment.config.info_keys if (pairs := tally.info(key))}
         return {
             "info": {(status.algorithm, status.env): 1},
             "state": state_reading(status.state).values,
@@ -69,9 +74,13 @@ class Readings:
             "updates_per_second": status.updates_per_second,
             "bottleneck": {(status.bottleneck, status.advice): 1},
             "episode_return": status.episode_return,
-            "episode_length": fmean(length for _, length in tally.recent_episodes) if tally.recent_episodes else None,
+            "episode_length": fmean(each.length for each in tally.recent_episodes) if tally.recent_episodes else None,
             "eval_return": status.eval_return,
             "eval_length": fmean(tally.evaluation.lengths) if tally.evaluation else None,
+            "success_rate": status.success_rate,
+            "eval_success_rate": status.eval_success_rate,
+            "env_info_mean": {(key,): fmean(mean for mean, _ in pairs) for key, pairs in info.items()},
+            "env_info_last": {(key,): fmean(last for _, last in pairs) for key, pairs in info.items()},
             "update_backlog": max(0, pacing.updates_due(status.env_steps) - tally.updates),
             "weight_lag_updates": max(
                 (tally.weight_lags.get(m.index, 0) for m in supervisor.crew.of("actor")), default=0

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from volery.config.experiment import Experiment
 from volery.config.resolve import refuse_contradictions, stored_config
 from volery.runs import commands, lease
 from volery.runs.folder import RunFolder, refuse_if_temporary, runs_root
+from volery.runs.initial import initial_weights
 from volery.runs.manifest import Manifest, ManifestFile
 from volery.runs.starts import record_start
 from volery.runs.status import Status, read_status
@@ -20,6 +22,8 @@ from volery.supervisor.conduct import announce_end, conduct
 from volery.telemetry.logs import file_handler, logging_to
 from volery.telemetry.prometheus import Exporter
 from volery.telemetry.terminal import ConsoleHandler
+
+logger = logging.getLogger(__name__)
 
 
 def start_run(experiment: Experiment, folder: RunFolder | None, resume_if_present: bool) -> Status:
@@ -51,6 +55,8 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
             refuse_if_temporary(folder.path)
             lease.refuse_if_held(folder)
         experiment.check_machine()
+        is_new = not (folder and folder.holds_run)
+        initial = initial_weights(experiment, config.init_from) if config.init_from and is_new else None
         if config.redis:
             from volery.store.redis import RedisStore
 
@@ -73,6 +79,7 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
             commands.take(folder, command)
 
         carried = {"env_steps", "updates", "replay_steps", "episode_return", "eval_return"}
+        carried |= {"success_rate", "eval_success_rate"}
         status = Status(
             run_dir=folder.path,
             algorithm=config.algorithm,
@@ -85,6 +92,9 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
         status.write()
         record_start(folder)
         write_atomically(folder.config, config.to_toml().encode())
+        if initial:
+            write_atomically(folder.initial, initial[0])
+            logger.info("starting from %s: %s", config.init_from, initial[1])
         if folder.holds_run:
             manifest = ManifestFile(folder, Manifest.read(folder))
         else:

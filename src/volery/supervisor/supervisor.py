@@ -208,9 +208,9 @@ class Supervisor:
         if learner and learner.starved_at is not None:  # no window is complete yet, and only more steps can change that
             allowed = max(allowed, learner.starved_at + self.actor_count * self._config.actors.envs)
         placed = {m.incarnation for m in self.crew.of("actor") if m.process and m.location and m.dismissed_at is None}
-        warmup_steps = self._config.algo.warmup_steps
+        random_steps = 0 if self._config.init_from else self._config.algo.warmup_steps
         return self.counted and self.ledger.grant(
-            placed, min(allowed, pacing.total_steps), self._grant_size, warmup_steps
+            placed, min(allowed, pacing.total_steps), self._grant_size, random_steps
         )
 
     @property

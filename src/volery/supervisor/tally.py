@@ -5,7 +5,15 @@ import time
 from collections import defaultdict, deque
 from typing import Any
 
-from volery.common.messages import ActorReport, Evaluation, EvaluatorReport, Heartbeat, LearnerReport
+from volery.common.messages import (
+    ActorReport,
+    Episode,
+    Evaluation,
+    EvaluatorReport,
+    Heartbeat,
+    LearnerReport,
+    success_rate,
+)
 from volery.supervisor.bottleneck import Verdict, judge
 from volery.supervisor.crew import Member
 
@@ -20,7 +28,8 @@ class Tally:
         self.updates = self.most_updates = updates
         self.episodes = episodes
         self.bad_steps = 0
-        self.recent_episodes: deque[tuple[float, int]] = deque(maxlen=100)
+        self.recent_episodes: deque[Episode] = deque(maxlen=100)
+        self.success_rate: float | None = None
         self.evaluation: Evaluation | None = None
         self.learner_metrics: dict[str, float] = {}
         self.seconds: defaultdict[tuple[str, str], float] = defaultdict(float)  # by role and activity
@@ -66,12 +75,18 @@ class Tally:
             judge(learner, actors, self.updates > 0),
         )
 
+    def info(self, key: str) -> list[tuple[float, float]]:
+        """Its mean and last value in each recent episode that had it."""
+        return [episode.info[key] for episode in self.recent_episodes if key in episode.info]
+
     def _add_actor(self, index: int, report: ActorReport, previous: ActorReport | None) -> None:
         if report.acting_updates is not None and report.acknowledged > (previous.acknowledged if previous else 0):
             self.weight_lags[index] = max(0, self.updates - report.acting_updates)
         if episodes := report.episodes - (previous.episodes if previous else 0):
             self.episodes += episodes
             self.recent_episodes += report.recent_episodes[-episodes:]
+            if (rate := success_rate(self.recent_episodes)) is not None or self.success_rate:
+                self.success_rate = rate or 0.0
         if bad_steps := report.bad_steps - (previous.bad_steps if previous else 0):
             self.bad_steps += bad_steps
             if time.monotonic() - self._warned_at >= _WARN_EVERY_SECONDS:

@@ -1,7 +1,6 @@
 """The metrics of all the runs under one folder, wherever their supervisors are and whether or not they still live."""
 
 import contextlib
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +10,11 @@ from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
 from volery.common.errors import UserError
-from volery.runs.folder import RunFolder
+from volery.runs.folder import RunFolder, run_folders
 from volery.runs.status import State, read_status
 from volery.telemetry.prometheus import PREFIX, families, read_families
 from volery.telemetry.table import METRICS, STATE, Reading
 
-_DEEPEST = 4
 _ENDED_SECONDS = 24 * 3600
 _ONLY_LIVE = {PREFIX + metric.name for metric in METRICS if metric.live}
 
@@ -33,7 +31,7 @@ class FolderCollector(Collector):
 
     def collect(self) -> Iterator[Family]:
         merged: dict[str, Family] = {}
-        for folder in _run_folders(self._root):
+        for folder in run_folders(self._root):
             run = str(folder.path.relative_to(self._root)) if folder.path != self._root else folder.path.name
             with contextlib.suppress(OSError, UserError):  # it is being made, moved or deleted
                 for family in _families(folder, run):
@@ -41,15 +39,6 @@ class FolderCollector(Collector):
                     merged.setdefault(family.name, Family(family.name, family.documentation, family.type))
                     merged[family.name].samples += samples
         return iter(merged.values())
-
-
-def _run_folders(root: Path) -> Iterator[RunFolder]:
-    for path, subfolders, _ in os.walk(root):
-        folder = RunFolder(Path(path))
-        if holds_run := os.path.isfile(folder.manifest):  # noqa: PTH113 (a Path raises if it may not look)
-            yield folder
-        if holds_run or len(folder.path.relative_to(root).parts) >= _DEEPEST:
-            subfolders.clear()
 
 
 def _families(folder: RunFolder, run: str) -> list[Family]:

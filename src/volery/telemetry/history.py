@@ -29,12 +29,11 @@ class History:
             self._events = EventsWriter(str(events / "events"), f".{epoch}")
 
     def write(self, env_steps: int, readings: Sequence[Reading]) -> None:
-        """A metric with labels is summed over them."""
-        known = [reading for reading in readings if reading.values and reading.metric.recorded]
-        row = {"format": FORMAT, "time": round(time.time(), 3)} | {r.metric.name: r.total for r in known}
+        known = [(r.metric, suffix, value) for r in readings for suffix, value in r.series().items()]
+        row = {"format": FORMAT, "time": round(time.time(), 3)} | {m.name + end: value for m, end, value in known}
         with writing(self._lines), self._lines.open("a") as file:
             file.write(json.dumps(row) + "\n")
-        scalars = [Summary.Value(tag=r.metric.tag, simple_value=r.total) for r in known if r.metric.tag]
+        scalars = [Summary.Value(tag=m.tag + end, simple_value=value) for m, end, value in known if m.tag]
         with writing(self._events_folder):
             self._events.write_event(Event(wall_time=time.time(), step=env_steps, summary=Summary(value=scalars)))
             self._events.flush()

@@ -7,6 +7,7 @@ from volery.common.metric import Metric
 
 _counter = partial(Metric, counter=True)
 _unrecorded = partial(Metric, recorded=False)
+_by_key = partial(Metric, labels=("key",), apart=True)
 
 STATE = _unrecorded("state", "", "1 for the state that the run is in, 0 for the others", labels=("state",))
 
@@ -30,6 +31,17 @@ METRICS = (
     Metric("episode_length", "steps", "Mean length of the last 100 training episodes", "rollout/ep_len_mean"),
     Metric("eval_return", "reward", "Mean return in the latest evaluation", "eval/mean_reward"),
     Metric("eval_length", "steps", "Mean episode length in the latest evaluation", "eval/mean_ep_length"),
+    Metric(
+        "success_rate",
+        "",
+        "Share of the last 100 training episodes whose last `is_success` was true",
+        "rollout/success_rate",
+    ),
+    Metric("eval_success_rate", "", "The same in the latest evaluation", "eval/success_rate"),
+    _by_key(
+        "env_info_mean", "", "Each of `info_keys`, averaged over an episode and then over the last 100", "info_mean"
+    ),
+    _by_key("env_info_last", "", "The same for its last value in each episode", "info_last"),
     Metric("update_backlog", "updates", "Updates that are due and not yet done", "train/update_backlog"),
     Metric(
         "weight_lag_updates",
@@ -76,6 +88,8 @@ class Reading:
     values: dict[tuple[str, ...], float]
     """By label values: `()` for a metric without labels. Empty while there is nothing to tell."""
 
-    @property
-    def total(self) -> float:
-        return sum(self.values.values())
+    def series(self) -> dict[str, float]:
+        """What is recorded, by the suffix of its name."""
+        if self.metric.apart:
+            return {"/" + "/".join(labels): value for labels, value in self.values.items()}
+        return {"": sum(self.values.values())} if self.values and self.metric.recorded else {}

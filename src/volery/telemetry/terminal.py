@@ -24,8 +24,8 @@ def facts(status: Status) -> dict[str, str]:
     found = {
         "steps": f"{status.env_steps:,}/{status.steps:,}",
         "updates": f"{status.updates:,}",
-        "return": _score(status.episode_return),
-        "eval": _score(status.eval_return),
+        "return": _score(status.episode_return, status.success_rate),
+        "eval": _score(status.eval_return, status.eval_success_rate),
         "replay": f"{status.replay_steps:,} ({status.replay_steps / status.replay_capacity:.0%})",
     }
     if status.is_live:
@@ -42,8 +42,9 @@ def facts(status: Status) -> dict[str, str]:
     return found
 
 
-def _score(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+def _score(value: float | None, success_rate: float | None) -> str:
+    text = "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+    return text if success_rate is None else f"{text} ({success_rate:.0%} success)"
 
 
 class Display:

@@ -132,9 +132,9 @@ def _checked_runs(file: Path, root: Path) -> list[_Run]:
                 raise UserError("its Redis URL would be stored with the run. Give it in VOLERY_REDIS instead.")
             if folder.holds_run:
                 stored = stored_config(folder.config)
-                refuse_contradictions(stored, resolve(settings, capacity=stored.replay.capacity).config)
+                refuse_contradictions(stored, resolve(settings, stored=stored).config)
             elif (unseeded := json.dumps(settings | {"seed": 0}, default=str)) not in probed:
-                resolve(settings)
+                resolve({"actors.count": 1} | settings)  # which needs no timing
                 probed.add(unseeded)
         runs.append(_Run(folder, settings, config.steps))
     return runs

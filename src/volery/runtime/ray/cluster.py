@@ -23,9 +23,9 @@ logger = logging.getLogger(__name__)
 @contextlib.contextmanager
 def joined_cluster(experiment: Experiment, folder: Path) -> Iterator[None]:
     """Raises UserError if a role could never be placed, or a node does not see `folder`, which need not exist yet."""
-    config, module = experiment.config, _own_module(experiment)
+    config, modules = experiment.config, _own_modules(experiment)
     with ray_session(config.cluster):
-        answers = _survey(_usable_nodes(experiment), folder, module)
+        answers = _survey(_usable_nodes(experiment), folder, modules)
         if strangers := [answer["host"] for answer in answers if not answer["has_folder"]]:
             raise UserError(
                 f"all {len(answers)} nodes that can take a role need the run folder, but {len(strangers)} of them "
@@ -35,22 +35,26 @@ def joined_cluster(experiment: Experiment, folder: Path) -> Iterator[None]:
         has_volery = all(answer["volery"] == _fingerprint()(PACKAGE) for answer in answers)
         has_module = all(answer["has_module"] for answer in answers)
         if job_address() and not (has_volery and has_module):  # a job's uploads are fixed when it is submitted
-            what = f"{module} is not" if has_volery else "the version of Volery that runs this job is not"
+            what = (
+                f"{' or '.join(map(str, modules))} is not"
+                if has_volery
+                else "the version of Volery that runs this job is not"
+            )
             raise UserError(f"{what} on every node.\nSubmit it with `volery submit`, which ships it.")
         if job_address() or (answers and has_volery and has_module):
             yield
             return
-    with_module = bool(module) and not (answers and has_module)
+    with_module = bool(modules) and not (answers and has_module)
     logger.info("sending %s to the cluster", "Volery and the working directory" if with_module else "Volery")
     with shipment(working_dir=with_module) as runtime_env, ray_session(config.cluster, runtime_env):
         yield
 
 
-def _own_module(experiment: Experiment) -> Path | None:
-    """The environment's module, if that comes from the working directory and is not shipped with a job."""
-    name = experiment.source.id.rpartition(":")[0].partition(".")[0]
-    found = [path for path in (Path(name), Path(f"{name}.py")) if name in sys.modules and path.exists()]
-    return found[0].absolute() if found and not working_copy() else None
+def _own_modules(experiment: Experiment) -> list[Path]:
+    """Those that come from the working directory, and are not shipped with a job."""
+    names = sorted({module.partition(".")[0] for module in experiment.config.modules} & sys.modules.keys())
+    paths = (path.absolute() for name in names for path in (Path(name), Path(f"{name}.py")) if path.exists())
+    return [] if working_copy() else list(paths)
 
 
 def _usable_nodes(experiment: Experiment) -> list[str]:
@@ -79,7 +83,7 @@ def _fingerprint() -> Any:
     return fingerprint
 
 
-def _survey(nodes: Sequence[str], folder: Path, module: Path | None) -> list[dict[str, Any]]:
+def _survey(nodes: Sequence[str], folder: Path, modules: list[Path]) -> list[dict[str, Any]]:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -94,7 +98,7 @@ def _survey(nodes: Sequence[str], folder: Path, module: Path | None) -> list[dic
         return {
             "host": socket.gethostname(),
             "has_folder": Path(marker).exists() and os.access(Path(marker).parent, os.W_OK),
-            "has_module": module is None or module.exists(),
+            "has_module": all(module.exists() for module in modules),
             "volery": fingerprint(Path(spec.origin).parent) if spec and spec.origin else None,
         }
 

@@ -86,8 +86,8 @@ def _send_output_to(path: Path) -> None:
 def _run(job: RoleJob, links: Links) -> None:
     import torch
 
+    from volery.config.sizing import learner_threads
     from volery.runtime.host import Host
-    from volery.runtime.wiring import learner_threads
 
     torch.set_num_threads(learner_threads(job.experiment) if job.role == "learner" else 1)
     if job.role == "evaluator":

@@ -1,0 +1,54 @@
+"""Which parts of an observation are images, and how each is stored."""
+
+import math
+from typing import Any
+
+from gymnasium import Space, spaces
+
+from volery.actors.config import ImageConfig
+from volery.common.errors import UserError
+from volery.common.picture import Picture
+from volery.common.spec import Field
+
+DEFAULT_SIZE = 84
+_SMALLEST_IMAGE, _SMALLEST_TABLE, _LARGEST_KEPT = 8, 32, 128
+_OF_BRIGHTNESS = (0, 255), (0, 1), (-1, 1)
+_NO_LIMIT = 1e30
+
+
+def usual_stack(image: Field) -> int:
+    """An image with more planes than one frame has is taken to be a stack already."""
+    return {(True, 3): 3, (False, 1): 4}.get((image.colour, image.shape[0]), 1)
+
+
+def image_field(space: Space[Any], name: str, config: ImageConfig) -> Field | None:
+    """See WHAT_AN_IMAGE_IS. A fourth axis in front is the environment's own stack."""
+    if config.image is False or not isinstance(space, spaces.Box) or not 2 <= len(shape := space.shape) <= 4:
+        return None
+    black, white = config.range or (float(space.low.min()), float(space.high.max()))
+    channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
+    height, width = shape[-3:-1] if channels_last else shape[-2:]
+    planes = math.prod(shape) // (height * width)
+    is_brightness = (black, white) in _OF_BRIGHTNESS
+    # A small table of numbers is more often features than a picture.
+    is_plain = white == 255 or len(shape) > 2 or "depth" in name.lower()
+    smallest = _SMALLEST_IMAGE if config.image or config.range or (is_brightness and is_plain) else _SMALLEST_TABLE
+    if min(height, width) < smallest or not -_NO_LIMIT < black < white < _NO_LIMIT:
+        return None
+    if not (is_brightness or planes == 1 or config.image or config.range):
+        return None
+    if config.grey and channels_last and shape[-1] == 4:
+        raise UserError(f"{name} has 4 channels, which pixels.grey cannot read. Drop the alpha channel.")
+    is_depth = not is_brightness or (planes == 1 and "depth" in name.lower() and space.dtype != "uint8")
+    raw_colour = not is_depth and len(shape) > 2 and shape[-1 if channels_last else -3] == 3
+    colour = raw_colour and not config.grey
+    if config.size or max(height, width) > _LARGEST_KEPT:
+        height = width = config.size or DEFAULT_SIZE
+    picture = Picture(
+        raw_shape=shape, channels_last=channels_last, black=black, white=white, raw_colour=raw_colour, colour=colour
+    )
+    return Field(
+        shape=(planes // 3 if raw_colour and not colour else planes, height, width),
+        dtype="float16" if is_depth else "uint8",
+        picture=picture,
+    )

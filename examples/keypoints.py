@@ -1,0 +1,32 @@
+"""A network of your own, for any algorithm: each image as a few points (Levine et al., 2016), beside the vectors.
+
+volery train sac --env turret:Turret --steps 4000 --algo.network keypoints:Keypoints --algo.points 4
+"""
+
+import torch
+from torch import nn
+
+import volery
+
+
+class Keypoints(nn.Module):
+    class Config(volery.Settings):
+        points: int = 8
+        """Found in each image."""
+
+    def __init__(self, config: Config, shapes: dict[str, tuple[int, ...]]) -> None:
+        """An image has the shape (planes, height, width), and anything else (size,)."""
+        super().__init__()
+        self.finders = nn.ModuleDict(
+            {name: nn.Conv2d(shape[0], config.points, 4, stride=2) for name, shape in shapes.items() if len(shape) == 3}
+        )
+
+    def forward(self, obs: dict[str, torch.Tensor]) -> torch.Tensor:
+        """Floats in those shapes, after a batch axis, to [B, features]."""
+        parts = [value for name, value in obs.items() if name not in self.finders]
+        for name, finder in self.finders.items():
+            maps = finder(obs[name])
+            shares = (10 * maps).flatten(2).softmax(dim=2).view_as(maps)
+            for along in shares.sum(dim=2), shares.sum(dim=3):
+                parts.append(along @ torch.linspace(-1, 1, along.shape[2], device=along.device))
+        return torch.cat(parts, dim=1)

@@ -1,0 +1,75 @@
+"""An algorithm of your own: soft Q-learning for discrete actions (Haarnoja et al., 2017).
+
+volery train soft_q:SoftQ --env CartPole-v1 --steps 3e4 --algo.temperature 0.05
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+
+import volery
+
+
+class Config(volery.AlgorithmConfig):
+    """Each field is a flag under --algo., with its docstring as the help."""
+
+    temperature: float = 0.1
+    """The weight of entropy against reward."""
+    learning_rate: float = 1e-3
+    """Adam's."""
+    tau: float = 0.01
+    """The share of the way that the target network moves in each update."""
+
+
+class SoftPolicy(volery.Policy):
+    """All that actors, evaluation and exports get."""
+
+    def __init__(self, config: Config, spec: volery.Spec) -> None:
+        super().__init__()
+        self.encoder = volery.Encoder(spec, config)  # any observation to [B, encoder.size]
+        self.actions = volery.ActionIndex(spec)  # it refuses a continuous action space
+        self.head = nn.Sequential(nn.Linear(self.encoder.size, 128), nn.ReLU(), nn.Linear(128, self.actions.count))
+        self.temperature = config.temperature
+
+    def forward(self, obs: dict) -> torch.Tensor:
+        """Each action's value: [B, actions]."""
+        return self.head(self.encoder(obs).float())
+
+    def act(self, obs: dict, state: dict, explore: volery.Explore | None) -> tuple[torch.Tensor, dict]:
+        values = self.head(self.encoder.perceive(obs, explore))
+        if explore:  # with Gumbel noise, the largest is a draw from the softmax
+            values = values + self.temperature * torch.from_numpy(explore.rng.gumbel(size=values.shape))
+        return self.actions.to_env(values.argmax(dim=1)), state
+
+
+class SoftQ(volery.Algorithm):
+    """Its state dict is the checkpoint."""
+
+    Config = Config
+
+    @staticmethod
+    def make_policy(config: Config, spec: volery.Spec) -> SoftPolicy:
+        return SoftPolicy(config, spec)
+
+    def __init__(self, config: Config, spec: volery.Spec, backend: volery.Backend) -> None:
+        super().__init__(config, spec, backend)
+        self.config = config
+        self.policy = backend.place(self.make_policy(config, spec))
+        self.target = backend.target(self.policy)
+        self.optimizer = backend.optimizer(self.policy, config.learning_rate)
+
+    def plan(self, updates: int) -> Iterator[Callable]:
+        yield self.update
+
+    def update(self, batch: volery.Batch) -> volery.Update:
+        self.policy.encoder.observe(batch.obs)  # for --algo.normalize-observations
+        temperature = self.config.temperature
+        with torch.no_grad():
+            later = temperature * (self.target(batch.next_obs) / temperature).logsumexp(dim=1)
+        taken = self.policy.actions.to_index(batch.action)
+        error = self.policy(batch.obs).gather(1, taken[:, None])[:, 0] - (batch.reward + batch.discount * later)
+        loss = (batch.weight * error.square()).mean()
+        self.optimizer.minimize(loss)
+        self.target.follow(self.config.tau)
+        return volery.Update({"soft_q_loss": loss.detach()}, errors=error.detach().abs())

@@ -1,0 +1,97 @@
+"""The commands that work on an environment or on trained runs. Imports wait until they are called."""
+
+import argparse
+import contextlib
+import json
+import sys
+import textwrap
+from typing import Any
+
+from volery.common.errors import UserError
+from volery.runs.folder import RunFolder
+
+Options = argparse.Namespace
+Settings = dict[str, Any]
+
+
+def _row(name: str, text: str) -> str:
+    return f"  {name:<13} " + textwrap.indent(text, " " * 16).lstrip()
+
+
+def check(options: Options, settings: Settings) -> int:
+    from volery.tools.check.check import check
+    from volery.tools.check.findings import Finding
+
+    problems = warnings = 0
+    for line in check(({"env": options.env} if options.env else {}) | settings, options.config):
+        if isinstance(line, Finding):
+            problems, warnings = problems + line.is_problem, warnings + (not line.is_problem)
+            print(f"{'problem' if line.is_problem else 'warning'}: {line.what}")
+            print(textwrap.indent(f"fix: {line.fix}\n", " " * 9) if line.fix else "", end="")
+        else:
+            print(_row(*line), flush=True)
+    print(f"{problems or 'no'} problem{'s' * (problems != 1)}, {warnings or 'no'} warning{'s' * (warnings != 1)}")
+    return 2 if problems else 0
+
+
+def config(options: Options, settings: Settings) -> None:
+    from volery.config import preset
+    from volery.config.resolve import resolve
+    from volery.learner.algorithms import ALGORITHMS, find_algorithm
+
+    named = {key: value for key, value in (("algorithm", options.algorithm), ("presets", options.preset)) if value}
+    if named or settings or options.config:
+        with contextlib.redirect_stdout(sys.stderr):
+            resolved = resolve(named | settings, options.config).config
+        print(resolved.to_toml(), end="")
+        return
+    print("algorithms:")
+    for name in ALGORITHMS:
+        print(_row(name, textwrap.fill(str(sys.modules[find_algorithm(name).__module__].__doc__), 100)))
+    print("presets:")
+    for name, summary in preset.summaries().items():
+        print(_row(name, textwrap.fill(summary, 100)))
+    print("to see the settings of a run: volery config sac --env Pendulum-v1")
+
+
+def evaluate(options: Options, _: Settings) -> None:
+    folder = RunFolder.existing(options.dir)
+    if not 1 <= options.episodes <= 1_000_000:
+        raise UserError(f"--episodes is {options.episodes:,}, but must be from 1 to 1,000,000.")
+    from volery.tools.evaluate import evaluate
+
+    with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not part of the result
+        result = evaluate(folder, options.policy, options.episodes, options.seed, options.video)
+    if options.json:
+        print(json.dumps(result))
+        return
+    success = "" if result["success_rate"] is None else f", {result['success_rate']:.0%} success"
+    print(
+        f"mean return {result['mean_return']:,.2f} ± {result['std_return']:,.2f}{success} over {options.episodes} "
+        f"episodes ({options.policy} policy, {result['updates']:,} updates)"
+    )
+    if options.video:
+        print(f"wrote {options.video}")
+
+
+def export(options: Options, _: Settings) -> None:
+    folder = RunFolder.existing(options.dir)
+    from volery.tools.export import export
+
+    description, done = export(folder, options.policy, options.out)
+    for kind, ports in ("input", description.inputs), ("output", description.outputs):
+        for port in ports:
+            print(_row(kind, f"{port.name}: {port.dtype} [{', '.join(map(str, ['batch', *port.shape]))}]"))
+    for key in "wrappers", "observation", "action_repeat":
+        if (value := description.outside.get(key)) and value != 1:
+            print(_row("left to you", textwrap.fill(f"{key}: {value}", 100)))
+    print(*done, sep="\n")
+
+
+def report(options: Options, _: Settings) -> None:
+    from volery.tools.report.report import report
+
+    files, notes = report(options.dirs, options.out)
+    for note in notes:
+        print(f"warning: {note}", file=sys.stderr)
+    print(*(f"wrote {file}" for file in files), sep="\n")

@@ -1,0 +1,35 @@
+"""What an export says about itself: all that a program without Volery needs to call it."""
+
+from typing import Literal
+
+from pydantic import JsonValue
+
+from volery.common.settings import Record
+from volery.common.spec import Spec
+
+METADATA_KEY = "volery"
+ACTION, STATE, NEXT_STATE = "action", "state/", "next_state/"
+
+
+class Port(Record):
+    """An input or an output. It has a batch axis in front of `shape`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Description(Record):
+    format: Literal[1] = 1
+    algorithm: str
+    updates: int
+    inputs: tuple[Port, ...]
+    """Each leaf of the observation, as the environment gives it, and then the state."""
+    outputs: tuple[Port, ...]
+    """The action, and then the state for the next step."""
+    state: str = f"Every {STATE} input is zero at an episode's start, and from then on the last step's {NEXT_STATE}."
+    outside: dict[str, JsonValue]
+    """The environment, and what was done to its observations and actions before the policy saw them."""
+    spec: Spec
+    """The spaces, and how images are prepared inside."""
+    algo: dict[str, JsonValue]

@@ -1,0 +1,99 @@
+"""A trained policy, as a user's program calls it."""
+
+import os
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from volery.common.errors import UserError
+from volery.common.imports import import_module
+from volery.common.spec import Array, Columns, Spec, leaf_of
+from volery.runs.description import ACTION, METADATA_KEY, NEXT_STATE, STATE, Description
+from volery.runs.folder import policy_file
+
+
+class _Engine(Protocol):
+    spec: Spec
+
+    def act(self, observation: Any, stored: Columns, first: Array) -> Array:
+        """`stored` is the observation as replay would hold it, with a batch axis."""
+
+
+class _InTorch:
+    def __init__(self, path: Path) -> None:
+        from volery.runs.policies import build_agent, read_policy
+
+        info, tensors = read_policy(path)
+        self.spec, self._agent = info.spec, build_agent(info, tensors)
+
+    def act(self, observation: Any, stored: Columns, first: Array) -> Array:
+        return self._agent.act(stored, first, None)
+
+
+class _InOnnx:
+    def __init__(self, path: Path) -> None:
+        runtime = import_module("onnxruntime", "an ONNX policy")
+        try:
+            self._session = runtime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
+            description = Description.model_validate_json(
+                self._session.get_modelmeta().custom_metadata_map[METADATA_KEY]
+            )
+        except Exception as error:  # onnxruntime's have no other base
+            raise UserError(f"{path} is not an export of this Volery, or is damaged: {error}") from error
+        self.spec, self._ports = description.spec, {port.name: port for port in description.inputs}
+        self._outputs = [port.name for port in description.outputs]
+        self._state: Columns = {}
+
+    def act(self, observation: Any, stored: Columns, first: Array) -> Array:
+        inputs = {}
+        for name, port in self._ports.items():
+            shape = len(first), *port.shape
+            if leaf := self.spec.observation.get(name):
+                inputs[name] = np.asarray(leaf_of(observation, leaf.path), port.dtype).reshape(shape)
+            else:
+                is_known = name in self._state and self._state[name].shape == shape
+                inputs[name] = self._state[name] if is_known else np.zeros(shape, port.dtype)
+                inputs[name][first] = 0
+        outputs: Columns = dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
+        action = outputs.pop(ACTION)
+        self._state = {STATE + name.removeprefix(NEXT_STATE): value for name, value in outputs.items()}
+        return action
+
+
+class LoadedPolicy:
+    def __init__(self, path: Path) -> None:
+        self._engine: _Engine = _InOnnx(path) if path.suffix.lower() == ".onnx" else _InTorch(path)
+        self._starting: Array | bool = False
+
+    def reset(self, which: Array | bool = True) -> None:
+        """The next observation opens an episode, so earlier frames are forgotten. `which` may be a batch's mask."""
+        self._starting = np.logical_or(self._starting, which)
+
+    def act(self, observation: Any) -> Array:
+        """The deterministic action, in the environment's units, for a raw observation or for a batch of them."""
+        spec = self._engine.spec
+        try:
+            obs = spec.leaves(observation)
+        except (LookupError, TypeError, ValueError) as error:
+            parts = ", ".join("obs" + "".join(f"[{key!r}]" for key in leaf.path) for leaf in spec.observation.values())
+            raise ValueError(
+                f"the policy needs numbers in {parts}; in a batch each has one more axis ({error})"
+            ) from error
+        name, leaf = next(iter(spec.observation.items()))
+        batch = obs[name].shape[:1] if obs[name].ndim == len(leaf.shape) + 1 else ()
+        for name, leaf in spec.observation.items():
+            if obs[name].shape != batch + leaf.shape:
+                raise ValueError(
+                    f"{name} has the shape {obs[name].shape}, but the policy takes {leaf.shape} or a batch"
+                )
+            if problem := leaf.problem(obs[name]):
+                raise ValueError(f"{name} {problem}")
+        obs = obs if batch else {name: value[None] for name, value in obs.items()}
+        actions = self._engine.act(observation, obs, np.zeros(batch or 1, bool) | self._starting)
+        self._starting = False
+        return actions if batch else actions[0, ...]
+
+
+def load_policy(path: str | os.PathLike[str], which: str) -> LoadedPolicy:
+    return LoadedPolicy(policy_file(path, which))

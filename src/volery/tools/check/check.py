@@ -1,0 +1,126 @@
+"""`volery check`: what an environment is, what would train it, and what is wrong with it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from statistics import median
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from volery.actors.source import EnvFacts, EnvSource, single_spaces
+from volery.actors.vector import make_envs
+from volery.common import machine
+from volery.common.errors import UserError, summary
+from volery.config import sizing
+from volery.config.experiment import Experiment
+from volery.config.keys import Flat, flatten
+from volery.config.resolve import experiment_for, file_layer, validate, with_presets
+from volery.config.schema import Config
+from volery.learner.algorithms import ALGORITHMS
+from volery.replay_server.config import row_bytes
+from volery.tools.check.findings import Finding, Played, by_gymnasium, play, random_actions, seeding
+
+Line = tuple[str, str] | Finding
+_WORKER_STEPS = 10
+
+
+def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
+    """Each line as soon as it is known, so that a hang shows where it is."""
+    settings = (file_layer(file)[1] if file else {}) | flatten(given, "the command")
+    chosen = settings.get("algorithm")
+    config = validate(
+        with_presets({"algorithm": "dqn"} | dict(given), file) if not chosen else with_presets(given, file)
+    )
+    source = config.source
+    facts = source.probe()
+    spec = facts.spec
+    with contextlib.closing(source.make(1)) as env:
+        yield "observations", str(single_spaces(env)[0])
+        for name, image in spec.images.items():
+            yield "image", f"{name}: {'x'.join(map(str, image.shape))} {image.kind}, in stacks of {spec.stack}"
+        yield "actions", spec.action_space
+        yield "replay", f"{row_bytes(spec):,} bytes a step"
+        fitting, refusals = _fitting(settings, facts, [config.algorithm] if chosen else list(ALGORITHMS))
+        yield "algorithms", ", ".join(fitting) or "none"
+        played = play(env, spec, facts.time_limit)
+        yield from _measured(played, facts, next(iter(fitting.values()), None))
+        findings = list(played.findings.values())
+        if not any(finding.is_problem for finding in findings):
+            findings += seeding(env, spec)
+        if not findings and isinstance(env, gym.Env):  # or it would say the same again, without the fix
+            findings += by_gymnasium(env)
+
+    if "failed" not in played.findings and config.runtime == "ray":
+        try:
+            yield "worker", _on_a_worker(config, facts)
+        except UserError as error:
+            findings.append(Finding.of(str(error)))
+    yield from findings
+    for experiment in list(fitting.values())[:1]:
+        yield from (Finding(warning, is_problem=False) for warning in experiment.warnings())
+    if not fitting:
+        likeliest = refusals.get("dqn" if spec.action.discrete else "sac") or next(iter(refusals.values()))
+        yield Finding.of(likeliest)
+
+
+def _fitting(settings: Flat, facts: EnvFacts, names: list[str]) -> tuple[dict[str, Experiment], dict[str, str]]:
+    """Those algorithms that would start, and what the others say."""
+    fitting, refusals = {}, {}
+    for name in names:
+        try:
+            fitting[name] = experiment_for(with_presets(settings | {"algorithm": name}), facts)
+        except UserError as error:
+            refusals[name] = str(error)
+    return fitting, refusals
+
+
+def _measured(played: Played, facts: EnvFacts, experiment: Experiment | None) -> Iterator[Line]:
+    if not played.steps:
+        return
+    ended = (
+        f"{len(played.lengths):,} ended, after a median of {median(played.lengths):,.0f} steps"
+        if played.lengths
+        else "none ended"
+    )
+    yield (
+        "episodes",
+        f"{ended}; " + (f"the time limit is {facts.time_limit:,}" if facts.time_limit else "no time limit"),
+    )
+    if np.isfinite(played.rewards).all():
+        yield "rewards", "{:.3g} to {:.3g}, with random actions".format(*played.rewards)
+    seconds = played.seconds / played.steps
+    yield "speed", f"{1 / seconds:,.0f} steps/s, over {played.steps:,} steps"
+    if experiment:
+        count, needed = sizing.actor_count(experiment, seconds), sizing.actors_needed(experiment, seconds)
+        more = f"; {needed} would keep the learner busy" if needed > count else ""
+        yield (
+            "actors",
+            f"--actors.count {count} for {experiment.config.algorithm} on these {machine.cores()} cores{more}",
+        )
+
+
+def _on_a_worker(config: Config, facts: EnvFacts) -> str:
+    from volery.runtime.ray.errand import on_a_worker
+
+    host, failure = on_a_worker(config.cluster, _step_a_little, config.source, facts)
+    if failure:
+        raise UserError(
+            f"it works here, but not in a Ray worker on {host}: {failure}\n"
+            "Every process makes its own, so it may depend on nothing that only this one has."
+        )
+    return f"stepped by Ray on {host}"
+
+
+def _step_a_little(source: EnvSource, facts: EnvFacts) -> str | None:
+    """Two at once, as every run has several. Gives what went wrong."""
+    try:
+        if not source.probe().spec.matches(facts.spec):
+            return "its spaces are different there."
+        with contextlib.closing(make_envs(source, facts.spec, 2, first_index=1)) as envs:
+            envs.reset(list(range(envs.count)))
+            for step in range(_WORKER_STEPS):
+                envs.step(random_actions(facts.spec, envs.count, np.random.default_rng(step)))
+    except Exception as error:  # noqa: BLE001 (it is the user's)
+        return str(error) if isinstance(error, UserError) else summary(error)
+    return None

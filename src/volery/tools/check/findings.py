@@ -1,0 +1,187 @@
+"""What can be wrong with an environment, found by playing it with random actions."""
+
+import copy
+import re
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.utils.env_checker import check_env, data_equivalence
+from gymnasium.vector import VectorEnv
+
+from volery.actors.source import AnyVectorEnv, Env, single_spaces
+from volery.actors.spaces import column_name, leaf_spaces
+from volery.actors.vector import as_envs
+from volery.common.errors import UserError, summary
+from volery.common.spec import Array, Spec, leaf_of
+
+_LEAST_SECONDS, _MOST_SECONDS, _MOST_STEPS, _EPISODES, _REPEATED_STEPS = 2.0, 10.0, 20_000, 3, 8
+_BESIDE_THE_POINT = re.compile(
+    "infinity|symmetric and normalized|different from the unwrapped|not having a spec|already returned terminated"
+)
+"""Advice of Gymnasium's checker that Volery makes unnecessary."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    what: str
+    fix: str = ""
+    is_problem: bool = True
+    """Otherwise a warning: it may be meant."""
+
+    @classmethod
+    def of(cls, message: str) -> Self:
+        """A UserError's, whose first line is the cause."""
+        what, _, fix = message.partition("\n")
+        return cls(what, fix)
+
+
+@dataclass
+class Played:
+    steps: int = 0
+    seconds: float = 0.0
+    lengths: list[int] = field(default_factory=list)
+    rewards: tuple[float, float] = (np.inf, -np.inf)
+    findings: dict[str, Finding] = field(default_factory=dict)
+    """The first of each kind."""
+
+
+class _Watched:
+    """Sees the raw results, before they are converted."""
+
+    env: Any
+    played: Played
+
+    def reset(self, **arguments: Any) -> Any:
+        return self._look(self.env.reset(**arguments), 2)
+
+    def step(self, action: Any) -> Any:
+        started = time.perf_counter()
+        result = self.env.step(action)
+        self.played.seconds += time.perf_counter() - started
+        return self._look(result, 5)
+
+    def _look(self, result: Any, size: int) -> Any:
+        if isinstance(result, tuple) and len(result) == size:  # anything else is the old API, which `Envs` reports
+            for path, space in leaf_spaces(single_spaces(self.env)[0]):
+                name = column_name("obs", path)
+                if isinstance(space, gym.spaces.Box) and (finding := _outside(name, space, result[0], path)):
+                    self.played.findings.setdefault(f"{name} {finding.is_problem}", finding)
+        return result
+
+
+class _WatchedEnv(_Watched, gym.Wrapper[Any, Any, Any, Any]):
+    pass
+
+
+class _WatchedVectorEnv(_Watched, gym.vector.VectorWrapper):
+    pass
+
+
+def _outside(name: str, space: gym.spaces.Box, observation: Any, path: tuple[str | int, ...]) -> Finding | None:
+    try:
+        raw = np.asarray(leaf_of(observation, path))
+        value = raw.astype(space.dtype) if raw.dtype.kind == space.dtype.kind == "f" else raw  # as its bounds were
+        beyond = (value < space.low) | (value > space.high)
+    except (LookupError, TypeError, ValueError):  # `Envs` reports that too
+        return None
+    if beyond.any():
+        at = tuple(np.argwhere(beyond)[0].tolist())
+        low, high = (np.broadcast_to(bound, beyond.shape)[at] for bound in (space.low, space.high))
+        seen = np.broadcast_to(value, beyond.shape)[at]
+        what = f"{name} is outside its space: {seen:g} at {list(at)}, where the bounds are {low:g} to {high:g}."
+        return Finding(what, "Widen the bounds of observation_space, or clip the observation.")
+    if raw.dtype != space.dtype and isinstance(leaf_of(observation, path), np.ndarray):
+        fix = f"Return it with .astype(np.{space.dtype}). An ONNX export takes only the space's dtype."
+        return Finding(
+            f"{name} is {raw.dtype}, but its space says {space.dtype}.",
+            fix,
+            space.dtype.kind != "f" and raw.dtype.kind == "f",
+        )
+    return None
+
+
+def random_actions(spec: Spec, count: int, rng: np.random.Generator) -> Array:
+    """Where there is no bound, near zero."""
+    low, high = np.array(spec.action.low), np.array(spec.action.high)
+    low = np.where(low > -1e30, low, np.minimum(high, 0) - 1)
+    high = np.where(high < 1e30, high, np.maximum(low, 0) + 1)
+    return spec.action.model_copy(update={"low": tuple(low), "high": tuple(high)}).draw(count, rng)
+
+
+def play(env: Env | AnyVectorEnv, spec: Spec, time_limit: int | None) -> Played:
+    watched = _WatchedVectorEnv(env) if isinstance(env, VectorEnv) else _WatchedEnv(env)
+    played = watched.played = Played()
+    envs, rng, started = as_envs(watched, spec), np.random.default_rng(0), time.monotonic()
+    lengths = np.zeros(envs.count, int)
+    try:
+        outcome = envs.reset(list(range(envs.count)))
+        while True:
+            for problem in outcome.problems.values():
+                fix = (
+                    "Find where it arises. A run drops such a step and cuts its episode, and fails if that is constant."
+                )
+                played.findings.setdefault(problem.split()[0], Finding(f"at step {played.steps:,}, {problem}.", fix))
+            enough = _LEAST_SECONDS if len(played.lengths) >= _EPISODES else _MOST_SECONDS
+            if played.steps >= _MOST_STEPS or time.monotonic() - started > enough:
+                break
+            outcome = envs.step(random_actions(spec, envs.count, rng))
+            played.steps, lengths = played.steps + envs.count, lengths + outcome.stepped
+            rewards = [*played.rewards[: 2 * (played.rewards[0] < np.inf)], *outcome.reward[outcome.stepped]]
+            played.rewards = min(rewards, default=np.inf), max(rewards, default=-np.inf)
+            ended = outcome.stepped & (outcome.terminated | outcome.truncated)
+            played.lengths += lengths[ended].tolist()
+            lengths[ended | ~outcome.stepped] = 0
+    except UserError as error:
+        played.findings["failed"] = Finding.of(str(error))
+    except Exception as error:  # noqa: BLE001 (it is the user's)
+        played.findings["failed"] = Finding(
+            f"after {played.steps:,} steps it raised {summary(error)}.", "Mend that line."
+        )
+    if not (played.lengths or time_limit or played.findings):
+        fix = (
+            "Unless it ends later by itself, give it a time limit, or no return is ever reported:\n"
+            """--wrappers '{"name": "gymnasium.wrappers:TimeLimit", "max_episode_steps": 1000}'"""
+        )
+        played.findings["endless"] = Finding(
+            f"no episode ended in {played.steps:,} steps, and there is no time limit.", fix, False
+        )
+    return played
+
+
+def seeding(env: Env | AnyVectorEnv, spec: Spec) -> Iterator[Finding]:
+    envs = as_envs(env, spec)
+
+    def opening(seed: int) -> list[Any]:
+        rng, outcomes = np.random.default_rng(0), [envs.reset(list(range(seed, seed + envs.count)))]
+        while len(outcomes) <= _REPEATED_STEPS and not (outcomes[-1].terminated | outcomes[-1].truncated).any():
+            outcomes.append(envs.step(random_actions(spec, envs.count, rng)))
+        return copy.deepcopy(
+            [(outcome.reached if outcome.stepped.any() else outcome.obs, outcome.reward) for outcome in outcomes]
+        )
+
+    first, others, again = opening(1), [opening(seed) for seed in range(2, 7)], [opening(1) for _ in range(2)]
+    fix = "Call super().reset(seed=seed) in reset(), and draw every random number from self.np_random."
+    if not all(data_equivalence(first, each) for each in again):
+        yield Finding("the seed is ignored: the same seed and actions gave different episodes.", fix, is_problem=False)
+    elif all(data_equivalence(first, other, exact=True) for other in others):
+        yield Finding(
+            "the seed is ignored, or nothing is random: six seeds gave the same start.", fix, is_problem=False
+        )
+
+
+def by_gymnasium(env: Env) -> Iterator[Finding]:
+    """Its checker stops at the first error."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            check_env(env, skip_render_check=True, skip_close_check=True)
+        except Exception as error:  # noqa: BLE001 (it asserts, and passes on what the environment raises)
+            warnings.warn(str(error) or summary(error), stacklevel=1)
+    texts = (re.sub(r"\x1b\[\d+m|WARN: ", "", str(each.message)) for each in caught if each.category is UserWarning)
+    for text in dict.fromkeys(texts):
+        if not _BESIDE_THE_POINT.search(text):
+            yield Finding(f"Gymnasium's checker says: {text[:300]}", is_problem=False)

@@ -1,0 +1,182 @@
+"""Writing a run's policy as ONNX, or as safetensors with a description."""
+
+import contextlib
+import io
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import JsonValue, ValidationError
+
+from volery.actors.atari import ale_arguments
+from volery.actors.images import DEFAULT_SIZE
+from volery.common.errors import RunFailed, UserError
+from volery.common.files import write_atomically
+from volery.common.imports import import_module
+from volery.common.spec import Array, Field, Spec
+from volery.config.resolve import stored_config
+from volery.config.schema import Config
+from volery.learner.networks.raw import RawPolicy
+from volery.runs.description import ACTION, METADATA_KEY, NEXT_STATE, STATE, Description, Port
+from volery.runs.folder import RunFolder, policy_file
+from volery.runs.loaded import LoadedPolicy
+from volery.runs.policies import PolicyInfo, build_agent, read_policy, write_policy
+from volery.tools.outputs import output_path
+
+TOLERANCE = 1e-4
+"""Of the action range."""
+_TIES = 0.02  # the share of discrete actions that may differ, as rounding decides between values that are equal
+_TRIAL_BATCHES = 1, 3, 16
+
+
+def export(folder: RunFolder, which: str, out: str) -> tuple[Description, list[str]]:
+    """Gives what was done, in words. Neither the environment nor Ray is needed."""
+    path = output_path(out, ".onnx", ".safetensors")
+    if path.is_relative_to(folder.path) and path.parent != folder.path:
+        raise UserError(f"{out} is among the run's own files. Choose another --out.")
+    source = policy_file(folder.path, which)
+    info, tensors = read_policy(source)
+    policy = RawPolicy(build_agent(info, tensors).policy, info.spec).eval()
+    description = _describe(info, policy, stored_config(folder.config))
+    if path.suffix.lower() == ".safetensors":
+        _refuse_stranger(beside := path.with_suffix(".json"))
+        write_policy(path, info, tensors)
+        write_atomically(beside, description.model_dump_json(indent=1).encode())
+        return description, [f"wrote {path}", f"wrote {beside}"]
+    with tempfile.TemporaryDirectory() as scratch:  # with a copy of the policy, as a live run replaces its file
+        write_policy(copy := Path(scratch, "policy.safetensors"), info, tensors)
+        (trial := Path(scratch, "policy.onnx")).write_bytes(model := _to_onnx(policy, description))
+        verdict = _compare(LoadedPolicy(copy), LoadedPolicy(trial), info.spec)
+    write_atomically(path, model)
+    return description, [f"wrote {path}", verdict]
+
+
+def _refuse_stranger(path: Path) -> None:
+    try:
+        if path.exists():
+            Description.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError) as error:
+        raise UserError(
+            f"the description would overwrite {path}, which is something else. Choose another --out."
+        ) from error
+
+
+def _describe(info: PolicyInfo, policy: RawPolicy, config: Config) -> Description:
+    action = info.spec.action
+    leaves = [
+        Port(name=name, shape=leaf.raw_shape, dtype=leaf.raw_dtype or leaf.dtype)
+        for name, leaf in info.spec.observation.items()
+    ]
+
+    def state(prefix: str) -> Iterator[Port]:
+        for name, value in policy.state.items():
+            yield Port(name=prefix + name, shape=tuple(value.shape[1:]), dtype=value.numpy().dtype.name)
+
+    return Description(
+        algorithm=info.algorithm,
+        updates=info.updates,
+        inputs=(*leaves, *state(STATE)),
+        outputs=(Port(name=ACTION, shape=action.shape, dtype=action.dtype), *state(NEXT_STATE)),
+        outside=_outside(config),
+        spec=info.spec,
+        algo=info.algo,
+    )
+
+
+def _outside(config: Config) -> dict[str, JsonValue]:
+    pixels = config.pixels
+    found: dict[str, JsonValue] = {"env": config.env, "env_kwargs": config.env_kwargs}
+    found |= {"wrappers": list(config.wrappers), "action_repeat": pixels.action_repeat}
+    if pixels.render:
+        size = pixels.size or DEFAULT_SIZE
+        found["observation"] = f"render() in rgb_array mode; MuJoCo is made with a width and height of {size}"
+    if config.env.rpartition(":")[2].startswith("ALE/"):
+        found["action_repeat"] = 1
+        found["observation"] = (
+            "One frame from ale_py.vector_env.AtariVectorEnv, made with the arguments under ale and env_kwargs. It "
+            "repeats each action, takes the brighter of the last two frames, and resizes by area."
+        )
+        found["ale"] = ale_arguments(pixels, config.atari)
+    return found
+
+
+def _to_onnx(policy: RawPolicy, description: Description) -> bytes:
+    for name in "onnx", "onnxscript", "onnxruntime":
+        import_module(name, "an export to ONNX")
+    example = tuple(torch.from_numpy(np.zeros((2, *port.shape), port.dtype)) for port in description.inputs)
+    batch = torch.export.Dim("batch")
+    try:
+        with _quiet():
+            program: Any = torch.onnx.export(
+                torch.export.export(policy, example, dynamic_shapes=(tuple({0: batch} for _ in example),)),
+                input_names=[port.name for port in description.inputs],
+                output_names=[port.name for port in description.outputs],
+                verbose=False,
+            )
+    except Exception as error:  # the tracer has many kinds
+        cause = str(error.__cause__ or error).strip()[:600]
+        raise RunFailed(
+            f"the policy of {description.algorithm} cannot be written as ONNX: {cause}\n"
+            "Acting may not branch on a tensor's values, take the batch size from len(x) and not x.shape[0], or use a\n"
+            "Kornia class that algo.augment names itself. "
+            "A .safetensors export has no such limits."
+        ) from error
+    model = program.model_proto
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    for node in model.graph.node:  # stack traces, with this machine's paths
+        node.ClearField("metadata_props")
+    model.metadata_props.add(key=METADATA_KEY, value=description.model_dump_json())
+    return bytes(model.SerializeToString())
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports much that concerns only its own makers."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _compare(expected: LoadedPolicy, actual: LoadedPolicy, spec: Spec) -> str:
+    """On made-up episodes, at several batch sizes."""
+    rng, differences = np.random.default_rng(0), []
+    for count in _TRIAL_BATCHES:
+        for _ in range(spec.stack + 4):
+            observation = _nested({leaf.path: _made_up(leaf, count, rng) for leaf in spec.observation.values()})
+            first, second = (policy.act(observation).reshape(count, -1).astype(float) for policy in (expected, actual))
+            differences.append(np.abs(first - second))
+    span = np.maximum(np.subtract(spec.action.high, spec.action.low), 1e-30)
+    errors = (np.concatenate(differences) / span).max(axis=1)
+    if spec.action.discrete:
+        agrees, found = np.mean(errors > 0) <= _TIES, f"{np.count_nonzero(errors)} actions differ"
+    else:
+        agrees, found = errors.max() <= TOLERANCE, f"actions differ by at most {errors.max():.0e} of their range"
+    verdict = f"onnxruntime against torch, on {len(errors)} observations: {found}"
+    if not agrees:
+        raise RunFailed(f"the export is wrong, and was not written. In {verdict}.")
+    return verdict
+
+
+def _made_up(leaf: Field, count: int, rng: np.random.Generator) -> Array:
+    shape, dtype = (count, *leaf.raw_shape), np.dtype(leaf.raw_dtype or leaf.dtype)
+    if leaf.discrete:
+        return leaf.draw(count, rng)
+    if leaf.picture:
+        return rng.uniform(leaf.picture.black, leaf.picture.white, shape).astype(dtype)
+    return (rng.standard_normal(shape) if dtype.kind == "f" else rng.integers(2, size=shape)).astype(dtype)
+
+
+def _nested(by_path: dict[tuple[str | int, ...], Array]) -> Any:
+    if () in by_path:
+        return by_path[()]
+    return {key: _nested({path[1:]: v for path, v in by_path.items() if path[0] == key}) for key, *_ in by_path}

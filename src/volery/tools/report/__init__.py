@@ -1,0 +1,1 @@
+"""Comparing runs: a page of curves, and the table for a paper."""

@@ -1,0 +1,109 @@
+"""`volery report`: finding the runs, and writing the three files."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+
+from volery.common.errors import UserError
+from volery.common.files import write_atomically
+from volery.common.imports import import_module
+from volery.runs.folder import RunFolder, run_folders
+from volery.tools.outputs import output_path
+from volery.tools.report.records import Run
+from volery.tools.report.scores import Scores
+from volery.tools.report.variants import differing, grouped, shown, variants
+
+_COLOURS = "#1f77b4 #e8710a #2ca02c #d62728 #9467bd #8c564b #e377c2 #5f6368 #a0a11b #17becf"
+
+
+def report(roots: Sequence[str], out: str) -> tuple[list[Path], list[str]]:
+    """The files that it wrote, and what they lack."""
+    for name in "matplotlib", "jinja2":
+        import_module(name, "a report")
+    runs, unread = _read(roots)
+    page = output_path(out, ".html", ".htm")
+    by_label = variants(runs)
+    scores = Scores(by_label)
+    scores.notes += unread
+    files = {
+        page: _page(by_label, scores),
+        page.with_suffix(".csv"): scores.to_csv(),
+        page.with_suffix(".tex"): scores.to_latex(),
+    }
+    for path, text in files.items():
+        if path.is_file() and not _is_ours(path, text):
+            raise UserError(f"the report would overwrite {path}, which is something else. Choose another --out.")
+    for path, text in files.items():
+        write_atomically(path, text.encode(errors="replace"))
+    return list(files), scores.notes
+
+
+def _is_ours(path: Path, text: str) -> bool:
+    """A paper's own report.tex may well lie where the table would go."""
+    opening = text.encode()[:17]
+    with path.open("rb") as file:
+        return file.read(len(opening)) in (opening, b"")
+
+
+def _read(roots: Sequence[str]) -> tuple[list[Run], list[str]]:
+    folders: dict[Path, str] = {}
+    for root in roots:
+        base = RunFolder.at(root).path
+        if not (found := list(run_folders(base))):
+            raise UserError(f"{root} {'holds no run folder' if base.exists() else 'does not exist'}.")
+        folders |= {folder.path: str(root / folder.path.relative_to(base)) for folder in found}
+    runs, unread = [], []
+    for path, name in folders.items():
+        try:
+            runs.append(Run.read(RunFolder(path), name))
+        except UserError as error:
+            unread.append(f"{name} is left out: {error}")
+    if not runs:
+        raise UserError("\n".join(unread))
+    return runs, unread
+
+
+def _page(by_label: dict[str, list[Run]], scores: Scores) -> str:
+    import jinja2
+
+    from volery.tools.report.charts import curves
+
+    colours = dict(zip(by_label, itertools.cycle(_COLOURS.split())))
+    envs: dict[str, dict[str, list[Run]]] = {}
+    for label, runs in by_label.items():
+        for env, same in grouped(runs, lambda run: run.env).items():
+            envs.setdefault(env, {})[label] = same
+    sections = [
+        {
+            "env": env,
+            "chart": curves([(colours[label], runs) for label, runs in groups.items()]),
+            "groups": groups,
+            "speeds": {label: _speeds(runs) for label, runs in groups.items()},
+            "settings": _settings(groups),
+        }
+        for env, groups in sorted(envs.items())
+    ]
+    template = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).from_string(
+        Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    )
+    return template.render(scores=scores, sections=sections, colours=colours)
+
+
+def _speeds(runs: Sequence[Run]) -> list[str]:
+    """Medians over the seeds, of the whole run with its start-up."""
+    seconds = round(median(run.last("seconds") for run in runs))
+    rates = (median(run.last(key) / max(run.last("seconds"), 1e-9) for run in runs) for key in ("env_steps", "updates"))
+    steps = median(run.last("env_steps") for run in runs)
+    return [
+        f"{steps:,.0f}",
+        f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}",
+        *(f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}" for rate in rates),
+    ]
+
+
+def _settings(groups: dict[str, list[Run]]) -> dict[str, list[str]]:
+    keys = [key for key in differing([run for runs in groups.values() for run in runs]) if key != "seed"]
+    return {
+        key: [", ".join(dict.fromkeys(shown(run, key) for run in runs)) for runs in groups.values()] for key in keys
+    }

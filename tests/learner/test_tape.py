@@ -1,0 +1,62 @@
+"""Replayed updates on a CPU against eager ones."""
+
+import pytest
+import torch
+from learning import CASES, EVERYTHING_ON, make_trainer, train
+
+from volery.learner.algorithms.ddpg import DDPG
+from volery.learner.backend import capture
+
+
+@pytest.mark.parametrize("settings", [{}, EVERYTHING_ON, {"layer_norm": True}], ids=["default", "everything", "norm"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", [name for name, (_, spec, _) in CASES.items() if not spec.images])
+def test_replayed_updates_equal_eager_ones_to_the_bit(name, precision, settings):
+    eager = make_trainer(name, precision, capture=False, **settings)
+    expected = train(eager, range(12))
+    replayed = make_trainer(name, precision, **settings)
+    torch.testing.assert_close(train(replayed, range(12)), expected, rtol=0, atol=0)
+    assert (type(replayed.execute), eager.execute) == (capture.Captured, capture.eager)
+    assert replayed.metrics() == eager.metrics()
+
+
+def ddpg_with(extra, plan=DDPG.plan):
+    class Changed(DDPG):
+        calls = 0
+
+        def update_policy(self, batch):
+            self.calls += 1
+            with torch.no_grad():
+                self.policy.head.layers.output.bias += extra(self, batch)
+            return super().update_policy(batch)
+
+    Changed.plan = plan
+    return Changed
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        (lambda _, batch: batch.reward[0].item(), "makes a number or a shape"),
+        (lambda _, batch: batch.reward[batch.reward > 0].sum(), "makes a number or a shape"),
+        (lambda _, batch: float(batch.reward.numpy()[0]), "differ"),
+        (lambda self, _: 1e-3 * self.calls, "differ"),
+    ],
+)
+def test_an_update_that_a_tape_would_get_wrong_runs_eagerly(extra, cause, caplog):
+    train(trainer := make_trainer(ddpg_with(extra)), range(1))
+    assert trainer.execute is capture.eager
+    assert cause in caplog.text
+    assert trainer.algorithm.critic_optimizer.steps == 1, "the rehearsals leave no trace"
+
+
+def test_constants_changed_in_place_and_steps_that_come_late_are_right():
+    def plan(self, updates):
+        yield self.update_policy
+        if updates > 3:
+            yield self.update_critic
+
+    algorithm = ddpg_with(lambda _, batch: torch.tensor([0.01]).add_(batch.reward[0]).unsqueeze_(0)[0], plan)
+    expected = train(make_trainer(algorithm, capture=False), range(8))
+    torch.testing.assert_close(train(trainer := make_trainer(algorithm), range(8)), expected, rtol=0, atol=0)
+    assert isinstance(trainer.execute, capture.Captured)

@@ -1,0 +1,51 @@
+"""The user's own environment, algorithm and network, as `examples/` has them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from soft_q import SoftQ
+from toy_envs import Choice
+
+import volery
+from volery.cli.main import main
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+SCRIPT = """
+import asyncio, sys, volery
+
+async def cell():  # as in a notebook, an event loop is running
+    small = {"steps": 150, "actors": {"count": 1}, "eval": {"every": 0}}
+    algo = {"warmup_steps": 100, "batch_size": 8, "network": "keypoints:Keypoints", "points": 2}
+    first = volery.train("soft_q:SoftQ", "CartPole-v1", run_dir=sys.argv[1] + "/first", algo=algo, **small)
+    fast = {"step_seconds": 0}
+    second = volery.train("sac", "turret:Turret", run_dir=sys.argv[1] + "/second", env_kwargs=fast, algo=algo, **small)
+    print("RESULT", [(run.state, run.updates, sum(role.restarts for role in run.roles)) for run in (first, second)])
+
+asyncio.run(cell())
+"""
+
+
+def test_an_algorithm_s_and_a_network_s_settings_become_flags(capsys):
+    assert main(["train", "soft_q:SoftQ", "--algo.network", "keypoints:Keypoints", "--help"]) == 0
+    printed = capsys.readouterr().out
+    assert "--algo.temperature VALUE  (default: 0.1)\n        The weight of entropy" in printed
+    assert "--algo.points VALUE  (default: 8)\n        Found in each image." in printed
+
+
+def test_an_own_algorithm_learns_across_a_resume_with_its_metrics(tmp_path):
+    algo = {"warmup_steps": 300, "batch_size": 64, "tau": 0.05, "temperature": 0.02, "prioritized": True}
+    volery.train(SoftQ, Choice, steps=600, runtime="inline", run_dir=tmp_path, algo=algo, eval={"episodes": 30})
+    assert volery.resume(tmp_path, steps=1500).eval_return > -1e-6
+    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["soft_q_loss"] < 0.01
+    assert "volery_soft_q_loss{" in (tmp_path / "metrics.prom").read_text()
+    assert "captured in" in (tmp_path / "logs" / "supervisor.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_script_trains_twice_on_ray_with_code_of_its_own(tmp_path):
+    done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path], cwd=EXAMPLES, capture_output=True, text=True)
+    assert "RESULT [('finished', 50, 0), ('finished', 50, 0)]" in done.stdout, done.stderr

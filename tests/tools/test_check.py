@@ -1,0 +1,68 @@
+import json
+import os
+
+import pytest
+
+from volery.cli.main import main
+from volery.tools.check import findings
+
+
+@pytest.fixture(autouse=True)
+def briefly(monkeypatch):
+    monkeypatch.setattr(findings, "_MOST_STEPS", 100)
+
+
+def check(capsys, env, *flags, runtime="inline", **kwargs):
+    status = main(["check", env, "--env-kwargs", json.dumps(kwargs), "--runtime", runtime, *flags])
+    return status, "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("flaw", "status", "cause", "fix"),
+    [
+        (None, 0, "no problems, no warnings", "algorithms    sac, ddpg, td3, drqv2\n"),
+        ("outside", 2, "obs is outside its space: 7 at [1], where the bounds are -1 to 1", "Widen the bounds"),
+        ("nan", 2, "at step 3, obs holds a NaN", "Find where"),
+        ("reward", 2, "reward is inf", "Find where"),
+        ("dtype", 0, "obs is float64, but its space says float32", ".astype(np.float32)"),
+        ("unbounded", 2, "needs bounded actions", "finite limits"),
+        ("unseeded", 0, "the seed is ignored", "super().reset(seed=seed)"),
+        ("endless", 0, "no episode ended in 100 steps", "gymnasium.wrappers:TimeLimit"),
+        ("old_reset", 2, "the old Gym API", "returns (observation, info)"),
+        ("old_step", 2, "the old Gym API", "terminated, truncated"),
+        ("raise", 2, "after 2 steps it raised KeyError: 'joint' (users_envs.py, line", "Mend"),
+        ("constructor", 2, "cannot be made: OSError: the licence server said no", "users_envs.py, line"),
+    ],
+)
+def test_each_mistake_is_named_once_with_its_fix(flaw, status, cause, fix, capsys):
+    ended, printed = check(capsys, "users_envs:Flawed", flaw=flaw)
+    assert (ended, cause in printed, fix in printed) == (status, True, True), printed
+    assert sum(line.startswith(("problem:", "warning:", "error:")) for line in printed.splitlines()) == bool(flaw)
+
+
+def test_the_fix_for_an_endless_episode_works(capsys):
+    wrappers = check(capsys, "users_envs:Flawed", flaw="endless")[1].split("'")[-2]
+    printed = check(capsys, "users_envs:Flawed", "--wrappers", wrappers, flaw="endless")[1]
+    assert "the time limit is 1,000" in printed
+    assert "no problems, no warnings" in printed
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs", "lines"),
+    [
+        ("CartPole-v1", {}, ["algorithms    dqn\n", "replay        66 bytes a step", "steps/s", "--actors.count"]),
+        ("Hopper-v5", {}, ["the time limit is 1,000"]),
+        ("ALE/Pong-v5", {}, ["obs: 1x84x84 grey, in stacks of 4", "algorithms    dqn, spr\n"]),
+        ("users_envs:flawed_vector", {"mode": "SAME_STEP"}, ["25 ended, after a median of 4 steps"]),
+    ],
+)
+def test_sound_environments_are_described(env, kwargs, lines, capsys):
+    status, printed = check(capsys, env, **kwargs)
+    assert (status, [line for line in [*lines, "no problems, no warnings"] if line not in printed]) == (0, []), printed
+
+
+@pytest.mark.slow
+def test_what_works_only_in_this_process_is_found_on_a_worker(capsys, monkeypatch):
+    monkeypatch.chdir(__file__.removesuffix("tools/test_check.py") + "support")
+    status, printed = check(capsys, "users_envs:Flawed", runtime="ray", flaw="here", home=os.getpid())
+    assert (status, "not in a Ray worker" in printed, "the licence server said no" in printed) == (2, True, True)
