@@ -104,6 +104,13 @@ def _checked_reward(reward: Any) -> float:
     return value
 
 
+def _checked_rewards(rewards: Any) -> Array:
+    is_plain = isinstance(rewards, np.ndarray) and rewards.ndim == 1 and rewards.dtype.kind == "f"
+    if is_plain and abs(rewards).max() <= _LARGEST_REWARD:  # which a NaN is not
+        return np.array(rewards, float)
+    return np.array([_checked_reward(value) for value in rewards])
+
+
 class EnvList:
     """An environment that gives a bad number is reset, and the others go on undisturbed."""
 
@@ -206,9 +213,7 @@ class VectorAdapter:
     def _step(self, actions: Array) -> Outcome:
         observation, reward, terminated, truncated, info = self._env.step(actions)
         obs = reached = _checked(self._spec, observation, (self.count,))
-        rewards = np.array(
-            [_checked_reward(value) for value in (reward.tolist() if isinstance(reward, np.ndarray) else reward)]
-        )
+        rewards = _checked_rewards(reward)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         began = ended = terminated | truncated
         stepped = ~self._resetting

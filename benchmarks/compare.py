@@ -36,9 +36,9 @@ RESULTS, PAGE, PLOT = (
 )
 MEASURES = {
     "throughput": throughput.against_peers,
-    "cheetah": partial(time_to_score.compare, "HalfCheetah-v5", 4_000),
-    "sbx-defaults": partial(time_to_score.sbx_defaults, "HalfCheetah-v5", 4_000),
-    "hopper": partial(time_to_score.compare, "Hopper-v5", 2_000),
+    "cheetah": partial(time_to_score.compare, "HalfCheetah-v5", 4_000, 480),
+    "sbx-defaults": partial(time_to_score.sbx_defaults, "HalfCheetah-v5", 4_000, 480),
+    "hopper": partial(time_to_score.compare, "Hopper-v5", 2_000, 240),
     "learner": throughput.against_a_bare_loop,
     "collection": collection.compare,
     "shard": shard.against_cpprb,

@@ -1,9 +1,8 @@
 """Wall time from the command to a mean return, over 5 episodes every 5,000 steps. Round N has the seed N.
 
-SBX's evaluations are not counted. Volery's run beside its training, and the last one is counted whole.
+Evaluations are not counted: Volery saves its policy every second, and is paused while the first one past the mark plays.
 """
 
-import json
 import math
 import time
 from typing import Any
@@ -13,52 +12,63 @@ from commands import service
 from figures import Comparison
 
 from volery.common import machine
+from volery.runs.folder import RunFolder
+from volery.runs.manifest import Manifest
+from volery.tools.evaluate import evaluate
 
 ROUNDS_OF_32 = {"train_freq": 32, "gradient_steps": 32}
 TUNED = ROUNDS_OF_32 | {"learning_rate": 1e-3, "batch_size": 128, "policy_delay": 2, "tau": 0.01}
 TUNED |= {"learning_starts": 5_000, "policy_kwargs": {"layer_norm": True}}
-LIMIT_SECONDS = 480
+EVERY, EPISODES = 5_000, 5
 
 
-def ours(env: str, score: float, seed: int, *flags: str) -> float:
-    started = time.time()
-    with service("sac", "--env", env, "--seed", seed, "--eval.every", 5_000, "--eval.episodes", 5, *flags) as run:
-        run.wait_for(lambda now: (now.get("eval_return") or 0) >= score or now["time"] > started + LIMIT_SECONDS)
-        time.sleep(0.5)
-        rows = [json.loads(line) for line in (run.folder / "metrics.jsonl").read_text().splitlines()]
-    return _first([(row["time"] - started, row["eval_return"]) for row in rows if "eval_return" in row], score)
+def ours(env: str, score: float, seed: int, limit_seconds: float) -> float:
+    flags = "--preset", "fast", "--learner.device", "cpu", "--eval.every", 0, "--checkpoint.every-seconds", 1
+    started, curve, due = time.time(), [(0.0, -math.inf)], EVERY
+    with service("sac", "--env", env, "--seed", seed, *flags) as run:
+        folder = RunFolder(run.folder)
+        while curve[-1][1] < score and curve[-1][0] < limit_seconds:
+            run.wait_for(lambda status: status["env_steps"] >= due)  # noqa: B023
+            while not (saved := Manifest.read(folder).checkpoints) or saved[-1].env_steps < due:
+                time.sleep(0.1)
+            with run.paused():
+                paused = time.time()
+                curve.append((paused - started, evaluate(folder, "latest", EPISODES, seed)["mean_return"]))
+                started += time.time() - paused
+            due = saved[-1].env_steps - saved[-1].env_steps % EVERY + EVERY
+    return _first(curve[1:], score, limit_seconds)
 
 
-def sbx(env: str, score: float, seed: int, settings: dict[str, Any]) -> tuple[str, float]:
+def sbx(env: str, score: float, seed: int, limit_seconds: float, settings: dict[str, Any]) -> tuple[str, float]:
     peers.python("sbx")
-    until = {"score": score, "started": time.time(), "limit_seconds": LIMIT_SECONDS}
+    until = {"score": score, "started": time.time(), "limit_seconds": limit_seconds}
     arguments = {"env": env, "settings": settings | {"seed": seed}, "threads": machine.cores(), "until": until}
     result = peers.run("sbx", "run_baselines.py", library="sbx", **arguments)
-    return f"SBX {result['version']}", _first(result["curve"], score)
+    return f"SBX {result['version']}", _first(result["curve"], score, limit_seconds)
 
 
-def _first(curve: list[tuple[float, float]], score: float) -> float:
+def _first(curve: list[tuple[float, float]], score: float, limit_seconds: float) -> float:
     print("  " + ", ".join(f"{mean:,.0f} at {seconds:.0f} s" for seconds, mean in curve), flush=True)
-    return next((seconds for seconds, mean in curve if mean >= score and seconds <= LIMIT_SECONDS), math.inf)
+    return next((seconds for seconds, mean in curve if mean >= score and seconds <= limit_seconds), math.inf)
 
 
-def _comparison(title: str) -> Comparison:
-    return Comparison(title, "s", lower_is_better=True, note=f"A run is given up after {LIMIT_SECONDS} s.")
+def _comparison(title: str, limit_seconds: float) -> Comparison:
+    return Comparison(title, "s", lower_is_better=True, note=f"A run is given up after {limit_seconds} s.")
 
 
-def compare(env: str, score: float, rounds: int) -> list[Comparison]:
-    found = _comparison(f"Time to a return of {score:,} on {env}")
+def compare(env: str, score: float, limit_seconds: float, rounds: int) -> list[Comparison]:
+    found = _comparison(f"Time to a return of {score:,} on {env}", limit_seconds)
     for seed in range(rounds):
-        found.add("Volery, --preset fast", ours(env, score, seed, "--preset", "fast", "--learner.device", "cpu"))
-        name, seconds = sbx(env, score, seed, TUNED)
+        found.add("Volery, --preset fast", ours(env, score, seed, limit_seconds))
+        name, seconds = sbx(env, score, seed, limit_seconds, TUNED)
         found.add(f"{name}, tuned", seconds)
     return [found]
 
 
-def sbx_defaults(env: str, score: float, rounds: int) -> list[Comparison]:
+def sbx_defaults(env: str, score: float, limit_seconds: float, rounds: int) -> list[Comparison]:
     """Apart from the others, as it takes much longer."""
-    found = _comparison(f"The same on {env}, untuned")
+    found = _comparison(f"The same on {env}, untuned", limit_seconds)
     for seed in range(rounds):
-        name, seconds = sbx(env, score, seed, ROUNDS_OF_32)
+        name, seconds = sbx(env, score, seed, limit_seconds, ROUNDS_OF_32)
         found.add(f"{name}, defaults in rounds of 32", seconds)
     return [found]

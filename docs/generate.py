@@ -1,0 +1,78 @@
+"""Rewrites the parts of the manual that come from the code: python docs/generate.py"""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from volery.config import preset
+from volery.config.keys import fields
+from volery.learner.algorithms import ALGORITHMS, find_algorithm
+from volery.learner.algorithms.base import AlgorithmConfig
+from volery.telemetry.table import METRICS
+
+HERE = Path(__file__).parent
+MARK = "<!-- From here on, this page is written by docs/generate.py. -->\n"
+
+
+def _table(header: str, rows: Iterable[Iterable[str]]) -> str:
+    lines = [header.split(", "), ["---"] * len(header.split(", ")), *rows]
+    return "".join(f"| {' | '.join(' '.join(cell.split()) for cell in line)} |\n" for line in lines)
+
+
+def _default(field: FieldInfo) -> str:
+    return f"`{json.dumps(field.default)}`".replace('"', "") if isinstance(field.default, int | float | str) else ""
+
+
+def _meaning(field: FieldInfo) -> str:
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    return str(field.description) + (f" One of: {', '.join(map(str, choices))}." if len(choices) > 1 else "")
+
+
+def _algo_rows() -> Iterator[list[str]]:
+    """A setting has one row for all the algorithms in which it means the same."""
+    found: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for name in ALGORITHMS:
+        for key, field in find_algorithm(name).Config.model_fields.items():
+            found.setdefault((key, _meaning(field)), {}).setdefault(_default(field), []).append(name)
+    for (key, meaning), defaults in sorted(found.items()):
+        names = [name for name in ALGORITHMS if any(name in each for each in defaults.values())]
+        usual, *others = sorted(defaults, key=lambda value: -len(defaults[value]))
+        shown = "; ".join([usual, *(f"{', '.join(defaults[value])}: {value}" for value in others)])
+        yield [f"`{key}`", "all" if len(names) == len(ALGORITHMS) else ", ".join(names), shown, meaning]
+
+
+def settings() -> str:
+    sections: dict[str, list[list[str]]] = {}
+    for key, field in fields(AlgorithmConfig).items():
+        section, _, name = key.rpartition(".")
+        sections.setdefault(section, []).append([f"`{name}`", _default(field), _meaning(field)])
+    del sections["algo"]
+    parts = [
+        f"## {f'[{name}]' if name else 'The run'}\n\n" + _table("Key, Default, Meaning", rows)
+        for name, rows in sections.items()
+    ]
+    parts.append("## [algo]\n\n" + _table("Key, For, Default, Meaning", _algo_rows()))
+    parts.append(
+        "## Presets\n\n" + _table("Name, Is", ([f"`{name}`", text] for name, text in preset.summaries().items()))
+    )
+    return "\n".join(parts)
+
+
+def metrics() -> str:
+    every = dict.fromkeys([*METRICS, *(metric for name in ALGORITHMS for metric in find_algorithm(name).metrics)])
+    rows = ([f"`{m.name}`" + " (counter)" * m.counter, m.unit, m.help, ", ".join(m.labels), m.tag or ""] for m in every)
+    return _table("Name, Unit, Meaning, Labels, TensorBoard", rows)
+
+
+def pages() -> dict[Path, str]:
+    """Each as it should be."""
+    written = {HERE / "settings.md": settings(), HERE / "metrics.md": metrics()}
+    return {path: f"{path.read_text().partition(MARK)[0]}{MARK}\n{text}" for path, text in written.items()}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)
