@@ -90,7 +90,8 @@ def test_the_stack(stack):
     it_resumes_after_down_and_up(stack, run)
     it_finishes_when_a_worker_is_killed(stack, run)
     a_finished_job_is_not_run_again(stack, run)
-    a_sweep_is_interrupted_and_repeated(stack, new_laptop(stack))
+    the_documented_commands_work(stack, laptop := new_laptop(stack), run)
+    a_sweep_is_interrupted_and_repeated(stack, laptop)
     no_secret_was_shown(stack)
 
 
@@ -203,6 +204,12 @@ def a_finished_job_is_not_run_again(stack, run):
     (job,), starts = stack.of("job"), (run / "starts.jsonl").read_text()
     job.start()
     assert (job.process.wait(120), (run / "starts.jsonl").read_text()) == (0, starts)
+
+
+def the_documented_commands_work(stack, laptop, run):
+    assert "no problems" in laptop.run("check", "Pendulum-v1", "--runtime", "inline").stdout
+    assert laptop.run("export", f"/runs/{run.name}", "--out", "/runs/policy.safetensors").returncode == 0
+    assert json.loads((stack.runs / "policy.json").read_text())["outside"]["env"].startswith("toy_envs:")
 
 
 def a_sweep_is_interrupted_and_repeated(stack, laptop):
