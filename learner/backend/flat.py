@@ -17,6 +17,7 @@ class FlatParameters:
     def __init__(self, module: nn.Module, dtype: torch.dtype, fuse: bool) -> None:
         from volery.learner.backend.cpu.perceptron import FusedPerceptron  # here, so that actors do not import numba
 
+        self.fuse = fuse
         perceptrons = [
             m for m in module.modules() if fuse and isinstance(m, Perceptron) and FusedPerceptron.fits(m, dtype)
         ]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from volery.learner.backend.flat import FlatParameters, gradients
+from volery.learner.backend.tape import outside_torch
 
 
 class Optimizer(nn.Module):
@@ -36,6 +37,20 @@ class Adam(Optimizer):
         torch._foreach_copy_(self._gradients, gradients)
         excess = (self._gradient.dot(self._gradient).sqrt() / self._max_norm).clamp(min=1) if self._max_norm else None
         self.steps.add_(1)
+        if self.flat.fuse:
+            self._step_with_our_kernel(excess)
+        else:
+            self._step_with_torch(excess)
+        self.flat.refresh()
+
+    def _step_with_our_kernel(self, excess: Tensor | None) -> None:
+        from volery.learner.backend.cpu.adam import adam  # here, so that actors do not import numba
+
+        gradient = self._gradient if excess is None else self._gradient.div_(excess)
+        tensors = self.flat.master, gradient, self._mean, self._square, self.steps, self._learning_rate
+        outside_torch(adam, *(tensor.numpy() for tensor in tensors), self._epsilon)
+
+    def _step_with_torch(self, excess: Tensor | None) -> None:
         # torch.optim.Adam(fused=True) ends in this same call, but costs a second to import and more on every step.
         torch._fused_adam_(
             [self.flat.master],
@@ -53,7 +68,6 @@ class Adam(Optimizer):
             maximize=False,
             grad_scale=excess,  # it divides the gradient
         )
-        self.flat.refresh()
 
 
 def minimize(loss: Tensor, *optimizers: Optimizer) -> None:

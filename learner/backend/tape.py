@@ -17,6 +17,10 @@ aten = torch.ops.aten
 
 _TAKEN_FROM_OUT = ("dtype", "layout", "device", "pin_memory")
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+_ALSO_IN_TORCH = {*_ARITHMETIC, aten.pow.Tensor_Scalar, aten.index_select.default}
+_ALSO_IN_TORCH |= {op.default for op in (aten.exp, aten.tanh, aten.sigmoid, aten.neg, aten.minimum, aten.addcmul)}
+_ALSO_IN_TORCH |= {op.default for op in (aten.cat, aten.mm, aten.addmm, aten.clamp)} | {aten.where.self}
+"""As functions with the same arguments, which are quicker to call."""
 
 
 class Tapes:
@@ -85,7 +89,8 @@ def _writing_into(outputs: list[Any], op: Any, args: Any, kwargs: dict[str, Any]
     if (variant := _out_variant(op)) and all(isinstance(output, Tensor) for output in outputs):
         kept = {name: value for name, value in kwargs.items() if name in _inputs(variant)}
         names = [argument.name for argument in variant._schema.arguments if argument.is_out]
-        return partial(variant._op, *args, **kept, **dict(zip(names, outputs, strict=True)))
+        function = getattr(torch, op.overloadpacket.__name__) if op in _ALSO_IN_TORCH else variant._op
+        return partial(function, *args, **kept, **dict(zip(names, outputs, strict=True)))
 
     def compute_and_copy() -> None:
         result = op._op(*args, **kwargs)

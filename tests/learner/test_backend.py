@@ -112,6 +112,24 @@ def test_steps_too_small_for_bf16_add_up_in_the_masters_and_reach_the_output(wid
     assert network(x).mean().item() + 0.01 < target(x).mean().item() < start - 0.01
 
 
+@pytest.mark.parametrize("max_norm", [None, 0.1])
+@pytest.mark.parametrize("fuse", [False, pytest.param(True, marks=needs_kernels)])
+def test_adam_steps_as_torch_s_does(fuse, max_norm):
+    backend, ours = Backend(torch.device("cpu"), torch.float32), torch.nn.Linear(7, 5)
+    backend.fuse, theirs = fuse, copy.deepcopy(ours)
+    optimizer, reference = (
+        backend.optimizer(ours, 0.01, 1e-3, max_norm),
+        torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-3),
+    )
+    for x in torch.randn(30, 4, 7):
+        optimizer.minimize(ours(x).square().mean())
+        reference.zero_grad()
+        theirs(x).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), max_norm or torch.inf)
+        reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
 def test_a_graph_may_differ_from_eager_execution_only_as_much_as_that_differs_from_itself():
     def states(**values):
         return [{name: torch.tensor([each[i]]) for name, each in values.items()} for i in range(4)]
