@@ -42,6 +42,8 @@ class Trial:
 
     def __init__(self, rules: Rules, envs: Envs, agent: Agent, episodes: int, seed: int) -> None:
         self.episodes = [Episode(0.0, 0, {})] * episodes
+        self.faults: list[str] = []
+        """For each episode that a bad number cut short, whose return is therefore no score."""
         self._rules = rules
         self._envs = envs
         self._agent = agent
@@ -78,6 +80,8 @@ class Trial:
         for env, episode in over:
             if (number := self._playing.pop(env, None)) is not None:
                 self.episodes[number] = episode
+                if self._outcome.problems and not self._outcome.stepped[env]:
+                    self.faults.append(str(self._episodes.last_bad_step))
 
     def _actions(self) -> Array:
         actions = self._agent.act(self._outcome.obs, self._outcome.began, None)
@@ -142,6 +146,7 @@ class Evaluator:
                 returns=tuple(trial.returns),
                 lengths=tuple(trial.lengths),
                 success_rate=success_rate(trial.episodes),
+                faults=len(trial.faults),
             )
             self._on_result(weights, self._latest)
             self._board.urgent = True

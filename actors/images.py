@@ -39,7 +39,7 @@ def image_field(space: Space[Any], name: str, config: ImageConfig) -> Field | No
         return None
     if config.grey and channels_last and shape[-1] == 4:
         raise UserError(f"{name} has 4 channels, which pixels.grey cannot read. Drop the alpha channel.")
-    is_depth = not is_brightness or (planes == 1 and "depth" in name.lower() and space.dtype != "uint8")
+    is_depth = space.dtype != "uint8" and (not is_brightness or (planes == 1 and "depth" in name.lower()))
     raw_colour = not is_depth and len(shape) > 2 and shape[-1 if channels_last else -3] == 3
     colour = raw_colour and not config.grey
     if config.size or max(height, width) > _LARGEST_KEPT:

@@ -154,8 +154,9 @@ class EnvSource:
     @property
     def _registered_id(self) -> str:
         """Empty for a factory, or a pool."""
-        self._module()
-        return "" if self.id.startswith(pool.PREFIX) else _registered(self.id.rpartition(":")[2]) or ""
+        name = self.id.rpartition(":")[2]
+        is_own = callable(getattr(self._module(), name, None))  # a user's class Pendulum is not Pendulum-v1
+        return "" if is_own or self.id.startswith(pool.PREFIX) else _registered(name) or ""
 
     @property
     def _has_native_vector(self) -> bool:
@@ -173,7 +174,7 @@ class EnvSource:
         module, name = self._module(), self.id.rpartition(":")[2]
         if self.id.startswith(pool.PREFIX):
             return partial(pool.Pool, name)
-        if registered := _registered(name):
+        if registered := self._registered_id:
             if self.is_atari:
                 return atari_factory(registered, self.pixels, self.atari, self.kwargs)
             return partial(gym.make, registered, disable_env_checker=True)

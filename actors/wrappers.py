@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.wrappers import TimeLimit
 from pydantic import BeforeValidator, Field, JsonValue
 
 from volery.common.errors import UserError, summary
@@ -37,6 +38,16 @@ def wrap(env: Any, entries: Iterable[Entry], directory: Path) -> Any:
         wrapper = import_object(name, directory)
         if kind is VectorEnv and isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
             raise UserError(f"{name} wraps one environment, but this is a vector env. Use a VectorWrapper.")
+        inner = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
+        if (
+            wrapper is TimeLimit
+            and isinstance(steps := arguments.get("max_episode_steps"), int)
+            and min(inner, default=steps) < steps
+        ):
+            raise UserError(
+                f"a TimeLimit of {steps:,} cannot lengthen the one of {min(inner):,} that the environment has.\n"
+                f"""For a Gymnasium id, give --env-kwargs '{{"max_episode_steps": {steps}}}'."""
+            )
         try:
             env = wrapper(env, **arguments)
         except Exception as error:

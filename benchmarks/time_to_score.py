@@ -1,6 +1,6 @@
 """Wall time from the command to a mean return, over 5 episodes every 5,000 steps. Round N has the seed N.
 
-Evaluations are not counted: Volery saves its policy every second, and is paused while the first one past the mark plays.
+Evaluations are not counted: Volery saves its policy every second, and is paused while the first past the mark plays.
 """
 
 import math

@@ -104,6 +104,8 @@ class Evaluation(Record):
     returns: tuple[float, ...]
     lengths: tuple[int, ...]
     success_rate: float | None = None
+    faults: int = 0
+    """Episodes that a bad number cut short."""
 
     @property
     def mean_return(self) -> float:

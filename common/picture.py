@@ -15,7 +15,7 @@ from volery.common.settings import Record
 WHAT_AN_IMAGE_IS = (
     "An image is a Box of at least 8x8, shaped [H, W], [H, W, C] or [C, H, W], whose bounds are 0 to 255, 0 to 1 or\n"
     "-1 to 1. With the last two, [H, W] must be at least 32x32. One plane of that size with other finite bounds is\n"
-    'a depth image. To say so yourself: --pixels.per-key \'{"KEY": {"range": [NEAR, FAR]}}\''
+    'a depth image. To say so yourself: --pixels.per-key \'{"ITS_KEY": {"range": [NEAR, FAR]}}\''
 )
 LUMA_THOUSANDTHS = np.array([299, 587, 114], np.float32)  # ITU-R BT.601, in numbers that float32 sums exactly
 
@@ -39,9 +39,11 @@ class Picture(Record):
             raise ValueError(f"the image has the shape {image.shape}, not {self.raw_shape}")
         if dtype != "uint8":  # infinitely far is a depth, and a NaN is found in the result
             image = self._scaled(image, 1)
-        elif image.dtype != np.uint8 or self.white != 255:
+        elif image.dtype != np.uint8 or (self.black, self.white) != (0, 255):
             if not np.isfinite(image).all():
                 raise ValueError("the image holds a NaN or an infinity")
+            if self.white == 255 and image.max(initial=0) <= 1 and (image % 1).any():
+                raise ValueError("the image goes from 0 to 1, but its space to 255: multiply it by 255")
             image = np.rint(self._scaled(image, 255)).astype(np.uint8)
         image = np.moveaxis(image, -1, -3) if self.channels_last else image
         planes = image.reshape(-1, *image.shape[-2:])

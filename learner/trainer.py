@@ -54,7 +54,7 @@ class Trainer:
         if self._wants_capture:
             self._wants_capture = False
             plans = [list(self.algorithm.plan(updates)) for updates in range(self._period)]
-            self.execute = capture.capture(plans, batch, self._snapshot, self._restore)
+            self.execute = capture.capture(self.algorithm, plans, batch, self._snapshot, self._restore)
         errors = None
         for update in self.execute(self.algorithm.plan(self.updates), batch):
             if not isinstance(update, Update):

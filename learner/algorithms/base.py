@@ -32,7 +32,7 @@ class AlgorithmConfig(EncoderConfig):
     warmup_steps: Count = 1_000
     """Steps taken with random actions before the first update."""
     batch_size: Annotated[PositiveCount, Field(le=1 << 20)] = 256
-    """Samples in each update."""
+    """Samples in each update. With images, 64 by default for sac, ddpg and td3."""
     discount: Share = 0.99
     """On each later step's reward."""
     n_step: Annotated[PositiveCount, Field(le=1_000)] = 1
@@ -66,6 +66,8 @@ class AlgorithmConfig(EncoderConfig):
 
 
 class ActorCriticConfig(AlgorithmConfig):
+    with_images: ClassVar[Mapping[str, Any]] = {"batch_size": 64}
+
     policy_learning_rate: Positive = 1e-3
     """Adam's, for the policy."""
     critic_learning_rate: Positive = 1e-3

@@ -1,7 +1,7 @@
 """DrQ-v2 (Yarats et al., 2021, "Mastering Visual Continuous Control"): DDPG with two critics, on shifted images."""
 
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -36,6 +36,7 @@ from volery.learner.networks.policy import Act, ActionScale, Policy, normal_like
 )
 class DrQv2Config(ActorCriticNetworkConfig, ActorCriticConfig):
     usual_encoder: ClassVar[EncoderName] = "drq"
+    with_images: ClassVar[Mapping[str, Any]] = {}
 
     noise_start: NonNegative = 1.0
     """The standard deviation of the noise on actions at the first step, where the action range is [-1, 1]."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
+from torch import nn
 
 from volery.learner.backend.graphs import CudaGraphs
 from volery.learner.backend.tape import Tapes
@@ -56,14 +57,18 @@ class Captured:
 
 
 def capture(
-    plans: list[list[Step]], example: Batch, snapshot: Callable[[], Tree], restore: Callable[[Tree], None]
+    algorithm: nn.Module,
+    plans: list[list[Step]],
+    example: Batch,
+    snapshot: Callable[[], Tree],
+    restore: Callable[[Tree], None],
 ) -> Execute:
     """Recordings of the steps of one whole period of updates, or `eager` unless they give the results that it gives.
 
     The state is left as it was found.
     """
     medium: Medium = CudaGraphs() if example.reward.is_cuda else Tapes()
-    before = snapshot()
+    before, numbers = snapshot(), _numbers(algorithm)
     reversed_example = Batch({name: column.flip(0) for name, column in example.columns.items()})
 
     def rehearse(execute: Execute) -> Tree:
@@ -77,6 +82,8 @@ def capture(
         with medium.warming_up():
             with medium.strict():
                 expected = rehearse(eager)
+            if changed := [key for key, value in _numbers(algorithm).items() if numbers.get(key) is not value]:
+                raise RuntimeError(f"it changes {type(changed[0][0]).__name__}.{changed[0][1]}, which is not a tensor")
             again = rehearse(eager)
         captured = Captured(medium, (step for steps in plans for step in steps), example)
         if differing := differing_tensors(before, expected, again, rehearse(captured), medium.tolerance):
@@ -89,6 +96,14 @@ def capture(
         return captured
     finally:
         restore(before)
+        for (module, name), value in numbers.items():
+            setattr(module, name, value)
+
+
+def _numbers(algorithm: nn.Module) -> dict[tuple[nn.Module, str], float]:
+    """A counter in Python may take effect only long after the rehearsals."""
+    attributes = ((module, *item) for module in algorithm.modules() for item in vars(module).items())
+    return {(module, name): value for module, name, value in attributes if isinstance(value, int | float)}
 
 
 def differing_tensors(before: Tree, expected: Tree, again: Tree, actual: Tree, tolerance: float) -> list[str]:

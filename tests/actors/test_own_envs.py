@@ -9,6 +9,8 @@ from inline import train_counting
 from learning import spec_of
 from users_envs import EVERYTHING, PER_KEY, Paid
 
+from volery.actors.source import EnvSource
+from volery.cli.main import main
 from volery.common import machine
 from volery.common.errors import UserError
 from volery.config.resolve import resolve, stored_config
@@ -25,6 +27,31 @@ def test_wrappers_apply_in_order_to_training_and_evaluation(tmp_path):
     status = train_counting(tmp_path, 60, env="users_envs:Flawed", wrappers=wrappers, eval={"episodes": 2})
     assert status.episode_return == status.eval_return == 3 * 20
     assert stored_config(tmp_path / "config.toml").source.probe().time_limit == 3
+
+
+def test_a_class_is_not_mistaken_for_the_id_of_the_same_name():
+    assert EnvSource("users_envs:Pendulum").probe().spec.observation["obs"].shape == (2,)
+
+
+def test_a_time_limit_that_could_never_act_is_refused():
+    with pytest.raises(UserError, match="cannot lengthen the one of 200"):
+        EnvSource("Pendulum-v1", wrappers=({"name": "gymnasium.wrappers:TimeLimit", "max_episode_steps": 500},)).probe()
+
+
+def test_an_evaluation_that_a_nan_cut_short_is_named_and_never_the_best(tmp_path, capsys):
+    train_counting(tmp_path, 10, env="users_envs:Flawed", env_kwargs={"flaw": "nan"}, eval={"episodes": 2})
+    assert "cut 2 evaluation episodes short" in capsys.readouterr().err
+    assert not (tmp_path / "policy" / "best.safetensors").exists()
+    assert main(["eval", str(tmp_path)]) == 0
+    assert "cut 10 episodes short" in capsys.readouterr().err
+
+
+def test_an_image_in_the_wrong_range_is_not_stored_as_black():
+    spec = spec_of(spaces.Box(0, 255, (8, 8, 3), np.uint8))
+    with pytest.raises(ValueError, match="multiply it by 255"):
+        spec.leaves(np.full((8, 8, 3), 0.4))
+    ranged = spec_of(spaces.Box(0, 255, (8, 8, 3), np.uint8), per_key={"obs": {"range": [55, 255]}})
+    assert (ranged.images["obs"].kind, ranged.leaves(np.full((8, 8, 3), 95, np.uint8))["obs"].max()) == ("colour", 51)
 
 
 def test_a_wrapper_with_statistics_of_its_own_is_warned_of():

@@ -72,7 +72,7 @@ class CountsOnTheHost(DDPG):
         return super().update_policy(batch)
 
 
-@pytest.mark.parametrize(("algorithm", "cause"), [(CountsOnTheHost, "differ"), (ReadsBack, "synchronizing")])
+@pytest.mark.parametrize(("algorithm", "cause"), [(CountsOnTheHost, "calls"), (ReadsBack, "synchronizing")])
 def test_an_update_that_cannot_be_captured_runs_eagerly_with_a_warning(algorithm, cause, caplog):
     trainer = make_trainer(algorithm, device="cuda")
     with caplog.at_level(logging.WARNING):

@@ -36,10 +36,10 @@ def test_each_encoder_takes_its_smallest_image_keeps_rows_apart_and_is_close_in_
 @pytest.mark.parametrize(("name", "smallest"), [("der", 25), ("nature", 36), ("drq", 15), ("resnet18", 32)])
 def test_too_small_an_image_is_refused_with_the_minimum(name, smallest):
     with pytest.raises(UserError, match=f"at least {smallest}x{smallest}"):
-        EncoderConfig(encoder=name).check_images(spec_of(image_space(64, smallest - 1)))
+        Encoder(spec_of(image_space(64, smallest - 1)), EncoderConfig(encoder=name))
     config = EncoderConfig(encoder=name, augment=[{"name": "crop", "size": smallest - 1}])
     with pytest.raises(UserError, match=f"reaches it as {smallest - 1}x"):
-        config.check_images(spec_of(image_space(64, 64)))
+        Encoder(spec_of(image_space(64, 64)), config)
 
 
 @pytest.mark.parametrize(("name", "features"), [("auto", 3136), ("der", 576), ("drq", 39_200), ("impala", 3872)])

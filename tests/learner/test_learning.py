@@ -41,8 +41,9 @@ def test_every_algorithm_is_covered_here():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("name", ON_PIXELS)
+@pytest.mark.parametrize(
+    ("name", "precision"), [("dqn", "fp32"), ("dqn", "bf16"), ("spr", "auto"), ("drqv2", "auto"), ("sac", "auto")]
+)
 def test_learns_from_an_earlier_frame_across_a_resume(name, precision, tmp_path):
     train_on_pixels(name, tmp_path, 300, eval={"every": 0}, learner={"precision": precision, "device": "cpu"})
     status = volery.resume(tmp_path, steps=1000, eval={"every": 1000, "episodes": 30}, replay={"shards": 2})

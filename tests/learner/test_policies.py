@@ -69,7 +69,7 @@ def test_published_weights_carry_the_whole_policy(name):
         actions = agent.act(frame, np.zeros(len(batch_for(trainer, 9).reward), bool), None)
     for module in algorithm.policy.modules():
         module.fused = None  # the learner's kernels add in another order than an actor's
-    np.testing.assert_array_equal(actions, algorithm.policy.act(obs, {}, None).action.detach())
+    np.testing.assert_array_equal(actions, algorithm.policy.act(obs, {}, None)[0].detach())
 
 
 def exploration_noise(agent, steps, first_every):

@@ -1,11 +1,15 @@
 """Replayed updates on a CPU against eager ones."""
 
+import itertools
+
 import pytest
 import torch
 from learning import CASES, EVERYTHING_ON, make_trainer, train
 
 from volery.learner.algorithms.ddpg import DDPG
 from volery.learner.backend import capture
+
+CALLS = itertools.count()
 
 
 @pytest.mark.parametrize("settings", [{}, EVERYTHING_ON, {"layer_norm": True}], ids=["default", "everything", "norm"])
@@ -22,10 +26,7 @@ def test_replayed_updates_equal_eager_ones_to_the_bit(name, precision, settings)
 
 def ddpg_with(extra, plan=DDPG.plan):
     class Changed(DDPG):
-        calls = 0
-
         def update_policy(self, batch):
-            self.calls += 1
             with torch.no_grad():
                 self.policy.head.layers.output.bias += extra(self, batch)
             return super().update_policy(batch)
@@ -40,7 +41,8 @@ def ddpg_with(extra, plan=DDPG.plan):
         (lambda _, batch: batch.reward[0].item(), "makes a number or a shape"),
         (lambda _, batch: batch.reward[batch.reward > 0].sum(), "makes a number or a shape"),
         (lambda _, batch: float(batch.reward.numpy()[0]), "differ"),
-        (lambda self, _: 1e-3 * self.calls, "differ"),
+        (lambda *_: 1e-3 * next(CALLS), "differ"),
+        (lambda self, _: setattr(self, "calls", getattr(self, "calls", 0) + 1) or 0, "it changes Changed.calls"),
     ],
 )
 def test_an_update_that_a_tape_would_get_wrong_runs_eagerly(extra, cause, caplog):

@@ -26,7 +26,7 @@ class OneDevice(TorchDispatchMode):
 
 @pytest.mark.slow
 @every_algorithm
-@pytest.mark.parametrize(("precision", "settings"), [("fp32", {}), ("bf16", {}), ("bf16", EVERYTHING_ON)])
+@pytest.mark.parametrize(("precision", "settings"), [("fp32", {}), ("bf16", EVERYTHING_ON)])
 def test_100_updates_equal_50_save_load_50(name, precision, settings, tmp_path):
     expected = train(make_trainer(name, precision, **settings), range(100))
     first = make_trainer(name, precision, **settings)

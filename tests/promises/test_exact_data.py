@@ -21,7 +21,11 @@ from volery.supervisor.supervisor import Supervisor
 def test_what_ray_shards_serve_while_their_rings_wrap(prioritized, n_step, tmp_path, monkeypatch):
     monkeypatch.chdir(SUPPORT)
     algo = TINY | {"prioritized": prioritized, "n_step": n_step, "updates_per_step": 0.1}
-    layout = {"actors": {"envs": 3, "max_lag": 10}, "replay": {"shards": 2, "capacity": 400}, "eval": {"every": 0}}
+    layout = {
+        "actors": {"count": 2, "envs": 3, "max_lag": 10},
+        "replay": {"shards": 2, "capacity": 400},
+        "eval": {"every": 0},
+    }
     experiment = resolve({"algorithm": "ddpg", "env": "toy_envs:Counting-v0", "steps": 10**6, "algo": algo} | layout)
     folder = RunFolder.at(tmp_path)
     folder.make_subfolders()

@@ -9,7 +9,9 @@ NODES = {"head": HEAD, "small": SMALL, "large": LARGE}
 
 
 def experiment(**settings):
-    return resolve({"algorithm": "sac", "env": "Pendulum-v1"} | settings)
+    return resolve(
+        {"algorithm": "sac", "env": "Pendulum-v1"} | settings | {"actors": {"count": 2} | settings.get("actors", {})}
+    )
 
 
 def place(roles, run, nodes=NODES):

@@ -188,4 +188,5 @@ class Run:
 
 
 def counting(**kwargs):
-    return "--env", "toy_envs:Counting-v0", "--env-kwargs", json.dumps(kwargs, default=str)
+    """With a count of actors, as the trial that would choose one would also use up faults and write in the ledger."""
+    return "--actors.count", 2, "--env", "toy_envs:Counting-v0", "--env-kwargs", json.dumps(kwargs, default=str)

@@ -104,6 +104,10 @@ class Indexed(Flawed):
         self.claim.unlink()
 
 
+class Pendulum(Flawed):
+    pass
+
+
 class Paid(gym.RewardWrapper):
     def __init__(self, env, times=1.0, plus=0.0):
         super().__init__(env)

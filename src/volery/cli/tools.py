@@ -62,13 +62,15 @@ def evaluate(options: Options, _: Settings) -> None:
 
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not part of the result
         result = evaluate(folder, options.policy, options.episodes, options.seed, options.video)
+    if faults := result["faults"]:
+        print(f"warning: a bad number cut {len(faults)} episodes short, as in {faults[0]}", file=sys.stderr)
     if options.json:
         print(json.dumps(result))
         return
     success = "" if result["success_rate"] is None else f", {result['success_rate']:.0%} success"
     print(
         f"mean return {result['mean_return']:,.2f} ± {result['std_return']:,.2f}{success} over {options.episodes} "
-        f"episodes ({options.policy} policy, {result['updates']:,} updates)"
+        f"episode{'s' * (options.episodes > 1)} ({options.policy} policy, {result['updates']:,} updates)"
     )
     if options.video:
         print(f"wrote {options.video}")

@@ -76,4 +76,7 @@ def _spaces_differ(there: Spec, here: Spec) -> str | None:
 def _form(field: Field) -> str:
     if field.discrete:
         return f"a choice among {[int(high - low) + 1 for low, high in zip(field.low, field.high, strict=True)]}"
-    return f"{'an image' if field.picture else 'an array'} of the shape {field.shape}"
+    if picture := field.picture:
+        bounds = f" from {picture.black:g} to {picture.white:g}" * (field.kind == "depth")
+        return f"a {field.kind} image{bounds} of the shape {field.shape}"
+    return f"an array of the shape {field.shape}"

@@ -125,6 +125,7 @@ def _evaluator(job: RoleJob, board: Board) -> Evaluator:
 
     def on_result(weights: Weights, result: Evaluation) -> None:
         info = _policy_info(experiment, weights.updates, result.mean_return)
-        keep_if_best(job.folder.policy("best"), info, weights.tensors)
+        if not result.faults:  # where rewards are negative, wrecking the simulator would score well
+            keep_if_best(job.folder.policy("best"), info, weights.tensors)
 
     return Evaluator(job.incarnation, envs, new_trial, on_result, board)

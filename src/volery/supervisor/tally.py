@@ -55,6 +55,11 @@ class Tally:
                 self.updates, self.most_updates = report.updates, max(self.most_updates, report.updates)
                 self.learner_metrics |= report.metrics
             case EvaluatorReport():
+                if report.latest and report.latest.faults and report.latest != self.evaluation:
+                    logger.warning(
+                        "a bad number cut %d evaluation episodes short, so the score is not to be trusted",
+                        report.latest.faults,
+                    )
                 self.evaluation = report.latest or self.evaluation
 
     def rates(self, env_steps: int) -> tuple[float, float, Verdict]:

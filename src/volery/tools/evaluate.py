@@ -37,5 +37,6 @@ def evaluate(folder: RunFolder, which: str, episodes: int, seed: int, video: str
         "success_rate": success_rate(trial.episodes),
         "returns": trial.returns,
         "lengths": trial.lengths,
+        "faults": trial.faults,
         "updates": info.updates,
     }

@@ -15,6 +15,7 @@ from volery.common.errors import RunFailed, UserError, summary
 from volery.common.files import write_atomically
 from volery.common.imports import import_module
 from volery.common.spec import Array, Spec
+from volery.telemetry.terminal import say
 
 FILMED_EPISODES = 3
 SUFFIXES = ".mp4", ".gif"
@@ -41,7 +42,10 @@ class _Camera:
         if not self._playing:
             return
         frame = self._rendered()
-        frame = self._observed(observation) if frame is None else frame
+        if frame is None:
+            frame = self._observed(observation)
+            if self._writer is None:
+                say("the environment renders nothing, so the video shows what the policy sees", is_problem=True)
         if self._writer is None:
             self._writer = self._open(*frame.shape[:2])
         self._writer.send(np.ascontiguousarray(frame))

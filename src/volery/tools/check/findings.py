@@ -55,6 +55,7 @@ class _Watched:
 
     env: Any
     played: Played
+    spec_of_env: Spec
 
     def reset(self, **arguments: Any) -> Any:
         return self._look(self.env.reset(**arguments), 2)
@@ -69,7 +70,14 @@ class _Watched:
         if isinstance(result, tuple) and len(result) == size:  # anything else is the old API, which `Envs` reports
             for path, space in leaf_spaces(single_spaces(self.env)[0]):
                 name = column_name("obs", path)
-                if isinstance(space, gym.spaces.Box) and (finding := _outside(name, space, result[0], path)):
+                is_depth = (
+                    name in (images := self.spec_of_env.images) and images[name].kind == "depth"
+                )  # which is clipped
+                if (
+                    isinstance(space, gym.spaces.Box)
+                    and not is_depth
+                    and (finding := _outside(name, space, result[0], path))
+                ):
                     self.played.findings.setdefault(f"{name} {finding.is_problem}", finding)
         return result
 
@@ -97,6 +105,7 @@ def _outside(name: str, space: gym.spaces.Box, observation: Any, path: tuple[str
         return Finding(what, "Widen the bounds of observation_space, or clip the observation.")
     if raw.dtype != space.dtype and isinstance(leaf_of(observation, path), np.ndarray):
         fix = f"Return it with .astype(np.{space.dtype}). An ONNX export takes only the space's dtype."
+        fix = "Bring it into the space's range, and then cast it." if space.dtype.kind != "f" else fix
         return Finding(
             f"{name} is {raw.dtype}, but its space says {space.dtype}.",
             fix,
@@ -116,6 +125,7 @@ def random_actions(spec: Spec, count: int, rng: np.random.Generator) -> Array:
 def play(env: Env | AnyVectorEnv, spec: Spec, time_limit: int | None) -> Played:
     watched = _WatchedVectorEnv(env) if isinstance(env, VectorEnv) else _WatchedEnv(env)
     played = watched.played = Played()
+    watched.spec_of_env = spec
     envs, rng, started = as_envs(watched, spec), np.random.default_rng(0), time.monotonic()
     lengths = np.zeros(envs.count, int)
     try:

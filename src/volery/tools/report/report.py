@@ -12,7 +12,7 @@ from volery.runs.folder import RunFolder, run_folders
 from volery.tools.outputs import output_path
 from volery.tools.report.records import Run
 from volery.tools.report.scores import Scores
-from volery.tools.report.variants import differing, grouped, shown, variants
+from volery.tools.report.variants import between_environments, differing, grouped, shown, variants
 
 _COLOURS = "#1f77b4 #e8710a #2ca02c #d62728 #9467bd #8c564b #e377c2 #5f6368 #a0a11b #17becf"
 
@@ -41,7 +41,7 @@ def report(roots: Sequence[str], out: str) -> tuple[list[Path], list[str]]:
 
 def _is_ours(path: Path, text: str) -> bool:
     """A paper's own report.tex may well lie where the table would go."""
-    opening = text.encode()[:17]
+    opening = text.encode().splitlines()[0]
     with path.open("rb") as file:
         return file.read(len(opening)) in (opening, b"")
 
@@ -84,10 +84,11 @@ def _page(by_label: dict[str, list[Run]], scores: Scores) -> str:
         }
         for env, groups in sorted(envs.items())
     ]
+    uneven = {label: keys for label, runs in by_label.items() if (keys := between_environments(runs))}
     template = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).from_string(
         Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     )
-    return template.render(scores=scores, sections=sections, colours=colours)
+    return template.render(scores=scores, sections=sections, colours=colours, uneven=uneven)
 
 
 def _speeds(runs: Sequence[Run]) -> list[str]:

@@ -72,7 +72,16 @@ class Scores:
             line([row, *(f"{cell}{'*' * bool(cell.missing)}" for cell in cells)]) for row, cells in self.rows.items()
         ]
         start = r"\begin{tabular}{l" + "r" * len(self.variants) + "}"
-        table = [start, r"\hline", line(["Environment", *self.variants]), r"\hline", *body, r"\hline", r"\end{tabular}"]
+        table = [
+            "% Volery report",
+            start,
+            r"\hline",
+            line(["Environment", *self.variants]),
+            r"\hline",
+            *body,
+            r"\hline",
+            r"\end{tabular}",
+        ]
         return "\n".join([*table, *(rf"\par{{\footnotesize * {_latex(note)}}}" for note in self.notes)]) + "\n"
 
     def _on(self, env: str, label: str, runs: list[Run]) -> Cell:
@@ -81,6 +90,7 @@ class Scores:
         why = {run.seed: "no final evaluation" if run.state == "finished" else run.state for run in here}
         scored = {run.seed for run in here if run.final_score is not None}
         missing = ", ".join(f"seed {seed} ({why.get(seed, 'no run')})" for seed in self._seeds if seed not in scored)
+        missing = missing if here else "every seed"
         mean = float(np.mean(scores)) if scores else None
         return Cell(
             env, label, len(scores), mean, float(np.std(scores, ddof=1)) if len(scores) > 1 else None, missing=missing

@@ -9,6 +9,8 @@ from volery.tools.report.records import Run
 
 K = TypeVar("K", bound=Hashable)
 
+_SHAPING_THE_SCORE = "steps", "eval.epsilon", "eval.max_episode_steps"
+
 
 def grouped(runs: Iterable[Run], key: Callable[[Run], K]) -> dict[K, list[Run]]:
     groups: defaultdict[K, list[Run]] = defaultdict(list)
@@ -37,6 +39,11 @@ def variants(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return dict(sorted(variant for same in by_algorithm for variant in _of_one_algorithm(same).items()))
 
 
+def between_environments(runs: Sequence[Run]) -> list[str]:
+    """The settings that one variant does not have everywhere, as presets follow the environment."""
+    return [key for key in differing(runs) if key not in ("env", "seed") and not _is_incidental(key)]
+
+
 def _of_one_algorithm(runs: Sequence[Run]) -> dict[str, list[Run]]:
     by_env = grouped(runs, lambda run: run.env).values()
     keys = [key for same in by_env for key in differing(same) if key != "seed" and not _is_incidental(key)]
@@ -46,14 +53,16 @@ def _of_one_algorithm(runs: Sequence[Run]) -> dict[str, list[Run]]:
 
 
 def _is_incidental(key: str) -> bool:
-    return key == "replay.capacity" or (key != "steps" and is_changeable(key))  # the first follows free memory
+    return key == "replay.capacity" or (
+        key not in _SHAPING_THE_SCORE and is_changeable(key)
+    )  # the first follows free memory
 
 
 def _brief(keys: list[str], runs: Sequence[Run]) -> list[str]:
     """Without those that tell nothing more than the ones before, as the many that one preset sets."""
     kept: list[str] = []
     for key in dict.fromkeys(keys):
-        before, after = ({(run.env, *(shown(run, k) for k in each)) for run in runs} for each in (kept, [*kept, key]))
+        before, after = ({tuple(shown(run, k) for k in each) for run in runs} for each in (kept, [*kept, key]))
         if len(after) > len(before):
             kept.append(key)
     return kept
