@@ -109,6 +109,7 @@ class Evaluator:
         self._board = board
         self._running: tuple[EvaluationRequest, Weights, Trial] | None = None
         self._latest: Evaluation | None = None
+        self._began_at = 0
         self._caught_up = False
 
     def step(self) -> Waiting | None:
@@ -126,7 +127,7 @@ class Evaluator:
         if request is None or (self._latest and self._latest.request == request):
             self._caught_up = True
         elif plan.weights and (weights := Weights.fetch(self._board, plan.weights)):
-            self._running = request, weights, self._new_trial(weights)
+            self._running, self._began_at = (request, weights, self._new_trial(weights)), plan.env_steps
             return None
         return Waiting("learner")
 
@@ -142,6 +143,7 @@ class Evaluator:
             self._running = None
             self._latest = Evaluation(
                 request=request,
+                env_steps=self._began_at,
                 updates=weights.updates,
                 returns=tuple(trial.returns),
                 lengths=tuple(trial.lengths),

@@ -38,7 +38,7 @@ MEASURES = {
     "throughput": throughput.against_peers,
     "cheetah": partial(time_to_score.compare, "HalfCheetah-v5", 4_000, 480),
     "sbx-defaults": partial(time_to_score.sbx_defaults, "HalfCheetah-v5", 4_000, 480),
-    "hopper": partial(time_to_score.compare, "Hopper-v5", 2_000, 240),
+    "hopper": partial(time_to_score.compare, "Hopper-v5", 2_000, 150),
     "learner": throughput.against_a_bare_loop,
     "collection": collection.compare,
     "shard": shard.against_cpprb,

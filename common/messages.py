@@ -100,6 +100,8 @@ class LearnerReport(Report):
 
 class Evaluation(Record):
     request: EvaluationRequest
+    env_steps: int
+    """The run's, when it began."""
     updates: int
     returns: tuple[float, ...]
     lengths: tuple[int, ...]

@@ -3,7 +3,7 @@
     volery check turret:Turret
     volery train sac --env turret:Turret --steps 4000 --info-keys miss --run-dir runs/turret
 
-Neither half of the observation is enough. The best return is 0, and a policy that is blind to either gets about -2.
+Neither half of the observation is enough. The best return is 0, and a policy that is blind to either gets -1.7 at best.
 """
 
 import time

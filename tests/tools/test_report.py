@@ -120,6 +120,10 @@ def test_a_real_run_is_reported_again_but_over_nobody_s_paper(tmp_path, capsys):
     status = train_counting(tmp_path / "runs", 60, eval={"every": 20, "episodes": 2})
     for _ in range(2):
         assert float(report(tmp_path)["toy_envs:Counting-v0", "ddpg"]["score"]) == status.eval_return
+    run = Run.read(RunFolder(tmp_path / "runs"), "")
+    assert run.curve("env_steps", "eval_return")[0].tolist() == [
+        row["eval_env_steps"] for row in run.rows if "eval_return" in row
+    ]
     (tmp_path / "paper.tex").write_text(r"\begin{tabular}{lr}")
     assert main(["report", str(tmp_path / "runs"), "--out", str(tmp_path / "paper.html")]) == 2
     assert "paper.tex, which is something else" in capsys.readouterr().err

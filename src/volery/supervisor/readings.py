@@ -76,6 +76,7 @@ class Readings:
             "episode_return": status.episode_return,
             "episode_length": fmean(each.length for each in tally.recent_episodes) if tally.recent_episodes else None,
             "eval_return": status.eval_return,
+            "eval_env_steps": tally.evaluation.env_steps if tally.evaluation else None,
             "eval_length": fmean(tally.evaluation.lengths) if tally.evaluation else None,
             "success_rate": status.success_rate,
             "eval_success_rate": status.eval_success_rate,

@@ -30,6 +30,7 @@ METRICS = (
     Metric("episode_return", "reward", "Mean return of the last 100 training episodes", "rollout/ep_rew_mean"),
     Metric("episode_length", "steps", "Mean length of the last 100 training episodes", "rollout/ep_len_mean"),
     Metric("eval_return", "reward", "Mean return in the latest evaluation", "eval/mean_reward"),
+    Metric("eval_env_steps", "steps", "The env steps at which that evaluation began"),
     Metric("eval_length", "steps", "Mean episode length in the latest evaluation", "eval/mean_ep_length"),
     Metric(
         "success_rate",

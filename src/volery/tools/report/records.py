@@ -50,7 +50,10 @@ class Run:
         return float(scores[-1]["eval_return"]) if is_final else None
 
     def curve(self, axis: str, metric: str) -> tuple[Array, Array]:
-        points = np.array([(row[axis], row[metric]) for row in self.rows if metric in row], float).reshape(-1, 2)
+        """An evaluation stands at the step whose weights it played, though it was written later."""
+        own = f"{metric.partition('_')[0]}_{axis}"
+        pairs = [(row.get(own, row[axis]), row[metric]) for row in self.rows if metric in row]
+        points = np.array(pairs, float).reshape(-1, 2)
         return points[:, 0], points[:, 1]
 
     def last(self, key: str) -> float:
