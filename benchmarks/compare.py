@@ -3,7 +3,7 @@
 python benchmarks/compare.py [MEASURE ...]
 
 Peers are installed from PyPI under benchmarks/.peers. The contenders take turns, and nothing else should run meanwhile.
-A measure that is not named keeps its figures from results.json, if they were taken on the same hardware.
+A measure that is not named keeps its figures from results.json, under the hardware that they were taken on.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import statistics
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import collection
 import shard
@@ -96,6 +97,23 @@ def plot(comparisons: list[Comparison]) -> None:
     figure.savefig(PLOT, dpi=80)
 
 
+def publish(results: dict[str, Any]) -> None:
+    by_hardware: dict[str, list[Comparison]] = {}
+    for result in (results[name] for name in MEASURES if name in results):
+        by_hardware.setdefault(result["hardware"], []).extend(Comparison(**each) for each in result["comparisons"])
+    plot([comparison for comparisons in by_hardware.values() for comparison in comparisons])
+    parts = [
+        "# Benchmark",
+        "Written by `python benchmarks/compare.py`. The figures are medians, and compare only within a table; "
+        "[Performance](performance.md#the-benchmark) has the method.",
+        f"![The tables below as bars, with a tick for each round]({PLOT.name})",
+    ]
+    for name, comparisons in by_hardware.items():
+        processor, versions = name.split("; ")
+        parts += [f"## On {processor}", f"With {versions}.", *map(table, comparisons)]
+    PAGE.write_text("\n\n".join(parts) + "\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
@@ -103,20 +121,12 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.measures) - set(MEASURES):
         parser.error(f"there is no measure {min(unknown)}")
-    stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    results = stored if stored.get("hardware") == hardware() else {"hardware": hardware()}
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for name in options.measures or MEASURES:
-        results[name] = [dataclasses.asdict(comparison) for comparison in MEASURES[name](options.rounds)]
+        comparisons = [dataclasses.asdict(comparison) for comparison in MEASURES[name](options.rounds)]
+        results[name] = {"hardware": hardware(), "comparisons": comparisons}
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-
-    comparisons = [Comparison(**each) for name in MEASURES for each in results.get(name, ())]
-    plot(comparisons)
-    head = (
-        "# Benchmark\n\nWritten by `python benchmarks/compare.py`. The figures are medians; "
-        f"[Performance](performance.md#the-benchmark) has the method.\n\nOn {results['hardware']}.\n\n"
-        f"![The tables below as bars, with a tick for each round]({PLOT.name})"
-    )
-    PAGE.write_text("\n\n".join([head, *map(table, comparisons)]) + "\n")
+        publish(results)
 
 
 if __name__ == "__main__":

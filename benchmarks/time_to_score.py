@@ -67,8 +67,9 @@ def compare(env: str, score: float, limit_seconds: float, rounds: int) -> list[C
 
 def sbx_defaults(env: str, score: float, limit_seconds: float, rounds: int) -> list[Comparison]:
     """Apart from the others, as it takes much longer."""
-    found = _comparison(f"The same on {env}, untuned", limit_seconds)
+    found = _comparison(f"Time to a return of {score:,} on {env}, against SBX untuned", limit_seconds)
     for seed in range(rounds):
+        found.add("Volery, --preset fast", ours(env, score, seed, limit_seconds))
         name, seconds = sbx(env, score, seed, limit_seconds, ROUNDS_OF_32)
         found.add(f"{name}, defaults in rounds of 32", seconds)
     return [found]
