@@ -69,7 +69,7 @@ def table(comparison: Comparison) -> str:
         cells = (
             name,
             number(statistics.median(values)),
-            f"{number(min(values))} to {number(max(values))}",
+            " to ".join(dict.fromkeys(map(number, (min(values), max(values))))),
             len(values),
         )
         lines.append(
