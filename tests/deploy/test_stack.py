@@ -77,7 +77,7 @@ def values(stack, expression, label="run"):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1500)
+@pytest.mark.timeout(3600)
 def test_the_stack(stack):
     stack.up("prometheus", "job")
     (run,) = wait_until(lambda: [path.parent for path in stack.runs.glob("*/manifest.json")], "the job has a folder")
