@@ -1,6 +1,7 @@
 """The actor: steps environments as far as it is granted, and sends what they did to replay."""
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,11 @@ import numpy as np
 from volery.actors.episodes import RECOVERED_AFTER_STEPS, Episodes
 from volery.actors.outbox import Outbox
 from volery.actors.router import Router
-from volery.actors.rows import RowWriter, select
+from volery.actors.rows import RowWriter, as_context, select
 from volery.actors.vector import Envs, Outcome
 from volery.common.agent import Agent, Explore, Weights
 from volery.common.board import Board
+from volery.common.masks import random_actions
 from volery.common.messages import PLAN_KEY, ActorReport, Episode, Grant, Plan, Version, grant_key
 from volery.common.roles import Clock, Finished, Waiting
 from volery.common.spec import Array, Columns, Field
@@ -40,6 +42,7 @@ class Actor:
         board: Board,
         rng: np.random.Generator,
         clock: Clock,
+        extras: Mapping[str, Field],
     ) -> None:
         self._identity = identity
         self._envs = envs
@@ -50,7 +53,7 @@ class Actor:
         self._board = board
         self._rng = rng
         self._clock = clock
-        self._writer = RowWriter(envs.count)
+        self._writer = RowWriter(envs.count, extras, identity.incarnation)
         self._episodes = Episodes(f"actor {identity.slot}: {identity.env_id}", envs.count)
         self._episode_count = 0
         self._recent_episodes: deque[Episode] = deque(maxlen=32)
@@ -105,13 +108,15 @@ class Actor:
         if self._unsent is None:
             if self._routed < grant.random_steps:
                 self._agent.observe(self._outcome.obs, self._outcome.began)
-                actions = self._action.draw(self._envs.count, self._rng)
+                actions = random_actions(self._action, self._outcome.obs, self._rng)
             elif self._has_weights(plan):
                 explore = Explore(self._rng, plan.env_steps, self._identity.slot)
                 actions = self._agent.act(self._outcome.obs, self._outcome.began, explore)
             else:
                 return False
             self._record(self._envs.step(actions), actions)
+        elif plan.round is not None and self._version[1] < plan.round:  # taken past the end of the last round
+            self._unsent = as_context(self._unsent)
         self._route(grant.steps - self._routed)
         return True
 
@@ -121,11 +126,12 @@ class Actor:
             self._version = weights.version
         if plan.free_running:
             return self._version > _NO_WEIGHTS
-        return plan.weights is not None and self._version >= plan.weights
+        is_in_round = plan.round in (None, self._version[1])  # a restarted learner's are not, until it has caught up
+        return plan.weights is not None and self._version >= plan.weights and is_in_round
 
     def _record(self, outcome: Outcome, actions: Array) -> None:
         self._outcome = outcome
-        self._unsent = self._writer.rows(outcome, actions, self._version[1])
+        self._unsent = self._writer.rows(outcome, actions, self._version[1], self._agent.extras)
         for _, episode in self._episodes.add(outcome):
             self._episode_count += 1
             self._recent_episodes.append(episode)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from volery.actors.episodes import Episodes
+from volery.actors.rows import select
 from volery.actors.vector import Envs, Outcome
 from volery.common.agent import Agent, Weights
 from volery.common.board import Board
+from volery.common.masks import random_actions
 from volery.common.messages import (
     PLAN_KEY,
     Episode,
@@ -87,7 +89,7 @@ class Trial:
         actions = self._agent.act(self._outcome.obs, self._outcome.began, None)
         if self._rules.epsilon:
             random = self._rng.random(len(actions)) < self._rules.epsilon
-            actions[random] = self._rules.action.draw(int(random.sum()), self._rng)
+            actions[random] = random_actions(self._rules.action, select(self._outcome.obs, random), self._rng)
         return actions
 
 

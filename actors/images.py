@@ -8,12 +8,11 @@ from gymnasium import Space, spaces
 from volery.actors.config import ImageConfig
 from volery.common.errors import UserError
 from volery.common.picture import Picture
-from volery.common.spec import Field
+from volery.common.spec import NO_LIMIT, Field
 
 DEFAULT_SIZE = 84
 _SMALLEST_IMAGE, _SMALLEST_TABLE, _LARGEST_KEPT = 8, 32, 128
 _OF_BRIGHTNESS = (0, 255), (0, 1), (-1, 1)
-_NO_LIMIT = 1e30
 
 
 def usual_stack(image: Field) -> int:
@@ -33,7 +32,7 @@ def image_field(space: Space[Any], name: str, config: ImageConfig) -> Field | No
     # A small table of numbers is more often features than a picture.
     is_plain = white == 255 or len(shape) > 2 or "depth" in name.lower()
     smallest = _SMALLEST_IMAGE if config.image or config.range or (is_brightness and is_plain) else _SMALLEST_TABLE
-    if min(height, width) < smallest or not -_NO_LIMIT < black < white < _NO_LIMIT:
+    if min(height, width) < smallest or not -NO_LIMIT < black < white < NO_LIMIT:
         return None
     if not (is_brightness or planes == 1 or config.image or config.range):
         return None

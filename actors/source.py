@@ -18,6 +18,7 @@ from volery.actors import pool
 from volery.actors.atari import FRAMES_PER_GAME, atari_factory
 from volery.actors.config import AtariConfig, PixelsConfig
 from volery.actors.images import DEFAULT_SIZE
+from volery.actors.masks import with_mask
 from volery.actors.rendering import choose_mujoco_gl, make_rendered, require_gl
 from volery.actors.spaces import describe
 from volery.actors.wrappers import Entry, layers, wrap
@@ -48,6 +49,7 @@ class EnvSource:
     atari: AtariConfig = field(default_factory=AtariConfig)
     wrappers: tuple[Entry, ...] = ()
     info_keys: tuple[str, ...] = ()
+    action_mask: str = "auto"
     directory: Path = field(default_factory=Path.cwd)
     """Where the user's own modules are imported from, in every process."""
 
@@ -65,7 +67,8 @@ class EnvSource:
         is_mujoco = self._entry_point.startswith("gymnasium.envs.mujoco")
         if self.is_atari:
             raise UserError(f"{self.id} gives images already. Leave out pixels.render.")
-        return make_rendered(partial(self._make, count, index), is_mujoco, self.pixels.size or DEFAULT_SIZE)
+        rendered = make_rendered(partial(self._make, count, index), is_mujoco, self.pixels.size or DEFAULT_SIZE)
+        return with_mask(rendered, self.action_mask)
 
     def make_for_video(self) -> Env | AnyVectorEnv:
         """With rendering on, if it has the argument for that."""
@@ -127,7 +130,10 @@ class EnvSource:
         repeat = 1 if self.is_atari else self.pixels.action_repeat
         if isinstance(env, gym.Env):
             # Each repeat gets a copy, as an environment may change its action in place.
-            return RepeatAction(TransformAction(env, copy.copy, None), repeat) if repeat > 1 else env
+            env = RepeatAction(TransformAction(env, copy.copy, None), repeat) if repeat > 1 else env
+            return env if rendering else with_mask(env, self.action_mask)
+        if self.action_mask == "info":
+            raise UserError(f"{self.id} makes a vector env. Put its mask in the observation, under action_mask.")
         if rendering or repeat > 1:
             raise UserError(
                 f"{self.id} makes a vector env, to which pixels.render and pixels.action_repeat cannot be applied.\n"
@@ -164,7 +170,7 @@ class EnvSource:
         if not self._registered_id or self.is_atari or self.pixels.render or self.pixels.action_repeat > 1:
             return False
         spec = gym.registry[self._registered_id]
-        return spec.vector_entry_point is not None and not spec.additional_wrappers and not self.wrappers
+        return spec.vector_entry_point is not None and not spec.additional_wrappers and not self.wrappers and self.action_mask != "info"
 
     def _module(self) -> Any:
         name = self.id.rpartition(":")[0] or ("ale_py" if self.id.startswith("ALE/") else None)

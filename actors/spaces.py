@@ -8,6 +8,7 @@ from gymnasium import Space, spaces
 
 from volery.actors.config import ImageConfig, PixelsConfig
 from volery.actors.images import DEFAULT_SIZE, image_field, usual_stack
+from volery.common import masks
 from volery.common.errors import UserError
 from volery.common.picture import WHAT_AN_IMAGE_IS
 from volery.common.spec import Field, Spec, by_column
@@ -27,12 +28,22 @@ def describe(observation_space: Space[Any], action_space: Space[Any], pixels: Pi
             f"pixels.{'size' if pixels.size else 'grey'} is set, but there is no image in {observation_space}.\n"
             f"{WHAT_AN_IMAGE_IS}\n--pixels.render makes one from the rendered frames."
         )
+    action, mask = action_field(action_space), dict(leaves).get(masks.COLUMN)
+    if mask and action.discrete and mask.size != sum(action.choices):
+        raise UserError(
+            f"{masks.COLUMN} has {mask.size} numbers, but {action_space} has {sum(action.choices)} choices.\n"
+            "Give a flag for each choice of each part of the action, in turn."
+        )
     return Spec(
         observation=dict(leaves),
-        action=_field(action_space, "action", ()),
+        action=action,
         action_space=str(action_space),
         stack=pixels.stack or min(map(usual_stack, images), default=1),
     )
+
+
+def action_field(space: Space[Any]) -> Field:
+    return _field(space, "action", ())
 
 
 def _observed(space: Space[Any], path: Path, pixels: PixelsConfig, own: ImageConfig | None) -> Field:

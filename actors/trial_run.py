@@ -15,8 +15,9 @@ from pydantic import TypeAdapter
 from volery.actors.source import EnvSource, single_spaces
 from volery.actors.spaces import describe
 from volery.actors.vector import as_envs
+from volery.common.masks import random_actions
 
-_STEPPING_SECONDS, _LONGEST_SECONDS = 0.2, 20
+_STEPPING_SECONDS, _MOST_STEPS, _LONGEST_SECONDS = 0.2, 500, 20
 _SOURCE = TypeAdapter(EnvSource)
 
 
@@ -46,13 +47,11 @@ def _measure(source: EnvSource) -> float:
     env, rng = source.make(1), np.random.default_rng(0)
     spec = describe(*single_spaces(env), source.pixels)
     with contextlib.closing(as_envs(env, spec)) as envs:
-        envs.reset(list(range(envs.count)))
-        actions = spec.action.draw(16 * envs.count, rng).reshape(16, envs.count, *spec.action.shape)
-        envs.step(actions[0])  # which may compile or connect
-        started, steps = time.perf_counter(), 0
-        while (seconds := time.perf_counter() - started) < _STEPPING_SECONDS:
-            envs.step(actions[steps % 16])
-            steps += 1
+        outcome, seconds, steps = envs.reset(list(range(envs.count))), 0.0, -1
+        while seconds < _STEPPING_SECONDS and steps < _MOST_STEPS:
+            actions, started = random_actions(spec.action, outcome.obs, rng), time.perf_counter()
+            outcome, steps = envs.step(actions), steps + 1
+            seconds += (time.perf_counter() - started) * (steps > 0)  # the first may compile or connect
         return seconds / steps / envs.count
 
 

@@ -22,6 +22,9 @@ class Explore:
 class Agent(Protocol):
     """A policy together with its state for each environment."""
 
+    extras: Columns
+    """What the policy added to its latest actions, to be stored with them."""
+
     def load(self, tensors: Columns) -> None: ...
 
     def observe(self, obs: Columns, first: Array) -> None:

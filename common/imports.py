@@ -9,7 +9,7 @@ from typing import Any
 from volery.common.errors import UserError, nearest, summary
 
 _EXTRAS = {"ale_py": "atari", "envpool": "envpool", "imageio_ffmpeg": "video", "jinja2": "report"}
-_EXTRAS |= {"matplotlib": "report", "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx"}
+_EXTRAS |= {"minari": "minari", "matplotlib": "report", "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx"}
 
 
 def import_module(name: str, wanted_by: str, directory: Path | None = None) -> ModuleType:

@@ -43,6 +43,8 @@ class Plan(Record):
     chunk_steps: int = 1
     learner: int = 0
     weights: Version | None = None
+    round: int | None = None
+    """If the run goes in rounds, the one that is being played: by the weights with this many updates, and no others."""
     free_running: bool = False
     halted: bool = False
     checkpoint: str | None = None

@@ -14,9 +14,21 @@ class Pacing:
     max_lag: int
     free_running: bool = False
     """Actors never wait for the learner, which does as many of the due updates as it can."""
+    in_rounds: bool = False
+    """Each update takes the steps that its own weights took, all of them and no others."""
+    offline_updates: int = 0
+    """Those of a run that takes no steps."""
+
+    @classmethod
+    def rounds(cls, total_steps: int, round_steps: int) -> Self:
+        return cls(total_steps, 0, Fraction(1, round_steps), 0, in_rounds=True)
+
+    @classmethod
+    def offline(cls, updates: int, max_lag: int) -> Self:
+        return cls(0, 0, Fraction(1), max_lag, offline_updates=updates)
 
     def updates_due(self, env_steps: int) -> int:
-        return max(0, math.floor(self.updates_per_step * (env_steps - self.warmup_steps)))
+        return self.offline_updates + max(0, math.floor(self.updates_per_step * (env_steps - self.warmup_steps)))
 
     def steps_allowed(self, published_updates: int | None) -> int:
         """The last step that these weights may take: before it, at most `max_lag` more updates are due.

@@ -1,14 +1,19 @@
 """How the other roles talk to replay."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from volery.common.messages import Heartbeat, Report
 from volery.common.roles import Waiting
-from volery.common.spec import Array, Columns
+from volery.common.spec import Array, Columns, Field
+
+INFO = "info/"
+"""An extra column whose name starts so holds that key of each step's info, or zero."""
+STREAM, POSITION = "stream", "position"
+"""The extra columns by which a round's steps are put in order: which environment of the run, and which of its rows."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,10 @@ class Window:
     """Steps, from the sampled one on, that are also given one by one in the `sequence_*` columns."""
     clip_rewards: bool = False
     """Each reward is given within ±1. It is stored as it was."""
+    reward: float | None = None
+    """Given in place of every stored reward."""
+    extras: Mapping[str, Field] = field(default_factory=dict)
+    """Further columns of each step. Shards store and gather them without knowing their meaning."""
 
     @property
     def horizon(self) -> int:
@@ -50,6 +59,8 @@ class Request:
     count: int
     max_priority: float
     """The highest over all shards, so that new steps start equal wherever they land."""
+    version: int | None = None
+    """In place of a sample, every step that was taken by the weights with this many updates."""
 
 
 @dataclass(frozen=True)
@@ -90,8 +101,8 @@ class Block:
     """Many batches, fetched at once."""
 
     columns: Columns
-    """Each [batches, batch size, ...]."""
-    reprioritize: Callable[[Array], None]
+    """Each [batches, batch size, ...]. Empty for a batch that was lost, and whose update is passed over."""
+    reprioritize: Callable[[Array], None] = lambda _: None
     """Takes the error of every sample, [batches, batch size]."""
 
 

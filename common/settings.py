@@ -48,6 +48,7 @@ PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+DemoShare = Annotated[float, Field(gt=0, le=1)]
 
 
 def _is_number(kind: Any) -> bool:
@@ -86,11 +87,20 @@ SettingsT = TypeVar("SettingsT", bound=type[Settings])
 def with_defaults(**defaults: Any) -> Callable[[SettingsT], SettingsT]:
     """A class decorator that gives inherited settings other defaults. Declaring them again would lose their limits."""
 
+    return _changing("default", defaults)
+
+
+def without(*names: str) -> Callable[[SettingsT], SettingsT]:
+    """A class decorator for inherited settings that mean nothing here. They keep their defaults, and cannot be set."""
+    return _changing("exclude", dict.fromkeys(names, True))
+
+
+def _changing(attribute: str, values: dict[str, Any]) -> Callable[[SettingsT], SettingsT]:
     def decorate(cls: SettingsT) -> SettingsT:
         fields = cls.__pydantic_fields__
-        for name, value in defaults.items():
+        for name, value in values.items():
             fields[name] = copy.copy(fields[name])
-            fields[name].default = value
+            setattr(fields[name], attribute, value)
         cls.model_rebuild(force=True)
         return cls
 

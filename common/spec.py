@@ -13,6 +13,9 @@ from volery.common.errors import UserError, nearest
 from volery.common.picture import Picture
 from volery.common.settings import Record
 
+NO_LIMIT = 1e30
+"""A bound beyond this is none: some environments write the largest float32 for that."""
+
 T = TypeVar("T")
 Array = NDArray[Any]
 Columns = dict[str, Array]
@@ -38,6 +41,11 @@ class Field(Record):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def choices(self) -> list[int]:
+        """Of each part, if it is discrete."""
+        return [int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True)]
 
     @property
     def raw_shape(self) -> tuple[int, ...]:
@@ -68,8 +76,10 @@ class Field(Record):
         return self.picture.convert(raw, self.shape, self.dtype) if self.picture else np.array(raw, self.dtype)
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
-        """Uniformly, within the bounds."""
+        """Uniformly, within the bounds. Where there is none, near zero."""
         low, high, size = np.array(self.low), np.array(self.high), (count, self.size)
+        low = np.where(low > -NO_LIMIT, low, np.minimum(high, 0) - 1)
+        high = np.where(high < NO_LIMIT, high, np.maximum(low, 0) + 1)
         drawn = rng.integers(low, high, size, endpoint=True) if self.discrete else rng.uniform(low, high, size)
         return drawn.astype(self.dtype).reshape(count, *self.shape)
 

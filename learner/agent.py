@@ -15,6 +15,7 @@ class TorchAgent:
     def __init__(self, algorithm: type[Algorithm], config: AlgorithmConfig, spec: Spec) -> None:
         with torch.random.fork_rng(devices=[]):  # these weights are replaced, so they must not use up a learner's draws
             self.policy = algorithm.make_policy(config, spec).eval()
+        self.extras: Columns = {}
         self._state: Tree = {}
         self._stack = spec.stack
         self._frames: Columns = {}
@@ -42,5 +43,6 @@ class TorchAgent:
     def act(self, obs: Columns, first: Array, explore: Explore | None) -> Array:
         self.observe(obs, first)
         inputs = {name: torch.from_numpy(frames) for name, frames in self._frames.items()}
-        action, self._state = self.policy.act(inputs, self._state, explore)
+        action, self._state, *extras = self.policy.act(inputs, self._state, explore)
+        self.extras = {name: value.numpy() for tree in extras for name, value in tree.items()}
         return action.numpy()

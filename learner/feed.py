@@ -35,12 +35,17 @@ class Feed:
         self._blocks: deque[Block] = deque()
         self._errors: list[Tensor] = []
 
-    def take(self, due: int, progress: float, shards: Directory) -> Batch | Waiting:
-        """The next of `due` batches. None is fetched before it is due, so each can hold the steps that paid for it."""
+    def take(self, due: int, progress: float, shards: Directory) -> Batch | Waiting | None:
+        """The next of `due` batches. None is fetched before it is due, so each can hold the steps that paid for it.
+
+        None stands for one that was lost.
+        """
         queued = len(self._batches)
         if queued < due and queued <= self._block_batches // 2:
             block = self.source.poll(min(self._block_batches, due - queued), shards)
             if isinstance(block, Block):
+                if not block.columns:
+                    return None
                 self._unpack(block, progress)
             elif not queued:
                 return block
@@ -61,7 +66,7 @@ class Feed:
         start = self._config.importance_exponent
         weights = importance_weights(block.columns["priority"], start + (1 - start) * progress)
         self.mean_version = float(block.columns["version"].mean())
-        unused = ("priority", "version")
+        unused = ("priority", "version", "demo_priority", "demo_version")
         arrays = {name: array for name, array in block.columns.items() if name not in unused} | {"weight": weights}
         columns = [self._upload(array).unbind() for array in arrays.values()]
         self._batches += (Batch(dict(zip(arrays, batch, strict=True))) for batch in zip(*columns, strict=True))

@@ -80,7 +80,10 @@ class Learner:
                 self._starved_at = plan.env_steps
             return batch
         self._starved_at = None
-        self._feed.give_back(self._trainer.update(batch, progress))
+        if batch is None:
+            self._trainer.updates += 1
+        else:
+            self._feed.give_back(self._trainer.update(batch, progress))
         if self._trainer.updates - self._published >= self._publish_every:
             self._publish()
         return None

@@ -26,6 +26,7 @@ class ReplayClient:
 
     def __init__(self, connect: Connect, shard_count: int, batch_size: int, rng: np.random.Generator) -> None:
         self.starved = False
+        self.held = 0
         self._connect = connect
         self._batch_size = batch_size
         self._rng = rng
@@ -53,6 +54,7 @@ class ReplayClient:
         replies = [part.reply.result() for part in parts]
         self._masses[:] = [reply.stats.mass for reply in replies]
         self._max_priority = max(reply.stats.max_priority for reply in replies)
+        self.held = sum(reply.stats.held for reply in replies)
         self.starved = not self._masses.any()
         if self.starved:
             return Waiting("actors")

@@ -1,5 +1,6 @@
 """Replay's settings, and the sizes that follow from them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from volery.common.chunk import Schema, stored_schema
 from volery.common.claim import ClaimConfig
 from volery.common.replay import Window
 from volery.common.settings import PositiveCount
+from volery.common.spec import Field as Column
 from volery.common.spec import Spec
 
 _INDEX_BYTES_PER_ROW = 28  # two links, a state, and a leaf of the sum tree with its share of the nodes above
@@ -30,8 +32,8 @@ class ReplayConfig(ClaimConfig):
     """Keep images compressed in memory, without loss. It pays for drawn scenes such as Atari's, not for noisy ones."""
 
 
-def row_bytes(spec: Spec) -> int:
-    return sum(field.nbytes for field in stored_schema(spec).values()) + _INDEX_BYTES_PER_ROW
+def row_bytes(spec: Spec, extras: Iterable[Column] = ()) -> int:
+    return sum(field.nbytes for field in (*stored_schema(spec).values(), *extras)) + _INDEX_BYTES_PER_ROW
 
 
 def default_capacity(spec: Spec, budget_bytes: int) -> int:
@@ -58,7 +60,7 @@ class Layout:
 
     @property
     def schema(self) -> Schema:
-        return stored_schema(self.spec)
+        return stored_schema(self.spec) | dict(self.window.extras)
 
     @property
     def rows(self) -> int:
@@ -67,7 +69,7 @@ class Layout:
 
     @property
     def row_bytes(self) -> int:
-        return row_bytes(self.spec)
+        return row_bytes(self.spec, self.window.extras.values())
 
     @property
     def packed(self) -> Schema:

@@ -28,6 +28,8 @@ def gather(ring: Ring, rows: Array) -> Columns:
 
     limit = 1.0 if window.clip_rewards else np.inf
     rewards = stored["reward"].take(path[:, stack : stack + n_step], 0)
+    if window.reward is not None:
+        rewards.fill(window.reward)
     before, (after, reward, discount) = path[:, :stack], _n_steps(path, rewards, stack, window.discount, limit)
     discount[stored["terminated"].take(after[:, -1], 0)] = 0
     samples = {"reward": reward, "discount": discount}
@@ -43,6 +45,8 @@ def gather(ring: Ring, rows: Array) -> Columns:
     if length:
         samples["sequence_reward"].clip(-limit, limit, out=samples["sequence_reward"])
         samples["sequence_mask"] = path[:, stack : stack + length] != links.NO_ROW
+        if window.reward is not None:
+            samples["sequence_reward"][samples["sequence_mask"]] = window.reward
     return samples
 
 

@@ -79,6 +79,11 @@ class Ring:
         """Every step that can be sampled, oldest first."""
         return np.sort(self.serials(np.flatnonzero(self.links.state == links.READY)))
 
+    def ready_rows(self, version: int) -> Array:
+        versions = self.columns["version"]
+        assert isinstance(versions, np.ndarray)
+        return np.flatnonzero((self.links.state == links.READY) & (versions[: self.size] == version))
+
     def _allocate(self, size: int) -> None:
         self.size = size
         # The extra last row stays zero. NO_ROW indexes it, so gathers pad without a second pass.

@@ -79,10 +79,13 @@ class ReplayShard:
     def sample(self, request: Request) -> Samples:
         ring = self.ring
         ring.max_priority = max(ring.max_priority, request.max_priority)
-        if request.count == 0 or ring.tree.total == 0:
+        if request.version is not None:
+            rows = ring.ready_rows(request.version)
+        else:
+            rows = ring.tree.find(self._rng.random(request.count if ring.tree.total else 0))
+        if not len(rows):
             return Samples({}, self.stats())
-        rows = ring.tree.find(self._rng.random(request.count))
-        self._served += request.count
+        self._served += len(rows)
         drawn = {"key": ring.serials(rows), "priority": ring.tree.leaves[rows].astype(np.float32)}
         return Samples(gather(ring, rows) | drawn, self.stats())
 

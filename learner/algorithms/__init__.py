@@ -2,15 +2,18 @@
 
 import functools
 import importlib
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from volery.common.errors import UserError, nearest
 from volery.common.imports import import_object
 
 if TYPE_CHECKING:
+    from volery.common.settings import Settings
     from volery.learner.algorithms.base import Algorithm, AlgorithmConfig
 
 ALGORITHMS = {"sac": "SAC", "ddpg": "DDPG", "td3": "TD3", "drqv2": "DrQv2", "dqn": "DQN", "spr": "SPR"}
+ALGORITHMS |= {"ppo": "PPO", "reinforce": "REINFORCE", "gail": "GAIL", "airl": "AIRL", "sqil": "SQIL", "bc": "BC"}
 """Each module and its class. They are imported on demand, because torch is slow to import."""
 
 
@@ -31,17 +34,21 @@ def find_algorithm(name: str) -> "type[Algorithm]":
     return algorithm
 
 
-def config_type(algorithm: str, network: Any = None) -> "type[AlgorithmConfig]":
+def config_type(algorithm: str, given: Mapping[str, Any]) -> "type[AlgorithmConfig]":
     """The algorithm's settings, together with those of the user's own network."""
     from volery.learner.networks.own import network_config
 
-    base = find_algorithm(algorithm).Config
-    return _joined(own, base) if isinstance(network, str) and (own := network_config(network)) else base
+    base, network = find_algorithm(algorithm).config_for(given), given.get("network")
+    return joined(own, base) if isinstance(network, str) and (own := network_config(network)) else base
 
 
 @functools.cache
-def _joined(own: type, base: "type[AlgorithmConfig]") -> "type[AlgorithmConfig]":
-    return type(f"{base.__name__}WithNetwork", (own, base), {"__module__": __name__})
+def joined(own: "type[Settings]", base: "type[AlgorithmConfig]") -> "type[AlgorithmConfig]":
+    """Where both have a setting, `own` decides."""
+    both: type[AlgorithmConfig] = type(own.__name__ + base.__name__, (own, base), {"__module__": __name__})
+    both.__pydantic_fields__.update(base.model_fields | own.model_fields)  # as their decorators left them
+    both.model_rebuild(force=True)
+    return both
 
 
 def _own_algorithm(path: str) -> "type[Algorithm]":

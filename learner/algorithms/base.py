@@ -2,15 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 from torch import nn
 
 from volery.common.metric import Metric
-from volery.common.replay import Window
-from volery.common.settings import Count, Positive, PositiveCount, Share
+from volery.common.replay import POSITION, STREAM, Window
+from volery.common.settings import Count, DemoShare, Positive, PositiveCount, Share
+from volery.common.spec import Field as Column
 from volery.common.spec import Spec
 from volery.learner.backend.backend import Backend, Schedule
 from volery.learner.backend.optimizer import Optimizer
@@ -24,8 +25,6 @@ from volery.learner.networks.q import QConfig
 class AlgorithmConfig(EncoderConfig):
     rare_settings: ClassVar[Collection[str]] = ()
     """Those that only `--help-all` shows."""
-    with_images: ClassVar[Mapping[str, Any]] = {}
-    """Other defaults, for observations that hold an image."""
 
     updates_per_step: Annotated[float, Field(ge=1e-9, le=1e6)] = 1.0
     """Updates for each env step after the warm-up, however many actors there are."""
@@ -47,8 +46,15 @@ class AlgorithmConfig(EncoderConfig):
     """How far its bias is corrected at first (beta). It rises to 1 by the last update."""
     new_priority: Positive | None = None
     """The priority of a step until it is first sampled. By default the highest so far."""
+    demo_share: DemoShare | None = None
+    """The share of every batch that is drawn from --demos. By default they count as steps in replay, never evicted."""
     learning_rate_schedule: Literal["constant", "linear"] = "constant"
     """linear takes every learning rate down to zero over the run."""
+
+    @classmethod
+    def defaults_for(cls, spec: Spec) -> dict[str, Any]:
+        """Those that follow the environment's spaces."""
+        return {}
 
     def scheduled(self, learning_rate: float) -> Schedule:
         decay = float(self.learning_rate_schedule == "linear")
@@ -100,10 +106,13 @@ class QLearningConfig(QConfig, AlgorithmConfig):
 
 
 _Q_VALUE = Metric("q_value", "reward", "The mean predicted value in the latest batch", "train/q_value")
+POLICY_LOSS = Metric("policy_loss", "", "The policy's loss on the latest batch", "train/actor_loss")
+VALUE_LOSS = Metric("value_loss", "", "The state value's loss on the latest batch", "train/value_loss")
+ENTROPY = Metric("entropy", "nats", "The policy's entropy on the latest batch", "train/entropy")
 Q_METRICS = (Metric("q_loss", "", "The Q-network's loss on the latest batch", "train/loss"), _Q_VALUE)
 ACTOR_CRITIC_METRICS = (
     Metric("critic_loss", "", "The critics' loss on the latest batch", "train/critic_loss"),
-    Metric("policy_loss", "", "The policy's loss on the latest batch", "train/actor_loss"),
+    POLICY_LOSS,
     _Q_VALUE,
 )
 
@@ -115,6 +124,16 @@ class Needs:
     window: Window
     period: int = 1
     """The updates within which `plan` has yielded each of its steps. Any other is not captured."""
+    round_steps: int | None = None
+    """In place of samples, each update gets this many fresh steps, in order, with the column `continues`."""
+    demonstrations: Literal["among", "beside", "alone"] | None = None
+    """How they reach its batches, if it cannot do without them. With alone, the run takes no steps."""
+
+    @property
+    def stored(self) -> Window:
+        """The window, with the columns that put a round in order."""
+        order = dict.fromkeys([STREAM, POSITION], Column(dtype="int64")) if self.round_steps else {}
+        return replace(self.window, extras={**self.window.extras, **order})
 
 
 class Algorithm(nn.Module, ABC):
@@ -127,6 +146,11 @@ class Algorithm(nn.Module, ABC):
     @abstractmethod
     def __init__(self, config: Any, spec: Spec, backend: Backend) -> None:
         super().__init__()
+
+    @classmethod
+    def config_for(cls, given: Mapping[str, Any]) -> type[AlgorithmConfig]:
+        """The class of its settings, which may depend on some that are given."""
+        return cls.Config
 
     @staticmethod
     def needs(config: Any, spec: Spec) -> Needs:

@@ -54,7 +54,8 @@ class DQN(Algorithm):
         with torch.no_grad():
             later = self.target_network(batch.next_obs)
             choosing = network(batch.next_obs) if self.config.double else later
-            target = returns.target(later, choosing, batch.reward, batch.discount)
+            allowed = self.policy.actions.allowed(batch.next_obs)
+            target = returns.target(later, choosing, batch.reward, batch.discount, allowed)
         outputs = of_action(network(batch.obs), self.policy.actions.to_index(batch.action))  # [B, atoms]
         losses, errors = returns.loss(outputs, target)
         loss = (batch.weight * losses).mean()

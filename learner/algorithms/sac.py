@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from volery.common.metric import Metric
 from volery.common.settings import Positive, PositiveCount
 from volery.common.spec import Spec
-from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm, Needs
+from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ENTROPY, ActorCriticConfig, Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Update
@@ -48,7 +48,7 @@ class SAC(Algorithm):
     metrics = (
         *ACTOR_CRITIC_METRICS,
         Metric("temperature", "", "The weight of entropy against reward", "train/ent_coef"),
-        Metric("entropy", "nats", "The policy's entropy on the latest batch", "train/entropy"),
+        ENTROPY,
     )
     policy: GaussianPolicy
 

@@ -180,7 +180,7 @@ class SPR(Algorithm):
         network = self.policy.network
         later = (self.target_network or network)(obs)
         choosing = network(obs_for_choice) if self.config.double else later
-        return network.head.returns.target(later, choosing, reward, discount)
+        return network.head.returns.target(later, choosing, reward, discount, self.policy.actions.allowed(obs))
 
     def q_loss(self, latents: Tensor, actions: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each sample's loss, error and predicted value."""

@@ -41,9 +41,14 @@ class Returns(nn.Module, ABC):
     def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Each sample's loss, and the error that its priority is made from: both [B]."""
 
-    def target(self, later: Tensor, choosing: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+    def best(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
+        """The index of the best action, [B], among those in the mask [B, actions]."""
+        values = self.mean(outputs)
+        return (values if allowed is None else values.where(allowed, -torch.inf)).argmax(dim=1)
+
+    def target(self, later: Tensor, choosing: Tensor, reward: Tensor, discount: Tensor, allowed: Tensor | None = None) -> Tensor:
         """By the action that is best in `choosing`, as valued in `later`: both [B, actions, atoms]."""
-        return self.step_back(of_action(later, self.mean(choosing).argmax(dim=1)), reward, discount)
+        return self.step_back(of_action(later, self.best(choosing, allowed)), reward, discount)
 
 
 class Expected(Returns):

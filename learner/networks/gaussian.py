@@ -13,6 +13,7 @@ from volery.learner.networks.policy import Act, ActionScale, Policy, normal_like
 from volery.learner.networks.trunk import Trunk
 
 _MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0
+_NEARLY_ONE = 0.999  # an action on its bound has no density
 
 
 class GaussianHead(nn.Module):
@@ -43,6 +44,11 @@ class GaussianPolicy(Policy):
         self.encoder = Encoder(spec, config)
         self.actions = ActionScale(spec)
         self.head = GaussianHead(self.encoder, self.actions.size, config, state_independent_std)
+
+    def log_density(self, obs: Tree, action: Tensor) -> Tensor:
+        mean, log_std = self.head(self.encoder(obs))
+        unsquashed = self.actions.to_unit(action).clamp(-_NEARLY_ONE, _NEARLY_ONE).atanh()
+        return squashed_gaussian(mean, log_std, (unsquashed - mean) / log_std.exp())[1]
 
     def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
         mean, log_std = self.head(self.encoder.perceive(obs, explore))

@@ -7,17 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from volery.common import masks
 from volery.common.agent import Explore
 from volery.common.errors import UserError
-from volery.common.spec import Field, Spec
+from volery.common.spec import NO_LIMIT, Spec
 from volery.learner.batch import Tree
 from volery.learner.networks.encoders import Encoder
 
-_MOST_ACTIONS = 4096
+MOST_ACTIONS = 4096
 
 
-Act = tuple[Tensor, Tree]
-"""The actions, and the state for the next step."""
+Act = tuple[Tensor, Tree] | tuple[Tensor, Tree, Tree]
+"""The actions, the state for the next step, and any extra columns that the algorithm's `Needs` declare."""
 
 
 class Policy(nn.Module, ABC):
@@ -32,6 +33,10 @@ class Policy(nn.Module, ABC):
     @abstractmethod
     def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
         """Deterministic, unless `explore` is given."""
+
+    def log_density(self, obs: Tree, action: Tensor) -> Tensor:
+        """Of actions in the environment's units, if the policy has one: [B]."""
+        raise NotImplementedError
 
 
 def normal_like(tensor: Tensor, explore: Explore) -> Tensor:
@@ -49,22 +54,25 @@ class UnfitSpace(UserError):
 def _require_bounded_actions(spec: Spec) -> None:
     if spec.action.discrete:
         raise UnfitSpace(
-            "continuous actions", spec.action_space, "Use dqn, or an environment whose actions are a float Box."
+            "continuous actions", spec.action_space, "Use dqn or ppo, or an environment whose actions are a float Box."
         )
-    # Some environments write the largest float32 for "no limit".
-    if not all(math.isfinite(bound) and abs(bound) < 1e30 for bound in (*spec.action.low, *spec.action.high)):
-        raise UnfitSpace("bounded actions", spec.action_space, "Give the action space finite limits.")
+    if not all(abs(bound) < NO_LIMIT for bound in (*spec.action.low, *spec.action.high)):
+        raise UnfitSpace("bounded actions", spec.action_space, "Give the action space finite limits, or use ppo.")
 
 
 def _require_discrete_actions(spec: Spec) -> None:
     if not spec.action.discrete:
-        raise UnfitSpace("discrete actions", spec.action_space, "Use sac, td3, ddpg or drqv2.")
-    if math.prod(_choices(spec.action)) > _MOST_ACTIONS:
-        raise UnfitSpace(f"at most {_MOST_ACTIONS:,} different actions", spec.action_space, "Offer fewer.")
+        raise UnfitSpace("discrete actions", spec.action_space, "Use sac, td3, ddpg, drqv2 or ppo.")
+    if math.prod(spec.action.choices) > MOST_ACTIONS:
+        raise UnfitSpace(f"at most {MOST_ACTIONS:,} different actions", spec.action_space, "Offer fewer, or use ppo.")
 
 
-def _choices(action: Field) -> list[int]:
-    return [int(high - low) + 1 for low, high in zip(action.low, action.high, strict=True)]
+def allowed_choices(spec: Spec, obs: Tree) -> Tensor | None:
+    """[B, choices of all parts], from the newest observation of a stack. None if the environment has no mask."""
+    if not spec.action.discrete or masks.COLUMN not in obs:
+        return None
+    mask = obs[masks.COLUMN]
+    return mask.reshape(mask.shape[0], spec.stack, -1)[:, -1] != 0
 
 
 class ActionIndex(nn.Module):
@@ -73,18 +81,27 @@ class ActionIndex(nn.Module):
     low: Tensor
     choices: Tensor
     strides: Tensor
+    places: Tensor
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         _require_discrete_actions(spec)
         action = spec.action
-        choices = _choices(action)
+        choices = action.choices
         self.count = math.prod(choices)
         self._shape = action.shape
         self._dtype: torch.dtype = getattr(torch, action.dtype)
         self.register_buffer("low", torch.tensor(action.low, dtype=torch.float64).long())
         self.register_buffer("choices", torch.tensor(choices))
         self.register_buffer("strides", torch.tensor([math.prod(choices[part + 1 :]) for part in range(action.size)]))
+        parts = torch.arange(self.count)[:, None] // self.strides % self.choices
+        self.register_buffer("places", parts + self.choices.cumsum(0) - self.choices, persistent=False)
+        self._spec = spec
+
+    def allowed(self, obs: Tree) -> Tensor | None:
+        """[B, count]. None if the environment has no action mask."""
+        choices = allowed_choices(self._spec, obs)
+        return None if choices is None else choices[:, self.places].all(dim=2)
 
     def to_env(self, index: Tensor) -> Tensor:
         return (self.low + index[:, None] // self.strides % self.choices).to(self._dtype).reshape(-1, *self._shape)

@@ -147,8 +147,13 @@ class QPolicy(Policy):
 
     def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
         head, noise = self.network.head, partial(normal_like, explore=explore) if explore else None
-        index = head.returns.mean(head(self.encoder.perceive(obs, explore), noise)).argmax(dim=1)
+        allowed = self.actions.allowed(obs)
+        index = head.returns.best(head(self.encoder.perceive(obs, explore), noise), allowed)
         if explore:
             is_random = torch.from_numpy(explore.rng.random(len(index)) < self._epsilon(explore))
-            index = torch.from_numpy(explore.rng.integers(self.actions.count, size=len(index))).where(is_random, index)
+            if allowed is None:
+                drawn = torch.from_numpy(explore.rng.integers(self.actions.count, size=len(index)))
+            else:
+                drawn = (allowed + torch.from_numpy(explore.rng.random(allowed.shape))).argmax(dim=1)
+            index = drawn.where(is_random, index)
         return self.actions.to_env(index), state

@@ -81,5 +81,5 @@ class RawPolicy(nn.Module):
                 state[name] = stacks[name][:, 1:]
         initial = self.policy.initial_state(inputs[0].shape[0])
         own = initial | {name: initial[name] + state[name] for name in self._carried}
-        action, later = self.policy.act(stacks, own, None)
+        action, later, *_ = self.policy.act(stacks, own, None)
         return action, *(state | {name: later[name] - initial[name] for name in self._carried}).values()

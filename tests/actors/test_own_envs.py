@@ -69,7 +69,7 @@ def test_success_and_chosen_info_become_metrics(mode, tmp_path, capsys):
     assert (status.success_rate, row["success_rate"], status.eval_success_rate) == (0.5, 0.5, 1)
     assert (row["env_info_mean/steps"], row["env_info_last/steps"]) == (2.5, 4)
     assert 'volery_env_info_last{key="steps",' in (tmp_path / "metrics.prom").read_text()
-    assert "info_keys has word, but" in capsys.readouterr().err
+    assert "the settings name word, but" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["Indexed", "Indexed-v0"])

@@ -36,8 +36,9 @@ def train_on_pixels(name, folder, steps, algo=None, **settings):
     )
 
 
-def test_every_algorithm_is_covered_here():
-    assert {*ON_VECTORS, *ON_PIXELS} == ALGORITHMS.keys()
+def test_every_algorithm_is_covered():
+    in_files_of_their_own = "ppo", "reinforce", "gail", "airl", "sqil", "bc"
+    assert {*ON_VECTORS, *ON_PIXELS, *in_files_of_their_own} == ALGORITHMS.keys()
 
 
 @pytest.mark.slow
@@ -86,7 +87,7 @@ def test_learns_with_every_option_on(tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", dict.fromkeys([*ON_VECTORS, *ON_PIXELS]))
 def test_two_inline_runs_with_one_seed_are_identical(name, tmp_path):
     def run(folder, seed, checkpoint_seconds):
         settings = {"actors": {"count": 3, "envs": 2}, "replay": {"shards": 2}, "eval": {"every": 100, "episodes": 2}}

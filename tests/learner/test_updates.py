@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from learning import CASES, EVERYTHING_ON, batch_for, fixed_batch, make_trainer, state_of, train
+from learning import CASES, EVERYTHING_ON, WITH_TD_ERRORS, batch_for, fixed_batch, make_trainer, state_of, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -56,11 +56,11 @@ def test_no_update_reads_back_to_the_host_or_mixes_devices(name, precision, sett
     """On the meta device tensors have no values to read, and one left on the CPU does not combine with them."""
     trainer = make_trainer(name, precision, **settings)
     on_meta = type(trainer.backend)(torch.device("meta"), trainer.backend.dtype)
-    algorithm = type(trainer.algorithm)(trainer.algorithm.config, trainer.spec, on_meta)
+    algorithm = type(trainer.algorithm)(trainer.config, trainer.spec, on_meta)
     batch = batch_for(trainer, 0, "meta")
     with OneDevice():
         for updates in range(4):
-            assert [step(algorithm.augmented(batch)) for step in algorithm.plan(updates)][-1].metrics
+            assert any([step(algorithm.augmented(batch)).metrics for step in algorithm.plan(updates)])  # noqa: C419
 
 
 def test_that_check_catches_both_mistakes():
@@ -70,7 +70,7 @@ def test_that_check_catches_both_mistakes():
         fixed_batch_on_meta.reward * torch.tensor(2.0)
 
 
-@every_algorithm
+@pytest.mark.parametrize("name", WITH_TD_ERRORS)
 def test_a_sample_without_weight_does_not_move_the_critic(name):
     def critic_after(reward):
         batch = batch_for(trainer := make_trainer(name), 0)
@@ -89,9 +89,9 @@ def test_a_sample_without_weight_does_not_move_the_critic(name):
 @every_algorithm
 def test_a_non_finite_loss_is_neither_published_nor_saved(name, tmp_path):
     batch = batch_for(trainer := make_trainer(name, "bf16"), 0)
-    batch.reward[0] = torch.nan
+    (batch.reward if name in WITH_TD_ERRORS else batch.obs["obs"])[0] = torch.nan
     trainer.update(batch, 0.0)
-    with pytest.raises(FloatingPointError, match=r"(critic|q)_loss"):
+    with pytest.raises(FloatingPointError, match=r"(critic|q)_loss" if name in WITH_TD_ERRORS else "is not finite"):
         trainer.policy_weights()
     with pytest.raises(FloatingPointError):
         trainer.save(tmp_path / "saved")
@@ -103,6 +103,5 @@ def test_a_linear_learning_rate_reaches_zero(name):
     trainer = make_trainer(name, learning_rate_schedule="linear")
     before = train(trainer, range(2))
     after = train(trainer, [100, 100])
-    assert all(
-        torch.equal(before[key], after[key]) for key, p in trainer.algorithm.named_parameters() if p.requires_grad
-    )
+    learned = [key for key, p in trainer.algorithm.named_parameters() if p.requires_grad and "discriminator" not in key]
+    assert all(torch.equal(before[key], after[key]) for key in learned)

@@ -30,7 +30,11 @@ def spec_of(observation, action=CHOICE, **pixels):
 
 
 _CAMERA_AND_VECTOR = spaces.Dict(camera=image_space(12, 12, 3), joints=spaces.Box(-9, 9, (2,)), gear=spaces.Discrete(2))
+_ROUND = {"round_steps": 32, "batch_size": 16, "epochs": 2}
 CASES = {name: (name, SPEC, {}) for name in ALGORITHMS} | {
+    "ppo": ("ppo", SPEC, _ROUND),
+    "ppo-memory": ("ppo", spec_of(spaces.Box(-9, 9, (5,))), _ROUND | {"memory": 4, "sequence_steps": 4}),
+    "reinforce": ("reinforce", SPEC, {"round_steps": 32, "baseline_steps": 2}),
     "dqn": ("dqn", spec_of(spaces.Box(-9, 9, (5,))), {"target_interval": 3}),
     "drqv2": ("drqv2", spec_of(image_space(16, 16, 3), LEVERS, stack=2), {"noise_steps": 2100}),
     "spr": ("spr", spec_of(image_space(12, 12), stack=2), {"jumps": 2}),
@@ -38,6 +42,8 @@ CASES = {name: (name, SPEC, {}) for name in ALGORITHMS} | {
     "rainbow": ("dqn", spec_of(image_space(12, 12)), {"noisy": True, "categorical": True, "target_interval": 3}),
 }
 """Every registered algorithm on an observation that suits it, and some again on another."""
+WITH_TD_ERRORS = [name for name in CASES if not name.startswith(("ppo", "reinforce", "bc", "gail", "airl"))]
+"""Those that learn from a batch's rewards and weights."""
 
 EVERYTHING_ON = {
     "layer_norm": True,
@@ -54,7 +60,7 @@ def make_trainer(case, precision="fp32", device="cpu", seed=0, capture=True, spe
     config = algorithm.Config(**{"width": 64} | usual | settings)
     learner = LearnerConfig(device=device, precision=precision, capture=capture)
     trainer = Trainer(algorithm, config, spec or usual_spec, learner, seed)
-    trainer.spec = spec or usual_spec
+    trainer.spec, trainer.config = spec or usual_spec, config
     return trainer
 
 
@@ -95,8 +101,16 @@ def fixed_batch(number, size=32, device="cpu", spec=SPEC, sequence=0):
 
 def batch_for(trainer, number, device=None):
     algorithm, spec = trainer.algorithm, trainer.spec
-    sequence = algorithm.needs(algorithm.config, spec).window.sequence
-    return fixed_batch(number, 8 if spec.images else 32, device or trainer.backend.device, spec, sequence)
+    needs, size, device = algorithm.needs(trainer.config, spec), 8 if spec.images else 32, device or trainer.backend.device
+    columns = fixed_batch(number, size, device, spec, needs.window.sequence).columns
+    if needs.demonstrations == "beside":
+        columns |= {f"demo_{name}": x for name, x in fixed_batch(number + 1000, size, device, spec).columns.items()}
+    if needs.round_steps:
+        rng = np.random.default_rng(number)
+        extras = {name: rng.uniform(0, 1.5, (size, *x.shape)).astype(x.dtype) for name, x in needs.window.extras.items()}
+        extras |= {"log_prob": extras["log_prob"] - 2, "continues": rng.random(size) > 0.3}
+        columns |= {name: torch.from_numpy(x).to(device) for name, x in extras.items()}
+    return Batch(columns)
 
 
 def train(trainer, numbers, total=100):

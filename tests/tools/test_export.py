@@ -12,7 +12,8 @@ from users_envs import EVERYTHING, PER_KEY, Everything
 
 import volery
 from volery.cli.main import main
-from volery.learner.algorithms import ALGORITHMS
+from volery.learner.algorithms import ALGORITHMS, find_algorithm
+from volery.config.keys import fields
 from volery.learner.networks.raw import Frame
 
 _FLAT = {"latent_size": 16, "transition": "gru", "jumps": 1}
@@ -24,18 +25,34 @@ CASES = {
     "dqn": ("several", {}),
     "spr": ("discrete", _FLAT),
     "soft_q:SoftQ": ("binary", {}),
+    "ppo": ("several", {"round_steps": 16, "memory": 4, "sequence_steps": 2, "epochs": 1}),
+    "reinforce": ("box", {"round_steps": 16}),
 }
+WITH_ANOTHER_S_POLICY = "gail", "airl", "sqil", "bc"
 
 
 def trained(folder, algorithm, env="users_envs:Everything", algo=None, **settings):
-    algo = {"warmup_steps": 30, "batch_size": 4, "updates_per_step": 0.5} | (algo or {})
+    usual = {"warmup_steps": 30, "batch_size": 4, "updates_per_step": 0.5}
+    known = fields(find_algorithm(algorithm).Config)
+    algo = {key: value for key, value in usual.items() if f"algo.{key}" in known} | (algo or {})
     algo |= {} if ":" in algorithm else {"width": 16}
     settings = {"eval": {"every": 0}, "replay": {"capacity": 100}} | settings
     return volery.train(algorithm, env, run_dir=folder, steps=36, runtime="inline", algo=algo, **settings)
 
 
 def test_every_algorithm_is_covered_here():
-    assert CASES.keys() >= ALGORITHMS.keys()
+    assert {*CASES, *WITH_ANOTHER_S_POLICY} >= ALGORITHMS.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", WITH_ANOTHER_S_POLICY)
+def test_what_imitation_learns_exports(algorithm, tmp_path):
+    trained(tmp_path / "expert", "td3", "toy_envs:Target")
+    assert main(["record", str(tmp_path / "expert"), "--out", str(tmp_path / "demos")]) == 0
+    trained(tmp_path / "run", algorithm, "toy_envs:Target", demos=tmp_path / "demos")
+    assert main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "policy.onnx")]) == 0
+    actions = (volery.load_policy(tmp_path / name).act([0.3, 0, 0]) for name in ("run", "policy.onnx"))
+    np.testing.assert_allclose(*actions, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.slow

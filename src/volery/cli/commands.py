@@ -35,8 +35,8 @@ def settings_help(options: Options, settings: Settings) -> str:
     if options.command == "resume":
         return describe(None, include=is_changeable)
     if options.command == "check":
-        return describe(None, include=lambda key: key.startswith(("env_", "wrappers", "pixels.", "atari.", "address")))
-    return describe(options.algorithm, settings.get("algo.network"), options.help_all)
+        return describe(None, include=lambda key: key.startswith(("env_", "wrappers", "action_mask", "pixels.", "atari.", "address")))
+    return describe(options.algorithm, settings, options.help_all)
 
 
 def train(options: Options, settings: Settings) -> None:
@@ -154,6 +154,7 @@ COMMANDS: dict[str, Command] = {
     "config": tools.config,
     "eval": tools.evaluate,
     "export": tools.export,
+    "record": tools.record,
     "report": tools.report,
     "submit": submit,
     "sweep": sweep,

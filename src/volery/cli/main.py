@@ -63,13 +63,16 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     for name in "status", "scale", "stop":
         subparsers.choices[name].add_argument("--address", metavar="URL", help=f"{_DASHBOARD}, if DIR is only there")
     evaluate = add("eval", "Score a run's policy with deterministic actions.")
-    evaluate.add_argument("--episodes", metavar="N", type=commands.count, default=10, help="default: 10")
-    evaluate.add_argument("--seed", metavar="S", type=commands.count, default=0, help="episode i starts from S + i")
+    record = add("record", "Write a policy's episodes as demonstrations, for --demos.")
+    record.add_argument("--out", metavar="FILE", required=True, help="such as demos.safetensors")
+    for command in evaluate, record:
+        command.add_argument("--episodes", metavar="N", type=commands.count, default=10, help="default: 10")
+        command.add_argument("--seed", metavar="S", type=commands.count, default=0, help="episode i starts from S + i")
     evaluate.add_argument("--json", action="store_true")
     evaluate.add_argument("--video", metavar="FILE", help="film the first three episodes, as .mp4 or .gif")
     export = add("export", "Write a run's policy for use elsewhere.")
     export.add_argument("--out", metavar="FILE", required=True, help=".onnx, or .safetensors with a .json beside it")
-    for command in evaluate, export:
+    for command in evaluate, export, record:
         command.add_argument("--policy", type=str.lower, choices=("latest", "best"), default="latest")
     report = add("report", "Compare runs in one HTML page, with a table as CSV and LaTeX.", of_a_run=False)
     report.add_argument("dirs", metavar="DIR", nargs="+", help="a run folder, or a folder of them")

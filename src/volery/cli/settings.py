@@ -1,7 +1,7 @@
 """Config keys as flags: `--algo.batch-size 64` sets `algo.batch_size`."""
 
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from volery.common.errors import UserError
@@ -29,13 +29,13 @@ def split(arguments: Sequence[str], own_flags: Sequence[str]) -> tuple[list[str]
 
 
 def describe(
-    algorithm: str | None, network: Any = None, rare_too: bool = False, include: Callable[[str], bool] = lambda _: True
+    algorithm: str | None, given: Mapping[str, Any] | None = None, rare_too: bool = False, include: Callable[[str], bool] = lambda _: True
 ) -> str:
-    from volery.config.keys import fields
+    from volery.config.keys import fields, section
     from volery.learner.algorithms import config_type, plain_name
     from volery.learner.algorithms.base import AlgorithmConfig
 
-    algo = config_type(plain_name(algorithm), network) if algorithm else AlgorithmConfig
+    algo = config_type(plain_name(algorithm), section(given or {}, "algo")) if algorithm else AlgorithmConfig
     hidden = {"format", "algorithm", "presets", *(f"algo.{key}" for key in algo.rare_settings if not rare_too)}
     shown = {key: field for key, field in fields(algo).items() if include(key) and key not in hidden}
     return "\n".join(["settings:", *(line for key, field in shown.items() for line in _lines(key, field))])

@@ -54,10 +54,22 @@ def config(options: Options, settings: Settings) -> None:
     print("to see the settings of a run: volery config sac --env Pendulum-v1")
 
 
-def evaluate(options: Options, _: Settings) -> None:
-    folder = RunFolder.existing(options.dir)
+def _to_play(options: Options) -> RunFolder:
     if not 1 <= options.episodes <= 1_000_000:
         raise UserError(f"--episodes is {options.episodes:,}, but must be from 1 to 1,000,000.")
+    return RunFolder.existing(options.dir)
+
+
+def record(options: Options, _: Settings) -> None:
+    folder = _to_play(options)
+    from volery.tools.record import record
+
+    demos, mean_return = record(folder, options.policy, options.episodes, options.seed, options.out)
+    print(f"wrote {options.out}: {demos.steps:,} steps in {demos.episodes:,} episodes, mean return {mean_return:,.2f}")
+
+
+def evaluate(options: Options, _: Settings) -> None:
+    folder = _to_play(options)
     from volery.tools.evaluate import evaluate
 
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not part of the result

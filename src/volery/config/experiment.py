@@ -1,7 +1,7 @@
 """A config together with its environment's spaces, and all that follows from the two."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Self
 
@@ -14,6 +14,7 @@ from volery.common import machine
 from volery.common.errors import UserError, summary
 from volery.common.pacing import Pacing
 from volery.common.picture import WHAT_AN_IMAGE_IS
+from volery.common.replay import INFO
 from volery.common.spec import Spec, by_column
 from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
@@ -43,6 +44,18 @@ def _try_policy(config: Config, spec: Spec) -> None:
         )
 
 
+def _check_data(config: Config, needs: Needs) -> None:
+    name = config.algorithm
+    if needs.demonstrations and not config.demos:
+        raise UserError(f"{name} learns from demonstrations.\nGive them with --demos; `volery record` makes some.")
+    if config.algo.demo_share and not config.demos:
+        raise UserError("algo.demo_share is set, but there are no --demos.")
+    if needs.round_steps and config.demos and not needs.demonstrations:
+        raise UserError(f"{name} learns only from its own fresh steps.\nFor --demos, use gail or airl with --algo.learner ppo.")
+    if needs.round_steps and (config.actors.free_running or config.actors.max_lag):
+        raise UserError(f"{name} acts only with its newest weights. Leave out actors.max_lag and actors.free_running.")
+
+
 @dataclass(frozen=True)
 class Experiment:
     config: Config
@@ -66,6 +79,9 @@ class Experiment:
             raise UserError(f"{config.algorithm} needs {needed}, but {config.env} has {found}.\n{way_out}") from None
         if config.atari != AtariConfig() and not source.is_atari:
             raise UserError(f"there are atari settings, from a preset or given, but {config.env} is not an ALE game.")
+        _check_data(config, needs)
+        keys = tuple(name.removeprefix(INFO) for name in needs.window.extras if name.startswith(INFO))
+        source = replace(source, info_keys=tuple(dict.fromkeys(config.info_keys + keys)))
         capacity = config.replay.capacity
         if config.algo.warmup_steps > capacity:
             raise UserError(
@@ -101,15 +117,14 @@ class Experiment:
 
     def warnings(self) -> list[str]:
         config, found = self.config, self.config.algo.warnings()
-        if config.steps / self.total_envs < (self.time_limit or 100):
+        if not self.is_offline and config.steps / self.total_envs < (self.time_limit or 100):
             found.append(
                 f"{config.steps:,} steps over {self.total_envs:,} environments is {config.steps // self.total_envs:,} "
                 "each, which may be too few for episodes to finish. Use more steps, or fewer actors or envs."
             )
         if self.pacing.total_updates == 0:
-            found.append(
-                f"the warm-up of {config.algo.warmup_steps:,} steps leaves no update: nothing will be learned."
-            )
+            cause = f"a round of {steps:,}" if (steps := self.needs.round_steps) else f"the warm-up of {config.algo.warmup_steps:,}"
+            found.append(f"{cause} steps leaves no update: nothing will be learned.")
         found += (
             f"{wrapper} keeps statistics of its own in every environment, which evaluation, checkpoints and exports "
             "never get. Leave it out; --algo.normalize-observations is kept with the policy."
@@ -136,7 +151,15 @@ class Experiment:
         return self.config.actors.count * self.config.actors.envs
 
     @property
+    def is_offline(self) -> bool:
+        return self.needs.demonstrations == "alone"
+
+    @property
     def pacing(self) -> Pacing:
+        if self.needs.round_steps:
+            return Pacing.rounds(self.config.steps, self.needs.round_steps)
+        if self.is_offline:
+            return Pacing.offline(self.config.steps, _DEFAULT_LAG)
         config, ratio = self.config, Fraction(str(self.config.algo.updates_per_step))  # so that 0.1 is a tenth
         default_lag = max(_DEFAULT_LAG, math.ceil(2 * ratio * self.total_envs))
         lag = default_lag if config.actors.max_lag is None else config.actors.max_lag
@@ -147,9 +170,8 @@ class Experiment:
         exponent = algo.priority_exponent if algo.prioritized else 0.0
         new_priority = algo.new_priority if algo.prioritized else None
         shares = even_shares(replay.capacity, shards or replay.shards)
-        return [
-            Layout(self.spec, self.needs.window, share, exponent, new_priority, replay.compress) for share in shares
-        ]
+        shares = [max(share, 2 * (self.needs.round_steps or 0)) for share in shares]  # any one may get a whole round
+        return [Layout(self.spec, self.needs.stored, share, exponent, new_priority, replay.compress) for share in shares]
 
     @property
     def replay_bytes(self) -> int:

@@ -21,9 +21,9 @@ _LARGEST_FILE_BYTES = 1 << 20
 def fields(algo: type[AlgorithmConfig]) -> dict[str, FieldInfo]:
     found: dict[str, FieldInfo] = {}
     for name, field in Config.model_fields.items():
-        section = algo if name == "algo" else field.annotation
-        if isinstance(section, type) and issubclass(section, BaseModel):
-            found |= {f"{name}.{key}": inner for key, inner in section.model_fields.items()}
+        kind = algo if name == "algo" else field.annotation
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            found |= {f"{name}.{key}": inner for key, inner in kind.model_fields.items() if not inner.exclude}
         else:
             found[name] = field
     return found
@@ -41,11 +41,15 @@ def flatten(nested: Mapping[str, Any], origin: str) -> Flat:
     return flat
 
 
+def section(flat: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return {key.removeprefix(f"{name}."): value for key, value in flat.items() if key.startswith(f"{name}.")}
+
+
 def nest(flat: Flat) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for key, value in flat.items():
-        section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
+        table, _, name = key.rpartition(".")
+        (nested.setdefault(table, {}) if table else nested)[name] = value
     return nested
 
 

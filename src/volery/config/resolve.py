@@ -17,11 +17,13 @@ from volery.common.errors import UserError, nearest
 from volery.common.imports import path_of
 from volery.config import preset, sizing
 from volery.config.experiment import Experiment
-from volery.config.keys import Flat, fields, flatten, nest, read_toml
+from volery.config.keys import Flat, fields, flatten, nest, read_toml, section
 from volery.config.schema import Config, is_changeable
 from volery.learner.algorithms import ALGORITHMS, config_type, plain_name
 from volery.learner.algorithms.base import AlgorithmConfig
 from volery.replay_server.config import DEFAULT_BYTES, default_capacity
+
+_KEPT_ROUNDS, _ENVS_IN_ROUNDS = 64, 8
 
 Layers = list[tuple[str, Flat]]
 """Settings with the place that they came from; later ones win."""
@@ -32,10 +34,10 @@ def resolve(
 ) -> Experiment:
     """The defaults that depend on the machine as it is just now are taken from `stored`, if that is given."""
     layers = with_presets(settings, file)
-    experiment = experiment_for(layers, validate(layers).source.probe(), stored)
+    experiment = experiment_for(layers, validate(layers, skip_algo=True).source.probe(), stored)
     config = experiment.config
     # An inline run keeps the fixed default, as its results follow from the seed alone.
-    if config.runtime == "inline" or "count" in config.actors.model_fields_set:
+    if config.runtime == "inline" or "count" in config.actors.model_fields_set or experiment.is_offline:
         return experiment
     if (seconds := step_seconds(config.source)) is None:
         return experiment
@@ -44,12 +46,20 @@ def resolve(
 
 def experiment_for(layers: Layers, facts: EnvFacts, stored: Config | None = None) -> Experiment:
     """With the defaults that follow from the environment's spaces."""
-    draft = validate(layers)
+    draft = validate(layers, skip_algo=True)
     budget = DEFAULT_BYTES if draft.cluster else min(DEFAULT_BYTES, machine.memory_bytes() // 2)
     defaults = {"replay.capacity": stored.replay.capacity if stored else default_capacity(facts.spec, budget)}
     defaults |= {"actors.count": stored.actors.count} if stored else {}
-    if facts.spec.images:
-        defaults |= {f"algo.{key}": value for key, value in draft.algo.with_images.items()}
+    given = section({key: value for _, layer in layers for key, value in layer.items()}, "algo")
+    given |= {"network": path_of(given.get("network"))}
+    usual = config_type(draft.algorithm, given).defaults_for(facts.spec)
+    usual = config_type(draft.algorithm, usual | given).defaults_for(facts.spec)  # they may have chosen another class
+    defaults |= {f"algo.{key}": value for key, value in usual.items()}
+    config = validate([("", defaults), *layers])
+    if (round_steps := getattr(config.algo, "round_steps", None)) and not stored:
+        defaults["replay.capacity"] = min(defaults["replay.capacity"], _KEPT_ROUNDS * round_steps)
+    if round_steps:  # a policy call costs more than most steps, and the learner waits for all of them
+        defaults["actors.envs"] = stored.actors.envs if stored else _ENVS_IN_ROUNDS
     return Experiment.checked(validate([("", defaults), *layers]), facts)
 
 
@@ -104,23 +114,24 @@ def validate(layers: Layers, *, skip_algo: bool = False) -> Config:
         raise UserError("no environment was given. Add --env ID, such as --env Pendulum-v1.")
     merged |= {key: path_of(merged[key]) for key in ("algorithm", "env", "algo.network") if key in merged}
     merged["algorithm"] = name = plain_name(str(merged["algorithm"]))
-    algo_type = config_type(name, merged.get("algo.network"))
+    merged = {key: value for key, value in merged.items() if not (skip_algo and key.startswith("algo."))}
+    algo_type = config_type(name, section(merged, "algo"))
     known = fields(algo_type)
     for key in merged:
         if key not in known:
             raise UserError(f"{name} has no setting {key}{origins[key]}.{_suggestion(key, list(known))}")
 
-    nested, section = nest(merged), ["algo"]
+    nested, within = nest(merged), ["algo"]
     try:
         nested["algo"] = AlgorithmConfig() if skip_algo else algo_type.model_validate(nested.get("algo", {}))
-        section = []
+        within = []
         return Config.model_validate(nested)
     except ValidationError as error:
         first = error.errors()[0]
         cause = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
         if not first["loc"] or first["loc"] == ("learner",):  # about several settings together
             raise UserError(f"{cause}.") from None
-        path = [*section, *map(str, first["loc"])]
+        path = [*within, *map(str, first["loc"])]
         key = path[0] if path[0] in known else ".".join(path[:2])
         if key not in merged:
             raise UserError(f"{name} needs --{key.replace('_', '-')}, which has no default.") from None

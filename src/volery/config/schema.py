@@ -53,12 +53,17 @@ class Config(Settings):
     """Gymnasium wrappers by import path, innermost first: with commas between them, or as JSON, to give arguments."""
     info_keys: Names = ()
     """Numbers in the environment's info that become metrics, with commas between them."""
+    action_mask: Literal["auto", "info", "none"] = "auto"
+    """Where the allowed actions are found, unless the observation has an action_mask: auto takes the environment's
+    method action_masks(), if it has one, and info the key action_mask."""
+    demos: Annotated[str, BeforeValidator(_path), Field(min_length=1)] | None = None
+    """Demonstrations: what `volery record` wrote, a .npz or .npy file, a folder of those, or a Minari dataset."""
     presets: Names = ()
     """Named presets, applied after those that match the env id."""
     init_from: Annotated[str, BeforeValidator(_path), Field(min_length=1)] | None = None
     """A run folder or policy file whose weights this run starts from."""
     steps: PositiveCount = 100_000
-    """Env steps to store, over all actors."""
+    """Env steps to store, over all actors. For bc, which takes none, updates."""
     seed: Count = 0
     """From which every random stream is derived."""
     runtime: Literal["ray", "inline"] = "ray"
@@ -86,7 +91,7 @@ class Config(Settings):
 
     @property
     def source(self) -> EnvSource:
-        return EnvSource(self.env, self.env_kwargs, self.pixels, self.atari, self.wrappers, self.info_keys)
+        return EnvSource(self.env, self.env_kwargs, self.pixels, self.atari, self.wrappers, self.info_keys, self.action_mask)
 
     @property
     def modules(self) -> set[str]:

@@ -16,7 +16,7 @@ from volery.common.ray_job import working_copy
 _DEEPEST = 4
 _SUBFOLDERS = ("checkpoints", "commands", "logs", "policy", "replay", "tensorboard")
 _FILES = (
-    *("augmentation.png", "config.toml", "initial.safetensors"),
+    *("augmentation.png", "config.toml", "demos.safetensors", "initial.safetensors"),
     *("metrics.jsonl", "metrics.prom", "starts.jsonl", "status.json"),
 )
 
@@ -87,6 +87,10 @@ class RunFolder:
     @property
     def config(self) -> Path:
         return self.path / "config.toml"
+
+    @property
+    def demos(self) -> Path:
+        return self.path / "demos.safetensors"
 
     @property
     def initial(self) -> Path:

@@ -16,7 +16,7 @@ from volery.runs.folder import RunFolder, policy_file
 from volery.runs.manifest import LEARNER_FILE, Manifest
 from volery.runs.policies import PolicyInfo, read_policy
 
-_SHAPING = {*ActorCriticNetworkConfig.model_fields, "dueling", "noisy", "categorical", "atoms"}
+_SHAPING = {*ActorCriticNetworkConfig.model_fields, "dueling", "noisy", "categorical", "atoms", "memory", "learner"}
 _SHAPING -= {"augment", "augment_targets", "augment_acting"}
 _UNSEEN_IN_SHAPES = "activation", "network", "normalize_observations", "layer_norm", "depth", "noisy", "dueling"
 
@@ -32,12 +32,13 @@ def initial_weights(experiment: Experiment, source: str) -> tuple[bytes, str]:
         raise UserError(f"--init-from {source} does not fit {config.env}: {difference}.\nThe spaces must be alike.")
     with torch.random.fork_rng(devices=[]):
         backend = Backend(torch.device("cpu"), torch.float32)
-        needed = transferable(experiment.algorithm(config.algo, experiment.spec, backend))
+        needed = transferable(algorithm := experiment.algorithm(config.algo, experiment.spec, backend))
     offered = _checkpoint(source) if info.algorithm == config.algorithm else None
     what = "the policy and the other networks"
     if offered is None:
-        needed = {name: tensor for name, tensor in needed.items() if name.startswith("policy.")}
-        offered, what = {f"policy.{name}": torch.tensor(array) for name, array in policy.items()}, "the policy alone"
+        prefix = next(f"{name}." for name, part in algorithm.named_modules() if part is algorithm.policy)
+        needed = {name: tensor for name, tensor in needed.items() if name.startswith(prefix)}
+        offered, what = {prefix + name: torch.tensor(array) for name, array in policy.items()}, "the policy alone"
 
     settings = _settings_differ(info, config.algo.model_dump(mode="json"))
     unseen = [f"its algo.{key} is {settings[key]}" for key in _UNSEEN_IN_SHAPES if key in settings]
@@ -75,7 +76,7 @@ def _spaces_differ(there: Spec, here: Spec) -> str | None:
 
 def _form(field: Field) -> str:
     if field.discrete:
-        return f"a choice among {[int(high - low) + 1 for low, high in zip(field.low, field.high, strict=True)]}"
+        return f"a choice among {field.choices}"
     if picture := field.picture:
         bounds = f" from {picture.black:g} to {picture.white:g}" * (field.kind == "depth")
         return f"a {field.kind} image{bounds} of the shape {field.shape}"

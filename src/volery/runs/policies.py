@@ -53,7 +53,7 @@ def keep_if_best(path: Path, info: PolicyInfo, tensors: Columns) -> None:
 
 def build_agent(info: PolicyInfo, tensors: Columns) -> TorchAgent:
     try:
-        config = config_type(info.algorithm, info.algo.get("network")).model_validate(info.algo)
+        config = config_type(info.algorithm, info.algo).model_validate(info.algo)
         agent = TorchAgent(find_algorithm(info.algorithm), config, info.spec)
         agent.load(tensors)
     except (ValidationError, RuntimeError) as error:

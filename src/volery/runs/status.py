@@ -33,7 +33,8 @@ class Status(Record):
     state: State = "starting"
     error: str | None = None
     steps: int
-    """The env steps at which the run ends."""
+    """The env steps at which the run ends; or the updates, if it is offline."""
+    offline: bool = False
     env_steps: int = 0
     warmup_steps: int = 0
     updates: int = 0
@@ -55,6 +56,11 @@ class Status(Record):
     @property
     def is_live(self) -> bool:
         return self.state in ("starting", "running")
+
+    @property
+    def position(self) -> int:
+        """How many of `steps` are done."""
+        return self.updates if self.offline else self.env_steps
 
     def write(self) -> None:
         data = self.model_dump_json(indent=1, exclude={"run_dir"}).encode()  # a folder may be moved

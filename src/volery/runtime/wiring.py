@@ -27,10 +27,7 @@ from volery.replay_server.client import ReplayClient
 from volery.runs.manifest import LEARNER_FILE, POLICY_FILE
 from volery.runs.policies import PolicyInfo, keep_if_best, write_policy
 from volery.runtime.base import RoleJob
-
-_BLOCK_BYTES = 4 << 20
-_BLOCK_BATCHES = 64
-_PRIORITIZED_BLOCK_BATCHES = 8  # a block is drawn by the priorities from before its own updates
+from volery.runtime.sources import batch_source, block_batches
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +74,7 @@ def _actor(job: RoleJob, board: Board, connect: Connect, clock: Clock) -> Actor:
         board,
         seeds.generator(config.seed, "actor", job.incarnation),
         clock,
+        experiment.needs.stored.extras,
     )
 
 
@@ -102,12 +100,7 @@ def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
         trainer.save(folder / LEARNER_FILE)
         write_policy(folder / POLICY_FILE, _policy_info(experiment, trainer.updates), trainer.policy_weights())
 
-    rng = seeds.generator(config.seed, "learner", job.incarnation)
-    client = ReplayClient(connect, config.replay.shards, config.algo.batch_size, rng)
-    window = experiment.needs.window
-    batch_bytes = config.algo.batch_size * (2 * window.stack + window.sequence) * experiment.layouts()[0].row_bytes
-    most = _PRIORITIZED_BLOCK_BATCHES if config.algo.prioritized else _BLOCK_BATCHES
-    feed = Feed(client, config.algo, backend.device, max(2, min(most, _BLOCK_BYTES // batch_bytes)))
+    feed = Feed(batch_source(job, connect, trainer.updates), config.algo, backend.device, block_batches(job))
     return Learner(job.incarnation, trainer, feed, experiment.pacing, board, save_checkpoint)
 
 

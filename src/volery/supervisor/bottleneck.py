@@ -23,6 +23,8 @@ NO_LEARNER = Verdict("learner", "it is starting, or waits for a node")
 ACTORS = Verdict("actors", "add actors with volery scale or --actors.count, or raise --actors.envs")
 TURNS = Verdict("actors", "they and the learner take turns: raise --actors.max-lag")
 NO_ROOM = Verdict("actors", "some have no place on the cluster: add nodes, or lower --actors.cpus")
+_OF_ROUNDS = Verdict("learner", "it and the actors take turns: use a GPU, larger minibatches or fewer epochs")
+IN_ROUNDS = {LEARNER: _OF_ROUNDS, TURNS: _OF_ROUNDS}
 
 
 def judge(learner: Seconds, actors: Seconds, has_updated: bool) -> Verdict:

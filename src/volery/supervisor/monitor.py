@@ -125,6 +125,8 @@ class Monitor:
             return bottleneck.NO_LEARNER
         if None in self._supervisor.shards.directory:
             return bottleneck.NO_SHARD
+        if self._supervisor.pacing.in_rounds:
+            measured = bottleneck.IN_ROUNDS.get(measured, measured)
         unplaced = any(member.process and not member.location for member in self._supervisor.crew.of("actor"))
         on_cluster = self._supervisor.experiment.config.cluster
         return bottleneck.NO_ROOM if measured == bottleneck.ACTORS and unplaced and on_cluster else measured
@@ -151,9 +153,9 @@ class Monitor:
         tally = self._supervisor.tally
         if self._watches_info and len(tally.recent_episodes) >= _EPISODES_TO_JUDGE_INFO:
             self._watches_info = False
-            for key in self._supervisor.experiment.config.info_keys:
+            for key in self._supervisor.experiment.source.info_keys:
                 if not tally.info(key):
-                    logger.warning("info_keys has %s, but no step's info has had a single number under it yet", key)
+                    logger.warning("the settings name %s, but no step's info has had a single number under it yet", key)
 
     def _watch_for_stall(self, now: float) -> None:
         status, learner = self.status, self._supervisor.learner

@@ -60,7 +60,7 @@ class Readings:
 
     def _progress(self, status: Status) -> Values:
         supervisor, tally, pacing = self._supervisor, self._supervisor.tally, self._supervisor.pacing
-        info = {key: pairs for key in supervisor.experiment.config.info_keys if (pairs := tally.info(key))}
+        info = {key: pairs for key in supervisor.experiment.source.info_keys if (pairs := tally.info(key))}
         return {
             "info": {(status.algorithm, status.env): 1},
             "state": state_reading(status.state).values,
@@ -86,7 +86,7 @@ class Readings:
             "weight_lag_updates": max(
                 (tally.weight_lags.get(m.index, 0) for m in supervisor.crew.of("actor")), default=0
             ),
-            "max_lag_updates": pacing.max_lag,
+            "max_lag_updates": pacing.max_lag + pacing.in_rounds,
             "bad_steps": tally.bad_steps,
             "checkpoint_age_seconds": time.monotonic() - supervisor.checkpointer.committed_at,
             "checkpoint_interval_seconds": supervisor.experiment.config.checkpoint.every_seconds,

@@ -12,6 +12,8 @@ from volery.common.files import write_atomically
 from volery.common.roles import INCARNATIONS_PER_EPOCH
 from volery.config.experiment import Experiment
 from volery.config.resolve import refuse_contradictions, stored_config
+from volery.demos.file import Demos
+from volery.demos.load import load_demos
 from volery.runs import commands, lease
 from volery.runs.folder import RunFolder, refuse_if_temporary, runs_root
 from volery.runs.initial import initial_weights
@@ -31,7 +33,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, resume_if_presen
         if not resume_if_present:
             raise _already_holds(folder)
         refuse_contradictions(stored := stored_config(folder.config), experiment.config)
-        if any(saved.env_steps > experiment.config.steps for saved in Manifest.read(folder).checkpoints):
+        if any((saved.updates if experiment.is_offline else saved.env_steps) > experiment.config.steps for saved in Manifest.read(folder).checkpoints):
             longer = experiment.config.model_copy(update={"steps": stored.steps})  # a resume has extended it
             experiment = dataclasses.replace(experiment, config=longer)
     return _open(experiment, folder, may_resume=resume_if_present)
@@ -48,7 +50,7 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
     with contextlib.ExitStack() as stack:
         stack.enter_context(logging_to(ConsoleHandler()))
         previous = _previous_status(experiment, folder) if folder and folder.holds_run else None
-        if previous and previous.state == "finished" and previous.env_steps == config.steps:
+        if previous and previous.state == "finished" and previous.position == config.steps:
             announce_end(previous)
             return previous
         if folder:
@@ -57,6 +59,7 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
         experiment.check_machine()
         is_new = not (folder and folder.holds_run)
         initial = initial_weights(experiment, config.init_from) if config.init_from and is_new else None
+        demos = _demonstrations(experiment, config.demos) if config.demos and is_new else None
         if config.redis:
             from volery.store.redis import RedisStore
 
@@ -85,6 +88,7 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
             algorithm=config.algorithm,
             env=config.env,
             steps=config.steps,
+            offline=experiment.is_offline,
             replay_capacity=config.replay.capacity,
             metrics_url=exporter.url,
             **(previous.model_dump(include=carried) if previous else {}),
@@ -92,6 +96,9 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
         status.write()
         record_start(folder)
         write_atomically(folder.config, config.to_toml().encode())
+        if demos:
+            demos.write(folder.demos)
+            logger.info("demonstrations: %s steps in %s episodes", f"{demos.steps:,}", f"{demos.episodes:,}")
         if initial:
             write_atomically(folder.initial, initial[0])
             logger.info("starting from %s: %s", config.init_from, initial[1])
@@ -102,6 +109,16 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
             manifest = ManifestFile(folder, fresh)
             manifest.commit()
         return conduct(experiment, manifest, held, exporter, status, run_id=secrets.token_hex(8))
+
+
+def _demonstrations(experiment: Experiment, source: str) -> Demos:
+    demos = load_demos(source, experiment.spec, experiment.time_limit)
+    if not (demos.has_rewards or experiment.needs.demonstrations):
+        raise UserError(
+            f"--demos {source} has no rewards, which {experiment.config.algorithm} needs.\n"
+            "Add an array named rewards, or use sqil, gail, airl or bc."
+        )
+    return demos
 
 
 def _previous_status(experiment: Experiment, folder: RunFolder) -> Status | None:
@@ -115,8 +132,8 @@ def _previous_status(experiment: Experiment, folder: RunFolder) -> Status | None
         status = read_status(folder)
     except UserError:
         return None
-    if experiment.config.steps < status.env_steps:
-        raise UserError(f"{folder} has {status.env_steps:,} steps already, so --steps cannot be fewer.")
+    if experiment.config.steps < status.position:
+        raise UserError(f"{folder} has {status.position:,} steps already, so --steps cannot be fewer.")
     return status
 
 

@@ -190,7 +190,8 @@ class Supervisor:
 
     def _refill(self, lost_steps: int, what_happened: str) -> None:
         """Updates pause until replay holds a warm-up's worth again, and those steps earn none."""
-        missing = max(self._config.algo.warmup_steps, 1) - self.shards.held
+        has_warmup = not (self.pacing.in_rounds or self.pacing.offline_updates)  # a round that was lost is passed over
+        missing = has_warmup * max(self._config.algo.warmup_steps, 1) - self.shards.held
         if missing > 0:
             self.pacing = self.pacing.refilling(self.ledger.env_steps, self.tally.updates, missing)
         lost_steps += self.manifest.current.lost_steps
@@ -222,6 +223,8 @@ class Supervisor:
         checkpointer, state = self.checkpointer, (self.ledger.env_steps, self.tally.updates)
         if self.learner and self.counted and not checkpointer.has_last and not checkpointer.requested:
             is_due = time.monotonic() - checkpointer.committed_at >= self._config.checkpoint.every_seconds
+            # A restarted learner does the rounds since its checkpoint again, so replay must still hold them.
+            is_due |= self.pacing.in_rounds and state[0] - self._checkpointed[0] >= self._config.replay.capacity // 3
             if (is_last := self.stopping or self.is_complete) or (is_due and state != self._checkpointed):
                 checkpointer.request(is_last)
                 self._checkpointed = state
@@ -230,7 +233,8 @@ class Supervisor:
     def _evaluate(self) -> None:
         if self._evaluator is None:
             return
-        env_steps, every, latest = self.ledger.env_steps, self._config.eval.every, self.tally.evaluation
+        env_steps = self.tally.updates if self.pacing.offline_updates else self.ledger.env_steps
+        every, latest = self._config.eval.every, self.tally.evaluation
         if env_steps and self._evaluator.start_at == math.inf:
             self._evaluator.start_at = 0.0
         if env_steps > self._evaluator_excused_at:  # its faults do not end a run that is still training
@@ -240,7 +244,7 @@ class Supervisor:
         elif self.checkpointer.has_last:
             if self.learner and self.learner.published == self.learner.updates:
                 self._evaluation = EvaluationRequest(env_steps=env_steps, final=True)
-        elif self.counted and every <= env_steps < self.pacing.total_steps:
+        elif self.counted and every <= env_steps < self._config.steps:
             self._evaluation = EvaluationRequest(env_steps=env_steps - env_steps % every)
 
     def _post(self) -> None:
@@ -252,6 +256,7 @@ class Supervisor:
             chunk_steps=max(1, min(self._grant_size // 2, self._largest_chunk)),  # one travels while the next is made
             learner=self._learner.incarnation,
             weights=(self._learner.incarnation, learner.published) if learner else None,
+            round=self.pacing.updates_due(self.ledger.env_steps) if self.pacing.in_rounds else None,
             free_running=self.pacing.free_running,
             halted=self.stopping or (self.is_complete and self.pacing.free_running),
             checkpoint=self.checkpointer.requested,

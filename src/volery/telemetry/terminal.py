@@ -22,18 +22,18 @@ _LINE_EVERY_SECONDS = 10.0
 def facts(status: Status) -> dict[str, str]:
     """What the panel, the plain lines and `volery status` all say."""
     found = {
-        "steps": f"{status.env_steps:,}/{status.steps:,}",
+        "steps": f"{status.position:,}/{status.steps:,}",
         "updates": f"{status.updates:,}",
         "return": _score(status.episode_return, status.success_rate),
         "eval": _score(status.eval_return, status.eval_success_rate),
         "replay": f"{status.replay_steps:,} ({status.replay_steps / status.replay_capacity:.0%})",
     }
     if status.is_live:
-        rate, left = status.steps_per_second, status.steps - status.env_steps
+        rate, left = status.updates_per_second if status.offline else status.steps_per_second, status.steps - status.position
         waiting = Counter((role.role, role.waiting_on) for role in status.roles if role.waiting_on)
         waits = [f"{f'{n} {role}s' if n > 1 else role} for {on}" for (role, on), n in waiting.items()]
         found |= {
-            "steps/s": f"{rate:,.0f}",
+            "steps/s": f"{status.steps_per_second:,.0f}",
             "updates/s": f"{status.updates_per_second:,.0f}",
             "time left": str(timedelta(seconds=round(min(left / rate, 1e9)))) if rate > 0 else "-",
             "bottleneck": f"{status.bottleneck} ({status.advice})" if status.advice else status.bottleneck,
@@ -68,7 +68,7 @@ class Display:
 def _panel(status: Status) -> RenderableType:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim")
-    grid.add_row(f"{status.env_steps / status.steps:.0%}", ProgressBar(status.steps, status.env_steps, width=40))
+    grid.add_row(f"{status.position / status.steps:.0%}", ProgressBar(status.steps, status.position, width=40))
     for name, value in facts(status).items():
         grid.add_row(name, Text(value))
     title = Text(f"{status.algorithm} on {status.env}: {status.state}")

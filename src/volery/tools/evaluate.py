@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from volery.actors.evaluator import Trial
-from volery.actors.vector import as_envs
+from volery.actors.vector import Envs, as_envs
 from volery.common.errors import UserError
 from volery.common.messages import success_rate
 from volery.config.experiment import Experiment
@@ -18,19 +18,29 @@ from volery.tools.outputs import output_path
 from volery.tools.video import SUFFIXES, filmed
 
 
-def evaluate(folder: RunFolder, which: str, episodes: int, seed: int, video: str | None = None) -> dict[str, Any]:
-    video_path = output_path(video, *SUFFIXES) if video is not None else None
-    info, tensors = read_policy(policy_file(folder.path, which))
-    experiment = Experiment.checked(stored_config(folder.config))
-    if not info.spec.matches(experiment.spec):
-        raise UserError(f"{experiment.config.env} no longer has the spaces that this policy was trained on.")
-    torch.set_num_threads(1)  # beside a live run, more threads would spend their time waiting for one another
-    agent, source = build_agent(info, tensors), experiment.source
-    making = filmed(source, info.spec, video_path) if video_path else contextlib.nullcontext(source.make(1))
-    with making as env, contextlib.closing(as_envs(env, info.spec)) as envs:
-        trial = Trial(experiment.evaluation_rules, envs, agent, episodes, seed)
+class Player:
+    def __init__(self, folder: RunFolder, which: str) -> None:
+        self.info, tensors = read_policy(policy_file(folder.path, which))
+        self.experiment = Experiment.checked(stored_config(folder.config))
+        if not self.info.spec.matches(self.experiment.spec):
+            raise UserError(f"{self.experiment.config.env} no longer has the spaces that this policy was trained on.")
+        torch.set_num_threads(1)  # beside a live run, more threads would spend their time waiting for one another
+        self._agent = build_agent(self.info, tensors)
+
+    def play(self, envs: Envs, episodes: int, seed: int) -> Trial:
+        trial = Trial(self.experiment.evaluation_rules, envs, self._agent, episodes, seed)
         while not trial.finished:
             trial.step()
+        return trial
+
+
+def evaluate(folder: RunFolder, which: str, episodes: int, seed: int, video: str | None = None) -> dict[str, Any]:
+    video_path = output_path(video, *SUFFIXES) if video is not None else None
+    player = Player(folder, which)
+    info, source = player.info, player.experiment.source
+    making = filmed(source, info.spec, video_path) if video_path else contextlib.nullcontext(source.make(1))
+    with making as env, contextlib.closing(as_envs(env, info.spec)) as envs:
+        trial = player.play(envs, episodes, seed)
     return {
         "mean_return": fmean(trial.returns),
         "std_return": pstdev(trial.returns),

@@ -18,7 +18,7 @@ from volery.actors.images import DEFAULT_SIZE
 from volery.common.errors import RunFailed, UserError
 from volery.common.files import write_atomically
 from volery.common.imports import import_module
-from volery.common.spec import Array, Field, Spec
+from volery.common.spec import NO_LIMIT, Array, Field, Spec
 from volery.config.resolve import stored_config
 from volery.config.schema import Config
 from volery.learner.networks.raw import RawPolicy
@@ -155,7 +155,8 @@ def _compare(expected: LoadedPolicy, actual: LoadedPolicy, spec: Spec) -> str:
             observation = _nested({leaf.path: _made_up(leaf, count, rng) for leaf in spec.observation.values()})
             first, second = (policy.act(observation).reshape(count, -1).astype(float) for policy in (expected, actual))
             differences.append(np.abs(first - second))
-    span = np.maximum(np.subtract(spec.action.high, spec.action.low), 1e-30)
+    span = np.subtract(spec.action.high, spec.action.low)
+    span = np.where((span > 0) & (span < NO_LIMIT), span, 1)
     errors = (np.concatenate(differences) / span).max(axis=1)
     if spec.action.discrete:
         agrees, found = np.mean(errors > 0) <= _TIES, f"{np.count_nonzero(errors)} actions differ"

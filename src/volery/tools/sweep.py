@@ -47,7 +47,7 @@ class _Run:
 
     @property
     def is_finished(self) -> bool:
-        return bool((status := self.status) and status.state == "finished" and status.env_steps >= self.steps)
+        return bool((status := self.status) and status.state == "finished" and status.position >= self.steps)
 
     @property
     def is_busy(self) -> bool:

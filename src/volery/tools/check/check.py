@@ -12,6 +12,7 @@ from volery.actors.source import EnvFacts, EnvSource, single_spaces
 from volery.actors.vector import make_envs
 from volery.common import machine
 from volery.common.errors import UserError, summary
+from volery.common.masks import COLUMN, random_actions
 from volery.config import sizing
 from volery.config.experiment import Experiment
 from volery.config.keys import Flat, flatten
@@ -19,7 +20,7 @@ from volery.config.resolve import experiment_for, file_layer, validate, with_pre
 from volery.config.schema import Config
 from volery.learner.algorithms import ALGORITHMS
 from volery.replay_server.config import row_bytes
-from volery.tools.check.findings import Finding, Played, by_gymnasium, play, random_actions, seeding
+from volery.tools.check.findings import Finding, Played, by_gymnasium, play, seeding
 
 Line = tuple[str, str] | Finding
 _WORKER_STEPS = 10
@@ -48,7 +49,8 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
         findings = list(played.findings.values())
         if not any(finding.is_problem for finding in findings):
             findings += seeding(env, spec)
-        if not findings and isinstance(env, gym.Env):  # or it would say the same again, without the fix
+        # Its checker takes actions that a mask forbids.
+        if not findings and isinstance(env, gym.Env) and COLUMN not in spec.observation:  # or it would say the same again, without the fix
             findings += by_gymnasium(env)
 
     if "failed" not in played.findings and config.runtime == "ray":
@@ -118,9 +120,9 @@ def _step_a_little(source: EnvSource, facts: EnvFacts) -> str | None:
         if not source.probe().spec.matches(facts.spec):
             return "its spaces are different there."
         with contextlib.closing(make_envs(source, facts.spec, 2, first_index=1)) as envs:
-            envs.reset(list(range(envs.count)))
+            outcome = envs.reset(list(range(envs.count)))
             for step in range(_WORKER_STEPS):
-                envs.step(random_actions(facts.spec, envs.count, np.random.default_rng(step)))
+                outcome = envs.step(random_actions(facts.spec.action, outcome.obs, np.random.default_rng(step)))
     except Exception as error:  # noqa: BLE001 (it is the user's)
         return str(error) if isinstance(error, UserError) else summary(error)
     return None

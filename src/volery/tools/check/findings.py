@@ -17,6 +17,7 @@ from volery.actors.source import AnyVectorEnv, Env, single_spaces
 from volery.actors.spaces import column_name, leaf_spaces
 from volery.actors.vector import as_envs
 from volery.common.errors import UserError, summary
+from volery.common.masks import COLUMN, KEY, random_actions
 from volery.common.spec import Array, Spec, leaf_of
 
 _LEAST_SECONDS, _MOST_SECONDS, _MOST_STEPS, _EPISODES, _REPEATED_STEPS = 2.0, 10.0, 20_000, 3, 8
@@ -68,6 +69,9 @@ class _Watched:
 
     def _look(self, result: Any, size: int) -> Any:
         if isinstance(result, tuple) and len(result) == size:  # anything else is the old API, which `Envs` reports
+            if isinstance(result[-1], dict) and KEY in result[-1] and COLUMN not in self.spec_of_env.observation:
+                what, fix = f"its info has an {KEY}, which is not used.", "Add --action-mask info."
+                self.played.findings.setdefault(KEY, Finding(what, fix, is_problem=False))
             for path, space in leaf_spaces(single_spaces(self.env)[0]):
                 name = column_name("obs", path)
                 is_depth = (
@@ -114,14 +118,6 @@ def _outside(name: str, space: gym.spaces.Box, observation: Any, path: tuple[str
     return None
 
 
-def random_actions(spec: Spec, count: int, rng: np.random.Generator) -> Array:
-    """Where there is no bound, near zero."""
-    low, high = np.array(spec.action.low), np.array(spec.action.high)
-    low = np.where(low > -1e30, low, np.minimum(high, 0) - 1)
-    high = np.where(high < 1e30, high, np.maximum(low, 0) + 1)
-    return spec.action.model_copy(update={"low": tuple(low), "high": tuple(high)}).draw(count, rng)
-
-
 def play(env: Env | AnyVectorEnv, spec: Spec, time_limit: int | None) -> Played:
     watched = _WatchedVectorEnv(env) if isinstance(env, VectorEnv) else _WatchedEnv(env)
     played = watched.played = Played()
@@ -139,7 +135,7 @@ def play(env: Env | AnyVectorEnv, spec: Spec, time_limit: int | None) -> Played:
             enough = _LEAST_SECONDS if len(played.lengths) >= _EPISODES else _MOST_SECONDS
             if played.steps >= _MOST_STEPS or time.monotonic() - started > enough:
                 break
-            outcome = envs.step(random_actions(spec, envs.count, rng))
+            outcome = envs.step(random_actions(spec.action, outcome.obs, rng))
             played.steps, lengths = played.steps + envs.count, lengths + outcome.stepped
             rewards = [*played.rewards[: 2 * (played.rewards[0] < np.inf)], *outcome.reward[outcome.stepped]]
             played.rewards = min(rewards, default=np.inf), max(rewards, default=-np.inf)
@@ -169,7 +165,7 @@ def seeding(env: Env | AnyVectorEnv, spec: Spec) -> Iterator[Finding]:
     def opening(seed: int) -> list[Any]:
         rng, outcomes = np.random.default_rng(0), [envs.reset(list(range(seed, seed + envs.count)))]
         while len(outcomes) <= _REPEATED_STEPS and not (outcomes[-1].terminated | outcomes[-1].truncated).any():
-            outcomes.append(envs.step(random_actions(spec, envs.count, rng)))
+            outcomes.append(envs.step(random_actions(spec.action, outcomes[-1].obs, rng)))
         return copy.deepcopy(
             [(outcome.reached if outcome.stepped.any() else outcome.obs, outcome.reward) for outcome in outcomes]
         )

@@ -1,0 +1,20 @@
+"""Which discrete actions are allowed, as a part of the observation."""
+
+import numpy as np
+
+from volery.common.spec import Array, Columns, Field
+
+KEY = "action_mask"
+COLUMN = f"obs/{KEY}"
+"""For each part of the action in turn, a flag for each of its choices."""
+
+
+def random_actions(action: Field, obs: Columns, rng: np.random.Generator) -> Array:
+    """One for each observation, uniformly among those that are allowed."""
+    count = len(next(iter(obs.values())))
+    if not action.discrete or COLUMN not in obs:
+        return action.draw(count, rng)
+    allowed = obs[COLUMN].reshape(count, sum(action.choices)) != 0
+    parts = np.split(allowed + rng.random(allowed.shape), np.cumsum(action.choices)[:-1], axis=1)
+    chosen = np.stack([part.argmax(axis=1) for part in parts], axis=1) + np.array(action.low)
+    return chosen.astype(action.dtype).reshape(count, *action.shape)

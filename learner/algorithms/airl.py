@@ -1,0 +1,42 @@
+"""Adversarial inverse reinforcement learning (Fu et al., 2018), over SAC or PPO."""
+
+from typing import Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor, nn
+
+from volery.learner.algorithms.sac import SAC
+from volery.learner.imitation.adversarial import METRICS, Adversarial, AdversarialConfig, Steps, scorer
+
+_LOWEST_LOG_DENSITY = -10.0  # an action that the policy would never take must not settle the matter by itself
+
+
+class AIRLConfig(AdversarialConfig):
+    @model_validator(mode="after")
+    def _has_no_memory(self) -> Self:
+        if getattr(self, "memory", 0):
+            raise ValueError("airl needs the policy's density at single demonstrated steps, so leave out algo.memory")
+        return self
+
+
+class AIRL(Adversarial):
+    Own = AIRLConfig
+    metrics = (*SAC.metrics, *METRICS)
+
+    def networks(self, features: int, inputs: int) -> nn.ModuleDict:
+        width = self.config.discriminator_width
+        return nn.ModuleDict({"step": scorer(inputs, width), "potential": scorer(features, width)})
+
+    def logit(self, steps: Steps) -> Tensor:
+        """Equation 2: f - log pi(a | s)."""
+        with torch.no_grad():
+            log_density = self.policy.log_density(steps.batch.obs, steps.batch.action)
+        return self.reward(steps) - log_density.clamp(min=_LOWEST_LOG_DENSITY)
+
+    def reward(self, steps: Steps) -> Tensor:
+        """Equation 4: f = g(s, a) + discount h(s') - h(s). Only the later potential is masked at a terminal."""
+        batch, potential = steps.batch, self.discriminator["potential"]
+        now, later = (potential(self.policy.encoder.frozen(obs).float()) for obs in (batch.obs, batch.next_obs))
+        shaped: Tensor = self.discriminator["step"](steps.inputs) + self.config.discount * (batch.discount > 0) * later - now
+        return shaped

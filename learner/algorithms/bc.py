@@ -1,0 +1,46 @@
+"""Behaviour cloning: the demonstrated actions' likelihood is raised, and the environment is used only to evaluate."""
+
+from collections.abc import Iterator
+
+from volery.common.settings import Positive, with_defaults, without
+from volery.common.spec import Spec
+from volery.learner.algorithms.base import POLICY_LOSS, Algorithm, AlgorithmConfig, Needs
+from volery.learner.backend.backend import Backend
+from volery.learner.batch import Batch, Step, Update
+from volery.learner.networks.stochastic import StochasticConfig, StochasticPolicy
+
+
+@without("updates_per_step", "warmup_steps", "n_step", "discount", "clip_rewards", "demo_share")
+@without("prioritized", "priority_exponent", "importance_exponent", "new_priority")
+@with_defaults(warmup_steps=0, normalize_observations=True, learning_rate_schedule="linear")
+class BCConfig(StochasticConfig, AlgorithmConfig):
+    learning_rate: Positive = 1e-3
+    """Adam's."""
+
+
+class BC(Algorithm):
+    Config = BCConfig
+    metrics = (POLICY_LOSS,)
+    policy: StochasticPolicy
+
+    @staticmethod
+    def needs(config: BCConfig, spec: Spec) -> Needs:
+        return Needs(config.window(spec), demonstrations="alone")
+
+    @staticmethod
+    def make_policy(config: BCConfig, spec: Spec) -> StochasticPolicy:
+        return StochasticPolicy(spec, config)
+
+    def __init__(self, config: BCConfig, spec: Spec, backend: Backend) -> None:
+        super().__init__(config, spec, backend)
+        self.policy = backend.place(self.make_policy(config, spec))
+        self.optimizer = backend.optimizer(self.policy, config.scheduled(config.learning_rate))
+
+    def plan(self, updates: int) -> Iterator[Step]:
+        yield self.update
+
+    def update(self, batch: Batch) -> Update:
+        self.policy.encoder.observe(batch.obs)
+        loss = -self.policy.log_density(batch.obs, batch.action).mean()
+        self.optimizer.minimize(loss)
+        return Update({"policy_loss": loss.detach()})

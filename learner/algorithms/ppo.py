@@ -1,0 +1,174 @@
+"""Proximal policy optimisation (Schulman et al., 2017), with the clipped objective."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from volery.common.metric import Metric
+from volery.common.replay import INFO
+from volery.common.settings import Count, FromJson, NonNegative, Positive, PositiveCount, Settings, Share, with_defaults
+from volery.common.spec import Field as Column
+from volery.common.spec import Spec
+from volery.learner.algorithms.base import ENTROPY, POLICY_LOSS, VALUE_LOSS, Algorithm, Needs
+from volery.learner.backend.backend import Backend
+from volery.learner.batch import Batch, Step, Update
+from volery.learner.losses.advantages import clipped_objective, generalized_advantages, standardized, value_loss
+from volery.learner.networks.stochastic import CHOICE, LOG_PROB, MEMORY, StochasticPolicy, head
+from volery.learner.rollouts import Minibatches, ReturnScale, RoundsConfig
+
+_OWN_REWARD = "reward"
+
+
+class Stream(Settings):
+    discount: Share | None = None
+    weight: float = 1.0
+
+
+@with_defaults(batch_size=64)
+class PPOConfig(RoundsConfig):
+    epochs: Annotated[PositiveCount, Field(le=1_000)] = 10
+    """Passes over each round, in minibatches of batch_size."""
+    gae_lambda: Share = 0.95
+    """Between one-step advantages (0) and whole returns (1)."""
+    clip: Positive = 0.2
+    """The change in an action's probability, as a ratio less 1, beyond which a step earns nothing."""
+    value_clip: Positive | None = None
+    """The same for the critic's prediction, as a difference."""
+    value_weight: NonNegative = 0.5
+    """Of the critic's loss."""
+    normalize_advantages: bool = True
+    """Standardise them in each minibatch."""
+    critic: Literal["separate", "shared"] = "separate"
+    """Whether it has hidden layers of its own. The encoder and the memory are always shared."""
+    memory: Annotated[Count, Field(le=4096)] = 0
+    """Units of an LSTM after the encoder. 0 is none."""
+    sequence_steps: Annotated[PositiveCount, Field(le=1024)] = 16
+    """With memory, the neighbouring steps that gradients go back through."""
+    reward_streams: Annotated[dict[str, Stream], Field(max_length=32), FromJson] = Field(default_factory=dict)
+    """Rewards to learn from, by their key in the environment's info, or reward for its own. Each has a value head, and
+    may have a discount and a weight. A table, or JSON. By default the environment's reward alone."""
+
+    @model_validator(mode="after")
+    def _divides(self) -> Self:
+        if self.round_steps % self.batch_size:
+            raise ValueError(f"algo.round_steps ({self.round_steps}) must be a multiple of algo.batch_size ({self.batch_size})")
+        if self.memory and self.batch_size % self.sequence_steps:
+            raise ValueError(f"algo.batch_size ({self.batch_size}) must be a multiple of algo.sequence_steps")
+        return self
+
+    @classmethod
+    def defaults_for(cls, spec: Spec) -> dict[str, Any]:
+        for_images = {"round_steps": 1024, "batch_size": 256, "epochs": 4, "critic": "shared", "clip": 0.1}
+        for_choices = {"entropy_weight": 0.01} if spec.action.discrete else {}
+        return super().defaults_for(spec) | for_choices | (for_images if spec.images else {})
+
+    @property
+    def streams(self) -> dict[str, Stream]:
+        return self.reward_streams or {_OWN_REWARD: Stream()}
+
+
+class PPO(Algorithm):
+    Config = PPOConfig
+    metrics = (
+        *(POLICY_LOSS, VALUE_LOSS, ENTROPY),
+        Metric("approximate_kl", "nats", "How far the policy had moved by a round's last minibatch", "train/approx_kl"),
+        Metric("clipped_share", "", "The share of that minibatch whose ratio was clipped", "train/clip_fraction"),
+        Metric("explained_variance", "", "Of a round's returns, by the critic before it", "train/explained_variance"),
+    )
+    policy: StochasticPolicy
+    discounts: Tensor
+    weights: Tensor
+    advantages: Tensor
+    old_values: Tensor
+    targets: Tensor
+
+    @staticmethod
+    def needs(config: PPOConfig, spec: Spec) -> Needs:
+        rewards = {INFO + name: Column(dtype="float32") for name in config.streams if name != _OWN_REWARD}
+        return config.needs(spec, StochasticPolicy.extras(spec, config.memory) | rewards)
+
+    @staticmethod
+    def make_policy(config: PPOConfig, spec: Spec) -> StochasticPolicy:
+        return StochasticPolicy(spec, config, config.memory, len(config.streams) * (config.critic == "shared"))
+
+    def __init__(self, config: PPOConfig, spec: Spec, backend: Backend) -> None:
+        super().__init__(config, spec, backend)
+        self.config, streams = config, config.streams.values()
+        self.policy = self.make_policy(config, spec)
+        self.critic = head(self.policy.size, len(streams), config) if config.critic == "separate" else None
+        self.scale = ReturnScale(len(streams), config.normalize_returns)
+        self.minibatches = Minibatches(config.round_steps, config.batch_size, config.sequence_steps if config.memory else 1)
+        unsaved = {
+            "discounts": torch.tensor([config.discount if each.discount is None else each.discount for each in streams]),
+            "weights": torch.tensor([each.weight for each in streams]),
+            "advantages": torch.zeros(config.round_steps),
+            "old_values": torch.zeros(config.round_steps, len(streams)),
+            "targets": torch.zeros(config.round_steps, len(streams)),
+        }
+        for name, tensor in unsaved.items():
+            self.register_buffer(name, tensor, persistent=False)
+        backend.place(self)
+        trained = nn.ModuleDict({"policy": self.policy, "critic": self.critic or nn.Identity()})
+        self.optimizer = backend.optimizer(trained, config.scheduled(config.learning_rate), 1e-5, config.max_gradient_norm)
+
+    def plan(self, updates: int) -> Iterator[Step]:
+        yield self.estimate_advantages
+        for _ in range(self.config.epochs):
+            yield self.shuffle
+            yield from [self.update] * self.minibatches.count
+        yield self.observe
+
+    @torch.no_grad()
+    def estimate_advantages(self, batch: Batch) -> Update:
+        """The weights are those that acted, so each stored state is what they would compute."""
+        features, state = self.policy.step(self.policy.encoder(batch.obs), batch.columns)
+        later, _ = self.policy.step(self.policy.encoder(batch.next_obs), state)
+        values, next_values = (self.scale.to_returns(self.values(each, self.policy.head(each))) for each in (features, later))
+        rewards = [batch.reward if name == _OWN_REWARD else batch.columns[INFO + name] for name in self.config.streams]
+        discount, continues = batch.discount[:, None] * self.discounts, batch.columns["continues"]
+        advantages = generalized_advantages(
+            torch.stack(rewards, dim=1), discount, values, next_values, continues, self.config.gae_lambda
+        )
+        self.scale.observe(returns := values + advantages)
+        self.advantages.copy_(advantages @ self.weights)
+        self.old_values.copy_(self.scale.to_predicted(values))
+        self.targets.copy_(self.scale.to_predicted(returns))
+        return Update({"explained_variance": 1 - advantages.var(dim=0).sum() / (returns.var(dim=0).sum() + 1e-8)})
+
+    def shuffle(self, batch: Batch) -> Update:
+        self.minibatches.shuffle()
+        return Update()
+
+    def update(self, batch: Batch) -> Update:
+        """Equation 9, on the next minibatch."""
+        config, policy, columns = self.config, self.policy, batch.columns
+        rows = (sequences := self.minibatches.take()).flatten()
+        obs = {name: value.index_select(0, rows) for name, value in batch.obs.items()}
+        memory = (columns[MEMORY][sequences], columns["continues"][sequences - 1]) if config.memory else ()
+        outputs = policy.head(features := policy.unroll(obs, *memory))
+        choice, old_log_prob, advantage, old_values, targets = (
+            column.index_select(0, rows)
+            for column in (columns[CHOICE], columns[LOG_PROB], self.advantages, self.old_values, self.targets)
+        )
+        distribution = policy.distribution(outputs, obs)
+        ratio = (log_ratio := policy.actions.log_prob(distribution, choice) - old_log_prob).exp()
+        advantage = standardized(advantage) if config.normalize_advantages else advantage
+        policy_loss = clipped_objective(ratio, advantage, config.clip).mean()
+        critic_loss = value_loss(self.values(features, outputs), old_values, targets, config.value_clip).mean()
+        entropy = policy.actions.entropy(distribution)
+        self.optimizer.minimize(policy_loss + config.value_weight * critic_loss - config.entropy_weight * entropy)
+        change = ratio.detach() - 1
+        losses = {"policy_loss": policy_loss.detach(), "value_loss": critic_loss.detach(), "entropy": entropy.detach()}
+        return Update(losses | {"approximate_kl": change - log_ratio.detach(), "clipped_share": change.abs() > config.clip})
+
+    def observe(self, batch: Batch) -> Update:
+        """Last, so that a round is learned from with the statistics that it was played with."""
+        self.policy.encoder.observe(batch.obs)
+        return Update()
+
+    def values(self, features: Tensor, outputs: Tensor) -> Tensor:
+        """Before the scale: [B, streams]."""
+        return self.critic.forward(features) if self.critic else outputs[:, self.policy.actions.outputs :]

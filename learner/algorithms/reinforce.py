@@ -1,0 +1,94 @@
+"""The plain policy gradient (Williams, 1992), with one step for each round."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from volery.common.settings import PositiveCount, with_defaults, without
+from volery.common.spec import Spec
+from volery.learner.algorithms.base import ENTROPY, POLICY_LOSS, VALUE_LOSS, Algorithm, Needs
+from volery.learner.backend.backend import Backend
+from volery.learner.batch import Batch, Step, Tree, Update
+from volery.learner.losses.advantages import generalized_advantages
+from volery.learner.networks.stochastic import CHOICE, StochasticPolicy, head
+from volery.learner.rollouts import ReturnScale, RoundsConfig
+
+
+@without("batch_size")
+@with_defaults(round_steps=512, learning_rate=3e-3)
+class REINFORCEConfig(RoundsConfig):
+    baseline: bool = True
+    """Subtract a learned value of the state from each return."""
+    baseline_steps: Annotated[PositiveCount, Field(le=1_000)] = 10
+    """Its gradient steps on each round."""
+
+
+class REINFORCE(Algorithm):
+    Config = REINFORCEConfig
+    metrics = (POLICY_LOSS, VALUE_LOSS, ENTROPY)
+    policy: StochasticPolicy
+    returns: Tensor
+
+    @staticmethod
+    def needs(config: REINFORCEConfig, spec: Spec) -> Needs:
+        return config.needs(spec, StochasticPolicy.extras(spec))
+
+    @staticmethod
+    def make_policy(config: REINFORCEConfig, spec: Spec) -> StochasticPolicy:
+        return StochasticPolicy(spec, config)
+
+    def __init__(self, config: REINFORCEConfig, spec: Spec, backend: Backend) -> None:
+        super().__init__(config, spec, backend)
+        self.config = config
+        self.policy = self.make_policy(config, spec)
+        self.baseline = head(self.policy.size, 1, config) if config.baseline else None
+        self.scale = ReturnScale(1, config.normalize_returns)
+        self.register_buffer("returns", torch.zeros(config.round_steps, 1), persistent=False)
+        backend.place(self)
+        learning_rate = config.scheduled(config.learning_rate)
+        self.policy_optimizer = backend.optimizer(self.policy, learning_rate, max_norm=config.max_gradient_norm)
+        self.baseline_optimizer = backend.optimizer(self.baseline or torch.nn.Identity(), learning_rate)
+
+    def plan(self, updates: int) -> Iterator[Step]:
+        yield self.sum_returns
+        yield self.update_policy
+        yield from [self.update_baseline] * self.config.baseline_steps * self.config.baseline
+        yield self.observe
+
+    @torch.no_grad()
+    def sum_returns(self, batch: Batch) -> Update:
+        """An episode that is cut off goes on with the baseline or, without one, with the mean return so far."""
+        values, next_values = (self.scale.to_returns(self.predicted(obs)) for obs in (batch.obs, batch.next_obs))
+        reward, discount = batch.reward[:, None], self.config.discount * batch.discount[:, None]
+        returns = values + generalized_advantages(reward, discount, values, next_values, batch.columns["continues"], 1.0)
+        self.scale.observe(returns)
+        self.returns.copy_(self.scale.to_predicted(returns))
+        return Update()
+
+    def update_policy(self, batch: Batch) -> Update:
+        policy, weight = self.policy, (self.returns - self.predicted(batch.obs).detach())[:, 0]
+        distribution = policy.distribution(policy.head(policy.unroll(batch.obs)), batch.obs)
+        loss = -(weight * policy.actions.log_prob(distribution, batch.columns[CHOICE])).mean()
+        entropy = policy.actions.entropy(distribution)
+        self.policy_optimizer.minimize(loss - self.config.entropy_weight * entropy)
+        return Update({"policy_loss": loss.detach(), "entropy": entropy.detach()})
+
+    def update_baseline(self, batch: Batch) -> Update:
+        loss = (self.predicted(batch.obs) - self.returns).square().mean() / 2
+        self.baseline_optimizer.minimize(loss)
+        return Update({"value_loss": loss.detach()})
+
+    def observe(self, batch: Batch) -> Update:
+        self.policy.encoder.observe(batch.obs)
+        return Update()
+
+    def predicted(self, obs: Tree) -> Tensor:
+        """Before the scale: [B, 1]."""
+        if self.baseline is None:
+            return torch.zeros_like(self.returns)
+        with torch.no_grad():
+            features = self.policy.unroll(obs)
+        return self.baseline.forward(features)

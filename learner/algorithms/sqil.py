@@ -1,0 +1,28 @@
+"""Soft Q imitation learning (Reddy et al., 2020): SAC or DQN, with a reward of 1 for demonstrated steps and 0 for its own."""
+
+from typing import Any, Literal
+
+from volery.common.settings import DemoShare, Settings
+from volery.common.spec import Spec
+from volery.learner.algorithms.sac import SAC
+from volery.learner.imitation.composed import Composed
+
+
+class SQILConfig(Settings):
+    learner: Literal["sac", "dqn"] = "sac"
+    """What trains the policy; its settings apply too. By default dqn if actions are discrete."""
+    demo_share: DemoShare = 0.5
+    """The share of every batch that is demonstrated steps."""
+
+    @classmethod
+    def defaults_for(cls, spec: Spec) -> dict[str, Any]:
+        of_learner: dict[str, Any] = super().defaults_for(spec)  # type: ignore[misc]
+        return of_learner | {"learner": "dqn" if spec.action.discrete else "sac"}
+
+
+class SQIL(Composed):
+    """Replay does it all: it gives the two kinds of step their rewards, and mixes them."""
+
+    Own = SQILConfig
+    demonstrations = "among"
+    metrics = SAC.metrics

@@ -1,0 +1,1 @@
+"""Rewards that come from demonstrations, for any learner to train on."""

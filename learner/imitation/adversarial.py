@@ -1,0 +1,122 @@
+"""A reward that is learned by telling demonstrated steps from the policy's."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from volery.common.metric import Metric
+from volery.common.settings import NonNegative, Positive, PositiveCount, Settings
+from volery.common.spec import Spec
+from volery.learner.backend.backend import Backend
+from volery.learner.batch import Batch, Step, Update
+from volery.learner.imitation.composed import Composed
+from volery.learner.losses.adversarial import discrimination_loss, gradient_penalty
+from volery.learner.networks.distributions import UnitActions
+from volery.learner.networks.vectors import OneHot
+
+METRICS = (
+    Metric("discriminator_loss", "nats", "Its cross-entropy, which is 0.69 if it cannot tell", "train/disc_loss"),
+    Metric("learned_reward", "", "The mean reward that the latest batch was given", "train/learned_reward"),
+)
+
+
+class AdversarialConfig(Settings):
+    learner: Literal["sac", "ppo"] = "sac"
+    """What trains the policy on the learned reward; its settings apply too. By default ppo if actions are discrete."""
+    discriminator_width: Annotated[PositiveCount, Field(le=16_384)] = 128
+    """Units in each of its two hidden layers."""
+    discriminator_learning_rate: Positive = 1e-3
+    """Adam's."""
+    discriminator_steps: Annotated[PositiveCount, Field(le=1_000)] | None = None
+    """Its gradient steps in each update, on the whole batch or round. By default 1 for sac and 10 for ppo."""
+    gradient_penalty: NonNegative = 0.1
+    """The weight of the squared gradient of the reward network, between demonstrated steps and the policy's."""
+
+    @model_validator(mode="after")
+    def _has_one_step_rewards(self) -> Self:
+        for name, neutral in ("n_step", 1), ("reward_streams", {}), ("demo_share", None), ("clip_rewards", False):
+            if getattr(self, name, neutral) != neutral:
+                raise ValueError(f"the reward is learned for each of the policy's own steps, so leave out algo.{name}")
+        return self
+
+    @classmethod
+    def defaults_for(cls, spec: Spec) -> dict[str, Any]:
+        of_learner: dict[str, Any] = super().defaults_for(spec)  # type: ignore[misc]
+        return of_learner | {"learner": "ppo" if spec.action.discrete else "sac", "normalize_observations": True}
+
+
+class Steps(NamedTuple):
+    """As the reward networks see them."""
+
+    inputs: Tensor
+    """[B, features + actions]"""
+    batch: Batch
+
+
+def scorer(inputs: int, width: int) -> nn.Module:
+    """Plain layers, as the penalty differentiates twice."""
+    layers = nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)
+    return nn.Sequential(*layers, nn.Flatten(0))
+
+
+class Adversarial(Composed):
+    """Observations go through the policy's encoder, so demonstrations are normalised like the run's own steps."""
+
+    demonstrations = "beside"
+
+    def __init__(self, config: Any, spec: Spec, backend: Backend) -> None:
+        super().__init__(config, spec, backend)
+        action, self._features = spec.action, self.policy.encoder.size
+        self.actions = backend.place(OneHot(action) if action.discrete else UnitActions(action))
+        inputs = self._features + (sum(action.choices) if action.discrete else action.size)
+        self.discriminator = backend.place(self.networks(self._features, inputs))
+        self.discriminator_optimizer = backend.optimizer(self.discriminator, config.discriminator_learning_rate)
+
+    @abstractmethod
+    def networks(self, features: int, inputs: int) -> nn.ModuleDict:
+        """The one named `step` scores an observation's features together with the action."""
+
+    @abstractmethod
+    def logit(self, steps: Steps) -> Tensor:
+        """[B], high for a demonstrated step."""
+
+    @abstractmethod
+    def reward(self, steps: Steps) -> Tensor: ...
+
+    def augmented(self, batch: Batch) -> Batch:
+        """Demonstrated images too, or the augmentation itself would tell the two apart."""
+        demonstrated = self.learner.augmented(_demonstrated(batch)).columns
+        return Batch(self.learner.augmented(batch).columns | {f"demo_{name}": x for name, x in demonstrated.items()})
+
+    def plan(self, updates: int) -> Iterator[Step]:
+        usual = 10 if self.config.learner == "ppo" else 1
+        yield from [self.update_discriminator] * (self.config.discriminator_steps or usual)
+        yield self.relabel
+        yield from self.learner.plan(updates)
+
+    def update_discriminator(self, batch: Batch) -> Update:
+        demonstrated, own = self._steps(_demonstrated(batch)), self._steps(batch)
+        loss = discrimination_loss(self.logit(demonstrated), self.logit(own))
+        between = own.inputs.lerp(demonstrated.inputs, torch.rand_like(own.inputs[:, :1])).requires_grad_()
+        penalty = gradient_penalty(self.discriminator["step"](between), between)
+        self.discriminator_optimizer.minimize(loss + self.config.gradient_penalty * penalty)
+        return Update({"discriminator_loss": loss.detach()})
+
+    @torch.no_grad()
+    def relabel(self, batch: Batch) -> Update:
+        """In place, for the learner's steps that follow. Replay keeps no learned reward, so none grows stale."""
+        batch.reward.copy_(reward := self.reward(self._steps(batch)))
+        return Update({"learned_reward": reward})
+
+    def _steps(self, batch: Batch) -> Steps:
+        action = self.actions(batch.action.reshape(len(batch.action), -1))
+        return Steps(torch.cat([self.policy.encoder.frozen(batch.obs).float(), action], dim=1), batch)
+
+
+def _demonstrated(batch: Batch) -> Batch:
+    columns = {name.removeprefix("demo_"): x for name, x in batch.columns.items() if name.startswith("demo_")}
+    return Batch(columns | {"weight": batch.weight})

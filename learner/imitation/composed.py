@@ -1,0 +1,57 @@
+"""An algorithm that is another one, the *learner*, with a different reward."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, get_args
+
+from volery.common.errors import UserError
+from volery.common.settings import Settings
+from volery.common.spec import Spec
+from volery.learner.algorithms import find_algorithm, joined
+from volery.learner.algorithms.base import Algorithm, AlgorithmConfig, Needs
+from volery.learner.backend.backend import Backend
+from volery.learner.batch import Batch, Step
+from volery.learner.networks.policy import Policy
+
+
+class Composed(Algorithm):
+    """Its settings are its `Own`, which name the learner, together with that learner's."""
+
+    Own: ClassVar[type[Settings]]
+    demonstrations: ClassVar[Literal["among", "beside"]]
+
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "Own"):
+            cls.Config = cls.config_for({})
+
+    @classmethod
+    def config_for(cls, given: Mapping[str, Any]) -> type[AlgorithmConfig]:
+        field = cls.Own.model_fields["learner"]
+        if (learner := str(given.get("learner", field.default)).lower()) not in get_args(field.annotation):
+            raise UserError(f"algo.learner is {learner}, but must be {' or '.join(get_args(field.annotation))}.")
+        return joined(cls.Own, find_algorithm(learner).Config)
+
+    @classmethod
+    def needs(cls, config: Any, spec: Spec) -> Needs:
+        """The environment's reward never leaves the shards."""
+        needs = find_algorithm(config.learner).needs(config, spec)
+        return replace(needs, window=replace(needs.window, reward=0.0), demonstrations=cls.demonstrations)
+
+    @staticmethod
+    def make_policy(config: Any, spec: Spec) -> Policy:
+        return find_algorithm(config.learner).make_policy(config, spec)
+
+    def __init__(self, config: Any, spec: Spec, backend: Backend) -> None:
+        super().__init__(config, spec, backend)
+        self.config = config
+        self.learner = find_algorithm(config.learner)(config, spec, backend)
+
+    @property
+    def policy(self) -> Policy:  # type: ignore[override]
+        return self.learner.policy
+
+    def augmented(self, batch: Batch) -> Batch:
+        return self.learner.augmented(batch)
+
+    def plan(self, updates: int) -> Iterator[Step]:
+        return self.learner.plan(updates)

@@ -1,0 +1,115 @@
+"""What a network's outputs say about the action, for policies that are trained through its log-probability.
+
+A *choice* is an action in the network's terms: unclipped and scaled to [-1, 1], or the index of each discrete part.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from volery.common.agent import Explore
+from volery.common.spec import NO_LIMIT, Field, Spec
+from volery.learner.networks.policy import MOST_ACTIONS, UnfitSpace, normal_like
+
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+_MASKED = -1e9  # finite, so that its probability of 0 times its logarithm is 0
+
+
+class UnitActions(nn.Module):
+    """Flat actions with their bounds at ±1. A dimension without bounds stays as it is."""
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    radius: Tensor
+
+    def __init__(self, action: Field) -> None:
+        super().__init__()
+        self._shape, self._dtype = action.shape, getattr(torch, action.dtype)
+        low, high = np.clip(action.low, -NO_LIMIT, None), np.clip(action.high, None, NO_LIMIT)
+        bounded = (low > -NO_LIMIT) & (high < NO_LIMIT)
+        centre, radius = np.where(bounded, (low + high) / 2, 0), np.where(bounded, (high - low) / 2, 1).clip(1e-30)
+        exact = torch.promote_types(self._dtype, torch.float32)
+        for name, values in {"low": low, "high": high, "centre": centre, "radius": radius}.items():
+            self.register_buffer(name, torch.tensor(values, dtype=exact), persistent=False)
+
+    def forward(self, action: Tensor) -> Tensor:
+        return ((action.reshape(len(action), -1) - self.centre) / self.radius).float()
+
+    def to_env(self, unit: Tensor) -> Tensor:
+        action = (self.centre + self.radius * unit).clamp(self.low, self.high)
+        return action.to(self._dtype).reshape(-1, *self._shape)
+
+
+class Gaussian(nn.Module):
+    """With one standard deviation for each dimension, in every state."""
+
+    def __init__(self, action: Field, std: float) -> None:
+        super().__init__()
+        self.outputs, self.unit = action.size, UnitActions(action)
+        self.log_std = nn.Parameter(torch.full((action.size,), math.log(std)))
+
+    def parameters_of(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
+        return outputs
+
+    def choose(self, mean: Tensor, explore: Explore | None) -> Tensor:
+        return mean.addcmul(self.log_std.exp(), normal_like(mean, explore)) if explore else mean
+
+    def log_prob(self, mean: Tensor, choice: Tensor) -> Tensor:
+        return -(0.5 * ((choice - mean) / self.log_std.exp()).square() + (self.log_std + _HALF_LOG_2PI)).sum(dim=1)
+
+    def entropy(self, mean: Tensor) -> Tensor:
+        """The batch's mean."""
+        return (self.log_std + (0.5 + _HALF_LOG_2PI)).sum()
+
+    def to_env(self, choice: Tensor) -> Tensor:
+        return self.unit.to_env(choice)
+
+    def to_choice(self, action: Tensor) -> Tensor:
+        return self.unit.forward(action)
+
+
+class Categoricals(nn.Module):
+    """An independent choice for each part of the action."""
+
+    low: Tensor
+    places: Tensor
+    exists: Tensor
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        action, choices = spec.action, torch.tensor(spec.action.choices)
+        self.outputs = int(choices.sum())
+        if self.outputs > MOST_ACTIONS:
+            raise UnfitSpace(f"at most {MOST_ACTIONS:,} choices in all", spec.action_space, "Offer fewer.")
+        self._shape, self._dtype = action.shape, getattr(torch, action.dtype)
+        slots = torch.arange(int(choices.max()))
+        exists = slots < choices[:, None]  # [parts, most choices]
+        self.register_buffer("exists", exists, persistent=False)
+        self.register_buffer("places", ((choices.cumsum(0) - choices)[:, None] + slots) * exists, persistent=False)
+        self.register_buffer("low", torch.tensor(action.low, dtype=torch.float64).long(), persistent=False)
+
+    def parameters_of(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
+        """Log-probabilities: [B, parts, most choices]."""
+        outputs = outputs if allowed is None else outputs.where(allowed, _MASKED)
+        logits = outputs.index_select(1, self.places.flatten()).unflatten(1, self.places.shape)
+        log_probs: Tensor = logits.where(self.exists, 2 * _MASKED).log_softmax(dim=2)
+        return log_probs
+
+    def choose(self, log_probs: Tensor, explore: Explore | None) -> Tensor:
+        noise = torch.from_numpy(explore.rng.gumbel(size=log_probs.shape)) if explore else 0
+        return (log_probs + noise).argmax(dim=2)
+
+    def log_prob(self, log_probs: Tensor, choice: Tensor) -> Tensor:
+        return log_probs.gather(2, choice[..., None]).sum(dim=(1, 2))
+
+    def entropy(self, log_probs: Tensor) -> Tensor:
+        return -(log_probs.exp() * log_probs).sum() / len(log_probs)
+
+    def to_env(self, choice: Tensor) -> Tensor:
+        return (self.low + choice).to(self._dtype).reshape(-1, *self._shape)
+
+    def to_choice(self, action: Tensor) -> Tensor:
+        return action.reshape(len(action), -1).long() - self.low

@@ -1,0 +1,88 @@
+"""The policy of the algorithms that raise an action's log-probability: PPO, REINFORCE and behaviour cloning."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from volery.common.agent import Explore
+from volery.common.settings import Positive
+from volery.common.spec import Field, Spec
+from volery.learner.batch import Tree
+from volery.learner.networks.distributions import Categoricals, Gaussian
+from volery.learner.networks.encoders import Encoder
+from volery.learner.networks.layers import initialize_orthogonally
+from volery.learner.networks.memory import Memory
+from volery.learner.networks.mlp import MLP, ActorCriticNetworkConfig
+from volery.learner.networks.policy import Act, Policy, allowed_choices
+from volery.learner.networks.trunk import Trunk
+
+CHOICE, LOG_PROB, MEMORY = "choice", "log_prob", "memory"
+"""The columns that it adds to each step: its own form of the action, its log-probability, and the state before it."""
+
+
+class StochasticConfig(ActorCriticNetworkConfig):
+    initial_std: Positive = 0.6
+    """Of continuous actions, where the action range is [-1, 1]."""
+
+
+def head(inputs: int, outputs: int, config: ActorCriticNetworkConfig, quiet_outputs: int = 0) -> MLP:
+    """The first `quiet_outputs` start near zero, so that a new policy prefers nothing (Andrychowicz et al., 2021)."""
+    layers = initialize_orthogonally(MLP(inputs, outputs, config))
+    with torch.no_grad():
+        for parameter in layers.hidden.parameters():
+            parameter *= math.sqrt(2)
+        layers.output.weight[:quiet_outputs] *= 0.01
+    return layers
+
+
+class StochasticPolicy(Policy):
+    def __init__(self, spec: Spec, config: StochasticConfig, memory: int = 0, values: int = 0) -> None:
+        """`memory` is the units of an LSTM. `values` are further outputs, for a critic that shares every layer."""
+        super().__init__()
+        self.encoder = Encoder(spec, config)
+        self.trunk = Trunk(self.encoder, config.image_features)
+        self.memory = Memory(self.trunk.size, memory) if memory else None
+        self.size = self.trunk.size + memory
+        self.actions = Categoricals(spec) if spec.action.discrete else Gaussian(spec.action, config.initial_std)
+        self.head = head(self.size, self.actions.outputs + values, config, self.actions.outputs)
+        self._spec = spec
+
+    @staticmethod
+    def extras(spec: Spec, memory: int = 0) -> dict[str, Field]:
+        choice = Field(shape=(spec.action.size,), dtype="int64" if spec.action.discrete else "float32")
+        state = {MEMORY: Field(shape=(2 * memory,), dtype="float32")} if memory else {}
+        return {CHOICE: choice, LOG_PROB: Field(dtype="float32")} | state
+
+    def initial_state(self, count: int) -> Tree:
+        return {MEMORY: torch.zeros(count, 2 * self.memory.units)} if self.memory else {}
+
+    def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
+        features, later = self.step(self.encoder.perceive(obs, explore), state)
+        distribution = self.distribution(self.head(features), obs)
+        choice = self.actions.choose(distribution, explore)
+        extras = {CHOICE: choice, LOG_PROB: self.actions.log_prob(distribution, choice)} | state if explore else {}
+        return self.actions.to_env(choice), later, extras
+
+    def step(self, encoded: Tensor, state: Tree) -> tuple[Tensor, Tree]:
+        """The features that the head reads, [B, size], and the next state."""
+        x = self.trunk.forward(encoded).float()
+        if self.memory is None:
+            return x, {}
+        after = self.memory.forward(x, state[MEMORY])
+        return torch.cat([x, after[:, : self.memory.units]], dim=1), {MEMORY: after}
+
+    def unroll(self, obs: Tree, stored: Tensor | None = None, follows: Tensor | None = None) -> Tensor:
+        """The same features for sequences, step after step: [L × N, size]. `stored` and `follows` are [L, N, ...]."""
+        x = self.trunk.forward(self.encoder(obs)).float()
+        if self.memory is None or stored is None or follows is None:
+            return x
+        states = self.memory.unroll(x.unflatten(0, follows.shape), stored, follows).flatten(0, 1)
+        return torch.cat([x, states[:, : self.memory.units]], dim=1)
+
+    def distribution(self, outputs: Tensor, obs: Tree) -> Tensor:
+        return self.actions.parameters_of(outputs[:, : self.actions.outputs], allowed_choices(self._spec, obs))
+
+    def log_density(self, obs: Tree, action: Tensor) -> Tensor:
+        """Of actions in the environment's units: [B]."""
+        return self.actions.log_prob(self.distribution(self.head(self.unroll(obs)), obs), self.actions.to_choice(action))

@@ -1,0 +1,86 @@
+"""What algorithms that learn from whole rounds share: their settings, the scale of returns, and minibatches."""
+
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from volery.common.replay import Window
+from volery.common.settings import NonNegative, Positive, PositiveCount, with_defaults, without
+from volery.common.spec import Field as Column
+from volery.common.spec import Spec
+from volery.learner.algorithms.base import AlgorithmConfig, Needs
+from volery.learner.networks.stochastic import StochasticConfig
+from volery.learner.networks.vectors import Normalizer
+
+
+@without("updates_per_step", "warmup_steps", "n_step", "demo_share")
+@without("prioritized", "priority_exponent", "importance_exponent", "new_priority")
+@with_defaults(warmup_steps=0, width=64, activation="tanh", normalize_observations=True, image_features=512)
+@with_defaults(learning_rate_schedule="linear")
+class RoundsConfig(StochasticConfig, AlgorithmConfig):
+    usual_augment: ClassVar[str] = "none"
+
+    round_steps: Annotated[PositiveCount, Field(ge=2, le=1 << 24)] = 2048
+    """Env steps in each round, over all actors. A round is learned from once, and that is one update."""
+    learning_rate: Positive = 3e-4
+    """Adam's."""
+    max_gradient_norm: Positive = 0.5
+    """A longer gradient is scaled down to this."""
+    entropy_weight: NonNegative = 0.0
+    """Of the bonus for the policy's entropy."""
+    normalize_returns: bool = True
+    """The critic predicts returns standardised by their running mean and variance."""
+
+    def needs(self, spec: Spec, extras: dict[str, Column]) -> Needs:
+        """A batch's discount is then 1, or 0 after a terminal."""
+        window = Window(discount=1.0, stack=spec.stack, clip_rewards=self.clip_rewards, extras=extras)
+        return Needs(window, round_steps=self.round_steps)
+
+    @classmethod
+    def defaults_for(cls, spec: Spec) -> dict[str, Any]:
+        return {"activation": "relu", "depth": 1, "width": 512} if spec.images else {}
+
+
+class ReturnScale(nn.Module):
+    """Between returns and what a critic predicts, both [B, streams]. It is the same however steps fell to actors."""
+
+    def __init__(self, streams: int, adapts: bool) -> None:
+        super().__init__()
+        self.statistics, self._adapts = Normalizer(streams), adapts
+
+    def observe(self, returns: Tensor) -> None:
+        if self._adapts:
+            self.statistics.observe(returns)
+
+    def to_returns(self, predicted: Tensor) -> Tensor:
+        return (self.statistics.mean + predicted * self._deviation()).float()
+
+    def to_predicted(self, returns: Tensor) -> Tensor:
+        return ((returns - self.statistics.mean) / self._deviation()).float()
+
+    def _deviation(self) -> Tensor:
+        return (self.statistics.variance + 1e-8).sqrt()
+
+
+class Minibatches(nn.Module):
+    """Deals a round out in sequences of `length` neighbouring steps. Its place is a tensor, so it can be captured."""
+
+    order: Tensor
+    offsets: Tensor
+
+    def __init__(self, steps: int, size: int, length: int) -> None:
+        super().__init__()
+        self.count, self._length = steps // size, length
+        self.register_buffer("order", torch.zeros(self.count, size // length, dtype=torch.long), persistent=False)
+        self.register_buffer("offsets", torch.arange(length)[:, None], persistent=False)
+
+    def shuffle(self) -> None:
+        starts = torch.rand(self.order.numel(), device=self.order.device).argsort() * self._length
+        self.order.copy_(starts.view_as(self.order))
+
+    def take(self) -> Tensor:
+        """The rows of the next: [length, sequences]."""
+        self.order.copy_(self.order.roll(1, dims=0))
+        return self.order[0] + self.offsets

@@ -1,0 +1,1 @@
+"""Demonstrations: the formats that are read, and the one that is written."""

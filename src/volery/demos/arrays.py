@@ -1,0 +1,77 @@
+"""Steps in NumPy's files, one row for each."""
+
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from volery.common.errors import UserError
+from volery.common.settings import plain_key
+from volery.common.spec import Array, Columns
+
+_NAMES = {
+    "obs": ("states", "state", "observations", "observation", "obs"),
+    "action": ("actions", "action", "acts"),
+    "next_obs": ("next_states", "next_state", "next_observations", "next_observation", "next_obs"),
+    "ended": ("dones", "done", "ends", "end_flags"),
+    "reward": ("rewards", "reward", "rews"),
+    "terminated": ("terminated", "terminations", "terminals"),
+    "truncated": ("truncated", "truncations", "timeouts"),
+}
+_FIELDS = {name: field for field, names in _NAMES.items() for name in names}
+_IN_ONE_FILE = "obs", "action", "next_obs", "ended"
+
+
+def read_arrays(path: Path) -> Columns:
+    """By our names for them. A part of a nested observation keeps its keys, as in `next_obs/arm/angle`."""
+    try:
+        named = list(_named(path))
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+        if "allow_pickle" in str(error):
+            raise UserError(
+                "it holds pickled objects, which could run any code.\nSave plain arrays of numbers, one row for each step."
+            ) from None
+        raise UserError(f"it cannot be read as NumPy arrays: {error}") from error
+    parts: dict[str, list[Array]] = {}
+    origins: dict[str, str] = {}
+    for name, array in named:
+        root, slash, keys = name.partition("/")
+        if field := _FIELDS.get(plain_key(root), root if root in _NAMES else None):
+            if origins.setdefault(field, root) != root:
+                raise UserError(f"it has both {origins[field]} and {root}, which mean the same.")
+            parts.setdefault(field + slash + keys, []).append(np.atleast_1d(array))
+    for name, arrays in parts.items():
+        if len(shapes := {array.shape[1:] for array in arrays}) > 1:
+            raise UserError(f"the arrays of {name} have rows of different shapes: {', '.join(map(str, sorted(shapes)))}.")
+    return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+
+
+def _named(path: Path) -> Iterator[tuple[str, Array]]:
+    if path.is_dir():
+        for file in sorted(path.rglob("*.npy")):
+            with file.open("rb") as stream:
+                yield from ((file.relative_to(path).with_suffix("").as_posix(), array) for array in _appended(stream))
+    elif path.suffix.lower() == ".npz":
+        with zipfile.ZipFile(path) as archive:
+            for number, name in enumerate(archive.namelist()):
+                in_order = name == f"arr_{number}.npy"  # as np.savez names those that are given no name
+                with archive.open(name) as member:
+                    array = np.lib.format.read_array(member, allow_pickle=False)
+                yield _IN_ONE_FILE[number % 4] if in_order else name.removesuffix(".npy"), array
+    else:
+        with path.open("rb") as stream:
+            arrays = list(_appended(stream))
+        if len(arrays) % 4:
+            raise UserError(
+                f"it holds {len(arrays)} arrays, and not four or a multiple of four.\n"
+                "Save states, actions, next states and end flags in turn, or give a folder with a file for each."
+            )
+        yield from ((_IN_ONE_FILE[number % 4], array) for number, array in enumerate(arrays))
+
+
+def _appended(stream: IO[bytes]) -> Iterator[Array]:
+    while stream.read(1):
+        stream.seek(-1, 1)
+        yield np.lib.format.read_array(stream, allow_pickle=False)
