@@ -52,7 +52,9 @@ class RowWriter:
 
     def _extra_columns(self, outcome: Outcome, from_policy: Columns) -> Columns:
         known = from_policy | {STREAM: self._streams, POSITION: self._index}
-        columns = {name: known[name] if name in known else field.zeros(len(self._envs)) for name, field in self._extras.items()}
+        columns = {
+            name: known[name] if name in known else field.zeros(len(self._envs)) for name, field in self._extras.items()
+        }
         for env, key, value in outcome.info:
             if INFO + key in columns:
                 columns[INFO + key][env] = value

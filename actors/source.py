@@ -170,7 +170,12 @@ class EnvSource:
         if not self._registered_id or self.is_atari or self.pixels.render or self.pixels.action_repeat > 1:
             return False
         spec = gym.registry[self._registered_id]
-        return spec.vector_entry_point is not None and not spec.additional_wrappers and not self.wrappers and self.action_mask != "info"
+        return (
+            spec.vector_entry_point is not None
+            and not spec.additional_wrappers
+            and not self.wrappers
+            and self.action_mask != "info"
+        )
 
     def _module(self) -> Any:
         name = self.id.rpartition(":")[0] or ("ale_py" if self.id.startswith("ALE/") else None)

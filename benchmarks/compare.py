@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import collection
+import on_policy
 import shard
 import throughput
 import time_to_score
@@ -40,6 +41,7 @@ MEASURES = {
     "cheetah": partial(time_to_score.compare, "HalfCheetah-v5", 4_000, 480),
     "sbx-defaults": partial(time_to_score.sbx_defaults, "HalfCheetah-v5", 4_000, 480),
     "hopper": partial(time_to_score.compare, "Hopper-v5", 2_000, 150),
+    "ppo": on_policy.against_baselines,
     "learner": throughput.against_a_bare_loop,
     "collection": collection.compare,
     "shard": shard.against_cpprb,

@@ -16,5 +16,5 @@ def random_actions(action: Field, obs: Columns, rng: np.random.Generator) -> Arr
         return action.draw(count, rng)
     allowed = obs[COLUMN].reshape(count, sum(action.choices)) != 0
     parts = np.split(allowed + rng.random(allowed.shape), np.cumsum(action.choices)[:-1], axis=1)
-    chosen = np.stack([part.argmax(axis=1) for part in parts], axis=1) + np.array(action.low)
+    chosen: Array = np.stack([part.argmax(axis=1) for part in parts], axis=1) + np.array(action.low)
     return chosen.astype(action.dtype).reshape(count, *action.shape)

@@ -35,14 +35,18 @@ class Trainer:
         torch.manual_seed(seed)
         needs = algorithm.needs(config, spec)
         # A round's probabilities are compared with the actors' fp32 ones, and its small networks gain nothing by bf16.
-        precision = "fp32" if learner.precision == "auto" and needs.round_steps and not spec.images else learner.precision
+        precision = (
+            "fp32" if learner.precision == "auto" and needs.round_steps and not spec.images else learner.precision
+        )
         self.backend = Backend(device, resolve_precision(precision, device))
         self.algorithm = algorithm(config, spec, self.backend)
         self.updates = 0
         self.execute: capture.Execute = capture.eager
         self.show_first_batch: Callable[[Tree, Tree], None] | None = None
         """Is given its observations before and after augmentation."""
-        work = (needs.round_steps or config.batch_size) * sum(parameter.numel() for parameter in self.algorithm.parameters())
+        work = (needs.round_steps or config.batch_size) * sum(
+            parameter.numel() for parameter in self.algorithm.parameters()
+        )
         self._wants_capture = learner.capture and (device.type == "cuda" or not (spec.images or work > _MOST_TAPED))
         self._period = needs.period
         self._metrics: Tree = {}

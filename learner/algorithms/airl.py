@@ -38,5 +38,7 @@ class AIRL(Adversarial):
         """Equation 4: f = g(s, a) + discount h(s') - h(s). Only the later potential is masked at a terminal."""
         batch, potential = steps.batch, self.discriminator["potential"]
         now, later = (potential(self.policy.encoder.frozen(obs).float()) for obs in (batch.obs, batch.next_obs))
-        shaped: Tensor = self.discriminator["step"](steps.inputs) + self.config.discount * (batch.discount > 0) * later - now
+        shaped: Tensor = (
+            self.discriminator["step"](steps.inputs) + self.config.discount * (batch.discount > 0) * later - now
+        )
         return shaped

@@ -54,7 +54,9 @@ class PPOConfig(RoundsConfig):
     @model_validator(mode="after")
     def _divides(self) -> Self:
         if self.round_steps % self.batch_size:
-            raise ValueError(f"algo.round_steps ({self.round_steps}) must be a multiple of algo.batch_size ({self.batch_size})")
+            raise ValueError(
+                f"algo.round_steps ({self.round_steps}) must be a multiple of algo.batch_size ({self.batch_size})"
+            )
         if self.memory and self.batch_size % self.sequence_steps:
             raise ValueError(f"algo.batch_size ({self.batch_size}) must be a multiple of algo.sequence_steps")
         return self
@@ -100,9 +102,13 @@ class PPO(Algorithm):
         self.policy = self.make_policy(config, spec)
         self.critic = head(self.policy.size, len(streams), config) if config.critic == "separate" else None
         self.scale = ReturnScale(len(streams), config.normalize_returns)
-        self.minibatches = Minibatches(config.round_steps, config.batch_size, config.sequence_steps if config.memory else 1)
+        self.minibatches = Minibatches(
+            config.round_steps, config.batch_size, config.sequence_steps if config.memory else 1
+        )
         unsaved = {
-            "discounts": torch.tensor([config.discount if each.discount is None else each.discount for each in streams]),
+            "discounts": torch.tensor(
+                [config.discount if each.discount is None else each.discount for each in streams]
+            ),
             "weights": torch.tensor([each.weight for each in streams]),
             "advantages": torch.zeros(config.round_steps),
             "old_values": torch.zeros(config.round_steps, len(streams)),
@@ -112,7 +118,9 @@ class PPO(Algorithm):
             self.register_buffer(name, tensor, persistent=False)
         backend.place(self)
         trained = nn.ModuleDict({"policy": self.policy, "critic": self.critic or nn.Identity()})
-        self.optimizer = backend.optimizer(trained, config.scheduled(config.learning_rate), 1e-5, config.max_gradient_norm)
+        self.optimizer = backend.optimizer(
+            trained, config.scheduled(config.learning_rate), 1e-5, config.max_gradient_norm
+        )
 
     def plan(self, updates: int) -> Iterator[Step]:
         yield self.estimate_advantages
@@ -126,7 +134,9 @@ class PPO(Algorithm):
         """The weights are those that acted, so each stored state is what they would compute."""
         features, state = self.policy.step(self.policy.encoder(batch.obs), batch.columns)
         later, _ = self.policy.step(self.policy.encoder(batch.next_obs), state)
-        values, next_values = (self.scale.to_returns(self.values(each, self.policy.head(each))) for each in (features, later))
+        values, next_values = (
+            self.scale.to_returns(self.values(each, self.policy.head(each))) for each in (features, later)
+        )
         rewards = [batch.reward if name == _OWN_REWARD else batch.columns[INFO + name] for name in self.config.streams]
         discount, continues = batch.discount[:, None] * self.discounts, batch.columns["continues"]
         advantages = generalized_advantages(
@@ -162,7 +172,9 @@ class PPO(Algorithm):
         self.optimizer.minimize(policy_loss + config.value_weight * critic_loss - config.entropy_weight * entropy)
         change = ratio.detach() - 1
         losses = {"policy_loss": policy_loss.detach(), "value_loss": critic_loss.detach(), "entropy": entropy.detach()}
-        return Update(losses | {"approximate_kl": change - log_ratio.detach(), "clipped_share": change.abs() > config.clip})
+        return Update(
+            losses | {"approximate_kl": change - log_ratio.detach(), "clipped_share": change.abs() > config.clip}
+        )
 
     def observe(self, batch: Batch) -> Update:
         """Last, so that a round is learned from with the statistics that it was played with."""

@@ -63,7 +63,9 @@ class REINFORCE(Algorithm):
         """An episode that is cut off goes on with the baseline or, without one, with the mean return so far."""
         values, next_values = (self.scale.to_returns(self.predicted(obs)) for obs in (batch.obs, batch.next_obs))
         reward, discount = batch.reward[:, None], self.config.discount * batch.discount[:, None]
-        returns = values + generalized_advantages(reward, discount, values, next_values, batch.columns["continues"], 1.0)
+        returns = values + generalized_advantages(
+            reward, discount, values, next_values, batch.columns["continues"], 1.0
+        )
         self.scale.observe(returns)
         self.returns.copy_(self.scale.to_predicted(returns))
         return Update()

@@ -1,4 +1,4 @@
-"""Soft Q imitation learning (Reddy et al., 2020): SAC or DQN, with a reward of 1 for demonstrated steps and 0 for its own."""
+"""Soft Q imitation learning (Reddy et al., 2020): SAC or DQN, paid 1 for demonstrated steps and 0 for its own."""
 
 from typing import Any, Literal
 

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 
 def discounted_sums(terms: Tensor, factors: Tensor) -> Tensor:
-    """s[t] = terms[t] + factors[t] * s[t + 1], along the first of two axes. Each pass doubles the steps that are summed."""
+    """s[t] = terms[t] + factors[t] * s[t + 1], along the first of two axes. Each pass doubles the steps summed."""
     for shift in (2**power for power in range((len(terms) - 1).bit_length())):
         later_terms, later_factors = (functional.pad(x[shift:], (0, 0, 0, shift)) for x in (terms, factors))
         terms, factors = terms.addcmul(factors, later_terms), factors * later_factors
@@ -16,7 +16,7 @@ def discounted_sums(terms: Tensor, factors: Tensor) -> Tensor:
 def generalized_advantages(
     reward: Tensor, discount: Tensor, value: Tensor, next_value: Tensor, continues: Tensor, gae_lambda: float
 ) -> Tensor:
-    """Schulman et al., 2016, equation 16. All [T, streams], but `continues`, [T], which is false where the trace is cut.
+    """Schulman et al., 2016, equation 16. All [T, streams], but `continues`, [T], false where the trace is cut.
 
     A terminal has a discount of zero. A time limit, or the end of a round, only cuts the trace, and so bootstraps.
     """

@@ -46,7 +46,9 @@ class Returns(nn.Module, ABC):
         values = self.mean(outputs)
         return (values if allowed is None else values.where(allowed, -torch.inf)).argmax(dim=1)
 
-    def target(self, later: Tensor, choosing: Tensor, reward: Tensor, discount: Tensor, allowed: Tensor | None = None) -> Tensor:
+    def target(
+        self, later: Tensor, choosing: Tensor, reward: Tensor, discount: Tensor, allowed: Tensor | None = None
+    ) -> Tensor:
         """By the action that is best in `choosing`, as valued in `later`: both [B, actions, atoms]."""
         return self.step_back(of_action(later, self.best(choosing, allowed)), reward, discount)
 

@@ -31,7 +31,7 @@ def head(inputs: int, outputs: int, config: ActorCriticNetworkConfig, quiet_outp
     layers = initialize_orthogonally(MLP(inputs, outputs, config))
     with torch.no_grad():
         for parameter in layers.hidden.parameters():
-            parameter *= math.sqrt(2)
+            parameter.mul_(math.sqrt(2))
         layers.output.weight[:quiet_outputs] *= 0.01
     return layers
 
@@ -85,4 +85,6 @@ class StochasticPolicy(Policy):
 
     def log_density(self, obs: Tree, action: Tensor) -> Tensor:
         """Of actions in the environment's units: [B]."""
-        return self.actions.log_prob(self.distribution(self.head(self.unroll(obs)), obs), self.actions.to_choice(action))
+        return self.actions.log_prob(
+            self.distribution(self.head(self.unroll(obs)), obs), self.actions.to_choice(action)
+        )

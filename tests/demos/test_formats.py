@@ -79,7 +79,7 @@ def test_what_does_not_fit_is_named(changes, words, tmp_path):
 def test_a_damaged_file_is_refused(name, tmp_path):
     appended(path := tmp_path / name, *STEPS.values())
     path.write_bytes(path.read_bytes()[:-3])
-    with pytest.raises(UserError, match="cannot be read|is damaged"):
+    with pytest.raises(UserError, match=r"cannot be read|is damaged"):
         load_demos(str(path), SPEC, None)
 
 

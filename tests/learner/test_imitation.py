@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from learning import batch_for, make_trainer
-from toy_envs import HIGH, LOW, Choice, Target
 from torch import nn
+from toy_envs import HIGH, LOW, Choice, Target
 
 import volery
 from volery.learner.losses.adversarial import discrimination_loss, gradient_penalty
@@ -31,18 +31,28 @@ def expert(env, path, episodes=200):
     steps = []
     for episode in range(episodes):
         obs, _ = env.reset(seed=episode)
-        best = int(2 * env.goal) if isinstance(env, Choice) else np.float32(LOW + (HIGH - LOW) * [1 + env.goal, 1 - env.goal] / 2)
+        best = (
+            int(2 * env.goal)
+            if isinstance(env, Choice)
+            else np.float32(LOW + (HIGH - LOW) * [1 + env.goal, 1 - env.goal] / 2)
+        )
         for _ in range(2):
             later, reward, terminated, *_ = env.step(best)
             steps.append((obs, best, later, terminated, reward))
             obs = later
-    np.savez(path, **dict(zip(["states", "actions", "next_states", "dones", "rewards"], zip(*steps, strict=True), strict=True)))
+    np.savez(
+        path,
+        **dict(zip(["states", "actions", "next_states", "dones", "rewards"], zip(*steps, strict=True), strict=True)),
+    )
     return path
 
 
 def train(folder, case, steps, **settings):
     name, env, _, algo = CASES[case]
-    demos, settings = expert(env(), folder.with_suffix(".npz")), {"eval": {"episodes": 50}, "learner": {"device": "cpu"}} | settings
+    demos, settings = (
+        expert(env(), folder.with_suffix(".npz")),
+        {"eval": {"episodes": 50}, "learner": {"device": "cpu"}} | settings,
+    )
     return volery.train(name, env, run_dir=folder, steps=steps, runtime="inline", demos=demos, algo=algo, **settings)
 
 
@@ -89,10 +99,15 @@ def test_imitates_across_a_resume(case, tmp_path):
 
 @pytest.mark.parametrize("case", CASES)
 def test_noise_in_place_of_the_reward_changes_nothing_that_is_learned(case, tmp_path):
-    plain, noisy = (train(tmp_path / name, case, 260, wrappers=each) for name, each in (("a", []), ("b", ["policy_envs:NoisyReward"])))
+    plain, noisy = (
+        train(tmp_path / name, case, 260, wrappers=each)
+        for name, each in (("a", []), ("b", ["policy_envs:NoisyReward"]))
+    )
     assert plain.updates > 0
     assert plain.eval_return != noisy.eval_return
-    assert filecmp.cmp(*(max(run.run_dir.glob("checkpoints/*/learner.safetensors")) for run in (plain, noisy)), shallow=False)
+    assert filecmp.cmp(
+        *(max(run.run_dir.glob("checkpoints/*/learner.safetensors")) for run in (plain, noisy)), shallow=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,9 +116,18 @@ def test_noise_in_place_of_the_reward_changes_nothing_that_is_learned(case, tmp_
 )
 def test_demonstrations_have_their_share_of_every_batch(name, algo, share, tmp_path, monkeypatch):
     batches = []
-    monkeypatch.setattr(Trainer, "update", lambda self, batch, _: batches.append(batch) or setattr(self, "updates", len(batches)) or batch.reward.abs())
-    demos, algo = expert(Target(), tmp_path / "demos.npz"), algo | {"warmup_steps": 580, "batch_size": 200, "n_step": 2, "discount": 0.5}
-    volery.train(name, Target, run_dir=tmp_path / "run", steps=600, runtime="inline", demos=demos, algo=algo, eval={"every": 0})
+    monkeypatch.setattr(
+        Trainer,
+        "update",
+        lambda self, batch, _: batches.append(batch) or setattr(self, "updates", len(batches)) or batch.reward.abs(),
+    )
+    demos, algo = (
+        expert(Target(), tmp_path / "demos.npz"),
+        algo | {"warmup_steps": 580, "batch_size": 200, "n_step": 2, "discount": 0.5},
+    )
+    volery.train(
+        name, Target, run_dir=tmp_path / "run", steps=600, runtime="inline", demos=demos, algo=algo, eval={"every": 0}
+    )
     reward, weight = (torch.stack([batch.columns[column] for batch in batches]) for column in ("reward", "weight"))
     is_demonstrated = reward > 0 if name == "sqil" else reward > -1e-8
     assert is_demonstrated.float().mean().item() == pytest.approx(share, abs=0.03 if share == 0.4 else 0)

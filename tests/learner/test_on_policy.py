@@ -20,13 +20,22 @@ from volery.learner.trainer import Trainer
 QUICK = {
     "ppo": {"round_steps": 256, "epochs": 4, "learning_rate": 3e-3},
     "reinforce": {"round_steps": 128, "learning_rate": 1e-2, "baseline_steps": 3},
-    "dqn": {"warmup_steps": 300, "width": 64, "batch_size": 64, "epsilon_steps": 1000, "learning_rate": 3e-3, "n_step": 1},
+    "dqn": {
+        "warmup_steps": 300,
+        "width": 64,
+        "batch_size": 64,
+        "epsilon_steps": 1000,
+        "learning_rate": 3e-3,
+        "n_step": 1,
+    },
 }
 
 
 def train(folder, name, env, steps, algo=None, **settings):
     settings = {"eval": {"episodes": 50, "every": 10**6}, "learner": {"device": "cpu"}} | settings
-    return volery.train(name, env, steps=steps, runtime="inline", run_dir=folder, algo=QUICK[name] | (algo or {}), **settings)
+    return volery.train(
+        name, env, steps=steps, runtime="inline", run_dir=folder, algo=QUICK[name] | (algo or {}), **settings
+    )
 
 
 def test_gae_tells_a_time_limit_from_a_terminal():
@@ -83,14 +92,29 @@ def test_the_scale_of_returns_and_the_dealing_of_minibatches():
 
 @pytest.mark.parametrize(
     ("env", "algo"),
-    [("toy_envs:Nested", {}), ("policy_envs:Cue", {"memory": 8, "sequence_steps": 8}), ("pixel_envs:Recall", {"memory": 4})],
+    [
+        ("toy_envs:Nested", {}),
+        ("policy_envs:Cue", {"memory": 8, "sequence_steps": 8}),
+        ("pixel_envs:Recall", {"memory": 4}),
+    ],
 )
 def test_the_learner_computes_the_probabilities_that_the_actors_stored(env, algo, tmp_path, monkeypatch):
     """With one minibatch in a round, it is judged by the weights, statistics and memory that acted."""
     found, update = [], Trainer.update
-    monkeypatch.setattr(Trainer, "update", lambda self, *arguments: (update(self, *arguments), found.append(self.metrics()))[0])
+    monkeypatch.setattr(
+        Trainer, "update", lambda self, *arguments: (update(self, *arguments), found.append(self.metrics()))[0]
+    )
     algo |= {"round_steps": 64, "batch_size": 64, "epochs": 1, "clip": 1e-4, "width": 16, "learning_rate": 0.01}
-    train(tmp_path, "ppo", env, 320, algo, actors={"count": 3, "envs": 3}, eval={"every": 0}, learner={"precision": "fp32"})
+    train(
+        tmp_path,
+        "ppo",
+        env,
+        320,
+        algo,
+        actors={"count": 3, "envs": 3},
+        eval={"every": 0},
+        learner={"precision": "fp32"},
+    )
     assert [metrics["clipped_share"] for metrics in found] == [0] * 5
 
 
@@ -125,7 +149,8 @@ def test_only_memory_solves_a_task_that_needs_it_and_a_loaded_policy_carries_it(
 
 
 @pytest.mark.parametrize(
-    ("name", "where", "parts"), [("ppo", "obs", [4]), ("ppo", "method", [3, 4]), ("dqn", "info", [4]), ("dqn", "obs", [3, 2])]
+    ("name", "where", "parts"),
+    [("ppo", "obs", [4]), ("ppo", "method", [3, 4]), ("dqn", "info", [4]), ("dqn", "obs", [3, 2])],
 )
 def test_a_masked_action_is_never_taken_and_the_best_allowed_one_is_learned(name, where, parts, tmp_path):
     settings = {"env_kwargs": {"where": where, "parts": parts}, "action_mask": "info" if where == "info" else "auto"}

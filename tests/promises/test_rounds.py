@@ -16,13 +16,19 @@ SMALL = {"round_steps": 60, "batch_size": 30, "epochs": 1, "width": 8}
 
 
 def train(folder, steps, env="toy_envs:Counting", **settings):
-    return volery.train("ppo", env, run_dir=folder, steps=steps, runtime="inline", algo=SMALL, eval={"every": 0}, **settings)
+    return volery.train(
+        "ppo", env, run_dir=folder, steps=steps, runtime="inline", algo=SMALL, eval={"every": 0}, **settings
+    )
 
 
-@pytest.mark.parametrize(("actors", "envs", "shards", "mode"), [(1, 1, 1, None), (3, 7, 3, None), (2, 4, 2, "NEXT_STEP"), (1, 100, 2, None)])
+@pytest.mark.parametrize(
+    ("actors", "envs", "shards", "mode"), [(1, 1, 1, None), (3, 7, 3, None), (2, 4, 2, "NEXT_STEP"), (1, 100, 2, None)]
+)
 def test_each_round_is_exact_fresh_and_used_once(actors, envs, shards, mode, tmp_path, monkeypatch):
     rounds, update = [], Trainer.update
-    monkeypatch.setattr(Trainer, "update", lambda self, batch, *rest: rounds.append(batch) or update(self, batch, *rest))
+    monkeypatch.setattr(
+        Trainer, "update", lambda self, batch, *rest: rounds.append(batch) or update(self, batch, *rest)
+    )
     env = {"env": "toy_envs:counting_vector", "env_kwargs": {"mode": mode}} if mode else {}
     status = train(tmp_path / "run", 625, actors={"count": actors, "envs": envs}, replay={"shards": shards}, **env)
     assert (status.env_steps, status.updates, len(rounds)) == (625, 10, 10)
@@ -68,7 +74,9 @@ def test_on_ray_no_death_stalls_a_round_or_changes_its_size(start, tmp_path):
     (delay := tmp_path / "delay").write_text("0.03")
     flags = [f"--algo.{key}={value}" for key, value in SMALL.items()]
     layout = "--actors.count 2 --actors.envs 4 --replay.shards 2 --replay.capacity 1e5 --eval.every 0 --steps 6010"
-    run = start(tmp_path / "run", "train", "ppo", *counting(delay_file=delay), *flags, *layout.split(), "--run-dir", "run")
+    run = start(
+        tmp_path / "run", "train", "ppo", *counting(delay_file=delay), *flags, *layout.split(), "--run-dir", "run"
+    )
     run.wait_for_progress(updates=2)
     victims = {role: run.signal_role(signal.SIGKILL, role) for role in ("actor", "shard", "learner")}
     for role, process in victims.items():

@@ -101,13 +101,19 @@ def fixed_batch(number, size=32, device="cpu", spec=SPEC, sequence=0):
 
 def batch_for(trainer, number, device=None):
     algorithm, spec = trainer.algorithm, trainer.spec
-    needs, size, device = algorithm.needs(trainer.config, spec), 8 if spec.images else 32, device or trainer.backend.device
+    needs, size, device = (
+        algorithm.needs(trainer.config, spec),
+        8 if spec.images else 32,
+        device or trainer.backend.device,
+    )
     columns = fixed_batch(number, size, device, spec, needs.window.sequence).columns
     if needs.demonstrations == "beside":
         columns |= {f"demo_{name}": x for name, x in fixed_batch(number + 1000, size, device, spec).columns.items()}
     if needs.round_steps:
         rng = np.random.default_rng(number)
-        extras = {name: rng.uniform(0, 1.5, (size, *x.shape)).astype(x.dtype) for name, x in needs.window.extras.items()}
+        extras = {
+            name: rng.uniform(0, 1.5, (size, *x.shape)).astype(x.dtype) for name, x in needs.window.extras.items()
+        }
         extras |= {"log_prob": extras["log_prob"] - 2, "continues": rng.random(size) > 0.3}
         columns |= {name: torch.from_numpy(x).to(device) for name, x in extras.items()}
     return Batch(columns)

@@ -33,9 +33,13 @@ class Forbidding(gym.Env):
 
     def __init__(self, where="obs", parts=(4,)):
         self.where, self.parts = where, parts
-        self.action_space = spaces.MultiDiscrete(parts, start=[-1] * len(parts)) if parts[1:] else spaces.Discrete(*parts)
+        self.action_space = (
+            spaces.MultiDiscrete(parts, start=[-1] * len(parts)) if parts[1:] else spaces.Discrete(*parts)
+        )
         plain = spaces.Box(0, 1, (1,))
-        self.observation_space = spaces.Dict(x=plain, action_mask=spaces.MultiBinary(sum(parts))) if where == "obs" else plain
+        self.observation_space = (
+            spaces.Dict(x=plain, action_mask=spaces.MultiBinary(sum(parts))) if where == "obs" else plain
+        )
         if where == "method":
             self.action_masks = lambda: self.masks
 
@@ -55,7 +59,9 @@ class Forbidding(gym.Env):
     def _observe(self):
         self.masks = [self.np_random.permutation(size) < self.np_random.integers(1, size) for size in self.parts]
         mask, x = np.concatenate(self.masks), np.zeros(1, np.float32)
-        return {"x": x, "action_mask": mask} if self.where == "obs" else x, {"action_mask": mask} if self.where == "info" else {}
+        return {"x": x, "action_mask": mask} if self.where == "obs" else x, {
+            "action_mask": mask
+        } if self.where == "info" else {}
 
 
 class TwoWishes(gym.Env):

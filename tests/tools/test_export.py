@@ -12,8 +12,8 @@ from users_envs import EVERYTHING, PER_KEY, Everything
 
 import volery
 from volery.cli.main import main
-from volery.learner.algorithms import ALGORITHMS, find_algorithm
 from volery.config.keys import fields
+from volery.learner.algorithms import ALGORITHMS, find_algorithm
 from volery.learner.networks.raw import Frame
 
 _FLAT = {"latent_size": 16, "transition": "gru", "jumps": 1}

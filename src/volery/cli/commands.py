@@ -35,7 +35,10 @@ def settings_help(options: Options, settings: Settings) -> str:
     if options.command == "resume":
         return describe(None, include=is_changeable)
     if options.command == "check":
-        return describe(None, include=lambda key: key.startswith(("env_", "wrappers", "action_mask", "pixels.", "atari.", "address")))
+        return describe(
+            None,
+            include=lambda key: key.startswith(("env_", "wrappers", "action_mask", "pixels.", "atari.", "address")),
+        )
     return describe(options.algorithm, settings, options.help_all)
 
 

@@ -29,7 +29,10 @@ def split(arguments: Sequence[str], own_flags: Sequence[str]) -> tuple[list[str]
 
 
 def describe(
-    algorithm: str | None, given: Mapping[str, Any] | None = None, rare_too: bool = False, include: Callable[[str], bool] = lambda _: True
+    algorithm: str | None,
+    given: Mapping[str, Any] | None = None,
+    rare_too: bool = False,
+    include: Callable[[str], bool] = lambda _: True,
 ) -> str:
     from volery.config.keys import fields, section
     from volery.learner.algorithms import config_type, plain_name

@@ -51,7 +51,9 @@ def _check_data(config: Config, needs: Needs) -> None:
     if config.algo.demo_share and not config.demos:
         raise UserError("algo.demo_share is set, but there are no --demos.")
     if needs.round_steps and config.demos and not needs.demonstrations:
-        raise UserError(f"{name} learns only from its own fresh steps.\nFor --demos, use gail or airl with --algo.learner ppo.")
+        raise UserError(
+            f"{name} learns only from its own fresh steps.\nFor --demos, use gail or airl with --algo.learner ppo."
+        )
     if needs.round_steps and (config.actors.free_running or config.actors.max_lag):
         raise UserError(f"{name} acts only with its newest weights. Leave out actors.max_lag and actors.free_running.")
 
@@ -123,7 +125,11 @@ class Experiment:
                 "each, which may be too few for episodes to finish. Use more steps, or fewer actors or envs."
             )
         if self.pacing.total_updates == 0:
-            cause = f"a round of {steps:,}" if (steps := self.needs.round_steps) else f"the warm-up of {config.algo.warmup_steps:,}"
+            cause = (
+                f"a round of {steps:,}"
+                if (steps := self.needs.round_steps)
+                else f"the warm-up of {config.algo.warmup_steps:,}"
+            )
             found.append(f"{cause} steps leaves no update: nothing will be learned.")
         found += (
             f"{wrapper} keeps statistics of its own in every environment, which evaluation, checkpoints and exports "
@@ -171,7 +177,9 @@ class Experiment:
         new_priority = algo.new_priority if algo.prioritized else None
         shares = even_shares(replay.capacity, shards or replay.shards)
         shares = [max(share, 2 * (self.needs.round_steps or 0)) for share in shares]  # any one may get a whole round
-        return [Layout(self.spec, self.needs.stored, share, exponent, new_priority, replay.compress) for share in shares]
+        return [
+            Layout(self.spec, self.needs.stored, share, exponent, new_priority, replay.compress) for share in shares
+        ]
 
     @property
     def replay_bytes(self) -> int:

@@ -91,7 +91,9 @@ class Config(Settings):
 
     @property
     def source(self) -> EnvSource:
-        return EnvSource(self.env, self.env_kwargs, self.pixels, self.atari, self.wrappers, self.info_keys, self.action_mask)
+        return EnvSource(
+            self.env, self.env_kwargs, self.pixels, self.atari, self.wrappers, self.info_keys, self.action_mask
+        )
 
     @property
     def modules(self) -> set[str]:

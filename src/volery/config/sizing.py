@@ -21,7 +21,10 @@ def actors_needed(experiment: Experiment, step_seconds: float) -> int:
     )
     seconds = step_seconds + _POLICY_SECONDS[has_images] / config.actors.envs
     if round_steps := experiment.needs.round_steps:  # the two take turns, so more always help, until streams get short
-        return max(1, min(math.ceil(round_steps * seconds / _ROUND_SECONDS), round_steps // (_STREAM_STEPS * config.actors.envs)))
+        return max(
+            1,
+            min(math.ceil(round_steps * seconds / _ROUND_SECONDS), round_steps // (_STREAM_STEPS * config.actors.envs)),
+        )
     pixels = config.algo.batch_size * experiment.spec.stack * sum(leaf.size for leaf in experiment.spec.images.values())
     each, per_pixel = _ON_A_GPU if on_gpu else _ON_A_CPU
     wanted = 1 / (config.algo.updates_per_step * (each + per_pixel * pixels))  # steps per second

@@ -31,7 +31,7 @@ def read_arrays(path: Path) -> Columns:
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
         if "allow_pickle" in str(error):
             raise UserError(
-                "it holds pickled objects, which could run any code.\nSave plain arrays of numbers, one row for each step."
+                "it holds pickled objects, which could run any code.\nSave arrays of numbers, a row for each step."
             ) from None
         raise UserError(f"it cannot be read as NumPy arrays: {error}") from error
     parts: dict[str, list[Array]] = {}
@@ -44,7 +44,9 @@ def read_arrays(path: Path) -> Columns:
             parts.setdefault(field + slash + keys, []).append(np.atleast_1d(array))
     for name, arrays in parts.items():
         if len(shapes := {array.shape[1:] for array in arrays}) > 1:
-            raise UserError(f"the arrays of {name} have rows of different shapes: {', '.join(map(str, sorted(shapes)))}.")
+            raise UserError(
+                f"the arrays of {name} have rows of different shapes: {', '.join(map(str, sorted(shapes)))}."
+            )
     return {name: np.concatenate(arrays) for name, arrays in parts.items()}
 
 

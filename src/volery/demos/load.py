@@ -47,9 +47,13 @@ def _refitted(demos: Demos, spec: Spec) -> Demos:
 
 
 def _from_steps(raw: Columns, spec: Spec, time_limit: int | None) -> Demos:
-    wanted = {"action": spec.action} | {f"{when}{name}": leaf for name, leaf in spec.observation.items() for when in ("", "next_")}
-    flags = [name for name in ("terminated", "truncated") if name in raw] or ["ended"]
-    wanted |= dict.fromkeys(flags, Field(dtype="bool")) | ({"reward": Field(dtype="float32")} if "reward" in raw else {})
+    wanted = {"action": spec.action} | {
+        f"{when}{name}": leaf for name, leaf in spec.observation.items() for when in ("", "next_")
+    }
+    flags: list[str] = [name for name in ("terminated", "truncated") if name in raw] or ["ended"]
+    wanted |= dict.fromkeys(flags, Field(dtype="bool")) | (
+        {"reward": Field(dtype="float32")} if "reward" in raw else {}
+    )
     if missing := [name for name in wanted if name not in raw]:
         raise UserError(
             f"it has no {missing[0]}; it has {', '.join(raw) or 'nothing that is known'}.\n"
@@ -62,7 +66,9 @@ def _from_steps(raw: Columns, spec: Spec, time_limit: int | None) -> Demos:
 
     ends = np.logical_or.reduce([steps[name] for name in flags])
     for name in spec.observation:  # where a step does not start from the one before, that episode was cut off
-        ends[:-1] |= (steps[name][1:] != steps[f"next_{name}"][:-1]).reshape(count - 1, spec.observation[name].size).any(axis=1)
+        ends[:-1] |= (
+            (steps[name][1:] != steps[f"next_{name}"][:-1]).reshape(count - 1, spec.observation[name].size).any(axis=1)
+        )
     ends[-1] = True
     starts = np.flatnonzero(np.roll(ends, 1))
     terminated = steps.get("terminated", steps.get("ended", np.zeros(count, bool))).copy()
@@ -72,7 +78,9 @@ def _from_steps(raw: Columns, spec: Spec, time_limit: int | None) -> Demos:
     rows = later | {"action": steps["action"], "reward": steps.get("reward", np.zeros(count, np.float32))}
     rows |= {"terminated": terminated, "truncated": ends & ~terminated, "first": np.zeros(count, bool)}
     resets = {name: steps[name][starts] for name in spec.observation} | {"first": True}
-    return Demos(spec, {name: np.insert(x, starts, resets.get(name, 0), axis=0) for name, x in rows.items()}, "reward" in raw)
+    return Demos(
+        spec, {name: np.insert(x, starts, resets.get(name, 0), axis=0) for name, x in rows.items()}, "reward" in raw
+    )
 
 
 def _converted(name: str, field: Field, raw: Array, count: int) -> Array:
@@ -105,7 +113,8 @@ def _within_bounds(action: Field, column: Array) -> Array:
     if len(outside := np.argwhere((flat < low - slack) | (flat > high + slack))):
         step, part = outside[0]
         raise UserError(
-            f"the action of step {step:,} is {flat[step, part]:g}, outside the bounds {low[part]:g} to {high[part]:g}.\n"
+            f"the action of step {step:,} is {flat[step, part]:g}, "
+            f"outside the bounds {low[part]:g} to {high[part]:g}.\n"
             "Give actions in the environment's units, clipped as it would clip them."
         )
     return flat.clip(low, high).astype(column.dtype).reshape(column.shape)

@@ -28,7 +28,10 @@ def read_minari(folder: Path, spec: Spec) -> Columns:
     minari, episodes = import_module("minari", "a Minari dataset"), []
     try:
         # Without its spaces, Minari would make the environment that the dataset names, and so run its code.
-        if not {"observation_space", "action_space"} <= minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder).keys():
+        if (
+            not {"observation_space", "action_space"}
+            <= minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder).keys()
+        ):
             raise ValueError("it does not state its spaces")
         for episode in minari.MinariDataset(folder).iterate_episodes():
             columns = {"action": episode.actions, "reward": episode.rewards, "terminated": episode.terminations}

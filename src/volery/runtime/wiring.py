@@ -23,7 +23,6 @@ from volery.learner.augment.preview import preview_png
 from volery.learner.feed import Feed
 from volery.learner.learner import Learner
 from volery.learner.trainer import Trainer
-from volery.replay_server.client import ReplayClient
 from volery.runs.manifest import LEARNER_FILE, POLICY_FILE
 from volery.runs.policies import PolicyInfo, keep_if_best, write_policy
 from volery.runtime.base import RoleJob

@@ -33,7 +33,10 @@ def start_run(experiment: Experiment, folder: RunFolder | None, resume_if_presen
         if not resume_if_present:
             raise _already_holds(folder)
         refuse_contradictions(stored := stored_config(folder.config), experiment.config)
-        if any((saved.updates if experiment.is_offline else saved.env_steps) > experiment.config.steps for saved in Manifest.read(folder).checkpoints):
+        if any(
+            (saved.updates if experiment.is_offline else saved.env_steps) > experiment.config.steps
+            for saved in Manifest.read(folder).checkpoints
+        ):
             longer = experiment.config.model_copy(update={"steps": stored.steps})  # a resume has extended it
             experiment = dataclasses.replace(experiment, config=longer)
     return _open(experiment, folder, may_resume=resume_if_present)

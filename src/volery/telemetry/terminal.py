@@ -29,7 +29,10 @@ def facts(status: Status) -> dict[str, str]:
         "replay": f"{status.replay_steps:,} ({status.replay_steps / status.replay_capacity:.0%})",
     }
     if status.is_live:
-        rate, left = status.updates_per_second if status.offline else status.steps_per_second, status.steps - status.position
+        rate, left = (
+            status.updates_per_second if status.offline else status.steps_per_second,
+            status.steps - status.position,
+        )
         waiting = Counter((role.role, role.waiting_on) for role in status.roles if role.waiting_on)
         waits = [f"{f'{n} {role}s' if n > 1 else role} for {on}" for (role, on), n in waiting.items()]
         found |= {

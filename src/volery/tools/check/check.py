@@ -50,7 +50,9 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
         if not any(finding.is_problem for finding in findings):
             findings += seeding(env, spec)
         # Its checker takes actions that a mask forbids.
-        if not findings and isinstance(env, gym.Env) and COLUMN not in spec.observation:  # or it would say the same again, without the fix
+        if (
+            not findings and isinstance(env, gym.Env) and COLUMN not in spec.observation
+        ):  # or it would say the same again, without the fix
             findings += by_gymnasium(env)
 
     if "failed" not in played.findings and config.runtime == "ray":
@@ -61,9 +63,9 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
     yield from findings
     for experiment in list(fitting.values())[:1]:
         yield from (Finding(warning, is_problem=False) for warning in experiment.warnings())
-    if not fitting:
-        likeliest = refusals.get("dqn" if spec.action.discrete else "sac") or next(iter(refusals.values()))
-        yield Finding.of(likeliest)
+    usual = config.algorithm if chosen else "dqn" if spec.action.discrete else "sac"
+    if usual in refusals:
+        yield Finding.of(refusals[usual])
 
 
 def _fitting(settings: Flat, facts: EnvFacts, names: list[str]) -> tuple[dict[str, Experiment], dict[str, str]]:

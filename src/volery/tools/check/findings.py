@@ -18,7 +18,7 @@ from volery.actors.spaces import column_name, leaf_spaces
 from volery.actors.vector import as_envs
 from volery.common.errors import UserError, summary
 from volery.common.masks import COLUMN, KEY, random_actions
-from volery.common.spec import Array, Spec, leaf_of
+from volery.common.spec import Spec, leaf_of
 
 _LEAST_SECONDS, _MOST_SECONDS, _MOST_STEPS, _EPISODES, _REPEATED_STEPS = 2.0, 10.0, 20_000, 3, 8
 _BESIDE_THE_POINT = re.compile(
