@@ -72,8 +72,6 @@ class AlgorithmConfig(EncoderConfig):
 
 
 class ActorCriticConfig(AlgorithmConfig):
-    with_images: ClassVar[Mapping[str, Any]] = {"batch_size": 64}
-
     policy_learning_rate: Positive = 1e-3
     """Adam's, for the policy."""
     critic_learning_rate: Positive = 1e-3
@@ -82,6 +80,10 @@ class ActorCriticConfig(AlgorithmConfig):
     """huber grows only linearly for errors beyond 1."""
     tau: Annotated[float, Field(gt=0, le=1)] = 0.005
     """The share of the way that target networks move each time."""
+
+    @classmethod
+    def defaults_for(cls, spec: Spec) -> dict[str, Any]:
+        return {"batch_size": 64} if spec.images else {}
 
 
 class QLearningConfig(QConfig, AlgorithmConfig):

@@ -1,6 +1,6 @@
 """DrQ-v2 (Yarats et al., 2021, "Mastering Visual Continuous Control"): DDPG with two critics, on shifted images."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -36,7 +36,6 @@ from volery.learner.networks.policy import Act, ActionScale, Policy, normal_like
 )
 class DrQv2Config(ActorCriticNetworkConfig, ActorCriticConfig):
     usual_encoder: ClassVar[EncoderName] = "drq"
-    with_images: ClassVar[Mapping[str, Any]] = {}
 
     noise_start: NonNegative = 1.0
     """The standard deviation of the noise on actions at the first step, where the action range is [-1, 1]."""
@@ -46,6 +45,11 @@ class DrQv2Config(ActorCriticNetworkConfig, ActorCriticConfig):
     """Env steps over which it falls: the paper has 100,000 for easy tasks, 500,000 for medium and 2e6 for hard ones."""
     noise_clip: NonNegative = 0.3
     """The limit on that noise in updates."""
+
+    @classmethod
+    def defaults_for(cls, spec: Spec) -> dict[str, Any]:
+        """The published ones are for images already."""
+        return {}
 
     def noise_std(self, env_steps: float) -> float:
         return schedules.linear(self.noise_start, self.noise_end, self.noise_steps, env_steps)

@@ -21,6 +21,7 @@ class Composed(Algorithm):
     demonstrations: ClassVar[Literal["among", "beside"]]
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if hasattr(cls, "Own"):
             cls.Config = cls.config_for({})
 
