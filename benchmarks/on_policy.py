@@ -1,4 +1,4 @@
-"""PPO's steps per second on HalfCheetah-v5: 8 environments, 2x64 tanh networks, rounds of 2,048, 10 epochs of 32 batches."""
+"""PPO's steps per second on HalfCheetah-v5: 8 environments, 2x64 tanh networks, 10 epochs of 32 batches of 64."""
 
 import peers
 from commands import service
