@@ -7,8 +7,10 @@ import gymnasium as gym
 import minari
 import numpy as np
 import pytest
+from gymnasium.vector.utils import concatenate, create_empty_array
 from inline import train_counting
 from learning import spec_of
+from minari.data_collector import EpisodeBuffer
 from toy_envs import Nested
 
 from volery.actors.source import EnvSource
@@ -98,13 +100,22 @@ def test_record_writes_the_episodes_that_eval_plays(tmp_path, capsys):
     assert main(["record", str(run), "--out", str(run / "config.toml")]) == 2
 
 
+def stacked(space, values):
+    return concatenate(space, values, create_empty_array(space, len(values)))
+
+
 def test_a_minari_dataset_by_its_id_and_by_its_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    env, seen = minari.DataCollector(gym.wrappers.TimeLimit(Nested(), 3)), []
-    for seed in range(2):
-        seen += [env.reset(seed=seed)[0], *(env.step(env.action_space.sample())[0] for _ in range(3))]
+    env, seen, episodes = Nested(), [], []
+    for number in range(2):
+        seen += [env.observation_space.sample() for _ in range(4)]
+        steps = {"rewards": [1.0] * 3, "terminations": [False] * 3, "truncations": [False, False, True]}
+        actions = stacked(env.action_space, [env.action_space.sample() for _ in range(3)])
+        observations = stacked(env.observation_space, seen[-4:])
+        episodes.append(EpisodeBuffer(id=number, observations=observations, actions=actions, **steps))
     with warnings.catch_warnings(action="ignore"):
-        env.create_dataset("nested/random-v0")
+        spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+        minari.create_dataset_from_buffers("nested/random-v0", episodes, **spaces)
     spec = EnvSource("toy_envs:Nested").probe().spec
     for source in "minari:nested/random-v0", str(tmp_path / "nested" / "random-v0"):
         demos = load_demos(source, spec, None)
