@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from volery.actors.spaces import action_field
 from volery.common.errors import UserError
@@ -15,11 +16,37 @@ _METHOD = "action_masks"
 
 def with_mask(env: gym.Env[Any, Any], source: str) -> gym.Env[Any, Any]:
     """`source` is the setting `action_mask`."""
+    if source == "info":
+        return _Masked(env, from_info=True)
+    if source == "none" or _observes_mask(env) or not env.has_wrapper_attr(_METHOD):
+        return env
+    if not callable(env.get_wrapper_attr(_METHOD)):
+        raise UserError(f"the environment's {_METHOD} is not a method. Make it one, or give --action-mask none.")
+    return _Masked(env, from_info=False)
+
+
+def refuse_unseen_mask(env: gym.Env[Any, Any] | VectorEnv[Any, Any, Any], source: str) -> None:
+    """For a vector env, which cannot be wrapped, and for one whose observation is about to become its frames."""
+    if isinstance(env, gym.Env):
+        if source == "auto" and _observes_mask(env) and not env.has_wrapper_attr(_METHOD):
+            raise UserError(
+                f"pixels.render replaces the observation, and its {KEY} with it.\n"
+                f"Give the mask by a method {_METHOD}() or in info, or go without it: --action-mask none."
+            )
+        return
+    inner = env.unwrapped
+    in_members = isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and any(inner.call("has_wrapper_attr", _METHOD))
+    has_method = in_members or hasattr(env, _METHOD) or hasattr(inner, _METHOD)
+    if source == "info" or (source == "auto" and has_method and not _observes_mask(env)):
+        raise UserError(
+            f"a vector env's mask must be in its observation, under {KEY}.\n"
+            "Put it there, return one environment from the factory, or go without it: --action-mask none."
+        )
+
+
+def _observes_mask(env: object) -> bool:
     space = getattr(env, "observation_space", None)
-    has_key = isinstance(space, spaces.Dict) and KEY in space.spaces
-    if source == "info" or (source == "auto" and not has_key and env.has_wrapper_attr(_METHOD)):
-        return _Masked(env, from_info=source == "info")
-    return env
+    return isinstance(space, spaces.Dict) and KEY in space.spaces
 
 
 class _Masked(gym.Wrapper[Any, Any, Any, Any]):

@@ -18,7 +18,7 @@ from volery.actors import pool
 from volery.actors.atari import FRAMES_PER_GAME, atari_factory
 from volery.actors.config import AtariConfig, PixelsConfig
 from volery.actors.images import DEFAULT_SIZE
-from volery.actors.masks import with_mask
+from volery.actors.masks import refuse_unseen_mask, with_mask
 from volery.actors.rendering import choose_mujoco_gl, make_rendered, require_gl
 from volery.actors.spaces import describe
 from volery.actors.wrappers import Entry, layers, wrap
@@ -127,13 +127,13 @@ class EnvSource:
                 "Subclass gymnasium.Env. An environment with the old Gym API can be wrapped by the package shimmy."
             )
         env = wrap(env, self.wrappers, self.directory)
+        if rendering or isinstance(env, VectorEnv):
+            refuse_unseen_mask(env, self.action_mask)
         repeat = 1 if self.is_atari else self.pixels.action_repeat
         if isinstance(env, gym.Env):
             # Each repeat gets a copy, as an environment may change its action in place.
             env = RepeatAction(TransformAction(env, copy.copy, None), repeat) if repeat > 1 else env
             return env if rendering else with_mask(env, self.action_mask)
-        if self.action_mask == "info":
-            raise UserError(f"{self.id} makes a vector env. Put its mask in the observation, under action_mask.")
         if rendering or repeat > 1:
             raise UserError(
                 f"{self.id} makes a vector env, to which pixels.render and pixels.action_repeat cannot be applied.\n"

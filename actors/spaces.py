@@ -28,18 +28,26 @@ def describe(observation_space: Space[Any], action_space: Space[Any], pixels: Pi
             f"pixels.{'size' if pixels.size else 'grey'} is set, but there is no image in {observation_space}.\n"
             f"{WHAT_AN_IMAGE_IS}\n--pixels.render makes one from the rendered frames."
         )
-    action, mask = action_field(action_space), dict(leaves).get(masks.COLUMN)
-    if mask and action.discrete and mask.size != sum(action.choices):
-        raise UserError(
-            f"{masks.COLUMN} has {mask.size} numbers, but {action_space} has {sum(action.choices)} choices.\n"
-            "Give a flag for each choice of each part of the action, in turn."
-        )
+    if (action := action_field(action_space)).discrete:
+        _check_mask(dict(leaves), sum(action.choices), pixels)
     return Spec(
         observation=dict(leaves),
         action=action,
         action_space=str(action_space),
         stack=pixels.stack or min(map(usual_stack, images), default=1),
     )
+
+
+def _check_mask(leaves: dict[str, Field], choices: int, pixels: PixelsConfig) -> None:
+    form = f"Give one array, with a flag for each choice of each part of the action in turn: {choices} in all."
+    if any(name.startswith(f"{masks.COLUMN}/") for name in leaves):
+        raise UserError(f"{masks.COLUMN} has parts of its own.\n{form}")
+    if (mask := leaves.get(masks.COLUMN)) and mask.size != choices:
+        raise UserError(f"{masks.COLUMN} has {mask.size} numbers.\n{form}")
+    if mask and pixels.action_repeat > 1:
+        raise UserError(
+            "a repeated action may have become forbidden by the action mask. Give --pixels.action-repeat 1."
+        )
 
 
 def action_field(space: Space[Any]) -> Field:

@@ -18,3 +18,10 @@ def random_actions(action: Field, obs: Columns, rng: np.random.Generator) -> Arr
     parts = np.split(allowed + rng.random(allowed.shape), np.cumsum(action.choices)[:-1], axis=1)
     chosen: Array = np.stack([part.argmax(axis=1) for part in parts], axis=1) + np.array(action.low)
     return chosen.astype(action.dtype).reshape(count, *action.shape)
+
+
+def allows(masks: Array, action: Field, actions: Array) -> Array:
+    """For each step, whether its mask allows every part of its action."""
+    offsets = np.cumsum(action.choices) - action.choices - np.array(action.low, int)
+    chosen = actions.reshape(len(actions), action.size).astype(int) + offsets
+    return np.asarray(np.take_along_axis(masks.reshape(len(masks), -1), chosen, axis=1).all(axis=1))

@@ -34,13 +34,17 @@ def appended(path, *arrays):
             np.save(file, array)
 
 
-@pytest.mark.parametrize("form", ["npz", "unnamed", "two flags", "one npy", "folder"])
+@pytest.mark.parametrize("form", ["npz", "unnamed", "mixed", "two flags", "dones and timeouts", "one npy", "folder"])
 def test_numpy_files(form, tmp_path):
     path, halves = tmp_path / "my démos.npz", (slice(3), slice(3, None))
     if form == "npz":
         np.savez_compressed(path, notes=["unused"], **{name.upper(): array for name, array in STEPS.items()})
     elif form == "unnamed":
         np.savez(path, *STEPS.values())
+    elif form == "mixed":
+        np.savez(path, *STEPS.values(), notes=["unused"])
+    elif form == "dones and timeouts":
+        np.savez(path, **STEPS, timeouts=np.arange(7) == 4)
     elif form == "two flags":
         flags = {"terminals": np.arange(7) == 1, "timeouts": np.arange(7) == 4}
         np.savez(path, observations=STEPS["states"], actions=STEPS["actions"], next_obs=STEPS["next_states"], **flags)
@@ -75,6 +79,24 @@ def test_what_does_not_fit_is_named(changes, words, tmp_path):
     np.savez(tmp_path / "bad.npz", **{name: array for name, array in (STEPS | changes).items() if array is not None})
     with pytest.raises(UserError, match=f"bad.npz: .*{words}"):
         load_demos(str(tmp_path / "bad.npz"), SPEC, None)
+
+
+def test_five_unnamed_arrays_are_ambiguous(tmp_path):
+    np.savez(tmp_path / "five.npz", *STEPS.values(), np.ones(7))
+    with pytest.raises(UserError, match="5 arrays without a name"):
+        load_demos(str(tmp_path / "five.npz"), SPEC, None)
+
+
+def test_an_action_that_its_own_mask_forbids_is_named(tmp_path):
+    spec = EnvSource("policy_envs:Forbidding", {"parts": [2, 3]}).probe().spec
+    masks = np.array([[1, 0, 0, 0, 1], [0, 1, 1, 0, 0], [1, 0, 0, 1, 0]])
+    steps = {"states/action_mask": masks[:-1], "next_states/action_mask": masks[1:], "dones": [0, 1]}
+    steps |= {"states/x": np.zeros(2), "next_states/x": np.zeros(2)}
+    np.savez(tmp_path / "good.npz", actions=[[-1, 1], [0, -1]], **steps)
+    assert load_demos(str(tmp_path / "good.npz"), spec, None).steps == 2
+    np.savez(tmp_path / "bad.npz", actions=[[-1, 1], [0, 0]], **steps)
+    with pytest.raises(UserError, match="the action of step 1 is forbidden"):
+        load_demos(str(tmp_path / "bad.npz"), spec, None)
 
 
 @pytest.mark.parametrize("name", ["cut.npy", "cut.npz", "demos.pkl"])

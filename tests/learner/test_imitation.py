@@ -11,6 +11,7 @@ from torch import nn
 from toy_envs import HIGH, LOW, Choice, Target
 
 import volery
+from volery.config.resolve import resolve
 from volery.learner.losses.adversarial import discrimination_loss, gradient_penalty
 from volery.learner.trainer import Trainer
 
@@ -133,3 +134,9 @@ def test_demonstrations_have_their_share_of_every_batch(name, algo, share, tmp_p
     assert is_demonstrated.float().mean().item() == pytest.approx(share, abs=0.03 if share == 0.4 else 0)
     assert (weight[is_demonstrated] == 1).all()
     assert name != "sqil" or set(reward.unique().tolist()) == {0, 1, 1.5}
+
+
+@pytest.mark.parametrize("name", ["bc", "gail", "airl", "sqil"])
+def test_a_preset_may_set_what_imitation_has_no_use_for(name):
+    experiment = resolve({"algorithm": name, "env": "ALE/Pong-v5", "demos": "unread", "runtime": "inline"})
+    assert (experiment.config.presets, experiment.spec.stack) == (("atari",), 4)

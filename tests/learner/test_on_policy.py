@@ -12,6 +12,8 @@ from learning import spec_of
 from policy_envs import Cue
 
 import volery
+from volery.common.errors import UserError
+from volery.config.resolve import resolve
 from volery.learner.losses import advantages
 from volery.learner.networks.distributions import Categoricals, Gaussian
 from volery.learner.rollouts import Minibatches, ReturnScale
@@ -165,3 +167,19 @@ def test_each_reward_stream_has_its_own_weight_and_discount(later, best, tmp_pat
     algo = {"reward_streams": {"reward": {}, "later": later}, "gae_lambda": 1}
     train(tmp_path, "ppo", "policy_envs:TwoWishes", 8000, algo, eval={"every": 0})
     assert volery.load_policy(tmp_path).act([0, 0]).item() == pytest.approx(best, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "words"),
+    [
+        ("forbidding_vector", {}, "a vector env's mask must be in its observation"),
+        ("mask_in_parts", {}, "action_mask has parts of its own"),
+        ("mask_as_an_array", {}, "action_masks is not a method"),
+        ("forbidding_with_frames", {"pixels.render": True}, "replaces the observation"),
+        ("Forbidding", {"pixels.action_repeat": 2}, "may have become forbidden"),
+        ("TwoWishes", {"pixels.action_repeat": 2, "algo.reward_streams": {"later": {}}}, "keeps only the last"),
+    ],
+)
+def test_a_mask_or_a_reward_that_would_be_lost_is_refused(env, settings, words):
+    with pytest.raises(UserError, match=words):
+        resolve({"algorithm": "ppo", "env": f"policy_envs:{env}", "runtime": "inline"} | settings)

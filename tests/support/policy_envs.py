@@ -64,6 +64,26 @@ class Forbidding(gym.Env):
         } if self.where == "info" else {}
 
 
+def forbidding_vector(num_envs):
+    return gym.vector.SyncVectorEnv([lambda: Forbidding("method")] * num_envs)
+
+
+def mask_in_parts():
+    env = Forbidding(parts=(2, 3))
+    env.observation_space["action_mask"] = spaces.Tuple([spaces.MultiBinary(2), spaces.MultiBinary(3)])
+    return env
+
+
+def mask_as_an_array():
+    env = Forbidding("method")
+    env.action_masks = np.ones(4)
+    return env
+
+
+def forbidding_with_frames(render_mode):
+    return Forbidding()
+
+
 class TwoWishes(gym.Env):
     """The first of two steps decides: the environment pays at once for -1, and `later` pays on the second for +1."""
 

@@ -78,11 +78,17 @@ class Experiment:
             _try_policy(config, facts.spec)
         except UnfitSpace as error:
             needed, found, way_out = error.args
-            raise UserError(f"{config.algorithm} needs {needed}, but {config.env} has {found}.\n{way_out}") from None
+            name = config.algorithm + (f" over {over}" if (over := getattr(config.algo, "learner", None)) else "")
+            raise UserError(f"{name} needs {needed}, but {config.env} has {found}.\n{way_out}") from None
         if config.atari != AtariConfig() and not source.is_atari:
             raise UserError(f"there are atari settings, from a preset or given, but {config.env} is not an ALE game.")
         _check_data(config, needs)
         keys = tuple(name.removeprefix(INFO) for name in needs.window.extras if name.startswith(INFO))
+        if keys and config.pixels.action_repeat > 1:
+            raise UserError(
+                f"{keys[0]} is learned from info, of which pixels.action_repeat keeps only the last.\n"
+                "Repeat actions inside the environment, summing it there, and give --pixels.action-repeat 1."
+            )
         source = replace(source, info_keys=tuple(dict.fromkeys(config.info_keys + keys)))
         capacity = config.replay.capacity
         if config.algo.warmup_steps > capacity:

@@ -117,9 +117,12 @@ def validate(layers: Layers, *, skip_algo: bool = False) -> Config:
     merged = {key: value for key, value in merged.items() if not (skip_algo and key.startswith("algo."))}
     algo_type = config_type(name, section(merged, "algo"))
     known = fields(algo_type)
-    for key in merged:
-        if key not in known:
-            raise UserError(f"{name} has no setting {key}{origins[key]}.{_suggestion(key, list(known))}")
+    for key in [key for key in merged if key not in known]:
+        if origins[key].startswith(" in the preset ") and key.removeprefix("algo.") in algo_type.model_fields:
+            del merged[key]  # a protocol's, such as clipped rewards, that means nothing to this algorithm
+        else:
+            hint = " Its settings follow --algo.learner." * ("algo.learner" in known)
+            raise UserError(f"{name} has no setting {key}{origins[key]}.{hint}{_suggestion(key, list(known))}")
 
     nested, within = nest(merged), ["algo"]
     try:

@@ -1,5 +1,6 @@
 """Steps in NumPy's files, one row for each."""
 
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,20 +58,25 @@ def _named(path: Path) -> Iterator[tuple[str, Array]]:
                 yield from ((file.relative_to(path).with_suffix("").as_posix(), array) for array in _appended(stream))
     elif path.suffix.lower() == ".npz":
         with zipfile.ZipFile(path) as archive:
-            for number, name in enumerate(archive.namelist()):
-                in_order = name == f"arr_{number}.npy"  # as np.savez names those that are given no name
+            unnamed = [name for name in archive.namelist() if re.fullmatch(r"arr_\d+\.npy", name)]  # by np.savez
+            fields = dict(zip(unnamed, _in_turn(len(unnamed)), strict=True))
+            for name in archive.namelist():
                 with archive.open(name) as member:
                     array = np.lib.format.read_array(member, allow_pickle=False)
-                yield _IN_ONE_FILE[number % 4] if in_order else name.removesuffix(".npy"), array
+                yield fields.get(name, name.removesuffix(".npy")), array
     else:
         with path.open("rb") as stream:
             arrays = list(_appended(stream))
-        if len(arrays) % 4:
-            raise UserError(
-                f"it holds {len(arrays)} arrays, and not four or a multiple of four.\n"
-                "Save states, actions, next states and end flags in turn, or give a folder with a file for each."
-            )
-        yield from ((_IN_ONE_FILE[number % 4], array) for number, array in enumerate(arrays))
+        yield from zip(_in_turn(len(arrays)), arrays, strict=True)
+
+
+def _in_turn(count: int) -> tuple[str, ...]:
+    if count % len(_IN_ONE_FILE):
+        raise UserError(
+            f"it holds {count} arrays without a name, and not four or a multiple of four.\n"
+            "Save states, actions, next states and end flags in turn, or name each: in a .npz, or as files in a folder."
+        )
+    return _IN_ONE_FILE * (count // len(_IN_ONE_FILE))
 
 
 def _appended(stream: IO[bytes]) -> Iterator[Array]:

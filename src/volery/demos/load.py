@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from volery.common import masks
 from volery.common.errors import UserError
 from volery.common.spec import Array, Columns, Field, Spec
 from volery.demos import minari
@@ -26,9 +27,19 @@ def load_demos(source: str, spec: Spec, time_limit: int | None) -> Demos:
             demos = _refitted(Demos.read(path), spec)
         if not demos.steps:
             raise UserError("it holds no step.")
+        _refuse_forbidden(demos)
     except UserError as error:
         raise UserError(f"--demos {source}: {error}") from error
     return demos
+
+
+def _refuse_forbidden(demos: Demos) -> None:
+    """Such an action has no probability, so its loss would swamp every other."""
+    steps = np.flatnonzero(~demos.rows["first"])
+    if demos.spec.action.discrete and masks.COLUMN in demos.rows:
+        allowed = masks.allows(demos.rows[masks.COLUMN][steps - 1], demos.spec.action, demos.rows["action"][steps])
+        if not allowed.all():
+            raise UserError(f"the action of step {allowed.argmin():,} is forbidden by that step's own {masks.KEY}.")
 
 
 def _refitted(demos: Demos, spec: Spec) -> Demos:
@@ -50,14 +61,15 @@ def _from_steps(raw: Columns, spec: Spec, time_limit: int | None) -> Demos:
     wanted = {"action": spec.action} | {
         f"{when}{name}": leaf for name, leaf in spec.observation.items() for when in ("", "next_")
     }
-    flags: list[str] = [name for name in ("terminated", "truncated") if name in raw] or ["ended"]
+    flags: list[str] = [name for name in ("terminated", "truncated", "ended") if name in raw] or ["ended"]
     wanted |= dict.fromkeys(flags, Field(dtype="bool")) | (
         {"reward": Field(dtype="float32")} if "reward" in raw else {}
     )
     if missing := [name for name in wanted if name not in raw]:
+        states = ", ".join(name.replace("obs", "states", 1) for name in spec.observation)
         raise UserError(
             f"it has no {missing[0]}; it has {', '.join(raw) or 'nothing that is known'}.\n"
-            "Name the arrays states, actions, next_states, and dones (or terminated and truncated)."
+            f"Name the arrays {states}, the same with next_states, actions, and dones (or terminated and truncated)."
         )
     steps = {name: _converted(name, field, raw[name], len(raw["action"])) for name, field in wanted.items()}
     steps["action"], count = _within_bounds(spec.action, steps["action"]), len(steps["action"])
@@ -71,7 +83,8 @@ def _from_steps(raw: Columns, spec: Spec, time_limit: int | None) -> Demos:
         )
     ends[-1] = True
     starts = np.flatnonzero(np.roll(ends, 1))
-    terminated = steps.get("terminated", steps.get("ended", np.zeros(count, bool))).copy()
+    never = np.zeros(count, bool)
+    terminated = steps.get("terminated", steps.get("ended", never) & ~steps.get("truncated", never))
     if flags == ["ended"]:  # one flag for both: an episode as long as the time limit met that limit
         terminated[ends] &= np.diff(starts, append=count) != time_limit
     later = {name: steps[f"next_{name}"] for name in spec.observation}

@@ -16,7 +16,8 @@ from volery.runs.folder import RunFolder, policy_file
 from volery.runs.manifest import LEARNER_FILE, Manifest
 from volery.runs.policies import PolicyInfo, read_policy
 
-_SHAPING = {*ActorCriticNetworkConfig.model_fields, "dueling", "noisy", "categorical", "atoms", "memory", "learner"}
+_SHAPING = {*ActorCriticNetworkConfig.model_fields, "dueling", "noisy", "categorical", "atoms"}
+_SHAPING |= {"memory", "critic", "learner"}
 _SHAPING -= {"augment", "augment_targets", "augment_acting"}
 _UNSEEN_IN_SHAPES = "activation", "network", "normalize_observations", "layer_norm", "depth", "noisy", "dueling"
 
@@ -59,7 +60,8 @@ def _checkpoint(source: str) -> Tree | None:
 
 
 def _settings_differ(info: PolicyInfo, here: dict[str, object]) -> dict[str, object]:
-    return {key: value for key, value in info.algo.items() if key in _SHAPING and here.get(key, value) != value}
+    there = {"critic": "separate"} | info.algo  # as good as a policy that was trained with none
+    return {key: value for key, value in there.items() if key in _SHAPING and here.get(key, value) != value}
 
 
 def _spaces_differ(there: Spec, here: Spec) -> str | None:

@@ -146,7 +146,8 @@ def _announce_start(experiment: Experiment, status: Status) -> None:
 
 def announce_end(status: Status) -> None:
     folder, shown = RunFolder(status.run_dir), facts(status)
-    logger.info("%s at %s steps and %s updates", status.state, f"{status.env_steps:,}", shown["updates"])
+    steps = "" if status.offline else f"{status.env_steps:,} steps and "
+    logger.info("%s at %s%s updates", status.state, steps, shown["updates"])
     if status.eval_return is not None:
         logger.info("%s evaluation: mean return %s", "final" if status.state == "finished" else "last", shown["eval"])
     elif status.episode_return is not None:

@@ -137,7 +137,7 @@ class Monitor:
         is_new, self._evaluation, self._recorded_at = evaluation != self._evaluation, evaluation, time.monotonic()
         readings = self._readings.take(self.status, never_falling=False)
         self._history.write(
-            self.status.env_steps, [r for r in readings if is_new or not r.metric.name.startswith("eval_")]
+            self.status.position, [r for r in readings if is_new or not r.metric.name.startswith("eval_")]
         )
 
     def _watch_replay_size(self) -> None:
@@ -146,7 +146,7 @@ class Monitor:
         if self._watches_size and shards.held > _STEPS_TO_JUDGE_SIZE:
             self._watches_size = False
             full = sum(stats.bytes for stats in shards.stats if stats) / shards.held * experiment.config.replay.capacity
-            if full > 1.1 * experiment.replay_bytes:
+            if full > 1.1 * experiment.replay_bytes + 1e6:
                 logger.warning("replay will take about %s MB when full, more than was projected", f"{full / 1e6:,.0f}")
 
     def _watch_info_keys(self) -> None:

@@ -121,6 +121,11 @@ def _demonstrations(experiment: Experiment, source: str) -> Demos:
             f"--demos {source} has no rewards, which {experiment.config.algorithm} needs.\n"
             "Add an array named rewards, or use sqil, gail, airl or bc."
         )
+    if 2 * demos.episodes > demos.steps:
+        logger.warning(
+            "most episodes in --demos have one step. If they should not, check that the end flags are true only at an "
+            "end, and that each next state is the following step's state."
+        )
     return demos
 
 
