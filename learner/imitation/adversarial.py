@@ -35,10 +35,11 @@ class AdversarialConfig(Settings):
     """Its gradient steps in each update, on the whole batch or round. By default 1 for sac and 10 for ppo."""
     gradient_penalty: NonNegative = 0.1
     """The weight of the squared gradient of the reward network, between demonstrated steps and the policy's."""
+    clip_rewards: bool = Field(default=False, exclude=True)  # the environment's are never seen
 
     @model_validator(mode="after")
     def _has_one_step_rewards(self) -> Self:
-        for name, neutral in ("n_step", 1), ("reward_streams", {}), ("demo_share", None), ("clip_rewards", False):
+        for name, neutral in ("n_step", 1), ("reward_streams", {}), ("demo_share", None):
             if getattr(self, name, neutral) != neutral:
                 raise ValueError(f"the reward is learned for each of the policy's own steps, so leave out algo.{name}")
         return self
