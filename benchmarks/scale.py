@@ -121,7 +121,8 @@ class SimulatedRuntime(InlineRuntime):
 
 
 class NoPolicy:
-    def __init__(self, *_: Any) -> None: ...
+    def __init__(self, *_: Any) -> None:
+        self.extras: dict[str, Any] = {}
 
     def load(self, *_: Any) -> None: ...
 

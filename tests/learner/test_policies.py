@@ -62,14 +62,15 @@ def test_published_weights_carry_the_whole_policy(name):
     trainer = make_trainer(name, normalize_observations=True)
     algorithm, spec, obs = trainer.algorithm, trainer.spec, batch_for(trainer, 9).obs
     train(trainer, range(5))
-    agent = TorchAgent(type(algorithm), algorithm.config, spec)
+    agent = TorchAgent(type(algorithm), trainer.config, spec)
     agent.load(trainer.policy_weights())
     for place in range(spec.stack):
         frame = {key: (value[:, place] if spec.stack > 1 else value).numpy() for key, value in obs.items()}
         actions = agent.act(frame, np.zeros(len(batch_for(trainer, 9).reward), bool), None)
     for module in algorithm.policy.modules():
         module.fused = None  # the learner's kernels add in another order than an actor's
-    np.testing.assert_array_equal(actions, algorithm.policy.act(obs, {}, None)[0].detach())
+    state = algorithm.policy.initial_state(len(actions))
+    np.testing.assert_array_equal(actions, algorithm.policy.act(obs, state, None)[0].detach())
 
 
 def exploration_noise(agent, steps, first_every):

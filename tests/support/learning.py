@@ -101,11 +101,8 @@ def fixed_batch(number, size=32, device="cpu", spec=SPEC, sequence=0):
 
 def batch_for(trainer, number, device=None):
     algorithm, spec = trainer.algorithm, trainer.spec
-    needs, size, device = (
-        algorithm.needs(trainer.config, spec),
-        8 if spec.images else 32,
-        device or trainer.backend.device,
-    )
+    needs, device = algorithm.needs(trainer.config, spec), device or trainer.backend.device
+    size = needs.round_steps or (8 if spec.images else 32)
     columns = fixed_batch(number, size, device, spec, needs.window.sequence).columns
     if needs.demonstrations == "beside":
         columns |= {f"demo_{name}": x for name, x in fixed_batch(number + 1000, size, device, spec).columns.items()}
