@@ -17,7 +17,8 @@ class SQILConfig(Settings):
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:
         of_learner: dict[str, Any] = super().defaults_for(spec)  # type: ignore[misc]
-        return of_learner | {"learner": "dqn" if spec.action.discrete else "sac"}
+        # Its own unpaid steps pile up where it imitates best, and at a constant rate they drive it off again.
+        return of_learner | {"learner": "dqn" if spec.action.discrete else "sac", "learning_rate_schedule": "linear"}
 
 
 class SQIL(Composed):

@@ -140,3 +140,16 @@ def test_demonstrations_have_their_share_of_every_batch(name, algo, share, tmp_p
 def test_a_preset_may_set_what_imitation_has_no_use_for(name):
     experiment = resolve({"algorithm": name, "env": "ALE/Pong-v5", "demos": "unread", "runtime": "inline"})
     assert (experiment.config.presets, experiment.spec.stack) == (("atari",), 4)
+
+
+@pytest.mark.parametrize(
+    ("env", "given", "expected"),
+    [
+        ("Pendulum-v1", {}, ("sac", "linear")),
+        ("Pendulum-v1", {"learning_rate_schedule": "constant"}, ("sac", "constant")),
+        ("CartPole-v1", {}, ("dqn", "linear")),
+    ],
+)
+def test_sqil_s_defaults_follow_the_actions(env, given, expected):
+    algo = resolve({"algorithm": "sqil", "env": env, "demos": "unread", "runtime": "inline", "algo": given}).config.algo
+    assert (algo.learner, algo.learning_rate_schedule) == expected
