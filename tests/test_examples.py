@@ -1,5 +1,6 @@
 """The user's own environment, algorithm and network, as `examples/` has them."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -11,6 +12,9 @@ from toy_envs import Choice
 
 import volery
 from volery.cli.main import main
+from volery.config.grid import read_grid
+from volery.config.resolve import resolve
+from volery.tools.report.atari import RANDOM_AND_HUMAN
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -49,3 +53,11 @@ def test_an_own_algorithm_learns_across_a_resume_with_its_metrics(tmp_path):
 def test_a_script_trains_twice_on_ray_with_code_of_its_own(tmp_path):
     done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path], cwd=EXAMPLES, capture_output=True, text=True)
     assert "RESULT [('finished', 50, 0), ('finished', 50, 0)]" in done.stdout, done.stderr
+
+
+def test_the_atari_sweep_is_the_published_protocol_on_every_game_that_reports_normalise():
+    runs = list(read_grid(EXAMPLES / "atari100k.toml").values())
+    assert sorted((run["env"], run["seed"]) for run in runs) == sorted(itertools.product(RANDOM_AND_HUMAN, range(5)))
+    config = resolve(runs[0]).config
+    assert (config.steps, config.algo.env_steps(196_000), config.eval.episodes) == (100_000, 100_000, 100)
+    assert config.atari.sticky_actions == 0
