@@ -33,7 +33,11 @@ class Host:
         self.board = Board(store, str(job.incarnation))
         self.role = build_role(job, self.board, connect, clock)
         self._key = heartbeat_key(job.incarnation)
-        self._longest_pause = _EVALUATOR_PAUSE_SECONDS if job.role == "evaluator" else LONGEST_PAUSE_SECONDS
+        self._patience = (
+            Patience(_EVALUATOR_PAUSE_SECONDS)
+            if job.role == "evaluator"
+            else Patience(LONGEST_PAUSE_SECONDS, job.experiment.pacing.in_rounds)
+        )
         self._beat = 0
         self._waiting: Waiting | None = None
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -41,7 +45,7 @@ class Host:
 
     def pauses(self, on_sync: Callable[[], None] = lambda: None) -> Iterator[float | Future[Any]]:
         """Works for ever, in a process of its own. Yields the seconds to sleep, or a reply to wait a little for."""
-        patience, synced_at, was_working = Patience(self._longest_pause), 0.0, True
+        patience, synced_at, was_working = self._patience, 0.0, True
         while True:
             waiting = self.step()
             look = self.board.urgent

@@ -92,7 +92,7 @@ def _runtime(experiment: Experiment, run_id: str, signals: StopSignals) -> Itera
 
 
 def _supervise(supervisor: Supervisor, monitor: Monitor, runtime: Runtime, lease: Lease, signals: StopSignals) -> State:
-    folder, patience = supervisor.manifest.folder, Patience(_LONGEST_PAUSE_SECONDS)
+    folder, patience = supervisor.manifest.folder, Patience(_LONGEST_PAUSE_SECONDS, supervisor.pacing.in_rounds)
     give_up_at = float("inf")
     while not supervisor.is_over:
         lease.check()
