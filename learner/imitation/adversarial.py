@@ -76,6 +76,7 @@ class Adversarial(Composed):
         inputs = self._features + (sum(action.choices) if action.discrete else action.size)
         self.discriminator = backend.place(self.networks(self._features, inputs))
         self.discriminator_optimizer = backend.optimizer(self.discriminator, config.discriminator_learning_rate)
+        self._discriminator_steps = config.discriminator_steps or (10 if self.needs(config, spec).round_steps else 1)
 
     @abstractmethod
     def networks(self, features: int, inputs: int) -> nn.ModuleDict:
@@ -94,8 +95,7 @@ class Adversarial(Composed):
         return Batch(self.learner.augmented(batch).columns | {f"demo_{name}": x for name, x in demonstrated.items()})
 
     def plan(self, updates: int) -> Iterator[Step]:
-        usual = 10 if self.config.learner == "ppo" else 1
-        yield from [self.update_discriminator] * (self.config.discriminator_steps or usual)
+        yield from [self.update_discriminator] * self._discriminator_steps
         yield self.relabel
         yield from self.learner.plan(updates)
 

@@ -57,8 +57,8 @@ def test_every_algorithm_trains_any_encoder_on_augmented_images(name):
     of_encoder = [key for key in before if key.removeprefix("learner.").startswith("policy.") and ".encoder." in key]
     assert len(of_encoder) == 30
     assert not any(torch.equal(before[key], after[key]) for key in of_encoder)
-    batch = batch_for(trainer, 0)
-    assert trainer.algorithm.augmented(batch).next_obs["obs"].shape == (len(batch.action), 9, 15, 15)
+    rows = 32 if name in ("ppo", "reinforce") else 8
+    assert trainer.algorithm.augmented(batch_for(trainer, 0)).next_obs["obs"].shape == (rows, 9, 15, 15)
 
 
 def test_the_policy_s_loss_does_not_train_the_encoder():

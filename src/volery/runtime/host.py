@@ -45,18 +45,18 @@ class Host:
 
     def pauses(self, on_sync: Callable[[], None] = lambda: None) -> Iterator[float | Future[Any]]:
         """Works for ever, in a process of its own. Yields the seconds to sleep, or a reply to wait a little for."""
-        patience, synced_at, was_working = self._patience, 0.0, True
+        synced_at, was_working = 0.0, True
         while True:
             waiting = self.step()
             look = self.board.urgent
             if waiting is None:
-                patience.rewarded()
+                self._patience.rewarded()
                 yield 0.0
             elif not look and waiting.until:
                 yield waiting.until
             elif not look:
                 if not was_working:  # what it last saw of the store may be old, so the first look comes at once
-                    yield patience.pause()
+                    yield self._patience.pause()
                 look = True
             was_working = waiting is None
             if look or time.monotonic() - synced_at >= HEARTBEAT_SECONDS:
