@@ -29,14 +29,20 @@ def test_a_copy_of_a_live_folder_is_free(folder, tmp_path):
 
 
 def test_another_host_holds_it_only_while_it_renews(folder, monkeypatch):
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 1.0)
-    renew, host_died = lease._renew, threading.Event()
-    monkeypatch.setattr(lease, "_renew", lambda path, _: renew(path, host_died))
+    renew, host_dies, host_is_dead = lease._renew, threading.Event(), threading.Event()
+
+    def renew_until_the_host_dies(path, _):
+        renew(path, host_dies)
+        host_is_dead.set()
+
+    monkeypatch.setattr(lease, "_renew", renew_until_the_host_dies)
     with lease.hold(folder) as remote:
         monkeypatch.setattr(lease.socket, "gethostname", lambda: "elsewhere")
         with pytest.raises(UserError, match="in use"), lease.hold(folder):
             pass
-        host_died.set()
+        host_dies.set()
+        assert host_is_dead.wait(60)  # a renewal may be under way
+        monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.5)
         with lease.hold(folder) as successor:
             successor.check()
             with pytest.raises(RunFailed, match="taken over"):
