@@ -16,18 +16,27 @@ def as_floats(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def shift(images: Tensor, pad: int, corners: Tensor) -> Tensor:
     """Pad by repeating the edge, and cut each image out again at its own corner: [B, 2], top and left, to 2 pad."""
-    count, _, height, width = images.shape
-    windows = functional.pad(images, (pad,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
-    return windows[torch.arange(count, device=images.device), :, corners[:, 0], corners[:, 1]]
+    count, planes, height, width = images.shape
+    padded = functional.pad(images, (pad,) * 4, mode="replicate").contiguous()
+    planes_start = torch.arange(0, padded.numel(), padded[0, 0].numel(), device=images.device).view(count, planes, 1)
+    rows = corners[:, 0, None, None] + torch.arange(height, device=images.device)
+    starts = planes_start + rows * padded.shape[3] + corners[:, 1, None, None]
+    # This copies whole rows, where indexing would take each pixel by itself.
+    return padded.flatten().unfold(0, width, 1).index_select(0, starts.flatten()).view(images.shape)
+
+
+def channels_last(images: Tensor) -> Tensor:
+    """The layout that convolutions are fastest in. Plane by plane is quicker than torch's own conversion."""
+    if images.is_contiguous(memory_format=torch.channels_last):
+        return images
+    return torch.stack(images.unbind(1), dim=-1).movedim(-1, 1)
 
 
 def brighten(images: Tensor, factors: Tensor) -> Tensor:
     """By one factor for each image, [B], with no clamp afterwards."""
     white = 255 if images.dtype == torch.uint8 else 1
-    # This copy is needed anyway, so it also makes the layout that convolutions are fastest in.
-    return images.to(torch.float32, copy=True, memory_format=torch.channels_last).mul_(
-        factors.view(-1, 1, 1, 1) / white
-    )
+    # Bytes are cheaper to rearrange than the floats that they become here.
+    return channels_last(images).to(torch.float32, copy=True).mul_(factors.view(-1, 1, 1, 1) / white)
 
 
 def _chosen(images: Tensor, p: float) -> Tensor:
