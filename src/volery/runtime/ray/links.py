@@ -9,15 +9,23 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from volery.common import machine
 from volery.common.board import Store, StoreUnavailable
 from volery.common.replay import Shard
 from volery.runtime.shards import ShardHandle
+from volery.store.memory import MemoryStore
 
 _STORE_TIMEOUT_SECONDS = 5.0
 
 
+class MemoryStoreActor(MemoryStore):
+    def __init__(self) -> None:
+        super().__init__()
+        machine.keep_freed_memory()  # weights pass through, and are copied on the way in and out
+
+
 class HostedStore:
-    """A `MemoryStore` in a Ray actor. Ray restarts it, empty, if it dies."""
+    """A handle on a `MemoryStoreActor`. Ray restarts that, empty, if it dies."""
 
     def __init__(self, actor: Any) -> None:
         self._actor = actor

@@ -13,11 +13,10 @@ from volery.config.experiment import Experiment
 from volery.runtime.base import RoleJob, RuntimeDied, ShardJob
 from volery.runtime.placement import Seat, claim_of
 from volery.runtime.ray.head import Head
-from volery.runtime.ray.links import Links
+from volery.runtime.ray.links import Links, MemoryStoreActor
 from volery.runtime.ray.process import RayProcess, live_nodes
 from volery.runtime.ray.seating import Seating
 from volery.runtime.ray.worker import Worker
-from volery.store.memory import MemoryStore
 
 _ARRANGE_EVERY_SECONDS = 0.25
 
@@ -63,7 +62,7 @@ class RayRuntime:
     def _start_store(self) -> Any:
         """Beside the supervisor, so that losing any other node does not take it away."""
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        return ray.remote(MemoryStore).options(num_cpus=0, max_restarts=-1, scheduling_strategy=here).remote()
+        return ray.remote(MemoryStoreActor).options(num_cpus=0, max_restarts=-1, scheduling_strategy=here).remote()
 
     def _start(self, process: RayProcess) -> None:
         job, seat, custom = process.job, process.seat, dict(process.seat.claim)
