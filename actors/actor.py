@@ -8,13 +8,14 @@ import numpy as np
 
 from volery.actors.episodes import RECOVERED_AFTER_STEPS, Episodes
 from volery.actors.outbox import Outbox
+from volery.actors.outcome import Envs, Outcome
 from volery.actors.router import Router
 from volery.actors.rows import RowWriter, as_context, select
-from volery.actors.vector import Envs, Outcome
 from volery.common.agent import Agent, Explore, Weights
 from volery.common.board import Board
+from volery.common.episode import Episode
 from volery.common.masks import random_actions
-from volery.common.messages import PLAN_KEY, ActorReport, Episode, Grant, Plan, Version, grant_key
+from volery.common.messages import PLAN_KEY, ActorReport, Grant, Plan, Version, grant_key
 from volery.common.roles import Clock, Finished, Waiting
 from volery.common.spec import Array, Columns, Field
 

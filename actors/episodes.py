@@ -4,9 +4,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from volery.actors.vector import Outcome
+from volery.actors.outcome import Outcome
+from volery.common.episode import Episode
 from volery.common.errors import RunFailed
-from volery.common.messages import Episode
 
 MAX_BAD_STREAK = 20
 RECOVERED_AFTER_STEPS = 10

@@ -1,96 +1,14 @@
-"""Scoring a policy with deterministic actions, in environments of its own."""
+"""The evaluator: scores the published weights, in environments of its own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
-import numpy as np
-
-from volery.actors.episodes import Episodes
-from volery.actors.rows import select
-from volery.actors.vector import Envs, Outcome
-from volery.common.agent import Agent, Weights
+from volery.actors.outcome import Envs
+from volery.actors.trial import Trial
+from volery.common.agent import Weights
 from volery.common.board import Board
-from volery.common.masks import random_actions
-from volery.common.messages import (
-    PLAN_KEY,
-    Episode,
-    Evaluation,
-    EvaluationRequest,
-    EvaluatorReport,
-    Grant,
-    Plan,
-    grant_key,
-    success_rate,
-)
+from volery.common.episode import success_rate
+from volery.common.messages import PLAN_KEY, Evaluation, EvaluationRequest, EvaluatorReport, Grant, Plan, grant_key
 from volery.common.roles import Finished, Waiting
-from volery.common.spec import Array, Field
-
-
-@dataclass(frozen=True)
-class Rules:
-    """How evaluation episodes are played."""
-
-    env_id: str
-    action: Field
-    max_steps: int
-    epsilon: float = 0.0
-
-
-class Trial:
-    """A fixed number of episodes, played in waves of one for each env, so that short ones are not favoured.
-
-    Episode i starts from the seed `seed + i`.
-    """
-
-    def __init__(self, rules: Rules, envs: Envs, agent: Agent, episodes: int, seed: int) -> None:
-        self.episodes = [Episode(0.0, 0, {})] * episodes
-        self.faults: list[str] = []
-        """For each episode that a bad number cut short, whose return is therefore no score."""
-        self._rules = rules
-        self._envs = envs
-        self._agent = agent
-        self._seed = seed
-        self._started = 0
-        self._outcome: Outcome
-        self._playing: dict[int, int] = {}  # env: episode
-
-    @property
-    def returns(self) -> list[float]:
-        return [episode.total_reward for episode in self.episodes]
-
-    @property
-    def lengths(self) -> list[int]:
-        return [episode.length for episode in self.episodes]
-
-    @property
-    def finished(self) -> bool:
-        return self._started >= len(self.episodes) and not self._playing
-
-    def step(self) -> None:
-        if self._playing:
-            self._outcome = self._envs.step(self._actions())
-        else:
-            wave = range(self._started, self._started + self._envs.count)
-            self._started = wave.stop
-            self._playing = {env: episode for env, episode in enumerate(wave) if episode < len(self.episodes)}
-            self._episodes = Episodes(f"evaluation: {self._rules.env_id}", self._envs.count)
-            self._rng = np.random.default_rng(self._seed + wave.start)
-            self._outcome = self._envs.reset([self._seed + episode for episode in wave])
-        over = self._episodes.add(self._outcome)
-        for env in np.flatnonzero(self._episodes.lengths >= self._rules.max_steps).tolist():
-            over.append((env, self._episodes.end(env)))
-        for env, episode in over:
-            if (number := self._playing.pop(env, None)) is not None:
-                self.episodes[number] = episode
-                if self._outcome.problems and not self._outcome.stepped[env]:
-                    self.faults.append(str(self._episodes.last_bad_step))
-
-    def _actions(self) -> Array:
-        actions = self._agent.act(self._outcome.obs, self._outcome.began, None)
-        if self._rules.epsilon:
-            random = self._rng.random(len(actions)) < self._rules.epsilon
-            actions[random] = random_actions(self._rules.action, select(self._outcome.obs, random), self._rng)
-        return actions
 
 
 class Evaluator:

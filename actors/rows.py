@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from volery.actors.vector import Outcome
+from volery.actors.outcome import Outcome
 from volery.common.chunk import MAX_ENVS
 from volery.common.replay import INFO, POSITION, STREAM
 from volery.common.spec import Array, Columns, Field

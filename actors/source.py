@@ -1,4 +1,4 @@
-"""From an env id to an environment: a Gymnasium id, `module:Id` or `module:factory`."""
+"""Making an environment as the config describes it: with its arguments, wrappers, rendering and action repeat."""
 
 import copy
 import inspect
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import find_highest_version, get_env_id, load_env_creator, parse_env_id
+from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import RepeatAction, TimeLimit, TransformAction
 
@@ -19,18 +19,17 @@ from volery.actors.atari import FRAMES_PER_GAME, atari_factory
 from volery.actors.config import AtariConfig, PixelsConfig
 from volery.actors.images import DEFAULT_SIZE
 from volery.actors.masks import refuse_unseen_mask, with_mask
+from volery.actors.name import EnvName
 from volery.actors.rendering import choose_mujoco_gl, make_rendered, require_gl
 from volery.actors.spaces import describe
 from volery.actors.wrappers import Entry, layers, wrap
 from volery.common.errors import UserError, nearest, summary
-from volery.common.imports import import_module
 from volery.common.spec import Spec
 
 Env = gym.Env[Any, Any]
 AnyVectorEnv = VectorEnv[Any, Any, Any]
 
 _FEWEST_NATIVE = 8  # for fewer, NumPy costs more than a loop
-_EXTRAS = {"gymnasium.envs.mujoco": "gymnasium[mujoco]", "gymnasium.envs.box2d": "gymnasium[box2d]"}
 
 
 @dataclass(frozen=True)
@@ -59,24 +58,24 @@ class EnvSource:
         An id's native vector env serves only for training, as its members may share one random stream.
         """
         if training and count >= _FEWEST_NATIVE and self._has_native_vector:
-            return gym.make_vec(self._registered_id, count, "vector_entry_point", **self.kwargs)
+            return gym.make_vec(self.name.registered, count, "vector_entry_point", **self.kwargs)
         if not self.pixels.render:
             env: Env | AnyVectorEnv = self._make(count, index)
             return env
         choose_mujoco_gl()
-        is_mujoco = self._entry_point.startswith("gymnasium.envs.mujoco")
-        if self.is_atari:
+        if self.name.is_atari:
             raise UserError(f"{self.id} gives images already. Leave out pixels.render.")
-        rendered = make_rendered(partial(self._make, count, index), is_mujoco, self.pixels.size or DEFAULT_SIZE)
+        rendered = make_rendered(
+            partial(self._make, count, index), self.name.is_mujoco, self.pixels.size or DEFAULT_SIZE
+        )
         return with_mask(rendered, self.action_mask)
 
     def make_for_video(self) -> Env | AnyVectorEnv:
         """With rendering on, if it has the argument for that."""
         choose_mujoco_gl()
-        is_mujoco = self._entry_point.startswith("gymnasium.envs.mujoco")
-        if self.pixels.render or not (is_mujoco or "render_mode" in self._parameters):
+        if self.pixels.render or not (self.name.is_mujoco or "render_mode" in self._parameters):
             return self.make(1)
-        if is_mujoco:
+        if self.name.is_mujoco:
             require_gl()
         return replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"}).make(1)
 
@@ -88,7 +87,7 @@ class EnvSource:
         except Exception as error:
             raise UserError(f"{self.id} cannot be made: {summary(error)}") from error
         try:
-            frames = FRAMES_PER_GAME if self.is_atari else _time_limit(env)
+            frames = FRAMES_PER_GAME if self.name.is_atari else _time_limit(env)
             names = (type(layer).__name__ for layer in layers(env))
             return EnvFacts(
                 describe(*single_spaces(env), self.pixels),
@@ -99,14 +98,8 @@ class EnvSource:
             env.close()
 
     @property
-    def is_atari(self) -> bool:
-        return self._entry_point.startswith("ale_py.")
-
-    @property
-    def is_importable(self) -> bool:
-        """Whether another process can find it, which it cannot if only the running script registered or defined it."""
-        module = self.id.rpartition(":")[0]
-        return module != "__main__" if module else self._entry_point.startswith(("gymnasium.", "ale_py."))
+    def name(self) -> EnvName:
+        return EnvName(self.id, self.directory)
 
     def _make(self, count: int, index: int, **rendering: Any) -> Any:
         factory, offered = self._factory(), {"num_envs": count, "env_index": index}
@@ -120,7 +113,7 @@ class EnvSource:
                 f"{self.id} cannot be made with the env_kwargs {rendering | self.kwargs}: {error}"
             ) from error
         except (gym.error.Error, ImportError) as error:
-            raise UserError(f"{self.id} cannot be made: {self._explain(error)}") from error
+            raise UserError(f"{self.id} cannot be made: {self.name.explain(error)}") from error
         if not isinstance(env, gym.Env | VectorEnv):
             raise UserError(
                 f"{self.id} returned a {type(env).__name__}, not a gymnasium.Env or a VectorEnv.\n"
@@ -129,7 +122,7 @@ class EnvSource:
         env = wrap(env, self.wrappers, self.directory)
         if rendering or isinstance(env, VectorEnv):
             refuse_unseen_mask(env, self.action_mask)
-        repeat = 1 if self.is_atari else self.pixels.action_repeat
+        repeat = 1 if self.name.is_atari else self.pixels.action_repeat
         if isinstance(env, gym.Env):
             # Each repeat gets a copy, as an environment may change its action in place.
             env = RepeatAction(TransformAction(env, copy.copy, None), repeat) if repeat > 1 else env
@@ -145,31 +138,19 @@ class EnvSource:
     def _parameters(self) -> Collection[str]:
         """Of the user's own function or class, which for an id lies behind `gym.make`."""
         maker: Any = self._factory()
-        if self._registered_id and not self.is_atari:
-            maker = gym.registry[self._registered_id].entry_point
+        if self.name.registered and not self.name.is_atari:
+            maker = gym.registry[self.name.registered].entry_point
         try:
             return inspect.signature(load_env_creator(maker) if isinstance(maker, str) else maker).parameters
         except (gym.error.Error, ImportError):  # which making it will explain
             return ()
 
     @property
-    def _entry_point(self) -> str:
-        """Empty for a factory."""
-        return str(gym.registry[self._registered_id].entry_point) if self._registered_id else ""
-
-    @property
-    def _registered_id(self) -> str:
-        """Empty for a factory, or a pool."""
-        name = self.id.rpartition(":")[2]
-        is_own = callable(getattr(self._module(), name, None))  # a user's class Pendulum is not Pendulum-v1
-        return "" if is_own or self.id.startswith(pool.PREFIX) else _registered(name) or ""
-
-    @property
     def _has_native_vector(self) -> bool:
         """And nothing that only a single environment can be given."""
-        if not self._registered_id or self.is_atari or self.pixels.render or self.pixels.action_repeat > 1:
+        if not self.name.registered or self.name.is_atari or self.pixels.render or self.pixels.action_repeat > 1:
             return False
-        spec = gym.registry[self._registered_id]
+        spec = gym.registry[self.name.registered]
         return (
             spec.vector_entry_point is not None
             and not spec.additional_wrappers
@@ -177,16 +158,12 @@ class EnvSource:
             and self.action_mask != "info"
         )
 
-    def _module(self) -> Any:
-        name = self.id.rpartition(":")[0] or ("ale_py" if self.id.startswith("ALE/") else None)
-        return import_module(name, self.id, self.directory) if name else None
-
     def _factory(self) -> Callable[..., Any]:
-        module, name = self._module(), self.id.rpartition(":")[2]
+        module, name = self.name.module(), self.id.rpartition(":")[2]
         if self.id.startswith(pool.PREFIX):
             return partial(pool.Pool, name)
-        if registered := self._registered_id:
-            if self.is_atari:
+        if registered := self.name.registered:
+            if self.name.is_atari:
                 return atari_factory(registered, self.pixels, self.atari, self.kwargs)
             return partial(gym.make, registered, disable_env_checker=True)
         if callable(factory := getattr(module, name, None)):
@@ -196,12 +173,6 @@ class EnvSource:
             f"there is no environment {self.id}.{nearest(name, known)}\n"
             "Give a Gymnasium id, or your own as module:Id or module:factory."
         )
-
-    def _explain(self, error: Exception) -> str:
-        for package, requirement in _EXTRAS.items():
-            if self._entry_point.startswith(package) and isinstance(error, gym.error.DependencyNotInstalled):
-                return f'its simulator is not installed.\nInstall it with: pip install "{requirement}"'
-        return str(error)
 
 
 def single_spaces(env: Env | AnyVectorEnv) -> tuple[gym.Space[Any], gym.Space[Any]]:
@@ -217,13 +188,3 @@ def _time_limit(env: Env | AnyVectorEnv) -> int | None:
     limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
     limits += [layer.time_limit for layer in layers(env) if isinstance(layer, pool.Pool)]
     return min(limits, default=env.spec.max_episode_steps if env.spec else None)
-
-
-def _registered(name: str) -> str | None:
-    """The registered id that `name` stands for: without a version, the highest."""
-    try:
-        namespace, base, version = parse_env_id(name)
-    except gym.error.Error:
-        return None
-    full = get_env_id(namespace, base, find_highest_version(namespace, base) if version is None else version)
-    return full if full in gym.registry else None

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from volery.actors.envs import make_envs
 from volery.actors.rows import RowWriter
-from volery.actors.vector import make_envs
 from volery.common import machine
 from volery.common.chunk import Chunk, concatenate
 from volery.common.replay import Request

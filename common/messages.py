@@ -4,10 +4,10 @@ Every key that a role writes holds its incarnation, so nobody reads what a repla
 """
 
 import time
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 from volery.common import machine
+from volery.common.episode import Episode
 from volery.common.settings import Record
 
 Version = tuple[int, int]
@@ -62,22 +62,6 @@ class Grant(Record):
 class Report(Record):
     progress: int
     """Rises when the role achieves something. A fault counts as a repeat if this did not."""
-
-
-SUCCESS_KEY = "is_success"
-
-
-class Episode(NamedTuple):
-    total_reward: float
-    length: int
-    info: dict[str, tuple[float, float]]
-    """The mean and the last value of each number that was read from its steps' info."""
-
-
-def success_rate(episodes: Sequence[Episode]) -> float | None:
-    """An episode that says nothing has failed, as some environments only speak of success. None if none speaks."""
-    said = [episode.info[SUCCESS_KEY][1] != 0 for episode in episodes if SUCCESS_KEY in episode.info]
-    return sum(said) / len(episodes) if said else None
 
 
 class ActorReport(Report):

@@ -9,8 +9,8 @@ from ale_py.vector_env import AtariVectorEnv
 from audit import all_samples, stored_shards
 
 import volery
+from volery.actors.envs import make_envs
 from volery.actors.episodes import Episodes
-from volery.actors.vector import make_envs
 from volery.config.resolve import resolve
 from volery.learner.networks.q import QPolicy
 

@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 from toy_envs import Counting, Nested
 
+from volery.actors.env_list import EnvList
+from volery.actors.envs import make_envs
 from volery.actors.episodes import Episodes
-from volery.actors.evaluator import Rules, Trial
 from volery.actors.rows import RowWriter
 from volery.actors.source import EnvSource
-from volery.actors.vector import EnvList, VectorAdapter, make_envs
+from volery.actors.trial import Rules, Trial
+from volery.actors.vector_adapter import VectorAdapter
 from volery.common.chunk import concatenate
 from volery.common.errors import RunFailed, UserError
 

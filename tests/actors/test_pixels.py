@@ -12,8 +12,8 @@ from processes import command_environment, require_gl
 from toy_envs import reward_of
 
 from volery.actors.config import PixelsConfig
+from volery.actors.envs import make_envs
 from volery.actors.source import EnvSource
-from volery.actors.vector import make_envs
 from volery.common import machine
 from volery.common.errors import UserError
 from volery.config.resolve import resolve

@@ -7,7 +7,7 @@ from audit import all_samples, stored_shards
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
 import volery
-from volery.actors.vector import make_envs
+from volery.actors.envs import make_envs
 from volery.config.resolve import resolve
 
 

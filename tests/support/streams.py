@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from volery.actors.outcome import Outcome
 from volery.actors.router import Router
 from volery.actors.rows import RowWriter
-from volery.actors.vector import Outcome
 from volery.common.chunk import Chunk
 from volery.common.replay import Window
 from volery.common.spec import Field, Spec

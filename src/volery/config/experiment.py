@@ -8,8 +8,8 @@ from typing import Self
 import torch
 
 from volery.actors.config import AtariConfig
-from volery.actors.evaluator import Rules
 from volery.actors.source import EnvFacts, EnvSource
+from volery.actors.trial import Rules
 from volery.common import machine
 from volery.common.errors import UserError, summary
 from volery.common.pacing import Pacing
@@ -80,7 +80,7 @@ class Experiment:
             needed, found, way_out = error.args
             name = config.algorithm + (f" over {over}" if (over := getattr(config.algo, "learner", None)) else "")
             raise UserError(f"{name} needs {needed}, but {config.env} has {found}.\n{way_out}") from None
-        if config.atari != AtariConfig() and not source.is_atari:
+        if config.atari != AtariConfig() and not source.name.is_atari:
             raise UserError(f"there are atari settings, from a preset or given, but {config.env} is not an ALE game.")
         _check_data(config, needs)
         keys = tuple(name.removeprefix(INFO) for name in needs.window.extras if name.startswith(INFO))
@@ -101,9 +101,9 @@ class Experiment:
                 f"replay.capacity is {capacity:,}, too few steps for {config.replay.shards} shards with windows of "
                 f"{needs.window.horizon}.\nRaise the capacity."
             )
-        if config.runtime == "ray" and (not source.is_importable or "__main__" in config.modules):
+        if config.runtime == "ray" and (not source.name.is_importable or "__main__" in config.modules):
             raise UserError(
-                f"{'a class in the settings' if source.is_importable else config.env} is known only to this script or "
+                f"{'a class in the settings' if source.name.is_importable else config.env} is known only to this script or "
                 "notebook, so Ray's processes could not make it.\n"
                 'Put it in a module and name it as module:Name, or train in one process, with runtime="inline".'
             )

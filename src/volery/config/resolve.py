@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from volery.actors.source import EnvFacts
-from volery.actors.trial_run import step_seconds
+from volery.actors.timing import step_seconds
 from volery.common import machine
 from volery.common.errors import UserError, nearest
 from volery.common.imports import path_of

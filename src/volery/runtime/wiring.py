@@ -6,10 +6,11 @@ import os
 import torch
 
 from volery.actors.actor import Actor, Identity
-from volery.actors.evaluator import Evaluator, Trial
+from volery.actors.envs import make_envs
+from volery.actors.evaluator import Evaluator
 from volery.actors.outbox import Outbox
 from volery.actors.router import Router, stretch_length
-from volery.actors.vector import make_envs
+from volery.actors.trial import Trial
 from volery.common import machine, seeds
 from volery.common.agent import Weights
 from volery.common.board import Board

@@ -5,15 +5,8 @@ import time
 from collections import defaultdict, deque
 from typing import Any
 
-from volery.common.messages import (
-    ActorReport,
-    Episode,
-    Evaluation,
-    EvaluatorReport,
-    Heartbeat,
-    LearnerReport,
-    success_rate,
-)
+from volery.common.episode import Episode, success_rate
+from volery.common.messages import ActorReport, Evaluation, EvaluatorReport, Heartbeat, LearnerReport
 from volery.supervisor.bottleneck import Verdict, judge
 from volery.supervisor.crew import Member
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from volery.actors.evaluator import Trial
-from volery.actors.vector import Envs, as_envs
+from volery.actors.envs import as_envs
+from volery.actors.outcome import Envs
+from volery.actors.trial import Trial
+from volery.common.episode import success_rate
 from volery.common.errors import UserError
-from volery.common.messages import success_rate
 from volery.config.experiment import Experiment
 from volery.config.resolve import stored_config
 from volery.runs.folder import RunFolder, policy_file

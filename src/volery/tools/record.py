@@ -5,8 +5,9 @@ from statistics import fmean
 
 import numpy as np
 
+from volery.actors.envs import make_envs
+from volery.actors.outcome import Envs, Outcome
 from volery.actors.rows import RowWriter, select
-from volery.actors.vector import Envs, Outcome, make_envs
 from volery.common.chunk import concatenate
 from volery.common.errors import UserError
 from volery.common.spec import Array, Columns, Spec

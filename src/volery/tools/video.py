@@ -55,7 +55,7 @@ class _Camera:
             self._writer.close()
 
     def _rendered(self) -> Array | None:
-        if self._source.is_atari:
+        if self._source.name.is_atari:
             return None
         try:
             frame: Any = self._env.render()
@@ -84,7 +84,7 @@ class _Camera:
     def _open(self, height: int, width: int) -> Generator[None, Any, None]:
         zoom = -(-_SMALLEST_SIDE // min(height, width))
         sized = f"scale=iw*{zoom}:ih*{zoom}:flags=neighbor,pad=ceil(iw/2)*2:ceil(ih/2)*2"  # H.264 needs even sides
-        fps = 60 if self._source.is_atari else self._env.metadata.get("render_fps") or _USUAL_FPS
+        fps = 60 if self._source.name.is_atari else self._env.metadata.get("render_fps") or _USUAL_FPS
         gif = {"codec": "gif", "pix_fmt_out": "rgb8"} if self._path.suffix == ".gif" else {}
         writer: Generator[None, Any, None] = self._ffmpeg.write_frames(
             str(self._path),

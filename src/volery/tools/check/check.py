@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from volery.actors.envs import make_envs
 from volery.actors.source import EnvFacts, EnvSource, single_spaces
-from volery.actors.vector import make_envs
 from volery.common import machine
 from volery.common.errors import UserError, summary
 from volery.common.masks import COLUMN, random_actions

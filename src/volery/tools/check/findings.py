@@ -13,9 +13,9 @@ import numpy as np
 from gymnasium.utils.env_checker import check_env, data_equivalence
 from gymnasium.vector import VectorEnv
 
+from volery.actors.envs import as_envs
 from volery.actors.source import AnyVectorEnv, Env, single_spaces
 from volery.actors.spaces import column_name, leaf_spaces
-from volery.actors.vector import as_envs
 from volery.common.errors import UserError, summary
 from volery.common.masks import COLUMN, KEY, random_actions
 from volery.common.spec import Spec, leaf_of

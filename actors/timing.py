@@ -12,9 +12,9 @@ import numpy as np
 import psutil
 from pydantic import TypeAdapter
 
+from volery.actors.envs import as_envs
 from volery.actors.source import EnvSource, single_spaces
 from volery.actors.spaces import describe
-from volery.actors.vector import as_envs
 from volery.common.masks import random_actions
 
 _STEPPING_SECONDS, _MOST_STEPS, _LONGEST_SECONDS = 0.2, 500, 20
