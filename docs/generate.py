@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from volery.config import preset
 from volery.config.keys import fields
 from volery.learner.algorithms import ALGORITHMS, find_algorithm
-from volery.learner.algorithms.base import AlgorithmConfig
+from volery.learner.settings import AlgorithmConfig
 from volery.telemetry.table import METRICS
 
 HERE = Path(__file__).parent

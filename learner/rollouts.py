@@ -10,9 +10,10 @@ from volery.common.replay import Window
 from volery.common.settings import NonNegative, Positive, PositiveCount, with_defaults, without
 from volery.common.spec import Field as Column
 from volery.common.spec import Spec
-from volery.learner.algorithms.base import AlgorithmConfig, Needs
+from volery.learner.algorithms.base import Needs
 from volery.learner.networks.stochastic import StochasticConfig
 from volery.learner.networks.vectors import Normalizer
+from volery.learner.settings import AlgorithmConfig
 
 
 @without("updates_per_step", "warmup_steps", "n_step", "demo_share")

@@ -11,12 +11,13 @@ from torch import Tensor
 from volery.common.errors import UserError
 from volery.common.files import write_atomically
 from volery.common.spec import Columns, Spec
-from volery.learner.algorithms.base import Algorithm, AlgorithmConfig
+from volery.learner.algorithms.base import Algorithm
 from volery.learner.backend import capture
 from volery.learner.backend.backend import Backend, Progress
 from volery.learner.backend.hardware import resolve_device, resolve_precision
 from volery.learner.batch import Batch, Tree, Update
 from volery.learner.config import LearnerConfig
+from volery.learner.settings import AlgorithmConfig
 from volery.learner.transfer import adopt
 
 _RNG = "rng."

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from volery.common.settings import Positive, with_defaults, without
 from volery.common.spec import Spec
-from volery.learner.algorithms.base import POLICY_LOSS, Algorithm, AlgorithmConfig, Needs
+from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step, Update
+from volery.learner.metrics import POLICY_LOSS
 from volery.learner.networks.stochastic import StochasticConfig, StochasticPolicy
+from volery.learner.settings import AlgorithmConfig
 
 
 @without("updates_per_step", "warmup_steps", "n_step", "discount", "clip_rewards", "demo_share")

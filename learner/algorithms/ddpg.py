@@ -5,13 +5,15 @@ from collections.abc import Iterator
 import torch
 
 from volery.common.spec import Spec
-from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ActorCriticConfig, Algorithm
+from volery.learner.algorithms.base import Algorithm
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.values import td_loss, td_target
+from volery.learner.metrics import ACTOR_CRITIC_METRICS
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.deterministic import DeterministicPolicy, DeterministicPolicyConfig
+from volery.learner.settings import ActorCriticConfig
 
 
 class DDPGConfig(DeterministicPolicyConfig, ActorCriticConfig):

@@ -6,12 +6,14 @@ import torch
 
 from volery.common.settings import with_defaults
 from volery.common.spec import Spec
-from volery.learner.algorithms.base import Q_METRICS, Algorithm, Needs, QLearningConfig
+from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.returns import of_action
+from volery.learner.metrics import Q_METRICS
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.q import QPolicy
+from volery.learner.settings import QLearningConfig
 
 
 @with_defaults(updates_per_step=0.25, batch_size=128, n_step=3, learning_rate_schedule="linear")

@@ -12,10 +12,11 @@ from volery.common.replay import INFO
 from volery.common.settings import Count, FromJson, NonNegative, Positive, PositiveCount, Settings, Share, with_defaults
 from volery.common.spec import Field as Column
 from volery.common.spec import Spec
-from volery.learner.algorithms.base import ENTROPY, POLICY_LOSS, VALUE_LOSS, Algorithm, Needs
+from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.advantages import clipped_objective, generalized_advantages, standardized, value_loss
+from volery.learner.metrics import ENTROPY, POLICY_LOSS, VALUE_LOSS
 from volery.learner.networks.stochastic import CHOICE, LOG_PROB, MEMORY, StochasticPolicy, head
 from volery.learner.rollouts import Minibatches, ReturnScale, RoundsConfig
 

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from volery.common.settings import PositiveCount, with_defaults, without
 from volery.common.spec import Spec
-from volery.learner.algorithms.base import ENTROPY, POLICY_LOSS, VALUE_LOSS, Algorithm, Needs
+from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step, Tree, Update
 from volery.learner.losses.advantages import generalized_advantages
+from volery.learner.metrics import ENTROPY, POLICY_LOSS, VALUE_LOSS
 from volery.learner.networks.stochastic import CHOICE, StochasticPolicy, head
 from volery.learner.rollouts import ReturnScale, RoundsConfig
 

@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from volery.common.metric import Metric
 from volery.common.settings import Positive, PositiveCount
 from volery.common.spec import Spec
-from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ENTROPY, ActorCriticConfig, Algorithm, Needs
+from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.values import td_loss, td_target
+from volery.learner.metrics import ACTOR_CRITIC_METRICS, ENTROPY
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.gaussian import GaussianPolicy
 from volery.learner.networks.mlp import ActorCriticNetworkConfig
+from volery.learner.settings import ActorCriticConfig
 
 
 class SACConfig(ActorCriticNetworkConfig, ActorCriticConfig):

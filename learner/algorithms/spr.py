@@ -12,12 +12,13 @@ from volery.common.errors import UserError
 from volery.common.metric import Metric
 from volery.common.settings import Count, NonNegative, with_defaults
 from volery.common.spec import Spec
-from volery.learner.algorithms.base import Q_METRICS, Algorithm, Needs, QLearningConfig
+from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Tree, Update
 from volery.learner.losses.prediction import prediction_loss, spread
 from volery.learner.losses.returns import of_action
+from volery.learner.metrics import Q_METRICS
 from volery.learner.networks.policy import UnfitSpace
 from volery.learner.networks.q import QPolicy
 from volery.learner.networks.spr.config import Variants
@@ -25,6 +26,7 @@ from volery.learner.networks.spr.latent import Dynamics, LatentEncoder
 from volery.learner.networks.spr.projections import Comparison
 from volery.learner.networks.spr.targets import TARGETS, Embedder
 from volery.learner.sequences import Sequences
+from volery.learner.settings import QLearningConfig
 
 _WIDEST_SQUARE_LAYER = 16_384
 

@@ -8,10 +8,11 @@ from volery.common.errors import UserError
 from volery.common.settings import Settings
 from volery.common.spec import Spec
 from volery.learner.algorithms import find_algorithm, joined
-from volery.learner.algorithms.base import Algorithm, AlgorithmConfig, Needs
+from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step
 from volery.learner.networks.policy import Policy
+from volery.learner.settings import AlgorithmConfig
 
 
 class Composed(Algorithm):

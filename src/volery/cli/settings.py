@@ -36,7 +36,7 @@ def describe(
 ) -> str:
     from volery.config.keys import fields, section
     from volery.learner.algorithms import config_type, plain_name
-    from volery.learner.algorithms.base import AlgorithmConfig
+    from volery.learner.settings import AlgorithmConfig
 
     algo = config_type(plain_name(algorithm), section(given or {}, "algo")) if algorithm else AlgorithmConfig
     hidden = {"format", "algorithm", "presets", *(f"algo.{key}" for key in algo.rare_settings if not rare_too)}

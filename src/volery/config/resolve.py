@@ -20,7 +20,7 @@ from volery.config.experiment import Experiment
 from volery.config.keys import Flat, fields, flatten, nest, read_toml, section
 from volery.config.schema import Config, is_changeable
 from volery.learner.algorithms import ALGORITHMS, config_type, plain_name
-from volery.learner.algorithms.base import AlgorithmConfig
+from volery.learner.settings import AlgorithmConfig
 from volery.replay_server.config import DEFAULT_BYTES, default_capacity
 
 _KEPT_ROUNDS, _ENVS_IN_ROUNDS = 64, 8
