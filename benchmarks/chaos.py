@@ -24,8 +24,8 @@ from commands import VOLERY, mean_return, volery
 from ledger_env import STEP
 
 from volery.common.errors import UserError
-from volery.config.experiment import Experiment
-from volery.config.resolve import stored_config
+from volery.config.checks import checked
+from volery.config.stored import stored_config
 from volery.replay_server.gather import gather
 from volery.replay_server.log import Log
 from volery.replay_server.shard import ReplayShard
@@ -89,7 +89,7 @@ class Victim:
 
 def stored_steps(folder: RunFolder) -> Counter[bytes]:
     found: Counter[bytes] = Counter()
-    for index, layout in enumerate(Experiment.checked(stored_config(folder.config)).layouts()):
+    for index, layout in enumerate(checked(stored_config(folder.config)).layouts()):
         ring = ReplayShard(layout, np.random.default_rng(0), Log(folder.shard_log(1, index), 10**12), 10**12).ring
         steps = gather(ring, ring.ready_serials() % ring.size)
         found.update(

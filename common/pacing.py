@@ -42,6 +42,19 @@ class Pacing:
         ahead = math.ceil((published_updates + self.max_lag + 1) / self.updates_per_step)
         return min(self.total_steps, self.warmup_steps + ahead)
 
+    def position(self, env_steps: int, updates: int) -> int:
+        """How far the run is, in the unit that its length is given in."""
+        return updates if self.offline_updates else env_steps
+
+    def round(self, env_steps: int) -> int | None:
+        """The one that is being played, if the run goes in rounds."""
+        return self.updates_due(env_steps) if self.in_rounds else None
+
+    @property
+    def samples_replay(self) -> bool:
+        """If not, lost steps need no refill: a round is passed over, and an offline run has none."""
+        return not (self.in_rounds or self.offline_updates)
+
     @property
     def total_updates(self) -> int:
         return self.updates_due(self.total_steps)

@@ -9,8 +9,8 @@ from pydantic.fields import FieldInfo
 
 from volery.config import preset
 from volery.config.keys import fields
+from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import ALGORITHMS, find_algorithm
-from volery.learner.settings import AlgorithmConfig
 from volery.telemetry.table import METRICS
 
 HERE = Path(__file__).parent

@@ -5,9 +5,9 @@ import torch
 
 from volery.common.agent import Explore
 from volery.common.spec import Array, Columns, Spec
+from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms.base import Algorithm
 from volery.learner.batch import Tree
-from volery.learner.settings import AlgorithmConfig
 
 
 class TorchAgent:

@@ -10,8 +10,8 @@ from volery.common.errors import UserError
 from volery.common.replay import BatchSource, Block, Directory
 from volery.common.roles import Waiting
 from volery.common.spec import Array
+from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.batch import Batch
-from volery.learner.settings import AlgorithmConfig
 
 
 def importance_weights(priorities: Array, exponent: float) -> Array:

@@ -10,14 +10,13 @@ from volery.common.replay import Window
 from volery.common.settings import NonNegative, Positive, PositiveCount, with_defaults, without
 from volery.common.spec import Field as Column
 from volery.common.spec import Spec
+from volery.learner.algorithm_config import REPLAY_SETTINGS, AlgorithmConfig
 from volery.learner.algorithms.base import Needs
 from volery.learner.networks.stochastic import StochasticConfig
 from volery.learner.networks.vectors import Normalizer
-from volery.learner.settings import AlgorithmConfig
 
 
-@without("updates_per_step", "warmup_steps", "n_step", "demo_share")
-@without("prioritized", "priority_exponent", "importance_exponent", "new_priority")
+@without(*REPLAY_SETTINGS)
 @with_defaults(warmup_steps=0, width=64, activation="tanh", normalize_observations=True, image_features=512)
 @with_defaults(learning_rate_schedule="linear")
 class RoundsConfig(StochasticConfig, AlgorithmConfig):

@@ -11,17 +11,22 @@ from torch import Tensor
 from volery.common.errors import UserError
 from volery.common.files import write_atomically
 from volery.common.spec import Columns, Spec
-from volery.learner.algorithms.base import Algorithm
+from volery.learner.algorithm_config import AlgorithmConfig
+from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend import capture
 from volery.learner.backend.backend import Backend, Progress
 from volery.learner.backend.hardware import resolve_device, resolve_precision
 from volery.learner.batch import Batch, Tree, Update
 from volery.learner.config import LearnerConfig
-from volery.learner.settings import AlgorithmConfig
 from volery.learner.transfer import adopt
 
 _RNG = "rng."
 _MOST_TAPED = 5e8  # samples × parameters. A larger update is nearly all arithmetic, and a tape would only hold memory.
+
+
+def _precision(name: str, device: torch.device, needs: Needs, spec: Spec) -> torch.dtype:
+    """A round's probabilities are compared with the actors' fp32 ones, and its small networks gain nothing by bf16."""
+    return resolve_precision("fp32" if name == "auto" and needs.round_steps and not spec.images else name, device)
 
 
 class Trainer:
@@ -35,20 +40,15 @@ class Trainer:
             torch.cuda.set_device(device)
         torch.manual_seed(seed)
         needs = algorithm.needs(config, spec)
-        # A round's probabilities are compared with the actors' fp32 ones, and its small networks gain nothing by bf16.
-        precision = (
-            "fp32" if learner.precision == "auto" and needs.round_steps and not spec.images else learner.precision
-        )
-        self.backend = Backend(device, resolve_precision(precision, device))
+        self.backend = Backend(device, _precision(learner.precision, device, needs, spec))
         self.algorithm = algorithm(config, spec, self.backend)
         self.updates = 0
         self.execute: capture.Execute = capture.eager
         self.show_first_batch: Callable[[Tree, Tree], None] | None = None
         """Is given its observations before and after augmentation."""
-        work = (needs.round_steps or config.batch_size) * sum(
-            parameter.numel() for parameter in self.algorithm.parameters()
-        )
-        self._wants_capture = learner.capture and (device.type == "cuda" or not (spec.images or work > _MOST_TAPED))
+        samples = needs.round_steps or config.batch_size
+        is_small = not spec.images and samples * sum(map(torch.numel, self.algorithm.parameters())) <= _MOST_TAPED
+        self._wants_capture = learner.capture and (device.type == "cuda" or is_small)
         self._period = needs.period
         self._metrics: Tree = {}
 
@@ -112,7 +112,7 @@ class Trainer:
             name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in tensors.items()
         }
         bad = [name for name, value in self.metrics().items() if not math.isfinite(value)]
-        # Zero times anything but a finite number is NaN. That takes a fifth of the time of asking each number.
+        # Zero times anything but a finite number is NaN. That is far quicker than isfinite.
         if bad := bad or [name for name, tensor in copies.items() if (tensor * 0).sum().isnan()]:
             raise FloatingPointError(
                 f"{bad[0]} is not finite after update {self.updates}. "

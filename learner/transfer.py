@@ -6,7 +6,7 @@ from volery.learner.backend.optimizer import Optimizer
 from volery.learner.backend.target import Target
 from volery.learner.batch import Tree
 from volery.learner.losses.returns import Returns
-from volery.learner.networks.policy import ActionIndex, ActionScale
+from volery.learner.networks.actions import ActionIndex, ActionScale
 
 _OF_THIS_RUN = Optimizer, Target, ActionIndex, ActionScale, Returns
 """What follows from this run's environment and settings, or starts afresh."""

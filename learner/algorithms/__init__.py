@@ -10,8 +10,8 @@ from volery.common.imports import import_object
 
 if TYPE_CHECKING:
     from volery.common.settings import Settings
+    from volery.learner.algorithm_config import AlgorithmConfig
     from volery.learner.algorithms.base import Algorithm
-    from volery.learner.settings import AlgorithmConfig
 
 ALGORITHMS = {"sac": "SAC", "ddpg": "DDPG", "td3": "TD3", "drqv2": "DrQv2", "dqn": "DQN", "spr": "SPR"}
 ALGORITHMS |= {"ppo": "PPO", "reinforce": "REINFORCE", "gail": "GAIL", "airl": "AIRL", "sqil": "SQIL", "bc": "BC"}
@@ -53,8 +53,8 @@ def joined(own: "type[Settings]", base: "type[AlgorithmConfig]") -> "type[Algori
 
 
 def _own_algorithm(path: str) -> "type[Algorithm]":
+    from volery.learner.algorithm_config import AlgorithmConfig
     from volery.learner.algorithms.base import Algorithm
-    from volery.learner.settings import AlgorithmConfig
 
     found = import_object(path)
     if not (isinstance(found, type) and issubclass(found, Algorithm)):

@@ -11,10 +11,10 @@ from volery.common.metric import Metric
 from volery.common.replay import POSITION, STREAM, Window
 from volery.common.spec import Field as Column
 from volery.common.spec import Spec
+from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step
 from volery.learner.networks.policy import Policy
-from volery.learner.settings import AlgorithmConfig
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,15 @@ from collections.abc import Iterator
 
 from volery.common.settings import Positive, with_defaults, without
 from volery.common.spec import Spec
+from volery.learner.algorithm_config import REPLAY_SETTINGS, AlgorithmConfig
 from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.metrics import POLICY_LOSS
 from volery.learner.networks.stochastic import StochasticConfig, StochasticPolicy
-from volery.learner.settings import AlgorithmConfig
 
 
-@without("updates_per_step", "warmup_steps", "n_step", "discount", "clip_rewards", "demo_share")
-@without("prioritized", "priority_exponent", "importance_exponent", "new_priority")
+@without(*REPLAY_SETTINGS, "discount", "clip_rewards")
 @with_defaults(warmup_steps=0, normalize_observations=True, learning_rate_schedule="linear")
 class BCConfig(StochasticConfig, AlgorithmConfig):
     learning_rate: Positive = 1e-3

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from volery.common.spec import Spec
+from volery.learner.algorithm_config import ActorCriticConfig
 from volery.learner.algorithms.base import Algorithm
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
@@ -13,7 +14,6 @@ from volery.learner.losses.values import td_loss, td_target
 from volery.learner.metrics import ACTOR_CRITIC_METRICS
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.deterministic import DeterministicPolicy, DeterministicPolicyConfig
-from volery.learner.settings import ActorCriticConfig
 
 
 class DDPGConfig(DeterministicPolicyConfig, ActorCriticConfig):

@@ -6,6 +6,7 @@ import torch
 
 from volery.common.settings import with_defaults
 from volery.common.spec import Spec
+from volery.learner.algorithm_config import QLearningConfig
 from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step, Update
@@ -13,7 +14,6 @@ from volery.learner.losses.returns import of_action
 from volery.learner.metrics import Q_METRICS
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.q import QPolicy
-from volery.learner.settings import QLearningConfig
 
 
 @with_defaults(updates_per_step=0.25, batch_size=128, n_step=3, learning_rate_schedule="linear")

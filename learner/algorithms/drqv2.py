@@ -11,20 +11,21 @@ from volery.common.metric import Metric
 from volery.common.settings import Count, NonNegative, with_defaults
 from volery.common.spec import Spec
 from volery.learner import schedules
+from volery.learner.algorithm_config import ActorCriticConfig
 from volery.learner.algorithms.base import Algorithm
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Tree, Update
 from volery.learner.losses.values import smoothed_action, td_loss, td_target
 from volery.learner.metrics import ACTOR_CRITIC_METRICS
+from volery.learner.networks.actions import ActionScale
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.deterministic import DeterministicHead
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.images import EncoderName
 from volery.learner.networks.layers import initialize_orthogonally
 from volery.learner.networks.mlp import ActorCriticNetworkConfig
-from volery.learner.networks.policy import Act, ActionScale, Policy, normal_like
-from volery.learner.settings import ActorCriticConfig
+from volery.learner.networks.policy import Act, Policy, normal_like
 
 
 @with_defaults(

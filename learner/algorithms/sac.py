@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from volery.common.metric import Metric
 from volery.common.settings import Positive, PositiveCount
 from volery.common.spec import Spec
+from volery.learner.algorithm_config import ActorCriticConfig
 from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
@@ -20,7 +21,6 @@ from volery.learner.metrics import ACTOR_CRITIC_METRICS, ENTROPY
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.gaussian import GaussianPolicy
 from volery.learner.networks.mlp import ActorCriticNetworkConfig
-from volery.learner.settings import ActorCriticConfig
 
 
 class SACConfig(ActorCriticNetworkConfig, ActorCriticConfig):

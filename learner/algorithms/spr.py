@@ -12,6 +12,7 @@ from volery.common.errors import UserError
 from volery.common.metric import Metric
 from volery.common.settings import Count, NonNegative, with_defaults
 from volery.common.spec import Spec
+from volery.learner.algorithm_config import QLearningConfig
 from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
@@ -19,14 +20,13 @@ from volery.learner.batch import Batch, Step, Tree, Update
 from volery.learner.losses.prediction import prediction_loss, spread
 from volery.learner.losses.returns import of_action
 from volery.learner.metrics import Q_METRICS
-from volery.learner.networks.policy import UnfitSpace
+from volery.learner.networks.actions import UnfitSpace
 from volery.learner.networks.q import QPolicy
 from volery.learner.networks.spr.config import Variants
 from volery.learner.networks.spr.latent import Dynamics, LatentEncoder
 from volery.learner.networks.spr.projections import Comparison
 from volery.learner.networks.spr.targets import TARGETS, Embedder
 from volery.learner.sequences import Sequences
-from volery.learner.settings import QLearningConfig
 
 _WIDEST_SQUARE_LAYER = 16_384
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from volery.common.settings import NonNegative, PositiveCount
 from volery.common.spec import Spec
+from volery.learner.algorithm_config import ActorCriticConfig
 from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
@@ -17,7 +18,6 @@ from volery.learner.losses.values import smoothed_action, td_loss, td_target
 from volery.learner.metrics import ACTOR_CRITIC_METRICS
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.deterministic import DeterministicPolicy, DeterministicPolicyConfig
-from volery.learner.settings import ActorCriticConfig
 
 
 class TD3Config(DeterministicPolicyConfig, ActorCriticConfig):

@@ -15,7 +15,7 @@ from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.imitation.composed import Composed
 from volery.learner.losses.adversarial import discrimination_loss, gradient_penalty
-from volery.learner.networks.distributions import UnitActions
+from volery.learner.networks.actions import UnitActions
 from volery.learner.networks.vectors import OneHot
 
 METRICS = (

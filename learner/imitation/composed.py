@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Literal, get_args
 from volery.common.errors import UserError
 from volery.common.settings import Settings
 from volery.common.spec import Spec
+from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import find_algorithm, joined
 from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step
 from volery.learner.networks.policy import Policy
-from volery.learner.settings import AlgorithmConfig
 
 
 class Composed(Algorithm):

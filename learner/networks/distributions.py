@@ -5,42 +5,16 @@ A *choice* is an action in the network's terms: unclipped and scaled to [-1, 1],
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from volery.common.agent import Explore
-from volery.common.spec import NO_LIMIT, Field, Spec
-from volery.learner.networks.policy import MOST_ACTIONS, UnfitSpace, normal_like
+from volery.common.spec import Field, Spec
+from volery.learner.networks.actions import MOST_ACTIONS, UnfitSpace, UnitActions
+from volery.learner.networks.policy import normal_like
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _MASKED = -1e9  # finite, so that its probability of 0 times its logarithm is 0
-
-
-class UnitActions(nn.Module):
-    """Flat actions with their bounds at ±1. A dimension without bounds stays as it is."""
-
-    low: Tensor
-    high: Tensor
-    centre: Tensor
-    radius: Tensor
-
-    def __init__(self, action: Field) -> None:
-        super().__init__()
-        self._shape, self._dtype = action.shape, getattr(torch, action.dtype)
-        low, high = np.clip(action.low, -NO_LIMIT, None), np.clip(action.high, None, NO_LIMIT)
-        bounded = (low > -NO_LIMIT) & (high < NO_LIMIT)
-        centre, radius = np.where(bounded, (low + high) / 2, 0), np.where(bounded, (high - low) / 2, 1).clip(1e-30)
-        exact = torch.promote_types(self._dtype, torch.float32)
-        for name, values in {"low": low, "high": high, "centre": centre, "radius": radius}.items():
-            self.register_buffer(name, torch.tensor(values, dtype=exact), persistent=False)
-
-    def forward(self, action: Tensor) -> Tensor:
-        return ((action.reshape(len(action), -1) - self.centre) / self.radius).float()
-
-    def to_env(self, unit: Tensor) -> Tensor:
-        action = (self.centre + self.radius * unit).clamp(self.low, self.high)
-        return action.to(self._dtype).reshape(-1, *self._shape)
 
 
 class Gaussian(nn.Module):

@@ -7,9 +7,10 @@ from volery.common.agent import Explore
 from volery.common.spec import Spec
 from volery.learner.batch import Tree
 from volery.learner.losses.densities import squashed_gaussian
+from volery.learner.networks.actions import ActionScale
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.mlp import MLP, ActorCriticNetworkConfig
-from volery.learner.networks.policy import Act, ActionScale, Policy, normal_like
+from volery.learner.networks.policy import Act, Policy, normal_like
 from volery.learner.networks.trunk import Trunk
 
 _MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0

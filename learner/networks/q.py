@@ -16,10 +16,11 @@ from volery.learner import schedules
 from volery.learner.batch import Tree
 from volery.learner.losses.returns import Categorical, Expected, Returns
 from volery.learner.losses.values import LossKind
+from volery.learner.networks.actions import ActionIndex
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.layers import Hidden, LayerNorm, Output
 from volery.learner.networks.mlp import ACTIVATIONS, NetworkConfig
-from volery.learner.networks.policy import Act, ActionIndex, Policy, normal_like
+from volery.learner.networks.policy import Act, Policy, normal_like
 
 Noise = Callable[[Tensor], Tensor] | None
 """Gives standard normal numbers in the shape of a tensor. With None, noisy layers use their mean weights."""

@@ -9,12 +9,13 @@ from volery.common.agent import Explore
 from volery.common.settings import Positive
 from volery.common.spec import Field, Spec
 from volery.learner.batch import Tree
+from volery.learner.networks.actions import allowed_choices
 from volery.learner.networks.distributions import Categoricals, Gaussian
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.layers import initialize_orthogonally
 from volery.learner.networks.memory import Memory
 from volery.learner.networks.mlp import MLP, ActorCriticNetworkConfig
-from volery.learner.networks.policy import Act, Policy, allowed_choices
+from volery.learner.networks.policy import Act, Policy
 from volery.learner.networks.trunk import Trunk
 
 CHOICE, LOG_PROB, MEMORY = "choice", "log_prob", "memory"

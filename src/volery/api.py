@@ -31,7 +31,8 @@ def train(
 
     Raises UserError for wrong input, before anything starts, and RunFailed if the run cannot go on.
     """
-    from volery.config.resolve import job_name, resolve, stored_config
+    from volery.config.resolve import resolve
+    from volery.config.stored import job_name, stored_config
     from volery.supervisor.start import start_run
 
     named = {"algorithm": algorithm, "env": env, "presets": [preset] if isinstance(preset, str) else list(preset)}

@@ -13,8 +13,10 @@ from volery.actors.source import EnvSource
 from volery.cli.main import main
 from volery.common import machine
 from volery.common.errors import UserError
-from volery.config.resolve import resolve, stored_config
+from volery.config.doubts import doubts
+from volery.config.resolve import resolve
 from volery.config.sizing import actor_count
+from volery.config.stored import stored_config
 
 
 def last_row(folder):
@@ -56,7 +58,7 @@ def test_an_image_in_the_wrong_range_is_not_stored_as_black():
 
 def test_a_wrapper_with_statistics_of_its_own_is_warned_of():
     settings = {"algorithm": "sac", "env": "Pendulum-v1", "wrappers": "gymnasium.wrappers:NormalizeObservation"}
-    (warning,) = resolve(settings | {"runtime": "inline"}).warnings()
+    (warning,) = doubts(resolve(settings | {"runtime": "inline"}))
     assert "--algo.normalize-observations" in warning
 
 

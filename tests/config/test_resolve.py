@@ -1,8 +1,10 @@
 import pytest
 
 from volery.common.errors import UserError
+from volery.config.doubts import doubts
 from volery.config.keys import flatten
-from volery.config.resolve import resolve, stored_config
+from volery.config.resolve import resolve
+from volery.config.stored import stored_config
 
 CLEAN = """\
 algorithm = "td3"
@@ -73,9 +75,9 @@ def test_the_stored_config_reads_back_the_same_without_secrets(tmp_path):
 
 def test_thin_budgets_and_runs_without_updates_are_warned_of():
     flags = {"algorithm": "sac", "env": "Pendulum-v1"}
-    assert resolve(flags).warnings() == []
-    assert "too few for episodes to finish" in resolve(flags | {"actors.count": 101}).warnings()[0]
-    assert "nothing will be learned" in resolve(flags | {"steps": 1000}).warnings()[0]
+    assert doubts(resolve(flags)) == []
+    assert "too few for episodes to finish" in doubts(resolve(flags | {"actors.count": 101}))[0]
+    assert "nothing will be learned" in doubts(resolve(flags | {"steps": 1000}))[0]
 
 
 @pytest.mark.parametrize(
@@ -106,5 +108,5 @@ def test_atari_presets_stack_and_are_stored_whole(algorithm, named, expected, tm
     ],
 )
 def test_doubtful_readings_are_announced(settings, words):
-    (warning,) = resolve({"algorithm": "dqn"} | settings).warnings()
+    (warning,) = doubts(resolve({"algorithm": "dqn"} | settings))
     assert words in warning

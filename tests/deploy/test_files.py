@@ -20,7 +20,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from stack import compose_config
 
 from volery.cli import settings
-from volery.config.resolve import validate, with_presets
+from volery.config.layers import validate, with_presets
 
 DEPLOY = ROOT / "deploy"
 DASHBOARD = DEPLOY / "grafana" / "dashboards" / "volery.json"

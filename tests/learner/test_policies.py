@@ -8,9 +8,9 @@ from volery.common.agent import Explore
 from volery.common.spec import Field
 from volery.learner.agent import TorchAgent
 from volery.learner.algorithms import find_algorithm
+from volery.learner.networks.actions import ActionScale
 from volery.learner.networks.encoders import Encoder, EncoderConfig
 from volery.learner.networks.mlp import MLP, NetworkConfig
-from volery.learner.networks.policy import ActionScale
 from volery.learner.networks.vectors import Normalizer
 
 

@@ -15,8 +15,8 @@ from volery.common.agent import Explore
 from volery.learner.agent import TorchAgent
 from volery.learner.algorithms.dqn import DQN, DQNConfig
 from volery.learner.losses.returns import Categorical, project
+from volery.learner.networks.actions import ActionIndex
 from volery.learner.networks.layers import Hidden
-from volery.learner.networks.policy import ActionIndex
 from volery.learner.networks.q import Dense, QHead
 
 SUPPORT = torch.tensor([-1.0, 0, 1])

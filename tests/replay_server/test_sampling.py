@@ -13,7 +13,7 @@ from volery.common.roles import Waiting
 from volery.learner.feed import importance_weights
 from volery.replay_server.client import ReplayClient
 from volery.replay_server.sum_tree import SumTree
-from volery.runtime.shards import ShardHandle, completed
+from volery.runtime.shard_server import ShardHandle, completed
 
 
 def filled(sizes, exponent=0.0):

@@ -18,7 +18,7 @@ from volery.cli.main import main
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import Manifest
 from volery.runtime.inline import InlineRuntime
-from volery.runtime.shards import ShardServer
+from volery.runtime.shard_server import ShardServer
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -2,7 +2,8 @@ import pytest
 
 from volery import UserError
 from volery.config.resolve import resolve
-from volery.runtime.placement import Seat, actors_in_the_way, check_room, choose_node, claim_of
+from volery.runtime.placement import Seat, actors_in_the_way, choose_node, claim_of
+from volery.runtime.room import check_room
 
 HEAD, SMALL, LARGE = {"memory": 9e9}, {"CPU": 2, "memory": 4e9}, {"CPU": 6, "GPU": 1, "memory": 8e9, "licence": 2}
 NODES = {"head": HEAD, "small": SMALL, "large": LARGE}

@@ -10,8 +10,8 @@ import numpy as np
 from toy_envs import ends_in_terminal, episode_length, reward_of
 
 from volery.common.seeds import generator
-from volery.config.experiment import Experiment
-from volery.config.resolve import stored_config
+from volery.config.checks import checked
+from volery.config.stored import stored_config
 from volery.replay_server.gather import gather
 from volery.replay_server.log import Log
 from volery.replay_server.shard import ReplayShard
@@ -28,7 +28,7 @@ def stored_shards(path, scratch):
     """The shards of a run that has ended, loaded from a copy of its logs."""
     folder = RunFolder.at(path)
     manifest = Manifest.read(folder)
-    layouts = Experiment.checked(stored_config(folder.config)).layouts(manifest.shards)
+    layouts = checked(stored_config(folder.config)).layouts(manifest.shards)
     copies = [
         shutil.copytree(folder.shard_log(manifest.replay_generation, index), Path(tempfile.mkdtemp(dir=scratch), "log"))
         for index in range(manifest.shards)

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 import toy_envs  # noqa: F401 (registers the env)
 
-from volery.runtime.shards import ShardHandle
+from volery.runtime.shard_server import ShardHandle
 
 _insert, _attempts = ShardHandle.insert, itertools.count(1)
 

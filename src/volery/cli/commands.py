@@ -1,19 +1,15 @@
 """What each command calls, and how its result is printed. Imports wait until then, so that --help is quick."""
 
-import argparse
 import contextlib
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from volery.cli import tools
-from volery.cli.settings import describe
+from volery.cli.settings import Options, Settings, describe
 from volery.common.errors import UserError, nearest
 from volery.runs.folder import RunFolder, runs_root
 
-Options = argparse.Namespace
-Settings = dict[str, Any]
 Command = Callable[[Options, Settings], int | None]
 """It may give an exit status."""
 

@@ -1,5 +1,6 @@
 """Config keys as flags: `--algo.batch-size 64` sets `algo.batch_size`."""
 
+import argparse
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
@@ -8,6 +9,9 @@ from volery.common.errors import UserError
 
 if TYPE_CHECKING:
     from pydantic.fields import FieldInfo
+
+Options = argparse.Namespace
+Settings = dict[str, Any]
 
 
 def split(arguments: Sequence[str], own_flags: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
@@ -35,8 +39,8 @@ def describe(
     include: Callable[[str], bool] = lambda _: True,
 ) -> str:
     from volery.config.keys import fields, section
+    from volery.learner.algorithm_config import AlgorithmConfig
     from volery.learner.algorithms import config_type, plain_name
-    from volery.learner.settings import AlgorithmConfig
 
     algo = config_type(plain_name(algorithm), section(given or {}, "algo")) if algorithm else AlgorithmConfig
     hidden = {"format", "algorithm", "presets", *(f"algo.{key}" for key in algo.rare_settings if not rare_too)}

@@ -1,17 +1,13 @@
 """The commands that work on an environment or on trained runs. Imports wait until they are called."""
 
-import argparse
 import contextlib
 import json
 import sys
 import textwrap
-from typing import Any
 
+from volery.cli.settings import Options, Settings
 from volery.common.errors import UserError
 from volery.runs.folder import RunFolder
-
-Options = argparse.Namespace
-Settings = dict[str, Any]
 
 
 def _row(name: str, text: str) -> str:

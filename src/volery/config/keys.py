@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from volery.common.errors import UserError
 from volery.common.settings import plain_key
 from volery.config.schema import Config
-from volery.learner.settings import AlgorithmConfig
+from volery.learner.algorithm_config import AlgorithmConfig
 
 Flat = dict[str, Any]
 

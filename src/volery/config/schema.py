@@ -15,8 +15,8 @@ from volery.common.claim import ClaimConfig
 from volery.common.imports import split_path
 from volery.common.ray_job import job_address
 from volery.common.settings import Count, FromJson, Names, Positive, PositiveCount, Settings
+from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.config import LearnerConfig
-from volery.learner.settings import AlgorithmConfig
 from volery.replay_server.config import ReplayConfig
 
 

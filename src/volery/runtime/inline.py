@@ -19,7 +19,7 @@ from volery.common.replay import Shard
 from volery.common.roles import Clock
 from volery.runtime.base import Ending, Location, RoleJob, ShardJob
 from volery.runtime.host import Host
-from volery.runtime.shards import ShardHandle, ShardServer, completed
+from volery.runtime.shard_server import ShardHandle, ShardServer, completed
 
 _STEPS_PER_TURN = 32
 

@@ -1,12 +1,10 @@
 """What each role reserves on a cluster, and which node it should go to. Pure: Ray is asked elsewhere."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from volery.actors.config import MAX_ACTORS
 from volery.common.claim import SMALLEST_CLAIM, ClaimConfig
-from volery.common.errors import UserError
 from volery.common.roles import RoleName
 from volery.config.experiment import Experiment
 
@@ -14,7 +12,7 @@ Resources = Mapping[str, float]
 Nodes = Mapping[str, Resources]
 """All that each live node has, by its id."""
 
-_SECTIONS = {"actor": "actors", "shard": "replay", "learner": "learner", "evaluator": "eval"}
+SECTIONS = {"actor": "actors", "shard": "replay", "learner": "learner", "evaluator": "eval"}
 
 
 @dataclass(eq=False)
@@ -31,7 +29,7 @@ def claim_of(role: RoleName, experiment: Experiment, nodes: Nodes) -> Resources:
     An autoscaler adds nodes only for what does not fit, so there they claim what they use.
     """
     config = experiment.config
-    given: ClaimConfig = getattr(config, _SECTIONS[role])
+    given: ClaimConfig = getattr(config, SECTIONS[role])
     used = {"actor": 1, "learner": config.learner.threads or 1}.get(role, 0.25)
     claim = {"CPU": used if config.autoscaling else SMALLEST_CLAIM}
     if role == "learner":
@@ -44,7 +42,7 @@ def claim_of(role: RoleName, experiment: Experiment, nodes: Nodes) -> Resources:
 
 
 def fits(claims: Iterable[Resources], available: Resources) -> bool:
-    return all(amount <= available.get(name, 0) + SMALLEST_CLAIM / 2 for name, amount in _sum(claims).items())
+    return all(amount <= available.get(name, 0) + SMALLEST_CLAIM / 2 for name, amount in summed(claims).items())
 
 
 def reserves_any(claim: Resources, names: Iterable[str]) -> bool:
@@ -56,13 +54,13 @@ def can_pack(claims: Sequence[Resources], free: Sequence[Resources]) -> bool:
     if not claims:
         return True
     if all(claim == claims[0] for claim in claims):
-        return sum(_times(claims[0], room) for room in free) >= len(claims)
+        return sum(times_it_fits(claims[0], room) for room in free) >= len(claims)
     rare = min(claims, key=claims.count)
     rest = [*claims[: claims.index(rare)], *claims[claims.index(rare) + 1 :]]
     unlike = {
-        tuple(room.get(name, 0) for name in _sum(claims)): at for at, room in enumerate(free) if fits([rare], room)
+        tuple(room.get(name, 0) for name in summed(claims)): at for at, room in enumerate(free) if fits([rare], room)
     }
-    return any(can_pack(rest, [*free[:at], _less(free[at], [rare]), *free[at + 1 :]]) for at in unlike.values())
+    return any(can_pack(rest, [*free[:at], left_after(free[at], [rare]), *free[at + 1 :]]) for at in unlike.values())
 
 
 def choose_node(seat: Seat, others: Sequence[Seat], nodes: Nodes, later: Sequence[Resources] = ()) -> str | None:
@@ -74,7 +72,7 @@ def choose_node(seat: Seat, others: Sequence[Seat], nodes: Nodes, later: Sequenc
     def leaves_room(chosen: str) -> bool:
         taken = {node: [other.claim for other in others if other.node == node] for node in nodes}
         taken[chosen].append(seat.claim)
-        return can_pack(later, [_less(nodes[node], claims) for node, claims in taken.items()])
+        return can_pack(later, [left_after(nodes[node], claims) for node, claims in taken.items()])
 
     def crowding(node: str) -> tuple[int, float]:
         roles = [other.role for other in others if other.node == node]
@@ -97,41 +95,6 @@ def actors_in_the_way(seat: Seat, others: Sequence[Seat], nodes: Nodes) -> list[
     return min(ways, key=len, default=[])
 
 
-def check_room(experiment: Experiment, nodes: Nodes) -> str | None:
-    """Refuses a run that these nodes cannot hold even with one actor. Gives a warning if not all its actors fit."""
-    config = experiment.config
-    roles = needed_roles(experiment)
-    claims = {role: claim_of(role, experiment, nodes) for role in roles}
-    for role, claim in claims.items():
-        if not any(fits([claim], node) for node in nodes.values()):
-            # The sliver of a CPU is worth a mention only if some node is ruled out by it alone.
-            rest = {name: amount for name, amount in claim.items() if amount > SMALLEST_CLAIM}
-            shown = claim if any(fits([rest], node) for node in nodes.values()) else rest
-            raise UserError(
-                f"the {role} needs {_describe(shown)} on one node, but the cluster has "
-                f"{_describe_nodes(nodes, shown)}.\n{_way_out([role], claim)}"
-            )
-    total, needed = _sum(nodes.values()), _sum(claims[role] for role in roles)
-    if short := {name: amount for name, amount in needed.items() if not fits([{name: amount}], total)}:
-        asking = [role for role, claim in claims.items() if set(claim) & set(short)]
-        raise UserError(
-            f"with one actor the run needs {_describe(short)}, but the cluster has "
-            f"{_describe({name: total[name] for name in short})}.\n{_way_out(asking, short)}"
-        )
-    if not can_pack([claims[role] for role in roles], list(nodes.values())):
-        wanted = "; ".join(f"the {role} {_describe(claim)}" for role, claim in claims.items())
-        raise UserError(
-            f"the roles do not fit on the nodes together. They need: {wanted}.\n"
-            f"The cluster has {_describe_nodes(nodes, needed)}. Lower a claim, or add nodes."
-        )
-    most = min(
-        1 + _times(claims["actor"], _less(total, [needed])), sum(_times(claims["actor"], n) for n in nodes.values())
-    )
-    if most < config.actors.count:
-        return f"at most {most} of the {config.actors.count} actors fit on the cluster. The others wait for a node."
-    return None
-
-
 def needed_roles(experiment: Experiment) -> list[RoleName]:
     """The least that a run can work with."""
     roles: list[RoleName] = ["learner", "actor", "evaluator"] if experiment.config.eval.every else ["learner", "actor"]
@@ -142,44 +105,19 @@ def _has_room(seat: Seat, others: Sequence[Seat], node: str, nodes: Nodes) -> bo
     return fits([seat.claim, *(other.claim for other in others if other.node == node)], nodes[node])
 
 
-def _sum(many: Iterable[Resources]) -> dict[str, float]:
+def summed(many: Iterable[Resources]) -> dict[str, float]:
     total: dict[str, float] = {}
     for resources in many:
         total |= {name: total.get(name, 0) + amount for name, amount in resources.items()}
     return total
 
 
-def _less(available: Resources, claims: Iterable[Resources]) -> Resources:
-    taken = _sum(claims)
+def left_after(available: Resources, claims: Iterable[Resources]) -> Resources:
+    taken = summed(claims)
     return {name: amount - taken.get(name, 0) for name, amount in available.items()}
 
 
-def _times(claim: Resources, available: Resources) -> int:
+def times_it_fits(claim: Resources, available: Resources) -> int:
     """How many of it fit."""
     counts = ((available.get(name, 0) + SMALLEST_CLAIM / 2) // amount for name, amount in claim.items())
     return max(0, int(min(counts, default=MAX_ACTORS)))
-
-
-def _describe_nodes(nodes: Nodes, names: Resources) -> str:
-    found = Counter(_describe({name: node.get(name, 0) for name in names}) for node in nodes.values())
-    return "; ".join(f"{count} x ({what})" for what, count in found.items())
-
-
-def _describe(resources: Resources) -> str:
-    return ", ".join(
-        f"{amount / 1e9:,.3g} GB of memory" if name == "memory" else f"{amount:g} {name}"
-        for name, amount in resources.items()
-    )
-
-
-def _way_out(roles: Sequence[RoleName], resources: Resources) -> str:
-    keys = dict.fromkeys(
-        {"CPU": f"{section}.cpus", "GPU": f"{section}.gpus", "memory": "replay.capacity"}.get(
-            name, f"{section}.resources"
-        )
-        for section in map(_SECTIONS.get, roles)
-        for name, amount in resources.items()
-        if amount > SMALLEST_CLAIM
-    )
-    lower = f"Lower {' or '.join(keys)}, or add" if keys else "Add"
-    return f"{lower} nodes. If an autoscaler will add them, give --autoscaling."

@@ -1,12 +1,14 @@
 """Taking checkpoints: the learner writes its files, the shards theirs, and one change to the manifest commits them."""
 
 import itertools
+import math
 import shutil
 import time
 from dataclasses import dataclass
 
 from volery.common.files import sync_folder, write_atomically, writing
 from volery.common.messages import LearnerReport
+from volery.config.experiment import Experiment
 from volery.runs.manifest import LEARNER_FILE, POLICY_FILE, Checkpoint, ManifestFile, checksum, priorities_file
 from volery.supervisor.shards import Broadcast, Shards
 
@@ -20,7 +22,10 @@ class _Pending:
 
 
 class Checkpointer:
-    def __init__(self, manifest: ManifestFile, shards: Shards, epoch: int, keep: int, with_priorities: bool) -> None:
+    def __init__(
+        self, experiment: Experiment, manifest: ManifestFile, shards: Shards, epoch: int, last: Checkpoint | None
+    ) -> None:
+        config = experiment.config
         self.committed_at = time.monotonic()
         self.has_last = False
         """A checkpoint that was asked for as the last one is committed."""
@@ -28,16 +33,24 @@ class Checkpointer:
         self._folder = manifest.folder
         self._shards = shards
         self._names = (f"{epoch}-{number}" for number in itertools.count(1))
-        self._keep = keep
-        self._with_priorities = with_priorities
+        self._config = config.checkpoint
+        self._with_priorities = config.algo.prioritized and config.replay.log
+        # A restarted learner does the rounds since its checkpoint again, so replay must still hold them.
+        self._most_steps_between = config.replay.capacity // 3 if experiment.pacing.in_rounds else math.inf
+        self._saved_steps, self._saved_updates = (last.env_steps, last.updates) if last else (0, 0)
         self._pending: _Pending | None = None
 
     @property
     def requested(self) -> str | None:
         return self._pending.name if self._pending else None
 
-    def request(self, is_last: bool) -> None:
-        if self._pending is None:
+    def request_if_due(self, env_steps: int, updates: int, is_last: bool) -> None:
+        if self.has_last or self._pending:
+            return
+        is_due = time.monotonic() - self.committed_at >= self._config.every_seconds
+        is_due |= env_steps - self._saved_steps >= self._most_steps_between
+        if is_last or (is_due and (env_steps, updates) != (self._saved_steps, self._saved_updates)):
+            self._saved_steps, self._saved_updates = env_steps, updates
             self._pending = _Pending(next(self._names), is_last)
             with writing(self._folder.checkpoints):
                 (self._folder.checkpoints / self._pending.name).mkdir()
@@ -73,7 +86,7 @@ class Checkpointer:
             policy = (path / POLICY_FILE).read_bytes()
             sync_folder(self._folder.checkpoints)
         checkpoint = Checkpoint(name=name, replay_generation=current.replay_generation, files=files, **counts)
-        kept = (*current.checkpoints, checkpoint)[-self._keep :]
+        kept = (*current.checkpoints, checkpoint)[-self._config.keep :]
         self._manifest.commit(checkpoints=kept)
         write_atomically(self._folder.policy("latest"), policy)
         for old in self._folder.checkpoints.glob("[0-9]*-[0-9]*"):  # those that were never committed too

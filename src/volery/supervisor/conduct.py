@@ -12,18 +12,17 @@ from volery.common.signals import StopSignals
 from volery.config.experiment import Experiment
 from volery.config.sizing import learner_threads
 from volery.runs import commands
-from volery.runs.folder import RunFolder
 from volery.runs.lease import Lease
 from volery.runs.manifest import ManifestFile
 from volery.runs.status import State, Status
 from volery.runtime.base import Runtime, RuntimeDied
 from volery.runtime.patience import Patience
 from volery.store.memory import MemoryStore
+from volery.supervisor.announce import announce_end, announce_start
 from volery.supervisor.monitor import Monitor
 from volery.supervisor.replay_folder import prepare_replay
 from volery.supervisor.supervisor import Supervisor
 from volery.telemetry.prometheus import Exporter
-from volery.telemetry.terminal import facts
 
 _LONGEST_PAUSE_SECONDS = 0.1
 _STOP_SECONDS = 30.0
@@ -34,7 +33,7 @@ logger = logging.getLogger(__name__)
 def conduct(
     experiment: Experiment, manifest: ManifestFile, lease: Lease, exporter: Exporter, status: Status, run_id: str
 ) -> Status:
-    _announce_start(experiment, status)
+    announce_start(experiment, status)
     monitor: Monitor | None = None
     state: State
     error: Exception | None = None
@@ -117,39 +116,11 @@ def _supervise(supervisor: Supervisor, monitor: Monitor, runtime: Runtime, lease
             logger.warning("%s", error)  # a job system's SIGTERM goes to Ray's processes too
             return "stopped"
     supervisor.shards.refresh()
-    evaluation = supervisor.tally.evaluation
-    scored = not supervisor.experiment.config.eval.every or (evaluation and evaluation.request.final)
-    return "finished" if supervisor.is_complete and supervisor.checkpointer.has_last and scored else "stopped"
+    is_finished = supervisor.is_complete and supervisor.checkpointer.has_last and supervisor.is_scored
+    return "finished" if is_finished else "stopped"
 
 
 def _scale(supervisor: Supervisor, count: int) -> None:
     logger.info("scaling from %d actors to %d", supervisor.actor_count, count)
     supervisor.actor_count, scaled = count, supervisor.experiment.config.with_actors(count)
     write_atomically(supervisor.manifest.folder.config, scaled.to_toml().encode())
-
-
-def _announce_start(experiment: Experiment, status: Status) -> None:
-    config, replay = experiment.config, experiment.config.replay
-    logger.info("%s on %s for %s steps, seed %d", config.algorithm, config.env, f"{config.steps:,}", config.seed)
-    logger.info("  presets  %s", ", ".join(config.presets) or "none")
-    logger.info("  actors   %d x %d envs, %s runtime", config.actors.count, config.actors.envs, config.runtime)
-    for name, image in experiment.spec.images.items():
-        kind = image.kind
-        logger.info("  image    %s: %dx%dx%d %s, in stacks of %d", name, *image.shape, kind, experiment.spec.stack)
-    size = f"{experiment.replay_bytes / 1e6:,.0f} MB"
-    logger.info("  replay   %d x %s steps, %s when full", replay.shards, f"{replay.capacity // replay.shards:,}", size)
-    logger.info("  folder   %s", RunFolder(status.run_dir))
-    logger.info("  metrics  %s", status.metrics_url)
-    for warning in experiment.warnings():
-        logger.warning("%s", warning)
-
-
-def announce_end(status: Status) -> None:
-    folder, shown = RunFolder(status.run_dir), facts(status)
-    steps = "" if status.offline else f"{status.env_steps:,} steps and "
-    logger.info("%s at %s%s updates", status.state, steps, shown["updates"])
-    if status.eval_return is not None:
-        logger.info("%s evaluation: mean return %s", "final" if status.state == "finished" else "last", shown["eval"])
-    elif status.episode_return is not None:
-        logger.info("last training episodes: mean return %s", shown["return"])
-    logger.info("next: volery %s %s", "eval" if status.state == "finished" else "resume", folder)

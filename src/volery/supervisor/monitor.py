@@ -1,7 +1,6 @@
-"""Telling the world how the run is doing: its status, its metrics, and who is waiting when nothing moves."""
+"""Telling the world how the run is doing: its status and its metrics."""
 
 import contextlib
-import logging
 import os
 import socket
 import time
@@ -15,16 +14,14 @@ from volery.supervisor.bottleneck import Verdict
 from volery.supervisor.crew import Member
 from volery.supervisor.readings import Readings
 from volery.supervisor.supervisor import Supervisor
+from volery.supervisor.tally import Rates
+from volery.supervisor.watch import Watch
 from volery.telemetry.history import History
 from volery.telemetry.prometheus import Exporter
-from volery.telemetry.terminal import Display, facts
+from volery.telemetry.terminal import Display
 
 _SHOW_EVERY_SECONDS = 0.25
 _RECORD_EVERY_SECONDS = 5.0
-_STEPS_TO_JUDGE_SIZE = 2_000
-_EPISODES_TO_JUDGE_INFO = 5
-
-logger = logging.getLogger(__name__)
 
 
 class Monitor:
@@ -35,10 +32,9 @@ class Monitor:
         self._history = History(supervisor.manifest.folder.metrics, supervisor.manifest.folder.tensorboard, epoch)
         self._display = Display()
         self._readings = Readings(supervisor)
+        self._watch = Watch(supervisor)
         self._shown_at = self._recorded_at = 0.0
         self._evaluation = supervisor.tally.evaluation
-        self._watches_size = self._watches_info = True
-        self._progress, self._stalled_since = (-1, 0.0), time.monotonic()
 
     def update(self) -> None:
         now, tally = time.monotonic(), self._supervisor.tally
@@ -51,17 +47,15 @@ class Monitor:
         is_up = self.status.state == "running" or all(
             m.location or (m.role == "actor" and has_actor) for m in crew.members
         )
-        self._refresh("running" if is_up and self._supervisor.counted else "starting")
+        self._refresh("running" if is_up and self._supervisor.steps.is_known else "starting")
         self._display.show(self.status)
-        if self._supervisor.counted and (evaluated or now - self._recorded_at >= _RECORD_EVERY_SECONDS):
+        if self._supervisor.steps.is_known and (evaluated or now - self._recorded_at >= _RECORD_EVERY_SECONDS):
             self._record()
-        self._watch_for_stall(now)
-        self._watch_replay_size()
-        self._watch_info_keys()
+        self._watch.look(self.status)
 
     def finish(self, state: State, error: str | None = None) -> Status:
         self._display.close()
-        self._watch_info_keys()
+        self._watch.check_info_keys()
         with contextlib.suppress(RunFailed) if error else contextlib.nullcontext():  # the disk may be the error
             self._refresh(state, error)
             self._record()
@@ -74,8 +68,8 @@ class Monitor:
     def _refresh(self, state: State, error: str | None = None) -> None:
         supervisor, tally = self._supervisor, self._supervisor.tally
         live = state in ("starting", "running")
-        rates = tally.rates(supervisor.ledger.env_steps) if supervisor.counted else (0.0, 0.0, bottleneck.ACTORS)
-        verdict = self._verdict(rates[2]) if live else rates[2]
+        rates = tally.rates(supervisor.ledger.env_steps) if supervisor.steps.is_known else Rates()
+        verdict = self._verdict(rates.verdict) if live else rates.verdict
         itself = RoleStatus(
             role="supervisor",
             host=socket.gethostname(),
@@ -92,8 +86,8 @@ class Monitor:
             "warmup_steps": supervisor.pacing.warmup_steps,
             "updates": tally.updates,
             "replay_steps": supervisor.shards.held,
-            "steps_per_second": rates[0],
-            "updates_per_second": rates[1],
+            "steps_per_second": rates.steps_per_second,
+            "updates_per_second": rates.updates_per_second,
             "bottleneck": verdict.part,
             "advice": verdict.advice,
             "bad_steps": tally.bad_steps,
@@ -108,7 +102,7 @@ class Monitor:
         if tally.evaluation:
             changes["eval_return"] = tally.evaluation.mean_return
             changes["eval_success_rate"] = tally.evaluation.success_rate
-        if not supervisor.counted:  # a resumed run's last figures are nearer the truth than its checkpoint's
+        if not supervisor.steps.is_known:  # a resumed run's last figures are nearer the truth than its checkpoint's
             del changes["env_steps"], changes["replay_steps"]
         self.status = self.status.model_copy(update=changes | ({} if live else {"metrics_url": None}))
         self._publish()
@@ -139,34 +133,6 @@ class Monitor:
         self._history.write(
             self.status.position, [r for r in readings if is_new or not r.metric.name.startswith("eval_")]
         )
-
-    def _watch_replay_size(self) -> None:
-        """The size was only projected, and the memory checked for that."""
-        shards, experiment = self._supervisor.shards, self._supervisor.experiment
-        if self._watches_size and shards.held > _STEPS_TO_JUDGE_SIZE:
-            self._watches_size = False
-            full = sum(stats.bytes for stats in shards.stats if stats) / shards.held * experiment.config.replay.capacity
-            if full > 1.1 * experiment.replay_bytes + 1e6:
-                logger.warning("replay will take about %s MB when full, more than was projected", f"{full / 1e6:,.0f}")
-
-    def _watch_info_keys(self) -> None:
-        tally = self._supervisor.tally
-        if self._watches_info and len(tally.recent_episodes) >= _EPISODES_TO_JUDGE_INFO:
-            self._watches_info = False
-            for key in self._supervisor.experiment.source.info_keys:
-                if not tally.info(key):
-                    logger.warning("the settings name %s, but no step's info has had a single number under it yet", key)
-
-    def _watch_for_stall(self, now: float) -> None:
-        status, learner = self.status, self._supervisor.learner
-        progress = status.env_steps + status.updates, self._supervisor.tally.seconds.get(("evaluator", "working"), 0.0)
-        if progress != self._progress:
-            self._progress, self._stalled_since = progress, now
-        elif now - self._stalled_since > self._supervisor.experiment.config.recovery.hang_seconds:
-            self._stalled_since = now
-            if learner and learner.starved_at == status.steps and not status.replay_steps:
-                raise RunFailed("updates are due, but replay was lost and no steps are left. Resume with more --steps.")
-            logger.warning("no progress at step %s. Waiting: %s", f"{status.env_steps:,}", facts(status)["waiting"])
 
 
 def _role_status(member: Member, live: bool) -> RoleStatus:

@@ -7,7 +7,7 @@ from volery.common import seeds
 from volery.common.roles import INCARNATIONS_PER_EPOCH
 from volery.config.experiment import Experiment
 from volery.runs.manifest import ManifestFile, priorities_file
-from volery.runtime.shards import ShardServer
+from volery.runtime.shard_server import ShardServer
 from volery.supervisor.jobs import shard_job
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,9 @@ from typing import Any
 from volery.common.errors import UserError
 from volery.common.files import write_atomically
 from volery.common.roles import INCARNATIONS_PER_EPOCH
+from volery.config.checks import check_machine, checked
 from volery.config.experiment import Experiment
-from volery.config.resolve import refuse_contradictions, stored_config
+from volery.config.stored import refuse_contradictions, stored_config
 from volery.demos.file import Demos
 from volery.demos.load import load_demos
 from volery.runs import commands, lease
@@ -20,7 +21,8 @@ from volery.runs.initial import initial_weights
 from volery.runs.manifest import Manifest, ManifestFile
 from volery.runs.starts import record_start
 from volery.runs.status import Status, read_status
-from volery.supervisor.conduct import announce_end, conduct
+from volery.supervisor.announce import announce_end
+from volery.supervisor.conduct import conduct
 from volery.telemetry.logs import file_handler, logging_to
 from volery.telemetry.prometheus import Exporter
 from volery.telemetry.terminal import ConsoleHandler
@@ -33,10 +35,8 @@ def start_run(experiment: Experiment, folder: RunFolder | None, resume_if_presen
         if not resume_if_present:
             raise _already_holds(folder)
         refuse_contradictions(stored := stored_config(folder.config), experiment.config)
-        if any(
-            (saved.updates if experiment.is_offline else saved.env_steps) > experiment.config.steps
-            for saved in Manifest.read(folder).checkpoints
-        ):
+        reached = (experiment.pacing.position(c.env_steps, c.updates) for c in Manifest.read(folder).checkpoints)
+        if max(reached, default=0) > experiment.config.steps:
             longer = experiment.config.model_copy(update={"steps": stored.steps})  # a resume has extended it
             experiment = dataclasses.replace(experiment, config=longer)
     return _open(experiment, folder, may_resume=resume_if_present)
@@ -44,7 +44,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, resume_if_presen
 
 def resume_run(folder: RunFolder, changes: Mapping[str, Any]) -> Status:
     Manifest.read(folder)  # a newer format is the cause to name, before its config is misread
-    return _open(Experiment.checked(stored_config(folder.config, changes)), folder, may_resume=True)
+    return _open(checked(stored_config(folder.config, changes)), folder, may_resume=True)
 
 
 def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) -> Status:
@@ -59,7 +59,7 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
         if folder:
             refuse_if_temporary(folder.path)
             lease.refuse_if_held(folder)
-        experiment.check_machine()
+        check_machine(experiment)
         is_new = not (folder and folder.holds_run)
         initial = initial_weights(experiment, config.init_from) if config.init_from and is_new else None
         demos = _demonstrations(experiment, config.demos) if config.demos and is_new else None

@@ -1,17 +1,14 @@
 """The supervisor: hears the roles, decides what the run does next, and posts that as the plan."""
 
 import logging
-import math
 import time
-from dataclasses import replace
 from typing import Any
 
 from volery.common.board import Board, StoreUnavailable, marker_key
-from volery.common.errors import RunFailed, UserError
+from volery.common.errors import RunFailed
 from volery.common.messages import (
     PLAN_KEY,
     ActorReport,
-    EvaluationRequest,
     EvaluatorReport,
     Grant,
     Heartbeat,
@@ -21,14 +18,17 @@ from volery.common.messages import (
     heartbeat_key,
     weights_key,
 )
+from volery.common.pacing import Pacing
 from volery.config.experiment import Experiment
 from volery.runs.manifest import ManifestFile
 from volery.runtime.base import Runtime
 from volery.supervisor.checkpointer import Checkpointer
 from volery.supervisor.crew import Crew, Member
+from volery.supervisor.evaluations import Evaluations
 from volery.supervisor.jobs import job_for
 from volery.supervisor.ledger import Account, Ledger, grant_size
-from volery.supervisor.shards import Broadcast, Shards
+from volery.supervisor.shards import Shards
+from volery.supervisor.step_count import StepCount
 from volery.supervisor.tally import Tally
 
 _HEARTBEATS: dict[str, type[Heartbeat[Any]]] = {
@@ -46,34 +46,25 @@ class Supervisor:
     def __init__(self, experiment: Experiment, manifest: ManifestFile, runtime: Runtime, epoch: int) -> None:
         self.experiment = experiment
         self.manifest = manifest
-        self.pacing = replace(experiment.pacing, warmup_steps=manifest.current.warmup_steps)
         self.stopping = False
-        self.counted = epoch == 1
-        """Whether the steps that the run already had are known, which after a resume takes every shard's answer."""
         self.store_away_seconds = 0.0
 
         config = self._config = experiment.config
         self.crew = Crew(config.recovery, epoch, lambda m: runtime.launch(job_for(m, experiment, manifest, epoch)))
         shards = [self.crew.hire("shard", index) for index in range(config.replay.shards)]
         self.shards = Shards(shards, runtime.connect, self._hear)
-        with_priorities = config.algo.prioritized and config.replay.log
-        self.checkpointer = Checkpointer(manifest, self.shards, epoch, config.checkpoint.keep, with_priorities)
         last = manifest.newest_intact()
         self.ledger = Ledger(last.env_steps if last else 0)
         self.tally = Tally(last.updates if last else 0, last.episodes if last else 0)
+        self.steps = StepCount(experiment, manifest, self.shards, self.ledger, is_resumed=epoch > 1)
+        self.checkpointer = Checkpointer(experiment, manifest, self.shards, epoch, last)
         self.actor_count = config.actors.count
         self._staff()
         self._learner = self.crew.hire("learner")
-        self._evaluator = self.crew.hire("evaluator") if config.eval.every else None
-        if self._evaluator and not config.cluster:  # it starts after the first steps, which then come sooner
-            self._evaluator.start_at = math.inf
+        self._evaluations = Evaluations(config, self.crew) if config.eval.every else None
 
         self._board = Board(runtime.store, "supervisor")
         self._store_has_answered = False
-        self._settling: dict[int, Broadcast[int]] = {}
-        self._evaluation: EvaluationRequest | None = None
-        self._evaluator_excused_at = 0
-        self._checkpointed = self.ledger.env_steps, self.tally.updates
         self._largest_chunk = max(1, _LARGEST_CHUNK_BYTES // experiment.layouts()[0].row_bytes)
         self._ticked_at = time.monotonic()
 
@@ -82,12 +73,16 @@ class Supervisor:
         env_steps = self.ledger.env_steps
         self._staff()
         self._tend(self._listen())
-        self._count_steps()
+        self.steps.poll(self.tally.updates)
         granted = self._grant()
         self._checkpoint()
         self._evaluate()
         self._post()
         return granted or self.ledger.env_steps > env_steps
+
+    @property
+    def pacing(self) -> Pacing:
+        return self.steps.pacing
 
     @property
     def learner(self) -> LearnerReport | None:
@@ -97,14 +92,19 @@ class Supervisor:
     def is_over(self) -> bool:
         """The last checkpoint is committed, or there is nothing for it to hold, and the roles have left."""
         saved = self.checkpointer.has_last or (self.stopping and not (self.learner or self.checkpointer.requested))
-        return saved and not (self.crew.of("actor") or self.crew.of("evaluator") or self._settling)
+        return saved and self.steps.is_settled and not (self.crew.of("actor") or self.crew.of("evaluator"))
 
     @property
     def is_complete(self) -> bool:
         """Every step is stored, and the weights hold every update."""
-        if not self.counted or self.ledger.env_steps < self.pacing.total_steps:
+        if not self.steps.is_known or self.ledger.env_steps < self.pacing.total_steps:
             return False
         return self.pacing.free_running or self.tally.updates >= self.pacing.total_updates
+
+    @property
+    def is_scored(self) -> bool:
+        """The closing evaluation is done, or none is wanted."""
+        return self._evaluations is None or bool(self.tally.evaluation and self.tally.evaluation.request.final)
 
     def _staff(self) -> None:
         collecting = not self.stopping and self.ledger.env_steps < self.pacing.total_steps
@@ -154,54 +154,10 @@ class Supervisor:
             if member.role == "learner":
                 self.checkpointer.abandon()
             elif member.role == "actor":
-                self._retire(member.index, member.incarnation)
+                self.steps.retire(member.index, member.incarnation)
         for member in self.crew.start_due():
             if member.role == "actor":
                 self.ledger.accounts[member.incarnation] = Account(member.index)
-
-    def _retire(self, slot: int, incarnation: int) -> None:
-        if self.ledger.accounts[incarnation].granted:
-            self._settling[incarnation] = Broadcast(self.shards, lambda _, shard: shard.retire(slot, incarnation))
-        else:
-            self.ledger.settle(incarnation, 0)
-
-    def _count_steps(self) -> None:
-        for member, missing in self.shards.poll():
-            if self.counted and (missing or not self._config.replay.log or self.shards.damaged):
-                self._refill(missing, f"{member} came back without some of its steps")
-        if not self.counted and None not in self.shards.directory:
-            self._count_stored_steps()
-        for incarnation, broadcast in list(self._settling.items()):
-            if (counts := broadcast.poll()) is not None:
-                self.ledger.settle(incarnation, sum(counts))
-                del self._settling[incarnation]
-
-    def _count_stored_steps(self) -> None:
-        """On a resume. The logs go further than the last checkpoint, unless they have been lost."""
-        known = self.shards.inserted + self.manifest.current.lost_steps
-        if known > self.pacing.total_steps:
-            raise UserError(f"{self.manifest.folder} has {known:,} steps already, so --steps cannot be fewer.")
-        missing = max(0, self.ledger.settled - known)
-        self.ledger.settled, self.counted = known + missing, True
-        if missing or self.shards.damaged:
-            self._refill(
-                missing, f"replay/ lacks {f'{missing:,}' if missing else 'some'} steps that the run had stored"
-            )
-
-    def _refill(self, lost_steps: int, what_happened: str) -> None:
-        """Updates pause until replay holds a warm-up's worth again, and those steps earn none."""
-        has_warmup = not (self.pacing.in_rounds or self.pacing.offline_updates)  # a round that was lost is passed over
-        missing = has_warmup * max(self._config.algo.warmup_steps, 1) - self.shards.held
-        if missing > 0:
-            self.pacing = self.pacing.refilling(self.ledger.env_steps, self.tally.updates, missing)
-        lost_steps += self.manifest.current.lost_steps
-        self.manifest.commit(lost_steps=lost_steps, warmup_steps=self.pacing.warmup_steps)
-        then = (
-            f"refilling with {missing:,} steps before the next update"
-            if missing > 0
-            else "it refills as the run goes on"
-        )
-        logger.warning("%s: %s", what_happened, then)
 
     def _grant(self) -> bool:
         pacing, learner = self.pacing, self.learner
@@ -210,7 +166,7 @@ class Supervisor:
             allowed = max(allowed, learner.starved_at + self.actor_count * self._config.actors.envs)
         placed = {m.incarnation for m in self.crew.of("actor") if m.process and m.location and m.dismissed_at is None}
         random_steps = 0 if self._config.init_from else self._config.algo.warmup_steps
-        return self.counted and self.ledger.grant(
+        return self.steps.is_known and self.ledger.grant(
             placed, min(allowed, pacing.total_steps), self._grant_size, random_steps
         )
 
@@ -220,47 +176,38 @@ class Supervisor:
         return grant_size(self.pacing.slack_steps, remaining, self.actor_count, self._config.actors.envs)
 
     def _checkpoint(self) -> None:
-        checkpointer, state = self.checkpointer, (self.ledger.env_steps, self.tally.updates)
-        if self.learner and self.counted and not checkpointer.has_last and not checkpointer.requested:
-            is_due = time.monotonic() - checkpointer.committed_at >= self._config.checkpoint.every_seconds
-            # A restarted learner does the rounds since its checkpoint again, so replay must still hold them.
-            is_due |= self.pacing.in_rounds and state[0] - self._checkpointed[0] >= self._config.replay.capacity // 3
-            if (is_last := self.stopping or self.is_complete) or (is_due and state != self._checkpointed):
-                checkpointer.request(is_last)
-                self._checkpointed = state
-        checkpointer.poll(self.learner, self.ledger.env_steps, self.tally.episodes)
+        if self.learner and self.steps.is_known:
+            is_last = self.stopping or self.is_complete
+            self.checkpointer.request_if_due(self.ledger.env_steps, self.tally.updates, is_last)
+        self.checkpointer.poll(self.learner, self.ledger.env_steps, self.tally.episodes)
 
     def _evaluate(self) -> None:
-        if self._evaluator is None:
+        if (evaluations := self._evaluations) is None:
             return
-        env_steps = self.tally.updates if self.pacing.offline_updates else self.ledger.env_steps
-        every, latest = self._config.eval.every, self.tally.evaluation
-        if env_steps and self._evaluator.start_at == math.inf:
-            self._evaluator.start_at = 0.0
-        if env_steps > self._evaluator_excused_at:  # its faults do not end a run that is still training
-            self._evaluator.excused, self._evaluator_excused_at = self._evaluator.repeats, env_steps
-        if self.stopping or (latest and latest.request.final):
-            self.crew.dismiss(self._evaluator)
+        position = self.pacing.position(self.ledger.env_steps, self.tally.updates)
+        evaluations.follow(position)
+        if self.stopping or self.is_scored:
+            evaluations.end()
         elif self.checkpointer.has_last:
             if self.learner and self.learner.published == self.learner.updates:
-                self._evaluation = EvaluationRequest(env_steps=env_steps, final=True)
-        elif self.counted and every <= env_steps < self._config.steps:
-            self._evaluation = EvaluationRequest(env_steps=env_steps - env_steps % every)
+                evaluations.ask_for_the_last(position)
+        elif self.steps.is_known:
+            evaluations.ask_if_due(position)
 
     def _post(self) -> None:
         learner = self.learner
         plan = Plan(
             shards=self.shards.directory,
-            env_steps=self.ledger.env_steps if self.counted else 0,
+            env_steps=self.ledger.env_steps if self.steps.is_known else 0,
             warmup_steps=self.pacing.warmup_steps,
             chunk_steps=max(1, min(self._grant_size // 2, self._largest_chunk)),  # one travels while the next is made
             learner=self._learner.incarnation,
             weights=(self._learner.incarnation, learner.published) if learner else None,
-            round=self.pacing.updates_due(self.ledger.env_steps) if self.pacing.in_rounds else None,
+            round=self.pacing.round(self.ledger.env_steps),
             free_running=self.pacing.free_running,
             halted=self.stopping or (self.is_complete and self.pacing.free_running),
             checkpoint=self.checkpointer.requested,
-            evaluation=self._evaluation,
+            evaluation=self._evaluations.request if self._evaluations else None,
         )
         self._board.post(PLAN_KEY, plan)
         for member in self.crew.members:

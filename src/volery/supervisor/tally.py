@@ -3,17 +3,23 @@
 import logging
 import time
 from collections import defaultdict, deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from volery.common.episode import Episode, success_rate
 from volery.common.messages import ActorReport, Evaluation, EvaluatorReport, Heartbeat, LearnerReport
-from volery.supervisor.bottleneck import Verdict, judge
+from volery.supervisor.bottleneck import ACTORS, Verdict, judge
 from volery.supervisor.crew import Member
 
 _RATE_SECONDS = 10.0
 _WARN_EVERY_SECONDS = 10.0
 
 logger = logging.getLogger(__name__)
+
+
+class Rates(NamedTuple):
+    steps_per_second: float = 0.0
+    updates_per_second: float = 0.0
+    verdict: Verdict = ACTORS
 
 
 class Tally:
@@ -55,7 +61,7 @@ class Tally:
                     )
                 self.evaluation = report.latest or self.evaluation
 
-    def rates(self, env_steps: int) -> tuple[float, float, Verdict]:
+    def rates(self, env_steps: int) -> Rates:
         """Steps and updates per second lately, and who set that pace."""
         now = time.monotonic()
         self._history.append((now, env_steps, self._updates_done, self.seconds.copy()))
@@ -67,7 +73,7 @@ class Tally:
             for role in ("learner", "actor")
         )
         span = max(now - then, 1e-9)
-        return (
+        return Rates(
             (env_steps - steps) / span,
             (self._updates_done - updates) / span,
             judge(learner, actors, self.updates > 0),

@@ -11,8 +11,8 @@ from volery.actors.outcome import Envs
 from volery.actors.trial import Trial
 from volery.common.episode import success_rate
 from volery.common.errors import UserError
-from volery.config.experiment import Experiment
-from volery.config.resolve import stored_config
+from volery.config.checks import checked
+from volery.config.stored import stored_config
 from volery.runs.folder import RunFolder, policy_file
 from volery.runs.policies import build_agent, read_policy
 from volery.tools.outputs import output_path
@@ -22,7 +22,7 @@ from volery.tools.video import SUFFIXES, filmed
 class Player:
     def __init__(self, folder: RunFolder, which: str) -> None:
         self.info, tensors = read_policy(policy_file(folder.path, which))
-        self.experiment = Experiment.checked(stored_config(folder.config))
+        self.experiment = checked(stored_config(folder.config))
         if not self.info.spec.matches(self.experiment.spec):
             raise UserError(f"{self.experiment.config.env} no longer has the spaces that this policy was trained on.")
         torch.set_num_threads(1)  # beside a live run, more threads would spend their time waiting for one another

@@ -19,8 +19,8 @@ from volery.common.errors import RunFailed, UserError
 from volery.common.files import write_atomically
 from volery.common.imports import import_module
 from volery.common.spec import NO_LIMIT, Array, Field, Spec
-from volery.config.resolve import stored_config
 from volery.config.schema import Config
+from volery.config.stored import stored_config
 from volery.learner.networks.raw import RawPolicy
 from volery.runs.description import ACTION, METADATA_KEY, NEXT_STATE, STATE, Description, Port
 from volery.runs.folder import RunFolder, policy_file

@@ -17,7 +17,9 @@ from volery.common.files import write_atomically, writing
 from volery.common.signals import StopSignals
 from volery.config.grid import read_grid
 from volery.config.keys import Flat
-from volery.config.resolve import refuse_contradictions, resolve, stored_config, validate, with_presets
+from volery.config.layers import validate, with_presets
+from volery.config.resolve import resolve
+from volery.config.stored import refuse_contradictions, stored_config
 from volery.runs.folder import RunFolder, refuse_if_temporary, runs_root
 from volery.runs.lease import live_holder
 from volery.runs.status import Status, read_status

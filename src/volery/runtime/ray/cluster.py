@@ -14,6 +14,7 @@ from volery.config.experiment import Experiment
 from volery.runtime import placement
 from volery.runtime.ray.launcher import ray_session
 from volery.runtime.ray.shipping import PACKAGE, shipment
+from volery.runtime.room import check_room
 
 _SURVEY_SECONDS = 300
 
@@ -61,7 +62,7 @@ def _usable_nodes(experiment: Experiment) -> list[str]:
     from volery.runtime.ray.process import live_nodes
 
     nodes = live_nodes()
-    if not experiment.config.autoscaling and (warning := placement.check_room(experiment, nodes)):
+    if not experiment.config.autoscaling and (warning := check_room(experiment, nodes)):
         logger.warning("%s", warning)
     claims = [placement.claim_of(role, experiment, nodes) for role in set(placement.needed_roles(experiment))]
     return [node for node, has in nodes.items() if any(placement.fits([claim], has) for claim in claims)]

@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from volery.common import machine
 from volery.common.board import Store, StoreUnavailable
 from volery.common.replay import Shard
-from volery.runtime.shards import ShardHandle
+from volery.runtime.shard_server import ShardHandle
 from volery.store.memory import MemoryStore
 
 _STORE_TIMEOUT_SECONDS = 5.0

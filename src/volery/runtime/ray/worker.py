@@ -21,7 +21,7 @@ from volery.common.files import writing
 from volery.runtime.base import Ending, Location, RoleJob, ShardJob
 from volery.runtime.patience import LONGEST_PAUSE_SECONDS
 from volery.runtime.ray.links import Links
-from volery.runtime.shards import ShardServer
+from volery.runtime.shard_server import ShardServer
 
 
 class Worker:

@@ -14,9 +14,11 @@ from volery.common import machine
 from volery.common.errors import UserError, summary
 from volery.common.masks import COLUMN, random_actions
 from volery.config import sizing
+from volery.config.doubts import doubts
 from volery.config.experiment import Experiment
 from volery.config.keys import Flat, flatten
-from volery.config.resolve import experiment_for, file_layer, validate, with_presets
+from volery.config.layers import file_layer, validate, with_presets
+from volery.config.resolve import experiment_for
 from volery.config.schema import Config
 from volery.learner.algorithms import ALGORITHMS
 from volery.replay_server.config import row_bytes
@@ -62,7 +64,7 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
             findings.append(Finding.of(str(error)))
     yield from findings
     for experiment in list(fitting.values())[:1]:
-        yield from (Finding(warning, is_problem=False) for warning in experiment.warnings())
+        yield from (Finding(warning, is_problem=False) for warning in doubts(experiment))
     usual = config.algorithm if chosen else "dqn" if spec.action.discrete else "sac"
     if usual in refusals:
         yield Finding.of(refusals[usual])

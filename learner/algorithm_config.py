@@ -65,6 +65,13 @@ class AlgorithmConfig(EncoderConfig):
         return self.warmup_steps + updates / self.updates_per_step
 
 
+REPLAY_SETTINGS = (
+    *("updates_per_step", "warmup_steps", "n_step", "demo_share"),
+    *("prioritized", "priority_exponent", "importance_exponent", "new_priority"),
+)
+"""Those that mean something only to an algorithm that samples its own earlier steps."""
+
+
 class ActorCriticConfig(AlgorithmConfig):
     policy_learning_rate: Positive = 1e-3
     """Adam's, for the policy."""

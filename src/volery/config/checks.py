@@ -1,0 +1,124 @@
+"""Refusing an experiment that cannot work, before it starts."""
+
+from dataclasses import replace
+
+import torch
+
+from volery.actors.config import AtariConfig
+from volery.actors.source import EnvFacts
+from volery.common import machine
+from volery.common.errors import UserError, summary
+from volery.common.replay import INFO
+from volery.common.spec import Spec
+from volery.config.experiment import Experiment
+from volery.config.schema import Config
+from volery.learner.algorithms import find_algorithm
+from volery.learner.algorithms.base import Needs
+from volery.learner.backend.hardware import resolve_device
+from volery.learner.networks.actions import UnfitSpace
+from volery.learner.networks.encoders import Encoder
+from volery.learner.networks.policy import Policy
+
+
+def checked(config: Config, facts: EnvFacts | None = None) -> Experiment:
+    facts = facts or config.source.probe()
+    needs = _needs(config, facts.spec)
+    if config.atari != AtariConfig() and not config.source.name.is_atari:
+        raise UserError(f"there are atari settings, from a preset or given, but {config.env} is not an ALE game.")
+    _check_data(config, needs)
+    source = replace(config.source, info_keys=_info_keys(config, needs))
+    _check_capacity(config, needs)
+    _check_runtime(config)
+    return Experiment(config, source, facts.spec, facts.time_limit, needs, facts.keeps_statistics)
+
+
+def check_machine(experiment: Experiment) -> None:
+    """Refuse what this machine cannot run. On a cluster, others do the running."""
+    config, needed = experiment.config, experiment.replay_bytes
+    if config.cluster:
+        return
+    resolve_device(config.learner.device)
+    if needed > (free := machine.memory_bytes()):
+        fitting = int(0.8 * config.replay.capacity * free / needed)
+        raise UserError(
+            f"replay.capacity {config.replay.capacity:,} needs {needed / 1e9:,.1f} GB of memory, "
+            f"but {free / 1e9:,.1f} GB is available.\nLower it to {fitting:,} or less."
+        )
+
+
+def _needs(config: Config, spec: Spec) -> Needs:
+    try:
+        config.algo.check_images(spec)
+        needs = find_algorithm(config.algorithm).needs(config.algo, spec)
+        _try_policy(config, spec)
+    except UnfitSpace as error:
+        needed, found, way_out = error.args
+        name = config.algorithm + (f" over {over}" if (over := getattr(config.algo, "learner", None)) else "")
+        raise UserError(f"{name} needs {needed}, but {config.env} has {found}.\n{way_out}") from None
+    return needs
+
+
+def _try_policy(config: Config, spec: Spec) -> None:
+    """So that what it cannot take is refused before the run starts."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            policy = find_algorithm(config.algorithm).make_policy(config.algo, spec)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"the policy of {config.algorithm} cannot be made: {summary(error)}") from error
+    if not isinstance(policy, Policy) or not isinstance(getattr(policy, "encoder", None), Encoder):
+        raise UserError(
+            f"make_policy of {config.algorithm} must give a volery.Policy, with a volery.Encoder as encoder."
+        )
+
+
+def _check_data(config: Config, needs: Needs) -> None:
+    name = config.algorithm
+    if needs.demonstrations and not config.demos:
+        raise UserError(f"{name} learns from demonstrations.\nGive them with --demos; `volery record` makes some.")
+    if config.algo.demo_share and not config.demos:
+        raise UserError("algo.demo_share is set, but there are no --demos.")
+    if needs.round_steps and config.demos and not needs.demonstrations:
+        raise UserError(
+            f"{name} learns only from its own fresh steps.\nFor --demos, use gail or airl with --algo.learner ppo."
+        )
+    if needs.round_steps and (config.actors.free_running or config.actors.max_lag):
+        raise UserError(f"{name} acts only with its newest weights. Leave out actors.max_lag and actors.free_running.")
+
+
+def _info_keys(config: Config, needs: Needs) -> tuple[str, ...]:
+    """Those that the user wants as metrics, and those that the algorithm learns from."""
+    learned = tuple(name.removeprefix(INFO) for name in needs.window.extras if name.startswith(INFO))
+    if learned and config.pixels.action_repeat > 1:
+        raise UserError(
+            f"{learned[0]} is learned from info, of which pixels.action_repeat keeps only the last.\n"
+            "Repeat actions inside the environment, summing it there, and give --pixels.action-repeat 1."
+        )
+    return tuple(dict.fromkeys(config.info_keys + learned))
+
+
+def _check_capacity(config: Config, needs: Needs) -> None:
+    capacity = config.replay.capacity
+    if config.algo.warmup_steps > capacity:
+        raise UserError(
+            f"algo.warmup_steps is {config.algo.warmup_steps:,}, but replay.capacity holds only {capacity:,}.\n"
+            "Shorten the warm-up, or raise the capacity."
+        )
+    if capacity < config.replay.shards * needs.window.horizon:
+        raise UserError(
+            f"replay.capacity is {capacity:,}, too few steps for {config.replay.shards} shards with windows of "
+            f"{needs.window.horizon}.\nRaise the capacity."
+        )
+
+
+def _check_runtime(config: Config) -> None:
+    is_importable = config.source.name.is_importable
+    if config.runtime == "ray" and (not is_importable or "__main__" in config.modules):
+        raise UserError(
+            f"{'a class in the settings' if is_importable else config.env} is known only to this script or "
+            "notebook, so Ray's processes could not make it.\n"
+            'Put it in a module and name it as module:Name, or train in one process, with runtime="inline".'
+        )
+    if config.address and config.runtime == "inline":
+        raise UserError("--address names a Ray cluster, but the runtime is inline. Leave out one of the two.")
