@@ -36,7 +36,8 @@ def _algo_rows() -> Iterator[list[str]]:
     found: dict[tuple[str, str], dict[str, list[str]]] = {}
     for name in ALGORITHMS:
         for key, field in find_algorithm(name).Config.model_fields.items():
-            found.setdefault((key, _meaning(field)), {}).setdefault(_default(field), []).append(name)
+            if not field.exclude:
+                found.setdefault((key, _meaning(field)), {}).setdefault(_default(field), []).append(name)
     for (key, meaning), defaults in sorted(found.items()):
         names = [name for name in ALGORITHMS if any(name in each for each in defaults.values())]
         usual, *others = sorted(defaults, key=lambda value: -len(defaults[value]))

@@ -15,8 +15,8 @@ _LOWEST_LOG_DENSITY = -10.0  # an action that the policy would never take must n
 class AIRLConfig(AdversarialConfig):
     @model_validator(mode="after")
     def _has_no_memory(self) -> Self:
-        if getattr(self, "memory", 0):
-            raise ValueError("airl needs the policy's density at single demonstrated steps, so leave out algo.memory")
+        if getattr(self, "memory_units", 0):
+            raise ValueError("airl needs the policy's density at single steps, so leave out algo.memory_units")
         return self
 
 

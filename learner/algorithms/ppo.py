@@ -34,7 +34,7 @@ class PPOConfig(RoundsConfig):
     """Passes over each round, in minibatches of batch_size."""
     gae_lambda: Share = 0.95
     """Between one-step advantages (0) and whole returns (1)."""
-    clip: Positive = 0.2
+    ratio_clip: Positive = 0.2
     """The change in an action's probability, as a ratio less 1, beyond which a step earns nothing."""
     value_clip: Positive | None = None
     """The same for the critic's prediction, as a difference."""
@@ -44,8 +44,8 @@ class PPOConfig(RoundsConfig):
     """Standardise them in each minibatch."""
     critic: Literal["separate", "shared"] = "separate"
     """Whether it has hidden layers of its own. The encoder and the memory are always shared."""
-    memory: Annotated[Count, Field(le=4096)] = 0
-    """Units of an LSTM after the encoder. 0 is none."""
+    memory_units: Annotated[Count, Field(le=4096)] = 0
+    """Of an LSTM after the encoder. 0 is none."""
     sequence_steps: Annotated[PositiveCount, Field(le=1024)] = 16
     """With memory, the neighbouring steps that gradients go back through."""
     reward_streams: Annotated[dict[str, Stream], Field(max_length=32), FromJson] = Field(default_factory=dict)
@@ -58,13 +58,13 @@ class PPOConfig(RoundsConfig):
             raise ValueError(
                 f"algo.round_steps ({self.round_steps}) must be a multiple of algo.batch_size ({self.batch_size})"
             )
-        if self.memory and self.batch_size % self.sequence_steps:
+        if self.memory_units and self.batch_size % self.sequence_steps:
             raise ValueError(f"algo.batch_size ({self.batch_size}) must be a multiple of algo.sequence_steps")
         return self
 
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:
-        for_images = {"round_steps": 1024, "batch_size": 256, "epochs": 4, "critic": "shared", "clip": 0.1}
+        for_images = {"round_steps": 1024, "batch_size": 256, "epochs": 4, "critic": "shared", "ratio_clip": 0.1}
         for_choices = {"entropy_weight": 0.01} if spec.action.discrete else {}
         return super().defaults_for(spec) | for_choices | (for_images if spec.images else {})
 
@@ -91,11 +91,11 @@ class PPO(Algorithm):
     @staticmethod
     def needs(config: PPOConfig, spec: Spec) -> Needs:
         rewards = {INFO + name: Column(dtype="float32") for name in config.streams if name != _OWN_REWARD}
-        return config.needs(spec, StochasticPolicy.extras(spec, config.memory) | rewards)
+        return config.needs(spec, StochasticPolicy.extras(spec, config.memory_units) | rewards)
 
     @staticmethod
     def make_policy(config: PPOConfig, spec: Spec) -> StochasticPolicy:
-        return StochasticPolicy(spec, config, config.memory, len(config.streams) * (config.critic == "shared"))
+        return StochasticPolicy(spec, config, config.memory_units, len(config.streams) * (config.critic == "shared"))
 
     def __init__(self, config: PPOConfig, spec: Spec, backend: Backend) -> None:
         super().__init__(config, spec, backend)
@@ -104,7 +104,7 @@ class PPO(Algorithm):
         self.critic = head(self.policy.size, len(streams), config) if config.critic == "separate" else None
         self.scale = ReturnScale(len(streams), config.normalize_returns)
         self.minibatches = Minibatches(
-            config.round_steps, config.batch_size, config.sequence_steps if config.memory else 1
+            config.round_steps, config.batch_size, config.sequence_steps if config.memory_units else 1
         )
         unsaved = {
             "discounts": torch.tensor(
@@ -158,7 +158,7 @@ class PPO(Algorithm):
         config, policy, columns = self.config, self.policy, batch.columns
         rows = (sequences := self.minibatches.take()).flatten()
         obs = {name: value.index_select(0, rows) for name, value in batch.obs.items()}
-        memory = (columns[MEMORY][sequences], columns["continues"][sequences - 1]) if config.memory else ()
+        memory = (columns[MEMORY][sequences], columns["continues"][sequences - 1]) if config.memory_units else ()
         outputs = policy.head(features := policy.unroll(obs, *memory))
         choice, old_log_prob, advantage, old_values, targets = (
             column.index_select(0, rows)
@@ -167,14 +167,14 @@ class PPO(Algorithm):
         distribution = policy.distribution(outputs, obs)
         ratio = (log_ratio := policy.actions.log_prob(distribution, choice) - old_log_prob).exp()
         advantage = standardized(advantage) if config.normalize_advantages else advantage
-        policy_loss = clipped_objective(ratio, advantage, config.clip).mean()
+        policy_loss = clipped_objective(ratio, advantage, config.ratio_clip).mean()
         critic_loss = value_loss(self.values(features, outputs), old_values, targets, config.value_clip).mean()
         entropy = policy.actions.entropy(distribution)
         self.optimizer.minimize(policy_loss + config.value_weight * critic_loss - config.entropy_weight * entropy)
         change = ratio.detach() - 1
         losses = {"policy_loss": policy_loss.detach(), "value_loss": critic_loss.detach(), "entropy": entropy.detach()}
         return Update(
-            losses | {"approximate_kl": change - log_ratio.detach(), "clipped_share": change.abs() > config.clip}
+            losses | {"approximate_kl": change - log_ratio.detach(), "clipped_share": change.abs() > config.ratio_clip}
         )
 
     def observe(self, batch: Batch) -> Update:

@@ -41,7 +41,7 @@ class QConfig(NetworkConfig):
     """The lowest of them."""
     value_max: float = 10.0
     """The highest. Together they must span the discounted returns."""
-    loss: LossKind = "huber"
+    q_loss: LossKind = "huber"
     """Unless categorical. huber grows only linearly for errors beyond 1."""
     exploration: Literal["schedule", "ladder"] = "schedule"
     """How epsilon, the chance of a random action, is set: falling over the run, or fixed for each actor."""
@@ -100,7 +100,7 @@ class QHead(nn.Module):
         self.returns: Returns = (
             Categorical(config.atoms, config.value_min, config.value_max)
             if config.categorical
-            else Expected(config.loss)
+            else Expected(config.q_loss)
         )
         self.outputs = actions * self.returns.atoms
         dense = partial(Dense, std=config.noisy_std if config.noisy else None)

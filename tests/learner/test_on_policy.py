@@ -96,8 +96,8 @@ def test_the_scale_of_returns_and_the_dealing_of_minibatches():
     ("env", "algo"),
     [
         ("toy_envs:Nested", {}),
-        ("policy_envs:Cue", {"memory": 8, "sequence_steps": 8}),
-        ("pixel_envs:Recall", {"memory": 4}),
+        ("policy_envs:Cue", {"memory_units": 8, "sequence_steps": 8}),
+        ("pixel_envs:Recall", {"memory_units": 4}),
     ],
 )
 def test_the_learner_computes_the_probabilities_that_the_actors_stored(env, algo, tmp_path, monkeypatch):
@@ -106,7 +106,7 @@ def test_the_learner_computes_the_probabilities_that_the_actors_stored(env, algo
     monkeypatch.setattr(
         Trainer, "update", lambda self, *arguments: (update(self, *arguments), found.append(self.metrics()))[0]
     )
-    algo |= {"round_steps": 64, "batch_size": 64, "epochs": 1, "clip": 1e-4, "width": 16, "learning_rate": 0.01}
+    algo |= {"round_steps": 64, "batch_size": 64, "epochs": 1, "ratio_clip": 1e-4, "width": 16, "learning_rate": 0.01}
     train(
         tmp_path,
         "ppo",
@@ -140,7 +140,7 @@ def test_learns_a_trivial_task_across_a_resume(name, algo, tmp_path):
 @pytest.mark.slow
 def test_only_memory_solves_a_task_that_needs_it_and_a_loaded_policy_carries_it(tmp_path):
     assert train(tmp_path / "without", "ppo", Cue, 4096).eval_return < 0.7
-    assert train(tmp_path / "with", "ppo", Cue, 8192, {"memory": 16, "sequence_steps": 8}).eval_return == 1
+    assert train(tmp_path / "with", "ppo", Cue, 8192, {"memory_units": 16, "sequence_steps": 8}).eval_return == 1
     policy, env = volery.load_policy(tmp_path / "with"), Cue()
     for seed in range(10):
         policy.reset()

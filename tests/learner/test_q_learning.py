@@ -68,7 +68,7 @@ def plain_values(parameters, x, dueling):
 @pytest.mark.parametrize(("double", "dueling", "loss"), [(False, False, "squared"), (True, True, "huber")])
 def test_dqn_equals_the_plain_update(double, dueling, loss):
     settings = {"depth": 1, "learning_rate": 0.02, "adam_epsilon": 0.01, "max_gradient_norm": 1.0}
-    trainer = make_trainer("dqn", double=double, dueling=dueling, loss=loss, **settings)
+    trainer = make_trainer("dqn", double=double, dueling=dueling, q_loss=loss, **settings)
     online = copy.deepcopy(dict(trainer.algorithm.policy.network.head.named_parameters()))
     optimizer, norms = torch.optim.Adam(online.values(), 0.02, eps=0.01), []
     for number in range(8):

@@ -33,7 +33,7 @@ _CAMERA_AND_VECTOR = spaces.Dict(camera=image_space(12, 12, 3), joints=spaces.Bo
 _ROUND = {"round_steps": 32, "batch_size": 16, "epochs": 2}
 CASES = {name: (name, SPEC, {}) for name in ALGORITHMS} | {
     "ppo": ("ppo", SPEC, _ROUND),
-    "ppo-memory": ("ppo", spec_of(spaces.Box(-9, 9, (5,))), _ROUND | {"memory": 4, "sequence_steps": 4}),
+    "ppo-memory": ("ppo", spec_of(spaces.Box(-9, 9, (5,))), _ROUND | {"memory_units": 4, "sequence_steps": 4}),
     "reinforce": ("reinforce", SPEC, {"round_steps": 32, "baseline_steps": 2}),
     "dqn": ("dqn", spec_of(spaces.Box(-9, 9, (5,))), {"target_interval": 3}),
     "drqv2": ("drqv2", spec_of(image_space(16, 16, 3), LEVERS, stack=2), {"noise_steps": 2100}),

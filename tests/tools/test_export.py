@@ -25,7 +25,7 @@ CASES = {
     "dqn": ("several", {}),
     "spr": ("discrete", _FLAT),
     "soft_q:SoftQ": ("binary", {}),
-    "ppo": ("several", {"round_steps": 16, "memory": 4, "sequence_steps": 2, "epochs": 1}),
+    "ppo": ("several", {"round_steps": 16, "memory_units": 4, "sequence_steps": 2, "epochs": 1}),
     "reinforce": ("box", {"round_steps": 16}),
 }
 WITH_ANOTHER_S_POLICY = "gail", "airl", "sqil", "bc"

@@ -17,7 +17,7 @@ from volery.runs.manifest import LEARNER_FILE, Manifest
 from volery.runs.policies import PolicyInfo, read_policy
 
 _SHAPING = {*ActorCriticNetworkConfig.model_fields, "dueling", "noisy", "categorical", "atoms"}
-_SHAPING |= {"memory", "critic", "learner"}
+_SHAPING |= {"memory_units", "critic", "learner"}
 _SHAPING -= {"augment", "augment_targets", "augment_acting"}
 _UNSEEN_IN_SHAPES = "activation", "network", "normalize_observations", "layer_norm", "depth", "noisy", "dueling"
 
