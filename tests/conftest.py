@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import pytest
 import torch
@@ -14,6 +16,12 @@ hypothesis.settings.load_profile("volery")
 def pytest_collection_modifyitems(items):
     """The longest test starts first, so that it is not left running alone."""
     items.sort(key=lambda item: item.name != "test_the_stack")
+
+
+def pytest_collection_finish():
+    """Or every search for cycles would go through all that the tests import."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture

@@ -21,9 +21,10 @@ WARMUP, N_STEP = 100, 3
 
 
 def begin(start, folder, *more, env=None, **env_kwargs):
+    """The environment is slow, or the roles that live would take the CPU from one that is being replaced."""
     layout = ("--replay.shards", 2, "--actors.envs", 2, "--actors.max-lag", 64, "--checkpoint.every-seconds", 1)
     algo = ("--algo.warmup-steps", WARMUP, "--algo.n-step", N_STEP, "--algo.updates-per-step", 0.5, *TINY)
-    task = ("train", "td3", *counting(delay=0.002, **env_kwargs), "--steps", 10**6, "--run-dir", folder)
+    task = ("train", "td3", *counting(delay=0.015, **env_kwargs), "--steps", 10**6, "--run-dir", folder)
     return start(folder, *task, "--eval.every", 500, "--eval.episodes", 2, *layout, *algo, *more, env=env)
 
 

@@ -174,10 +174,10 @@ class Run:
 
     def finish(self, exit_status=0):
         """Wait for the command to end by itself, and leave no process behind."""
-        wait_until(lambda: not self.processes() or self.process.poll() is not None, "the run ends", 240)
+        wait_until(lambda: not self.processes() or self.process.poll() is not None, "the run ends", pause=0.25)
         self.process.wait()
         assert self.process.returncode == exit_status, self.output
-        wait_until(lambda: not self.processes(), "every process of the run is gone", 30)
+        wait_until(lambda: not self.processes(), "every process of the run is gone", 30, pause=0.25)
         return self.status()
 
     def close(self):

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import gc
 import logging
 import os
 import socket
@@ -16,6 +15,7 @@ from typing import Any
 
 import ray
 
+from volery.common import garbage
 from volery.common.errors import RunFailed
 from volery.common.files import writing
 from volery.runtime.base import Ending, Location, RoleJob, ShardJob
@@ -28,6 +28,7 @@ class Worker:
     """Failures are returned as an `Ending`, so that the user's traceback arrives without Ray's around it."""
 
     def __init__(self) -> None:
+        garbage.collect_seldom()
         self._server: ShardServer | None = None
         self._ending: Ending | None = None
 
@@ -45,6 +46,7 @@ class Worker:
             _send_output_to(job.folder.log(job.name))
             if isinstance(job, ShardJob):
                 self._server = ShardServer(job, own_process=True)
+                garbage.settle()
                 return None
             _run(job, links)
         except Exception as error:  # noqa: BLE001
@@ -94,7 +96,7 @@ def _run(job: RoleJob, links: Links) -> None:
         os.nice(5)  # it takes no core that training wants
     logging.getLogger("volery").addHandler(notes := _Notes())
     host = Host(job, links.open_store(), links.connect, time.monotonic, notes.messages, own_process=True)
-    gc.freeze()  # the imports' million objects need not be searched for cycles again
+    garbage.settle()
     try:
         # So that the log shows where a hung role was.
         watch = partial(faulthandler.dump_traceback_later, 0.8 * job.experiment.config.recovery.hang_seconds)
