@@ -16,7 +16,7 @@ class ActorsConfig(ClaimConfig):
     """Processes that step environments. By default, on Ray, as many as keep the learner busy and have a core, going by
     a short trial of the environment."""
     envs: Annotated[PositiveCount, Field(le=MAX_ENVS)] = 1
-    """Environments in each actor, which share one batched policy call."""
+    """Environments in each actor, which share one batched policy call. By default 8 if the run goes in rounds."""
     max_lag: Count | None = None
     """The most updates by which acting weights trail a one-process run's at the same step; also the ratio's slack.
     By default 256, or two steps' worth for every environment if that is more."""

@@ -206,9 +206,9 @@ def measure_costs() -> dict[str, tuple[float, float]]:
     with ray_session(None):
         import ray
 
-        from volery.runtime.ray.links import HostedStore
+        from volery.runtime.ray.links import HostedStore, MemoryStoreActor
 
-        actor = ray.remote(MemoryStore).remote()
+        actor = ray.remote(MemoryStoreActor).remote()
         pid = ray.get(actor.__ray_call__.remote(lambda _: psutil.Process().pid))
         of_actor, of_caller = _costs(HostedStore(actor).exchange, [psutil.Process(pid), psutil.Process()])
     return {"redis": of_redis, "ray server": of_actor, "ray caller": of_caller}

@@ -25,7 +25,7 @@ class ReplayConfig(ClaimConfig):
     """Processes that hold replay. They sample like one buffer."""
     capacity: PositiveCount = 1_000_000
     """Steps kept, split evenly over the shards. By default fewer if a million would take over 8 GB, or over half
-    of the free memory."""
+    of the free memory; and no more than 64 rounds, if the run goes in those."""
     log: bool = True
     """Write steps to disk before acknowledging them. Without it, a shard that dies comes back empty."""
     compress: bool = False

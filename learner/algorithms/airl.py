@@ -6,8 +6,7 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from volery.learner.algorithms.sac import SAC
-from volery.learner.imitation.adversarial import METRICS, Adversarial, AdversarialConfig, Steps, scorer
+from volery.learner.imitation.adversarial import Adversarial, AdversarialConfig, Steps, scorer
 
 _LOWEST_LOG_DENSITY = -10.0  # an action that the policy would never take must not settle the matter by itself
 
@@ -22,7 +21,6 @@ class AIRLConfig(AdversarialConfig):
 
 class AIRL(Adversarial):
     Own = AIRLConfig
-    metrics = (*SAC.metrics, *METRICS)
 
     def networks(self, features: int, inputs: int) -> nn.ModuleDict:
         width = self.config.discriminator_width

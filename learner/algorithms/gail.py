@@ -3,13 +3,11 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-from volery.learner.algorithms.sac import SAC
-from volery.learner.imitation.adversarial import METRICS, Adversarial, AdversarialConfig, Steps, scorer
+from volery.learner.imitation.adversarial import Adversarial, AdversarialConfig, Steps, scorer
 
 
 class GAIL(Adversarial):
     Own = AdversarialConfig
-    metrics = (*SAC.metrics, *METRICS)
 
     def networks(self, features: int, inputs: int) -> nn.ModuleDict:
         return nn.ModuleDict({"step": scorer(inputs, self.config.discriminator_width)})

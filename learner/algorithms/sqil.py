@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 from volery.common.settings import DemoShare, Settings
 from volery.common.spec import Spec
-from volery.learner.algorithms.sac import SAC
 from volery.learner.imitation.composed import Composed
 
 
@@ -26,4 +25,3 @@ class SQIL(Composed):
 
     Own = SQILConfig
     demonstrations = "among"
-    metrics = SAC.metrics

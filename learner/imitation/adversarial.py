@@ -18,11 +18,6 @@ from volery.learner.losses.adversarial import discrimination_loss, gradient_pena
 from volery.learner.networks.actions import UnitActions
 from volery.learner.networks.vectors import OneHot
 
-METRICS = (
-    Metric("discriminator_loss", "nats", "Its cross-entropy, which is 0.69 if it cannot tell", "train/disc_loss"),
-    Metric("learned_reward", "", "The mean reward that the latest batch was given", "train/learned_reward"),
-)
-
 
 class AdversarialConfig(Settings):
     learner: Literal["sac", "ppo"] = "sac"
@@ -68,6 +63,10 @@ class Adversarial(Composed):
     """Observations go through the policy's encoder, so demonstrations are normalised like the run's own steps."""
 
     demonstrations = "beside"
+    metrics = (
+        Metric("discriminator_loss", "nats", "Its cross-entropy, which is 0.69 if it cannot tell", "train/disc_loss"),
+        Metric("learned_reward", "", "The mean reward that the latest batch was given", "train/learned_reward"),
+    )
 
     def __init__(self, config: Any, spec: Spec, backend: Backend) -> None:
         super().__init__(config, spec, backend)

@@ -16,7 +16,7 @@ from volery.learner.networks.policy import Policy
 
 
 class Composed(Algorithm):
-    """Its settings are its `Own`, which name the learner, together with that learner's."""
+    """Its settings are its `Own`, which name the learner, together with that learner's. So are its metrics."""
 
     Own: ClassVar[type[Settings]]
     demonstrations: ClassVar[Literal["among", "beside"]]
@@ -25,6 +25,8 @@ class Composed(Algorithm):
         super().__init_subclass__()
         if hasattr(cls, "Own"):
             cls.Config = cls.config_for({})
+            learners = map(find_algorithm, get_args(cls.Own.model_fields["learner"].annotation))
+            cls.metrics = tuple(dict.fromkeys([*(row for each in learners for row in each.metrics), *cls.metrics]))
 
     @classmethod
     def config_for(cls, given: Mapping[str, Any]) -> type[AlgorithmConfig]:

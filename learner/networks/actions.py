@@ -109,7 +109,7 @@ class ActionScale(nn.Module):
 
 
 class UnitActions(nn.Module):
-    """Flat actions with their bounds at ±1. A dimension without bounds stays as it is."""
+    """Like `ActionScale`, for policies that need no bounds: a dimension without them stays as it is."""
 
     low: Tensor
     high: Tensor

@@ -12,6 +12,8 @@ from toy_envs import HIGH, LOW, Choice, Target
 
 import volery
 from volery.config.resolve import resolve
+from volery.config.stored import job_name
+from volery.learner.algorithms import find_algorithm
 from volery.learner.losses.adversarial import discrimination_loss, gradient_penalty
 from volery.learner.trainer import Trainer
 
@@ -153,3 +155,13 @@ def test_a_preset_may_set_what_imitation_has_no_use_for(name):
 def test_sqil_s_defaults_follow_the_actions(env, given, expected):
     algo = resolve({"algorithm": "sqil", "env": env, "demos": "unread", "runtime": "inline", "algo": given}).config.algo
     assert (algo.learner, algo.learning_rate_schedule) == expected
+
+
+@pytest.mark.parametrize(("name", "learner"), [("gail", "sac"), ("gail", "ppo"), ("airl", "ppo"), ("sqil", "dqn")])
+def test_the_learner_s_metrics_keep_their_help_and_tags(name, learner):
+    assert set(find_algorithm(learner).metrics) < set(find_algorithm(name).metrics)
+
+
+def test_a_job_is_named_by_settings_of_the_learner_that_the_actions_choose():
+    settings = {"algorithm": "gail", "env": "CartPole-v1", "demos": "unread"}
+    assert job_name(settings | {"algo.epochs": 4}) == job_name(settings | {"algo.epochs": "4"}) != job_name(settings)

@@ -58,8 +58,12 @@ class Flawed(gym.Env):
         self.action_space = spaces.Box(-np.inf, np.inf, (1,)) if flaw == "unbounded" else spaces.Box(-1, 1, (1,))
         if flaw == "constructor" or (flaw == "here" and os.getpid() != home):
             raise OSError("the licence server said no")
+        if flaw == "once":
+            Path(home).touch(exist_ok=False)
 
     def reset(self, *, seed=None, options=None):
+        if self.flaw == "reseeded" and seed is not None and self.episode:
+            raise RuntimeError("already seeded")
         super().reset(seed=seed)
         self.steps, self.episode = 0, self.episode + 1
         obs = self.np_random.uniform(-1, 1, 2).astype(np.float32)

@@ -31,6 +31,7 @@ def check(capsys, env, *flags, runtime="inline", **kwargs):
         ("old_reset", 2, "the old Gym API", "returns (observation, info)"),
         ("old_step", 2, "the old Gym API", "terminated, truncated"),
         ("raise", 2, "after 2 steps it raised KeyError: 'joint' (users_envs.py, line", "Mend"),
+        ("reseeded", 2, "given a seed again it raised RuntimeError: already seeded", "Every evaluation"),
         ("constructor", 2, "cannot be made: OSError: the licence server said no", "users_envs.py, line"),
     ],
 )
@@ -38,6 +39,20 @@ def test_each_mistake_is_named_once_with_its_fix(flaw, status, cause, fix, capsy
     ended, printed = check(capsys, "users_envs:Flawed", flaw=flaw)
     assert (ended, cause in printed, fix in printed) == (status, True, True), printed
     assert sum(line.startswith(("problem:", "warning:", "error:")) for line in printed.splitlines()) == bool(flaw)
+
+
+def test_an_environment_that_can_be_made_only_once(capsys, tmp_path):
+    status, printed = check(capsys, "users_envs:Flawed", flaw="once", home=str(tmp_path / "lock"))
+    assert (status, "cannot be made again after one was closed: FileExistsError" in printed) == (2, True)
+
+
+def test_presets_and_settings_are_taken_as_train_takes_them(capsys):
+    gail = ("--algorithm", "gail", "--demos", "unread", "--algo.epochs", "4")  # of ppo, as the actions are discrete
+    assert check(capsys, "CartPole-v1", *gail)[0] == 0
+    status, printed = check(capsys, "CartPole-v1", "--algorithm", "dqn", "--preset", "fast")
+    assert (status, "the preset fast is for sac" in printed) == (2, True)
+    status, printed = check(capsys, "CartPole-v1", "--algorithm", "dqn", "--algo.epochs", "4")
+    assert (status, "dqn has no setting algo.epochs" in printed) == (2, True)
 
 
 def test_the_fix_for_an_endless_episode_works(capsys):

@@ -112,7 +112,9 @@ def test_an_export_prepares_images_as_actors_do(space, pixels):
 def test_safetensors_with_a_description_and_no_ray(tmp_path, capsys):
     trained(tmp_path / "run", "sac", wrappers="users_envs:Paid")
     (tmp_path / "taken.json").write_text('{"mine": 1}')
-    for name, words in ("taken.safetensors", "something else"), ("policy.pt", "ends in .onnx or .safetensors"):
+    assert main(["record", str(tmp_path / "run"), "--episodes", "1", "--out", str(tmp_path / "demos.safetensors")]) == 0
+    refusals = dict.fromkeys(["taken.safetensors", "demos.safetensors"], "something else")
+    for name, words in (refusals | {"policy.pt": "ends in .onnx or .safetensors"}).items():
         assert main(["export", str(tmp_path / "run"), "--out", str(tmp_path / name)]) == 2
         assert words in capsys.readouterr().err
     for _ in range(2):

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from html.parser import HTMLParser
 
 import numpy as np
@@ -10,6 +11,7 @@ from inline import train_counting
 from volery.cli.main import main
 from volery.runs.folder import RunFolder
 from volery.runs.status import Status
+from volery.tools.report.charts import curves
 from volery.tools.report.records import Run
 from volery.tools.report.statistics import interquartile_mean, interval
 
@@ -128,3 +130,11 @@ def test_a_real_run_is_reported_again_but_over_nobody_s_paper(tmp_path, capsys):
     assert main(["report", str(tmp_path / "runs"), "--out", str(tmp_path / "paper.html")]) == 2
     assert "paper.tex, which is something else" in capsys.readouterr().err
     assert not (tmp_path / "paper.html").exists()
+
+
+def test_runs_that_take_no_steps_are_drawn_against_their_updates():
+    def label(env_steps):
+        rows = [{"env_steps": env_steps * n, "updates": n, "seconds": n, "eval_return": n} for n in (1, 2)]
+        return re.findall("<!-- (updates|env steps) -->", curves([("red", [Run("bc", {}, "finished", rows)])]))
+
+    assert (label(0), label(5)) == (["updates"], ["env steps"])

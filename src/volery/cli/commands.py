@@ -31,10 +31,8 @@ def settings_help(options: Options, settings: Settings) -> str:
     if options.command == "resume":
         return describe(None, include=is_changeable)
     if options.command == "check":
-        return describe(
-            None,
-            include=lambda key: key.startswith(("env_", "wrappers", "action_mask", "pixels.", "atari.", "address")),
-        )
+        shown = "env_", "wrappers", "action_mask", "pixels.", "atari.", "runtime", "address"
+        return describe(None, include=lambda key: key.startswith(shown))
     return describe(options.algorithm, settings, options.help_all)
 
 

@@ -13,7 +13,7 @@ from volery.learner.algorithms import ALGORITHMS
 _OWN_FLAGS = {
     "train": ("--help", "--help-all", *commands.TRAIN_FLAGS),
     "resume": ("--help",),
-    "check": ("--help", "--config"),
+    "check": ("--help", "--algorithm", "--preset", "--config"),
     "config": ("--help", "--help-all", "--preset", "--config"),
 }
 """For the commands on which every other flag is a config key."""
@@ -41,14 +41,15 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
 
     check = add("check", "Try an environment, and say what is wrong with it.", of_a_run=False)
     check.add_argument("env", metavar="ENV", nargs="?", help="a Gymnasium id, module:Id or module:factory")
+    check.add_argument("--algorithm", metavar="ALGO", help="the one to judge it for; by default all")
     train = add("train", "Start a run, as in: volery train sac --env Pendulum-v1", of_a_run=False)
     config = add("config", "List the algorithms and presets, or print the config that train would use.", of_a_run=False)
     for command in train, config:
         names = f"{', '.join(ALGORITHMS)} or module:Class; --help lists its settings"
         command.add_argument("algorithm", metavar="ALGO", nargs="?", help=names)
         command.add_argument("--help-all", action="store_true", help="like --help, with the rarely used settings too")
-        command.add_argument("--preset", metavar="NAME", action="append", default=[], help="may be given several times")
     for command in check, train, config:
+        command.add_argument("--preset", metavar="NAME", action="append", default=[], help="may be given several times")
         command.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags override it")
     train.add_argument("--run-dir", metavar="DIR", help="the run folder; by default a new one under runs/")
     train.add_argument(

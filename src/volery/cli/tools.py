@@ -14,12 +14,18 @@ def _row(name: str, text: str) -> str:
     return f"  {name:<13} " + textwrap.indent(text, " " * 16).lstrip()
 
 
+def _named(**arguments: object) -> Settings:
+    return {key: value for key, value in arguments.items() if value}
+
+
 def check(options: Options, settings: Settings) -> int:
     from volery.tools.check.check import check
     from volery.tools.check.findings import Finding
 
     problems = warnings = 0
-    for line in check(({"env": options.env} if options.env else {}) | settings, options.config):
+    for line in check(
+        _named(env=options.env, algorithm=options.algorithm, presets=options.preset) | settings, options.config
+    ):
         if isinstance(line, Finding):
             problems, warnings = problems + line.is_problem, warnings + (not line.is_problem)
             print(f"{'problem' if line.is_problem else 'warning'}: {line.what}")
@@ -35,7 +41,7 @@ def config(options: Options, settings: Settings) -> None:
     from volery.config.resolve import resolve
     from volery.learner.algorithms import ALGORITHMS, find_algorithm
 
-    named = {key: value for key, value in (("algorithm", options.algorithm), ("presets", options.preset)) if value}
+    named = _named(algorithm=options.algorithm, presets=options.preset)
     if named or settings or options.config:
         with contextlib.redirect_stdout(sys.stderr):
             resolved = resolve(named | settings, options.config).config

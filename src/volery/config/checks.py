@@ -21,14 +21,15 @@ from volery.learner.networks.policy import Policy
 
 
 def checked(config: Config, facts: EnvFacts | None = None) -> Experiment:
-    facts = facts or config.source.probe()
+    source = config.source  # before the environment is made, which may change the working directory
+    facts = facts or source.probe()
     needs = _needs(config, facts.spec)
-    if config.atari != AtariConfig() and not config.source.name.is_atari:
+    if config.atari != AtariConfig() and not source.name.is_atari:
         raise UserError(f"there are atari settings, from a preset or given, but {config.env} is not an ALE game.")
     _check_data(config, needs)
-    source = replace(config.source, info_keys=_info_keys(config, needs))
+    source = replace(source, info_keys=_info_keys(config, needs))
     _check_capacity(config, needs)
-    _check_runtime(config)
+    _check_runtime(config, source.name.is_importable)
     return Experiment(config, source, facts.spec, facts.time_limit, needs, facts.keeps_statistics)
 
 
@@ -112,8 +113,7 @@ def _check_capacity(config: Config, needs: Needs) -> None:
         )
 
 
-def _check_runtime(config: Config) -> None:
-    is_importable = config.source.name.is_importable
+def _check_runtime(config: Config, is_importable: bool) -> None:
     if config.runtime == "ray" and (not is_importable or "__main__" in config.modules):
         raise UserError(
             f"{'a class in the settings' if is_importable else config.env} is known only to this script or "

@@ -25,8 +25,7 @@ def resolve(
     settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None, stored: Config | None = None
 ) -> Experiment:
     """The defaults that depend on the machine as it is just now are taken from `stored`, if that is given."""
-    layers = with_presets(settings, file)
-    experiment = experiment_for(layers, validate(layers, skip_algo=True).source.probe(), stored)
+    experiment = experiment_for(with_presets(settings, file), stored=stored)
     config = experiment.config
     # An inline run keeps the fixed default, as its results follow from the seed alone.
     if config.runtime == "inline" or "count" in config.actors.model_fields_set or experiment.is_offline:
@@ -36,9 +35,10 @@ def resolve(
     return replace(experiment, config=config.with_actors(sizing.actor_count(experiment, seconds)))
 
 
-def experiment_for(layers: Layers, facts: EnvFacts, stored: Config | None = None) -> Experiment:
-    """With the defaults that follow from the environment's spaces."""
+def experiment_for(layers: Layers, facts: EnvFacts | None = None, stored: Config | None = None) -> Experiment:
+    """With the defaults that follow from the environment's spaces. Without those, `algo` cannot be judged."""
     draft = validate(layers, skip_algo=True)
+    facts = facts or draft.source.probe()
     budget = DEFAULT_BYTES if draft.cluster else min(DEFAULT_BYTES, machine.memory_bytes() // 2)
     defaults = {"replay.capacity": stored.replay.capacity if stored else default_capacity(facts.spec, budget)}
     defaults |= {"actors.count": stored.actors.count} if stored else {}

@@ -10,6 +10,7 @@ from typing import Any
 from volery.common.errors import UserError
 from volery.config.keys import flatten
 from volery.config.layers import file_layer, validate, with_presets
+from volery.config.resolve import experiment_for
 from volery.config.schema import Config, is_changeable
 
 
@@ -19,7 +20,7 @@ def job_name(settings: Mapping[str, Any], file: str | os.PathLike[str] | None = 
     Defaults and what presets hold are left out, so that a new release finds the same name.
     """
     layers = with_presets(settings, file)
-    config = validate(layers)
+    config = experiment_for(layers).config
     given = {key for origin, layer in layers if not origin.startswith("the preset ") for key in layer}
     values = flatten(config.model_dump(mode="json"), "")
     defining = {key: values[key] for key in given if key == "steps" or not is_changeable(key)}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from volery.common.pacing import Pacing
 from volery.runs.status import Part
 
 Seconds = Mapping[str, float]
@@ -24,7 +25,7 @@ ACTORS = Verdict("actors", "add actors with volery scale or --actors.count, or r
 TURNS = Verdict("actors", "they and the learner take turns: raise --actors.max-lag")
 NO_ROOM = Verdict("actors", "some have no place on the cluster: add nodes, or lower --actors.cpus")
 _OF_ROUNDS = Verdict("learner", "it and the actors take turns: use a GPU, larger minibatches or fewer epochs")
-IN_ROUNDS = {LEARNER: _OF_ROUNDS, TURNS: _OF_ROUNDS}
+_OFFLINE = Verdict("learner", "use a GPU or more --learner.threads")
 
 
 def judge(learner: Seconds, actors: Seconds, has_updated: bool) -> Verdict:
@@ -36,3 +37,10 @@ def judge(learner: Seconds, actors: Seconds, has_updated: bool) -> Verdict:
     if learner.get("replay", 0) > (total - working) / 2 or actors.get("replay", 0) > half_of_actors:
         return REPLAY
     return TURNS if has_updated and actors.get("learner", 0) > half_of_actors else ACTORS
+
+
+def for_pacing(verdict: Verdict, pacing: Pacing) -> Verdict:
+    """With advice that names only settings which such a run has."""
+    if pacing.offline_updates:
+        return _OFFLINE
+    return _OF_ROUNDS if pacing.in_rounds and verdict in (LEARNER, TURNS) else verdict

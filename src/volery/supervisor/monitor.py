@@ -119,8 +119,7 @@ class Monitor:
             return bottleneck.NO_LEARNER
         if None in self._supervisor.shards.directory:
             return bottleneck.NO_SHARD
-        if self._supervisor.pacing.in_rounds:
-            measured = bottleneck.IN_ROUNDS.get(measured, measured)
+        measured = bottleneck.for_pacing(measured, self._supervisor.pacing)
         unplaced = any(member.process and not member.location for member in self._supervisor.crew.of("actor"))
         on_cluster = self._supervisor.experiment.config.cluster
         return bottleneck.NO_ROOM if measured == bottleneck.ACTORS and unplaced and on_cluster else measured

@@ -5,7 +5,7 @@ import io
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,10 @@ def export(folder: RunFolder, which: str, out: str) -> tuple[Description, list[s
     policy = RawPolicy(build_agent(info, tensors).policy, info.spec).eval()
     description = _describe(info, policy, stored_config(folder.config))
     if path.suffix.lower() == ".safetensors":
-        _refuse_stranger(beside := path.with_suffix(".json"))
+        _refuse_stranger(path, read_policy)
+        _refuse_stranger(
+            beside := path.with_suffix(".json"), lambda at: Description.model_validate_json(at.read_bytes())
+        )
         write_policy(path, info, tensors)
         write_atomically(beside, description.model_dump_json(indent=1).encode())
         return description, [f"wrote {path}", f"wrote {beside}"]
@@ -56,14 +59,13 @@ def export(folder: RunFolder, which: str, out: str) -> tuple[Description, list[s
     return description, [f"wrote {path}", verdict]
 
 
-def _refuse_stranger(path: Path) -> None:
+def _refuse_stranger(path: Path, read: Callable[[Path], object]) -> None:
+    """Only an earlier export may be overwritten, and not, say, demonstrations."""
     try:
         if path.exists():
-            Description.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError) as error:
-        raise UserError(
-            f"the description would overwrite {path}, which is something else. Choose another --out."
-        ) from error
+            read(path)
+    except (OSError, ValidationError, UserError) as error:
+        raise UserError(f"the export would overwrite {path}, which is something else. Choose another --out.") from error
 
 
 def _describe(info: PolicyInfo, policy: RawPolicy, config: Config) -> Description:
@@ -122,9 +124,8 @@ def _to_onnx(policy: RawPolicy, description: Description) -> bytes:
         cause = str(error.__cause__ or error).strip()[:600]
         raise RunFailed(
             f"the policy of {description.algorithm} cannot be written as ONNX: {cause}\n"
-            "Acting may not branch on a tensor's values, take the batch size from len(x) and not x.shape[0], or use a\n"
-            "Kornia class that algo.augment names itself. "
-            "A .safetensors export has no such limits."
+            "Acting must take the batch size from x.shape[0], never from len(x). It may not branch on a tensor's\n"
+            "values, or use a Kornia class that algo.augment names itself. A .safetensors export has no such limits."
         ) from error
     model = program.model_proto
     for value in (*model.graph.input, *model.graph.output):

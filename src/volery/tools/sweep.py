@@ -129,7 +129,7 @@ def _checked_runs(file: Path, root: Path) -> list[_Run]:
     for name, settings in read_grid(file).items():
         folder = RunFolder(root / name)
         with _about(name):
-            config = validate(with_presets(settings))
+            config = validate(with_presets(settings), skip_algo=True)
             if "redis" in settings:
                 raise UserError("its Redis URL would be stored with the run. Give it in VOLERY_REDIS instead.")
             if folder.holds_run:

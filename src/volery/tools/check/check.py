@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from volery.actors.envs import make_envs
-from volery.actors.source import EnvFacts, EnvSource, single_spaces
+from volery.actors.source import AnyVectorEnv, Env, EnvFacts, EnvSource, single_spaces
 from volery.common import machine
 from volery.common.errors import UserError, summary
 from volery.common.masks import COLUMN, random_actions
@@ -32,13 +32,11 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
     """Each line as soon as it is known, so that a hang shows where it is."""
     settings = (file_layer(file)[1] if file else {}) | flatten(given, "the command")
     chosen = settings.get("algorithm")
-    config = validate(
-        with_presets({"algorithm": "dqn"} | dict(given), file) if not chosen else with_presets(given, file)
-    )
+    config = validate(with_presets(given if chosen else {"algorithm": "dqn", **given}, file), skip_algo=True)
     source = config.source
     facts = source.probe()
     spec = facts.spec
-    with contextlib.closing(source.make(1)) as env:
+    with contextlib.closing(_second(source)) as env:
         yield "observations", str(single_spaces(env)[0])
         for name, image in spec.images.items():
             yield "image", f"{name}: {'x'.join(map(str, image.shape))} {image.kind}, in stacks of {spec.stack}"
@@ -51,10 +49,8 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
         findings = list(played.findings.values())
         if not any(finding.is_problem for finding in findings):
             findings += seeding(env, spec)
-        # Its checker takes actions that a mask forbids.
-        if (
-            not findings and isinstance(env, gym.Env) and COLUMN not in spec.observation
-        ):  # or it would say the same again, without the fix
+        # Its checker would repeat a finding without the fix, and takes actions that a mask forbids.
+        if not findings and isinstance(env, gym.Env) and COLUMN not in spec.observation:
             findings += by_gymnasium(env)
 
     if "failed" not in played.findings and config.runtime == "ray":
@@ -68,6 +64,18 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
     usual = config.algorithm if chosen else "dqn" if spec.action.discrete else "sac"
     if usual in refusals:
         yield Finding.of(refusals[usual])
+
+
+def _second(source: EnvSource) -> Env | AnyVectorEnv:
+    try:
+        return source.make(1)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"{source.id} cannot be made again after one was closed: {summary(error)}\n"
+            "A run makes several. Give up in close() what the first one holds, such as a port."
+        ) from error
 
 
 def _fitting(settings: Flat, facts: EnvFacts, names: list[str]) -> tuple[dict[str, Experiment], dict[str, str]]:

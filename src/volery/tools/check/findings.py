@@ -170,7 +170,11 @@ def seeding(env: Env | AnyVectorEnv, spec: Spec) -> Iterator[Finding]:
             [(outcome.reached if outcome.stepped.any() else outcome.obs, outcome.reward) for outcome in outcomes]
         )
 
-    first, others, again = opening(1), [opening(seed) for seed in range(2, 7)], [opening(1) for _ in range(2)]
+    try:
+        first, others, again = opening(1), [opening(seed) for seed in range(2, 7)], [opening(1) for _ in range(2)]
+    except Exception as error:  # noqa: BLE001 (it is the user's)
+        yield Finding(f"when it was given a seed again it raised {summary(error)}.", "Every evaluation does that.")
+        return
     fix = "Call super().reset(seed=seed) in reset(), and draw every random number from self.np_random."
     if not all(data_equivalence(first, each) for each in again):
         yield Finding("the seed is ignored: the same seed and actions gave different episodes.", fix, is_problem=False)

@@ -16,14 +16,15 @@ _UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 
 def curves(by_colour: Sequence[tuple[str, Sequence[Run]]]) -> str:
-    """Against steps and against wall time. Evaluations are shown if every variant has a curve of them."""
+    """Against steps (or updates) and against wall time. Evaluations are shown if every variant has a curve of them."""
     evaluated = all(any(len(run.curve("seconds", "eval_return")[0]) > 1 for run in runs) for _, runs in by_colour)
     metric = "eval_return" if evaluated else "episode_return"
     longest = max(run.last("seconds") for _, runs in by_colour for run in runs)
     unit, seconds = next(each for each in _UNITS if longest >= 3 * each[1] or each[1] == 1)
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     by_steps, by_time = figure.subplots(1, 2, sharey=True)
-    for axes, axis, scale, label in (by_steps, "env_steps", 1, "env steps"), (by_time, "seconds", seconds, unit):
+    count = "env_steps" if any(run.last("env_steps") for _, runs in by_colour for run in runs) else "updates"
+    for axes, axis, scale, label in (by_steps, count, 1, count.replace("_", " ")), (by_time, "seconds", seconds, unit):
         for colour, runs in by_colour:
             lines = [(x / scale, y) for x, y in (run.curve(axis, metric) for run in runs) if len(x)]
             for x, y in lines:
