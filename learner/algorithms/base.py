@@ -52,6 +52,10 @@ class Algorithm(nn.Module, ABC):
         """The class of its settings, which may depend on some that are given."""
         return cls.Config
 
+    @classmethod
+    def metrics_for(cls, config: Any) -> tuple[Metric, ...]:
+        return cls.metrics
+
     @staticmethod
     def needs(config: Any, spec: Spec) -> Needs:
         """Raises UnfitSpace, as `make_policy` may."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal, get_args
 
 from volery.common.errors import UserError
+from volery.common.metric import Metric
 from volery.common.settings import Settings
 from volery.common.spec import Spec
 from volery.learner.algorithm_config import AlgorithmConfig
@@ -16,7 +17,7 @@ from volery.learner.networks.policy import Policy
 
 
 class Composed(Algorithm):
-    """Its settings are its `Own`, which name the learner, together with that learner's. So are its metrics."""
+    """Its settings are its `Own`, which name the learner, together with that learner's."""
 
     Own: ClassVar[type[Settings]]
     demonstrations: ClassVar[Literal["among", "beside"]]
@@ -25,8 +26,6 @@ class Composed(Algorithm):
         super().__init_subclass__()
         if hasattr(cls, "Own"):
             cls.Config = cls.config_for({})
-            learners = map(find_algorithm, get_args(cls.Own.model_fields["learner"].annotation))
-            cls.metrics = tuple(dict.fromkeys([*(row for each in learners for row in each.metrics), *cls.metrics]))
 
     @classmethod
     def config_for(cls, given: Mapping[str, Any]) -> type[AlgorithmConfig]:
@@ -34,6 +33,10 @@ class Composed(Algorithm):
         if (learner := str(given.get("learner", field.default)).lower()) not in get_args(field.annotation):
             raise UserError(f"algo.learner is {learner}, but must be {' or '.join(get_args(field.annotation))}.")
         return joined(cls.Own, find_algorithm(learner).Config)
+
+    @classmethod
+    def metrics_for(cls, config: Any) -> tuple[Metric, ...]:
+        return *find_algorithm(config.learner).metrics, *cls.metrics
 
     @classmethod
     def needs(cls, config: Any, spec: Spec) -> Needs:

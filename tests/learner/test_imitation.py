@@ -2,6 +2,7 @@
 
 import filecmp
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -159,7 +160,9 @@ def test_sqil_s_defaults_follow_the_actions(env, given, expected):
 
 @pytest.mark.parametrize(("name", "learner"), [("gail", "sac"), ("gail", "ppo"), ("airl", "ppo"), ("sqil", "dqn")])
 def test_the_learner_s_metrics_keep_their_help_and_tags(name, learner):
-    assert set(find_algorithm(learner).metrics) < set(find_algorithm(name).metrics)
+    assert set(find_algorithm(learner).metrics) <= set(
+        find_algorithm(name).metrics_for(SimpleNamespace(learner=learner))
+    )
 
 
 def test_a_job_is_named_by_settings_of_the_learner_that_the_actions_choose():

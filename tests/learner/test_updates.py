@@ -46,7 +46,8 @@ def test_every_parameter_learns_and_stays_fp32(name, precision, settings):
     before, after = state_of(trainer), train(trainer, range(4))
     assert [key for key, _ in trainer.algorithm.named_parameters() if torch.equal(before[key], after[key])] == []
     assert {parameter.dtype for parameter in trainer.algorithm.parameters()} == {torch.float32}
-    assert trainer.metrics().keys() == {metric.name for metric in trainer.algorithm.metrics}
+    declared = trainer.algorithm.metrics_for(getattr(trainer.algorithm, "config", None))
+    assert trainer.metrics().keys() == {metric.name for metric in declared}
 
 
 @every_algorithm

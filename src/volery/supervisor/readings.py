@@ -26,7 +26,8 @@ class Readings:
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._table = {metric.name: metric for metric in (*supervisor.experiment.algorithm.metrics, *METRICS)}
+        own = supervisor.experiment.algorithm.metrics_for(supervisor.experiment.config.algo)
+        self._table = {metric.name: metric for metric in (*own, *METRICS)}
         self._cpu_before = time.process_time()
         counters = {PREFIX + metric.name: metric for metric in METRICS if metric.counter}
         self._earlier = {
