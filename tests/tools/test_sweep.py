@@ -7,7 +7,7 @@ from volery import UserError
 from volery.config.grid import read_grid
 from volery.runs.folder import RunFolder
 from volery.runs.status import read_status
-from volery.tools.sweep import sweep
+from volery.tools.sweep import submit_sweep, sweep
 
 SHARED = """
 algorithm = "ddpg"
@@ -85,3 +85,20 @@ def test_a_sweep_is_interrupted_repeated_and_outlasts_a_failure(start, tmp_path)
     file.write_text(file.read_text().replace("width = 16", "width = 32"))
     with pytest.raises(UserError, match=r"algo.width = 16, which cannot become 32"):
         sweep(file, str(root), 1)
+
+
+@pytest.mark.parametrize(
+    ("env", "setting", "message"),
+    [
+        ("CartPole-v1", "epochs", "nowhere is not the URL"),  # gail runs over ppo there, so the settings pass
+        ("only_on_the_cluster:make", "discount", "nowhere is not the URL"),
+        ("CartPole-v1", "epoch", "gail has no setting algo.epoch.*Did you mean algo.epochs"),
+        ("Pendulum-v1", "epochs", "gail has no setting algo.epochs"),
+        ("only_on_the_cluster:make", "epochs", "no setting algo.epochs. Its settings follow --algo.learner"),
+    ],
+)
+def test_settings_for_a_cluster_are_judged_by_the_spaces_if_need_be(env, setting, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = write(tmp_path, f"algorithm = 'gail'\nenv = '{env}'\ndemos = 'some.npz'\n[grid]\nalgo.{setting} = [1]")
+    with pytest.raises(UserError, match=message):
+        submit_sweep("nowhere", file, None, 1)

@@ -17,8 +17,8 @@ from volery.common.files import write_atomically, writing
 from volery.common.signals import StopSignals
 from volery.config.grid import read_grid
 from volery.config.keys import Flat
-from volery.config.layers import validate, with_presets
-from volery.config.resolve import resolve
+from volery.config.layers import Layers, validate, with_presets
+from volery.config.resolve import experiment_for, resolve
 from volery.config.stored import refuse_contradictions, stored_config
 from volery.runs.folder import RunFolder, refuse_if_temporary, runs_root
 from volery.runs.lease import live_holder
@@ -111,16 +111,27 @@ def sweep(file: Path, folder: str | None, parallel: int) -> None:
 
 
 def submit_sweep(address: str, file: Path, folder: str | None, parallel: int) -> int:
-    """The environments may exist only on the cluster, so only the settings are checked here."""
     from volery.tools.submit import submit
 
     if not file.resolve().is_relative_to(Path.cwd()):
         raise UserError(f"{file} must be inside the working directory, which is what the cluster gets.")
     for name, settings in read_grid(file).items():
         with _about(name):
-            validate(with_presets(settings))
+            _check_for_cluster(with_presets(settings))
     arguments = ["sweep", f"./{file.resolve().relative_to(Path.cwd())}", f"--parallel={parallel}"]
     return submit(address, [*arguments, f"--dir={folder}"] if folder else arguments, detach=True)
+
+
+def _check_for_cluster(layers: Layers) -> None:
+    """The environment may exist only there. It is made here only for settings that its spaces might make right."""
+    try:
+        validate(layers)
+    except UserError as doubt:
+        try:
+            facts = validate(layers, skip_algo=True).source.probe()
+        except UserError:
+            raise doubt from None
+        experiment_for(layers, facts)
 
 
 def _checked_runs(file: Path, root: Path) -> list[_Run]:
