@@ -14,8 +14,16 @@ def as_floats(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return images.to(dtype).div_(255) if images.dtype == torch.uint8 else images.to(dtype)
 
 
+def _are_cpu_bytes(images: Tensor) -> bool:
+    return images.is_cpu and images.dtype == torch.uint8
+
+
 def shift(images: Tensor, pad: int, corners: Tensor) -> Tensor:
     """Pad by repeating the edge, and cut each image out again at its own corner: [B, 2], top and left, to 2 pad."""
+    if _are_cpu_bytes(images):
+        from volery.learner.augment.kernels import shifted  # here, as actors seldom augment and need no numba
+
+        return torch.from_numpy(shifted(images.contiguous().numpy(), (corners - pad).contiguous().numpy()))
     count, planes, height, width = images.shape
     padded = functional.pad(images, (pad,) * 4, mode="replicate").contiguous()
     planes_start = torch.arange(0, padded.numel(), padded[0, 0].numel(), device=images.device).view(count, planes, 1)
@@ -29,6 +37,10 @@ def channels_last(images: Tensor) -> Tensor:
     """The layout that convolutions are fastest in. Plane by plane is quicker than torch's own conversion."""
     if images.is_contiguous(memory_format=torch.channels_last):
         return images
+    if _are_cpu_bytes(images) and images.shape[1] == 4:  # the usual stack
+        from volery.learner.augment.kernels import four_planes_innermost
+
+        return torch.from_numpy(four_planes_innermost(images.contiguous().numpy())).movedim(-1, 1)
     return torch.stack(images.unbind(1), dim=-1).movedim(-1, 1)
 
 
