@@ -33,7 +33,7 @@ def cores() -> int:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing an update's temporaries back to the kernel, only to fault them in again for the next."""
+    """Stop glibc from handing temporaries and old weights back to the kernel, only to fault the next ones in."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts

@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 def build_role(job: RoleJob, board: Board, connect: Connect, clock: Clock) -> Role:
+    machine.keep_freed_memory()
     match job.role:
         case "actor":
             return _actor(job, board, connect, clock)
@@ -80,7 +81,6 @@ def _actor(job: RoleJob, board: Board, connect: Connect, clock: Clock) -> Actor:
 
 def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
     experiment, config = job.experiment, job.experiment.config
-    machine.keep_freed_memory()
     trainer = Trainer(experiment.algorithm, config.algo, experiment.spec, config.learner, config.seed)
     if job.checkpoint:
         trainer.load(job.checkpoint / LEARNER_FILE)
