@@ -37,15 +37,15 @@ def channels_last(images: Tensor) -> Tensor:
     """The layout that convolutions are fastest in. Plane by plane is quicker than torch's own conversion."""
     if images.is_contiguous(memory_format=torch.channels_last):
         return images
-    if _are_cpu_bytes(images) and images.shape[1] == 4:  # the usual stack
-        from volery.learner.augment.kernels import four_planes_innermost
-
-        return torch.from_numpy(four_planes_innermost(images.contiguous().numpy())).movedim(-1, 1)
     return torch.stack(images.unbind(1), dim=-1).movedim(-1, 1)
 
 
 def brighten(images: Tensor, factors: Tensor) -> Tensor:
     """By one factor for each image, [B], with no clamp afterwards."""
+    if _are_cpu_bytes(images) and images.shape[1] == 4:  # the usual stack
+        from volery.learner.augment.kernels import scaled_stacks
+
+        return torch.from_numpy(scaled_stacks(images.contiguous().numpy(), (factors / 255).numpy())).movedim(-1, 1)
     white = 255 if images.dtype == torch.uint8 else 1
     # Bytes are cheaper to rearrange than the floats that they become here.
     return channels_last(images).to(torch.float32, copy=True).mul_(factors.view(-1, 1, 1, 1) / white)

@@ -1,4 +1,4 @@
-"""Rearranging images of bytes on a CPU, which torch does one byte at a time."""
+"""Shift and intensity for bytes on a CPU, where torch takes several passes, some of them one byte at a time."""
 
 import numpy as np
 from numba import njit
@@ -31,15 +31,18 @@ def shifted(images: Array, offsets: Array) -> Array:
 
 
 @njit(cache=True)
-def four_planes_innermost(images: Array) -> Array:
-    """[B, 4, H, W] to [B, H, W, 4]. Only with a constant count does the compiler shuffle whole vectors."""
+def scaled_stacks(images: Array, factors: Array) -> Array:
+    """[B, 4, H, W] to floats, [B, H, W, 4]. Only for a constant count of planes does the compiler use whole vectors."""
     count, _, height, width = images.shape
-    result = np.empty((count, height, width, 4), images.dtype)
+    result = np.empty((count, height, width, 4), np.float32)
+    pixels = np.empty(4 * height * width, np.uint8)
     for i in range(count):
-        source, target = images[i].reshape(4, -1), result[i].reshape(-1)
+        source, target, factor = images[i].reshape(4, -1), result[i].reshape(-1), factors[i]
         for pixel in range(height * width):
             for plane in range(4):
-                target[4 * pixel + plane] = source[plane, pixel]
+                pixels[4 * pixel + plane] = source[plane, pixel]
+        for k in range(len(pixels)):
+            target[k] = np.float32(pixels[k]) * factor
     return result
 
 

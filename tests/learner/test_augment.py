@@ -56,16 +56,17 @@ def test_our_shift_and_intensity_equal_kornia_s():
 
 @pytest.mark.parametrize("shape", [(4, 9, 13), (3, 7, 2), (1, 1, 1), (4, 3, 5)])
 @pytest.mark.parametrize("pad", [0, 2, 6])
-def test_bytes_are_rearranged_exactly_as_floats_are(shape, pad):
+def test_bytes_are_shifted_and_brightened_exactly_as_floats_are(shape, pad):
     """They take different paths on a CPU. Some of these shifts are longer than the image."""
     corners = torch.cartesian_prod(*[torch.arange(2 * pad + 1)] * 2)
     images = torch.randint(256, (len(corners), 2, *shape), dtype=torch.uint8)[:, 1]
     shifted = fast.shift(images, pad, corners)
     assert shifted.is_contiguous()
     assert torch.equal(shifted.float(), fast.shift(images.float(), pad, corners))
-    rearranged = fast.channels_last(images)
-    assert rearranged.is_contiguous(memory_format=torch.channels_last)
-    assert torch.equal(rearranged, images)
+    factors = torch.rand(len(images)) + 0.5
+    brighter = fast.brighten(images, factors)
+    assert brighter.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(brighter, fast.brighten(images.float(), factors / 255))
 
 
 def test_intensity_is_a_clipped_normal():
