@@ -20,6 +20,9 @@ _NAMES = {
     "reward": ("rewards", "reward", "rews"),
     "terminated": ("terminated", "terminations", "terminals"),
     "truncated": ("truncated", "truncations", "timeouts"),
+    "terminal": ("terminal",),
+    "indices": ("indices",),
+    "episode_starts": ("episode_starts", "episode_start"),
 }
 _FIELDS = {name: field for field, names in _NAMES.items() for name in names}
 _IN_ONE_FILE = "obs", "action", "next_obs", "ended"
@@ -30,16 +33,12 @@ def read_arrays(path: Path) -> Columns:
     try:
         named = list(_named(path))
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-        if "allow_pickle" in str(error):
-            raise UserError(
-                "it holds pickled objects, which could run any code.\nSave arrays of numbers, a row for each step."
-            ) from None
         raise UserError(f"it cannot be read as NumPy arrays: {error}") from error
     parts: dict[str, list[Array]] = {}
     origins: dict[str, str] = {}
     for name, array in named:
         root, slash, keys = name.partition("/")
-        if field := _FIELDS.get(plain_key(root), root if root in _NAMES else None):
+        if field := _field(name):
             if origins.setdefault(field, root) != root:
                 raise UserError(f"it has both {origins[field]} and {root}, which mean the same.")
             parts.setdefault(field + slash + keys, []).append(np.atleast_1d(array))
@@ -51,19 +50,26 @@ def read_arrays(path: Path) -> Columns:
     return {name: np.concatenate(arrays) for name, arrays in parts.items()}
 
 
+def _field(name: str) -> str | None:
+    root = name.partition("/")[0]
+    return _FIELDS.get(plain_key(root), root if root in _NAMES else None)
+
+
 def _named(path: Path) -> Iterator[tuple[str, Array]]:
+    """Arrays with other names are not read: the imitation library's `infos`, for one, is pickled."""
     if path.is_dir():
         for file in sorted(path.rglob("*.npy")):
-            with file.open("rb") as stream:
-                yield from ((file.relative_to(path).with_suffix("").as_posix(), array) for array in _appended(stream))
+            if _field(name := file.relative_to(path).with_suffix("").as_posix()):
+                with file.open("rb") as stream:
+                    yield from ((name, array) for array in _appended(stream))
     elif path.suffix.lower() == ".npz":
         with zipfile.ZipFile(path) as archive:
             unnamed = [name for name in archive.namelist() if re.fullmatch(r"arr_\d+\.npy", name)]  # by np.savez
             fields = dict(zip(unnamed, _in_turn(len(unnamed)), strict=True))
-            for name in archive.namelist():
-                with archive.open(name) as member:
-                    array = np.lib.format.read_array(member, allow_pickle=False)
-                yield fields.get(name, name.removesuffix(".npy")), array
+            for member in archive.namelist():
+                if _field(name := fields.get(member, member.removesuffix(".npy"))):
+                    with archive.open(member) as stream:
+                        yield name, _read(stream)
     else:
         with path.open("rb") as stream:
             arrays = list(_appended(stream))
@@ -82,4 +88,15 @@ def _in_turn(count: int) -> tuple[str, ...]:
 def _appended(stream: IO[bytes]) -> Iterator[Array]:
     while stream.read(1):
         stream.seek(-1, 1)
-        yield np.lib.format.read_array(stream, allow_pickle=False)
+        yield _read(stream)
+
+
+def _read(stream: IO[bytes]) -> Array:
+    start, npy = stream.tell(), np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    if read_header(stream)[2].hasobject:
+        raise UserError(
+            "it holds pickled objects, which could run any code.\nSave arrays of numbers, a row for each step."
+        )
+    stream.seek(start)
+    return npy.read_array(stream, allow_pickle=False)
