@@ -69,7 +69,7 @@ def test_numpy_files(form, tmp_path):
         ({"actions": np.arange(7.0)}, "the action of step 3 is 3, outside the bounds -2 to 2"),
         ({"states": np.full(7, np.nan)}, "its obs holds a NaN"),
         ({"dones": np.full(7, 0.5)}, "its ended holds 0.5"),
-        ({"dones": None}, "it has no ended"),
+        ({"dones": None}, "it has no end flags"),
         ({"obs": STEPS["states"]}, "both states and obs"),
         ({"states": np.array([print] * 7)}, "pickled objects"),
         ({name: array[:0] for name, array in STEPS.items()}, "holds no step"),
