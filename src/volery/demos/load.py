@@ -14,11 +14,12 @@ from volery.demos.layouts import read_steps
 from volery.demos.refit import refitted
 
 
-def load_demos(source: str, spec: Spec, time_limit: int | None) -> Demos:
+def load_demos(source: str, spec: Spec, time_limit: int | None, env_id: str | None = None) -> Demos:
+    """`env_id` is the Gymnasium id of the run's environment, if it has one."""
     path = Path(source).expanduser()
     try:
         if folder := minari.data_folder(source):
-            raw = minari.read_minari(folder, spec)
+            raw = minari.read_minari(folder, spec, env_id)
             demos = read_steps(raw, spec, time_limit, whole_episodes=True).demos(spec)
         elif not path.exists():
             raise UserError("it does not exist. For a Minari dataset by its id, write minari:ID.")

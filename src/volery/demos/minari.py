@@ -8,6 +8,7 @@ from volery.common.chunk import concatenate
 from volery.common.errors import UserError, summary
 from volery.common.imports import import_module
 from volery.common.spec import Columns, Spec, leaf_of
+from volery.demos.minari_env import check_same_env
 
 PREFIX = "minari:"
 
@@ -24,23 +25,19 @@ def data_folder(source: str) -> Path | None:
     return next((folder for folder in (path / "data", path) if (folder / "metadata.json").is_file()), None)
 
 
-def read_minari(folder: Path, spec: Spec) -> Columns:
+def read_minari(folder: Path, spec: Spec, env_id: str | None) -> Columns:
     minari, episodes = import_module("minari", "a Minari dataset"), []
     try:
+        metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
         # Without its spaces, Minari would make the environment that the dataset names, and so run its code.
-        if (
-            not {"observation_space", "action_space"}
-            <= minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder).keys()
-        ):
+        if not {"observation_space", "action_space"} <= metadata.keys():
             raise ValueError("it does not state its spaces")
+        check_same_env(metadata, spec, env_id)
         for episode in minari.MinariDataset(folder).iterate_episodes():
             columns = {"action": episode.actions, "reward": episode.rewards, "terminated": episode.terminations}
             columns["truncated"] = np.append(episode.truncations[:-1], not episode.terminations[-1])
             for name, leaf in spec.observation.items():
-                try:
-                    observed = leaf_of(episode.observations, leaf.path)
-                except (LookupError, TypeError):
-                    raise UserError(f"its observations have no {name}.") from None
+                observed = leaf_of(episode.observations, leaf.path)
                 columns |= {name: observed[:-1], f"next_{name}": observed[1:]}
             episodes.append(columns)
         return concatenate(episodes)
