@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+import tracemalloc
 from html.parser import HTMLParser
 
 import numpy as np
@@ -24,7 +25,8 @@ def made_up(folder, score, env="Arm-v0", seed=0, state="finished", rows=None, st
     (folder / "config.toml").write_text(tomli_w.dumps(config))
     rows = rows or [(10, 100, score + 1000), (20, 200, score)]
     lines = [
-        json.dumps({"time": t, "env_steps": steps, "updates": steps / 2, "eval_return": r}) for t, steps, r in rows
+        json.dumps({"time": t, "env_steps": steps, "updates": steps / 2, "eval_return": r, "eval_episodes": 1})
+        for t, steps, r in rows
     ]
     (folder / "metrics.jsonl").write_text("\n".join([*lines, '{"time": 99, "env_st']))
     (folder / "starts.jsonl").write_text("\n".join(json.dumps({"time": time}) for time in starts))
@@ -58,6 +60,29 @@ def test_the_interquartile_mean_and_its_interval():
     assert interval([np.zeros(3), np.ones(3)]).tolist() == [0.5, 0.5], "strata are never mixed"
     covered = [np.prod(interval([runs])) < 0 for runs in np.random.default_rng(0).normal(size=(200, 20))]
     assert 0.88 < np.mean(covered) < 0.99
+
+
+def test_the_interval_of_many_curves_takes_little_memory():
+    values = np.random.default_rng(0).normal(size=(150, 100))
+    tracemalloc.start()
+    try:
+        band = interval([values])
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 60e6, "all resamples at once are 240 MB"
+    assert band[:, 0] == pytest.approx(interval([values[:, 0]])), "which is drawn in larger blocks"
+
+
+def test_notes_grow_in_proportion_to_the_runs(tmp_path, capsys):
+    printed = []
+    for count in 10, 40:
+        for seed in range(count):
+            made_up(tmp_path / f"{count}/runs/{seed}", 1, seed=seed, algo={"width": seed})
+        table = report(tmp_path / str(count))
+        printed.append(len(capsys.readouterr().err))
+    assert printed[1] < 4.2 * printed[0]
+    assert table["Arm-v0", "sac algo.width=0"]["missing"].endswith("seed 5 (no run) and 34 more (no run)")
 
 
 def test_the_table_has_final_scores_and_names_missing_seeds(tmp_path):
@@ -96,6 +121,13 @@ def test_atari_is_normalised_by_human_scores(tmp_path):
     found = [table[f"Human-normalised {name} (3 games)", "sac"] for name in ("mean", "median", "interquartile mean")]
     assert [float(row["score"]) for row in found] == pytest.approx([1.6, 0.5, 1.15])
     assert float(found[2]["low"]) < 1.15 < float(found[2]["high"])
+
+
+def test_a_mark_on_a_game_reaches_the_normalised_scores(tmp_path):
+    made_up(tmp_path / "runs/a", 1, "ALE/Pong-v5", atari={"sticky_actions": 0.25})
+    made_up(tmp_path / "runs/b", 1, "ALE/Pong-v5", atari={"sticky_actions": 0.0}, algorithm="dqn")
+    assert report(tmp_path)["Human-normalised mean (1 game)", "dqn"]["marks"] == "see the marks of ALE/Pong-v5"
+    assert "{Human-normalised mean (1 game)} & {0.615*} & {0.615*}" in (tmp_path / "out.tex").read_text()
 
 
 def test_a_pause_is_not_wall_time_and_lost_steps_are_not_drawn_twice(tmp_path):

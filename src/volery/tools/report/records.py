@@ -3,8 +3,10 @@
 import bisect
 import contextlib
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,39 +17,82 @@ from volery.common.spec import Array
 from volery.config.keys import Flat, flatten, read_toml
 from volery.runs.folder import RunFolder
 from volery.runs.status import read_status
+from volery.tools.report.history import History
+from volery.tools.report.log import SupervisorLog
+from volery.tools.report.values import UNSET, Value
 
 Row = dict[str, Any]
 
+_OF_AN_EVALUATION = frozenset({"eval_return", "eval_env_steps", "eval_episodes", "eval_bad_episodes"})
+_ROUNDING_SECONDS, _WARNING_SECONDS = 0.001, 10.0
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Run:
     name: str
     settings: Flat
     state: str
     rows: list[Row]
     """Of metrics.jsonl, each with the `seconds` for which the run had been live."""
+    history: History = field(default_factory=History)
+    pictures: frozenset[str] = frozenset()
+    """The parts of the observation that are images."""
+    bad_steps: int = 0
+    has_unplaced_warning: bool = False
+    """Its log warns of a bad number in an evaluation, and which one cannot be told."""
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> Self:
-        settings = flatten(read_toml(folder.config), str(folder.config))
-        if missing := {"algorithm", "env", "seed"} - settings.keys():
-            raise UserError(f"{folder.config} has no {min(missing)}, so it is not a run's own config.")
-        return cls(name, settings, read_status(folder).state, _timed_rows(folder))
+        settings, status = _settings(folder), read_status(folder)
+        starts, rows = list(_lines(folder.starts)), list(_lines(folder.metrics))
+        log = SupervisorLog.read(folder.log("supervisor"))
+        warnings = log.bad_evaluations(starts[-1]["time"] if starts else 0, rows[-1]["time"]) if rows else []
+        unplaced = _strike_bad_evaluations(rows, warnings)
+
+        def position_at(time: float) -> int | None:
+            axis = "updates" if status.offline else "env_steps"
+            return next((int(row.get(axis, 0)) for row in reversed(rows) if row["time"] < time), None)
+
+        return cls(
+            name,
+            settings,
+            status.state,
+            _timed_rows(rows, sorted(start["time"] for start in starts)),
+            History.of(starts, log, position_at),
+            _pictures(folder),
+            int(max([status.bad_steps, *(row.get("bad_steps") or 0 for row in rows)])),
+            has_unplaced_warning=unplaced > 0,
+        )
 
     @property
     def env(self) -> str:
         return str(self.settings["env"])
 
     @property
+    def algorithm(self) -> str:
+        return str(self.settings["algorithm"])
+
+    @property
     def seed(self) -> int:
         return int(self.settings["seed"])
 
+    @cached_property
+    def values(self) -> dict[str, Value]:
+        return {key: Value.of(plain) for key, plain in self.settings.items()}
+
+    def value(self, key: str) -> Value:
+        return self.values.get(key, UNSET)
+
+    @cached_property
+    def closing(self) -> Row:
+        """The row of the evaluation that follows the last update, or nothing. No earlier one stands in for it."""
+        if self.state != "finished" or not self.settings.get("eval.every"):
+            return {}
+        return next((row for row in reversed(self.rows) if _is_evaluation(row)), {})
+
     @property
     def final_score(self) -> float | None:
-        """The evaluation that follows the last update. No earlier one stands in for it."""
-        scores = [row for row in self.rows if "eval_return" in row]
-        is_final = self.state == "finished" and self.settings.get("eval.every") and scores
-        return float(scores[-1]["eval_return"]) if is_final else None
+        return float(self.closing["eval_return"]) if "eval_return" in self.closing else None
 
     def curve(self, axis: str, metric: str) -> tuple[Array, Array]:
         """An evaluation stands at the step whose weights it played, though it was written later."""
@@ -60,12 +105,55 @@ class Run:
         return float(self.rows[-1].get(key, 0)) if self.rows else 0.0
 
 
-def _timed_rows(folder: RunFolder) -> list[Row]:
+def _settings(folder: RunFolder) -> Flat:
+    settings = flatten(read_toml(folder.config), str(folder.config))
+    if missing := {"algorithm", "env", "seed"} - settings.keys():
+        raise UserError(f"{folder.config} has no {min(missing)}, so it is not a run's own config.")
+    if not isinstance(settings["seed"], int):
+        raise UserError(f"{folder.config} has a seed that is no whole number.")
+    for key in "env_kwargs", "wrappers":  # stored as JSON text
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            settings[key] = json.loads(settings[key])
+    return settings
+
+
+def _pictures(folder: RunFolder) -> frozenset[str]:
+    try:
+        parts = json.loads(folder.manifest.read_bytes())["spec"]["observation"]
+        return frozenset(name for name, part in parts.items() if part.get("picture"))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):  # the scores can be reported without it
+        return frozenset()
+
+
+def _is_evaluation(row: Row) -> bool:
+    return not _OF_AN_EVALUATION.isdisjoint(row)
+
+
+def _strike_bad_evaluations(rows: Sequence[Row], warnings: Sequence[tuple[float, int]]) -> int:
+    """Take the return from each evaluation that met a bad number. Gives the warnings that belong to no known row.
+
+    A row without `eval_episodes` does not say so itself, but the log's warning comes just before it is written.
+    """
+    evaluations = [row for row in rows if _is_evaluation(row)]
+    times, unplaced = [row["time"] for row in evaluations], 0
+    for time, episodes in warnings if evaluations else ():
+        row = evaluations[min(bisect.bisect_left(times, time - _ROUNDING_SECONDS), len(times) - 1)]
+        if abs(row["time"] - time) > _WARNING_SECONDS:
+            unplaced += 1
+        elif "eval_episodes" not in row:
+            row["eval_bad_episodes"] = episodes
+    for row in evaluations:
+        if row.get("eval_bad_episodes") or not _is_number(row.get("eval_return")):
+            row.pop("eval_return", None)
+            row.setdefault("eval_bad_episodes", 0)  # it must still be known for an evaluation
+    return unplaced
+
+
+def _timed_rows(recorded: Sequence[Row], starts: Sequence[float]) -> list[Row]:
     """The time between a stop and a resume is not counted. Rows whose steps were lost, and taken again, are dropped."""
-    starts = sorted(row["time"] for row in _lines(folder.starts))
     rows: list[Row] = []
     seconds, previous = 0.0, 0.0
-    for row in _lines(folder.metrics):
+    for row in recorded:
         started = starts[at - 1] if (at := bisect.bisect_right(starts, row["time"])) else previous or row["time"]
         seconds, previous = seconds + max(0.0, row["time"] - max(previous, started)), row["time"]
         while rows and rows[-1]["env_steps"] > row.get("env_steps", 0):
@@ -74,9 +162,13 @@ def _timed_rows(folder: RunFolder) -> list[Row]:
     return rows
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
 def _lines(path: Path) -> Iterator[Row]:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with contextlib.suppress(ValueError):  # a kill cut it short
-                if isinstance(row := json.loads(line), dict) and "time" in row:
+                if isinstance(row := json.loads(line), dict) and _is_number(row.get("time")):
                     yield row

@@ -10,40 +10,44 @@ from volery.common.files import write_atomically
 from volery.common.imports import import_module
 from volery.runs.folder import RunFolder, run_folders
 from volery.tools.outputs import output_path
+from volery.tools.report.duplicates import without_duplicates
+from volery.tools.report.formats import CSV_HEADERS, to_csv, to_latex
 from volery.tools.report.records import Run
 from volery.tools.report.scores import Scores
-from volery.tools.report.variants import between_environments, differing, grouped, shown, variants
+from volery.tools.report.settings import comparable, differing, grouped, shown
+from volery.tools.report.variants import variants
 
 _COLOURS = "#1f77b4 #e8710a #2ca02c #d62728 #9467bd #8c564b #e377c2 #5f6368 #a0a11b #17becf"
 
 
 def report(roots: Sequence[str], out: str) -> tuple[list[Path], list[str]]:
-    """The files that it wrote, and what they lack."""
+    """The files that it wrote, and the marks and notes in them."""
     for name in "matplotlib", "jinja2":
         import_module(name, "a report")
     runs, unread = _read(roots)
     page = output_path(out, ".html", ".htm")
-    by_label = variants(runs)
-    scores = Scores(by_label)
-    scores.notes += unread
+    counted = without_duplicates(comparable(runs))
+    by_label = variants(list(counted))
+    scores = Scores(by_label, counted, unread)
     files = {
         page: _page(by_label, scores),
-        page.with_suffix(".csv"): scores.to_csv(),
-        page.with_suffix(".tex"): scores.to_latex(),
+        page.with_suffix(".csv"): to_csv(scores),
+        page.with_suffix(".tex"): to_latex(scores),
     }
     for path, text in files.items():
         if path.is_file() and not _is_ours(path, text):
             raise UserError(f"the report would overwrite {path}, which is something else. Choose another --out.")
     for path, text in files.items():
         write_atomically(path, text.encode(errors="replace"))
-    return list(files), scores.notes
+    return list(files), scores.footnotes + scores.notes
 
 
 def _is_ours(path: Path, text: str) -> bool:
     """A paper's own report.tex may well lie where the table would go."""
-    opening = text.encode().splitlines()[0]
+    openings = CSV_HEADERS if path.suffix == ".csv" else text.splitlines()[:1]
     with path.open("rb") as file:
-        return file.read(len(opening)) in (opening, b"")
+        line = file.readline(max(map(len, openings)) + len("\r\n"))
+    return not line or line.decode(errors="replace").rstrip("\r\n") in openings
 
 
 def _read(roots: Sequence[str]) -> tuple[list[Run], list[str]]:
@@ -57,7 +61,7 @@ def _read(roots: Sequence[str]) -> tuple[list[Run], list[str]]:
     for path, name in folders.items():
         try:
             runs.append(Run.read(RunFolder(path), name))
-        except UserError as error:
+        except (UserError, OSError) as error:
             unread.append(f"{name} is left out: {error}")
     if not runs:
         raise UserError("\n".join(unread))
@@ -84,11 +88,10 @@ def _page(by_label: dict[str, list[Run]], scores: Scores) -> str:
         }
         for env, groups in sorted(envs.items())
     ]
-    uneven = {label: keys for label, runs in by_label.items() if (keys := between_environments(runs))}
     template = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).from_string(
         Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     )
-    return template.render(scores=scores, sections=sections, colours=colours, uneven=uneven)
+    return template.render(scores=scores, sections=sections, colours=colours)
 
 
 def _speeds(runs: Sequence[Run]) -> list[str]:
@@ -105,6 +108,8 @@ def _speeds(runs: Sequence[Run]) -> list[str]:
 
 def _settings(groups: dict[str, list[Run]]) -> dict[str, list[str]]:
     keys = [key for key in differing([run for runs in groups.values() for run in runs]) if key != "seed"]
-    return {
-        key: [", ".join(dict.fromkeys(shown(run, key) for run in runs)) for runs in groups.values()] for key in keys
-    }
+    return {key: [_distinct(runs, key) for runs in groups.values()] for key in keys}
+
+
+def _distinct(runs: Sequence[Run], key: str) -> str:
+    return ", ".join(shown(same[0], key) for same in grouped(runs, lambda run: run.value(key)).values())

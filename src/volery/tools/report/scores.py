@@ -1,20 +1,17 @@
-"""The table of final scores, and its CSV and LaTeX."""
+"""The table of final scores, with its marks and notes."""
 
-import csv
-import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from volery.tools.report.atari import RANDOM_AND_HUMAN
+from volery.tools.report.marks import EVERY_SEED, first_few, marks, missing
 from volery.tools.report.records import Run
+from volery.tools.report.settings import grouped, task_differences
 from volery.tools.report.statistics import interquartile_mean, interval
-
-_LATEX = {character: "\\" + character for character in "&%$#_{}"}
-_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$"}
+from volery.tools.report.variants import between_environments
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,14 @@ class Cell:
     deviation: float | None = None
     interval: tuple[float, float] | None = None
     missing: str = ""
+    marks: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Unlike marks, they cast no doubt on the score."""
     is_normalised: bool = False
+
+    @property
+    def is_marked(self) -> bool:
+        return bool(self.missing or self.marks)
 
     def __str__(self) -> str:
         if self.value is None:
@@ -39,15 +43,25 @@ class Cell:
 
 
 class Scores:
-    def __init__(self, variants: dict[str, list[Run]]) -> None:
+    def __init__(
+        self, variants: dict[str, list[Run]], duplicates: Mapping[Run, Sequence[str]], unread: Sequence[str]
+    ) -> None:
         runs = [run for same in variants.values() for run in same]
-        self._envs, self._seeds = sorted({run.env for run in runs}), sorted({run.seed for run in runs})
+        by_env = grouped(runs, lambda run: run.env)
+        self._envs, self._seeds = sorted(by_env), sorted({run.seed for run in runs})
+        self._task_keys = {env: task_differences(same) for env, same in by_env.items()}
+        self._duplicates = duplicates
         self.variants = list(variants)
-        self.cells = [self._on(env, label, same) for env in self._envs for label, same in variants.items()]
-        self.notes = [f"{cell.variant} on {cell.row} lacks {cell.missing}." for cell in self.cells if cell.missing]
-        self.cells += [cell for label, same in variants.items() for cell in self._over_atari(label, same)]
+        columns = {label: list(self._column(label, same)) for label, same in variants.items()}
+        self.cells = [cell for row in zip(*columns.values(), strict=True) for cell in row]
+        self.cells += [
+            cell for label, same in variants.items() for cell in self._over_atari(label, same, columns[label])
+        ]
+        self.footnotes = [note for label, cells in columns.items() for note in _footnotes(label, cells)]
+        """What the stars in the table stand for."""
+        self.general_notes = list(unread)
         if unknown := [env for env in self._envs if env.startswith("ALE/") and env not in RANDOM_AND_HUMAN]:
-            self.notes.append(f"No human score is known for {', '.join(unknown)}.")
+            self.general_notes.append(f"No human score is known for {', '.join(unknown)}.")
 
     @property
     def rows(self) -> dict[str, list[Cell]]:
@@ -56,47 +70,29 @@ class Scores:
             rows.setdefault(cell.row, []).append(cell)
         return rows
 
-    def to_csv(self) -> str:
-        writer = csv.writer(text := io.StringIO())
-        writer.writerow(["env", "variant", "runs", "score", "deviation", "low", "high", "missing"])
-        for cell in self.cells:
-            numbers = cell.runs, cell.value, cell.deviation, *(cell.interval or (None, None))
-            writer.writerow([_not_a_formula(cell.row), _not_a_formula(cell.variant), *numbers, cell.missing])
-        return text.getvalue()
+    @property
+    def notes(self) -> list[str]:
+        return [*dict.fromkeys(note for cell in self.cells for note in cell.notes), *self.general_notes]
 
-    def to_latex(self) -> str:
-        def line(cells: Sequence[str]) -> str:
-            return " & ".join(f"{{{_latex(cell)}}}" for cell in cells) + r" \\"
+    def _column(self, label: str, runs: list[Run]) -> Iterator[Cell]:
+        keys = between_environments(runs)
+        uneven = [f"From one environment to another, {label} differs in {', '.join(keys)}."] if keys else []
+        by_env = grouped(runs, lambda run: run.env)
+        for env in self._envs:
+            here = by_env.get(env, [])
+            scores = _finals(here)
+            yield Cell(
+                env,
+                label,
+                len(scores),
+                float(np.mean(scores)) if scores else None,
+                float(np.std(scores, ddof=1)) if len(scores) > 1 else None,
+                missing=missing(here, self._seeds),
+                marks=tuple(marks(here, self._task_keys[env])),
+                notes=(*(note for run in here for note in self._duplicates[run]), *(uneven if here else ())),
+            )
 
-        body = [
-            line([row, *(f"{cell}{'*' * bool(cell.missing)}" for cell in cells)]) for row, cells in self.rows.items()
-        ]
-        start = r"\begin{tabular}{l" + "r" * len(self.variants) + "}"
-        table = [
-            "% Volery report",
-            start,
-            r"\hline",
-            line(["Environment", *self.variants]),
-            r"\hline",
-            *body,
-            r"\hline",
-            r"\end{tabular}",
-        ]
-        return "\n".join([*table, *(rf"\par{{\footnotesize * {_latex(note)}}}" for note in self.notes)]) + "\n"
-
-    def _on(self, env: str, label: str, runs: list[Run]) -> Cell:
-        here = [run for run in runs if run.env == env]
-        scores = _finals(here)
-        why = {run.seed: "no final evaluation" if run.state == "finished" else run.state for run in here}
-        scored = {run.seed for run in here if run.final_score is not None}
-        missing = ", ".join(f"seed {seed} ({why.get(seed, 'no run')})" for seed in self._seeds if seed not in scored)
-        missing = missing if here else "every seed"
-        mean = float(np.mean(scores)) if scores else None
-        return Cell(
-            env, label, len(scores), mean, float(np.std(scores, ddof=1)) if len(scores) > 1 else None, missing=missing
-        )
-
-    def _over_atari(self, label: str, runs: list[Run]) -> Iterator[Cell]:
+    def _over_atari(self, label: str, runs: list[Run], cells: Sequence[Cell]) -> Iterator[Cell]:
         """The mean and the median are over each game's mean, and the interquartile mean over all runs."""
         wanted = [env for env in self._envs if env in RANDOM_AND_HUMAN]
         games = []
@@ -104,9 +100,8 @@ class Scores:
             random, human = RANDOM_AND_HUMAN[env]
             if scores := _finals([run for run in runs if run.env == env]):
                 games.append((np.array(scores) - random) / (human - random))
-        missing = ", ".join(
-            cell.row for cell in self.cells if cell.variant == label and cell.row in wanted and cell.missing
-        )
+        lacking = ", ".join(cell.row for cell in cells if cell.row in wanted and cell.missing)
+        marked = ", ".join(cell.row for cell in cells if cell.row in wanted and cell.marks)
         means, count = [game.mean() for game in games], sum(map(len, games))
         values = [np.mean(means), np.median(means), interquartile_mean(np.concatenate(games))] if games else []
         spread = interval(games).tolist() if count > len(games) else None
@@ -117,7 +112,8 @@ class Scores:
                 count,
                 float(values[index]) if values else None,
                 interval=(spread[0], spread[1]) if spread and index == 2 else None,
-                missing=missing and f"seeds of {missing}",
+                missing=lacking and f"seeds of {lacking}",
+                marks=(f"see the marks of {marked}",) if marked else (),
                 is_normalised=True,
             )
 
@@ -126,10 +122,10 @@ def _finals(runs: Sequence[Run]) -> list[float]:
     return [score for run in runs if (score := run.final_score) is not None]
 
 
-def _not_a_formula(text: str) -> str:
-    """A spreadsheet would run a cell that starts like one."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
-def _latex(text: str) -> str:
-    return "".join(_LATEX.get(character, character if character.isprintable() else " ") for character in text)
+def _footnotes(label: str, cells: Sequence[Cell]) -> Iterator[str]:
+    if empty := [cell.row for cell in cells if cell.missing == EVERY_SEED]:
+        yield f"{label} on {first_few(empty)} lacks {EVERY_SEED}."
+    for cell in cells:
+        if cell.missing and cell.missing != EVERY_SEED:
+            yield f"{label} on {cell.row} lacks {cell.missing}."
+        yield from (f"{label} on {cell.row}: {mark}." for mark in cell.marks)

@@ -1,68 +1,96 @@
 """Which runs are seeds of the same experiment."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Iterator, Sequence
 
-from volery.config.schema import is_changeable
 from volery.tools.report.records import Run
+from volery.tools.report.settings import (
+    CODE,
+    SMALLEST_IMAGE,
+    STREAMS,
+    defining,
+    differing,
+    extension,
+    grouped,
+    shown,
+    task_differences,
+)
+from volery.tools.report.values import UNSET, Value
 
-K = TypeVar("K", bound=Hashable)
-
-_SHAPING_THE_SCORE = "steps", "eval.epsilon", "eval.max_episode_steps"
-
-
-def grouped(runs: Iterable[Run], key: Callable[[Run], K]) -> dict[K, list[Run]]:
-    groups: defaultdict[K, list[Run]] = defaultdict(list)
-    for run in runs:
-        groups[key(run)].append(run)
-    return dict(groups)
-
-
-def shown(run: Run, key: str) -> str:
-    value = run.settings.get(key, "unset")
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def differing(runs: Sequence[Run]) -> list[str]:
-    keys = dict.fromkeys(key for run in runs for key in run.settings)
-    return [key for key in keys if len({shown(run, key) for run in runs}) > 1]
+Identity = dict[str, Value | None]
+"""A run's values for the keys that tell variants apart. None where a key does not apply to it."""
 
 
 def variants(runs: Sequence[Run]) -> dict[str, list[Run]]:
     """By a label: the algorithm, and its settings that differ on one environment. A variant spans environments.
 
-    Settings that only say how a run is carried out, such as its actors, tell variants apart only if a seed would
+    Settings that only say how a run is carried out, such as its device, tell variants apart only if a seed would
     otherwise come twice.
     """
-    by_algorithm = grouped(runs, lambda run: shown(run, "algorithm")).values()
-    return dict(sorted(variant for same in by_algorithm for variant in _of_one_algorithm(same).items()))
+    found: dict[str, list[Run]] = {}
+    for same in grouped(runs, lambda run: run.algorithm).values():
+        for text, seeds in _of_one_algorithm(same):
+            label, count = text, 1
+            while label in found:  # different values can read alike, as 1 and "1" do
+                count += 1
+                label = f"{text} ({count})"
+            found[label] = seeds
+    return dict(sorted(found.items()))
 
 
 def between_environments(runs: Sequence[Run]) -> list[str]:
     """The settings that one variant does not have everywhere, as presets follow the environment."""
-    return [key for key in differing(runs) if key not in ("env", "seed") and not _is_incidental(key)]
+    keys = {key for run in runs for key in defining(run)} - {"env"}
+    return [key for key in differing(runs) if key in keys]
 
 
-def _of_one_algorithm(runs: Sequence[Run]) -> dict[str, list[Run]]:
+def _of_one_algorithm(runs: Sequence[Run]) -> Iterator[tuple[str, list[Run]]]:
     by_env = grouped(runs, lambda run: run.env).values()
-    keys = [key for same in by_env for key in differing(same) if key != "seed" and not _is_incidental(key)]
-    twins = grouped(runs, lambda run: (run.env, run.seed, *(shown(run, key) for key in keys)))
-    keys = _brief([*keys, *(key for same in twins.values() for key in differing(same))], runs)
-    return grouped(runs, lambda run: " ".join([shown(run, "algorithm"), *(f"{key}={shown(run, key)}" for key in keys)]))
+    identities = _identities(runs, by_env)
+    groups = list(grouped(runs, lambda run: (*identities[run].values(), extension(run))).values())
+    rows = [identities[same[0]] for same in groups]
+    presets = [{run.value("presets") for run in same} for same in groups]
+    # A preset's name tells no variants apart, but it can stand in a label for the many settings that it holds.
+    if all(len(each) == 1 for each in presets) and any("presets" in differing(same) for same in by_env) and rows[0]:
+        rows = [{"presets": each.pop(), **row} for each, row in zip(presets, rows, strict=True)]
+    keys = _brief(rows, always={key for same in by_env for key in task_differences(same)})
+    for same, row in zip(groups, rows, strict=True):
+        settings = (f"{key}={shown(same[0], key)}" for key in keys if row[key] is not None)
+        yield " ".join(filter(None, [same[0].algorithm, *settings, extension(same[0])])), same
 
 
-def _is_incidental(key: str) -> bool:
-    return key == "replay.capacity" or (
-        key not in _SHAPING_THE_SCORE and is_changeable(key)
-    )  # the first follows free memory
+def _identities(runs: Sequence[Run], by_env: Collection[list[Run]]) -> dict[Run, Identity]:
+    own = {run: defining(run) for run in runs}
+
+    def value(run: Run, key: str) -> Value | None:
+        applies = not (key in run.settings or key in (STREAMS, SMALLEST_IMAGE) or key.startswith(CODE))
+        return own[run].get(key, UNSET if applies else None)
+
+    keys = [
+        key
+        for same in by_env
+        for key in dict.fromkeys(key for run in same for key in own[run])
+        if len({value(run, key) for run in same}) > 1
+    ]
+    keys.sort(key=lambda key: key == "replay.capacity")  # its default follows other settings, which make a better label
+    identities = {run: {key: value(run, key) for key in keys} for run in runs}
+
+    def repeated_seeds() -> list[list[Run]]:
+        seeds = grouped(runs, lambda run: (run.env, run.seed, *identities[run].values(), extension(run)))
+        return [same for same in seeds.values() if len(same) > 1]
+
+    candidates = dict.fromkeys(key for same in repeated_seeds() for key in differing(same) if key != "presets")
+    for key in sorted(candidates, key=lambda key: key != "eval.episodes"):
+        if any(key in differing(same) for same in repeated_seeds()):
+            for run in runs:
+                identities[run][key] = run.value(key)
+    return identities
 
 
-def _brief(keys: list[str], runs: Sequence[Run]) -> list[str]:
-    """Without those that tell nothing more than the ones before, as the many that one preset sets."""
+def _brief(rows: Sequence[Identity], always: Collection[str]) -> list[str]:
+    """Without the keys that tell nothing more than the ones before, as the many that one preset sets."""
     kept: list[str] = []
-    for key in dict.fromkeys(keys):
-        before, after = ({tuple(shown(run, k) for k in each) for run in runs} for each in (kept, [*kept, key]))
-        if len(after) > len(before):
+    for key in rows[0]:
+        before, after = ({tuple(row[k] for k in each) for row in rows} for each in (kept, [*kept, key]))
+        if key in always or len(after) > len(before):
             kept.append(key)
     return kept

@@ -1,0 +1,134 @@
+"""The settings by which runs are compared, and which of them make another experiment or another task."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from volery.config.keys import Flat
+from volery.config.schema import is_changeable
+from volery.tools.report.records import Run
+from volery.tools.report.values import Value
+
+K = TypeVar("K", bound=Hashable)
+
+STREAMS, CODE = "streams", "code."
+"""Settings of the report's own: actors.count × actors.envs for a run in rounds, and the hash of each module."""
+UNKNOWN_CODE = "unknown"
+
+_SHAPING_THE_SCORE = "steps", "eval.epsilon", "eval.max_episode_steps"
+_OF_THE_TASK = *_SHAPING_THE_SCORE, "eval.episodes", "env_kwargs", "wrappers", "action_mask", "init_from", "demos"
+SMALLEST_IMAGE = "pixels.smallest_image"
+_NORMALIZE_REWARDS = "algo.normalize_rewards"
+_HASH_CHARACTERS = 12
+
+
+def grouped(runs: Iterable[Run], key: Callable[[Run], K]) -> dict[K, list[Run]]:
+    groups: defaultdict[K, list[Run]] = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return dict(groups)
+
+
+def comparable(runs: Sequence[Run]) -> list[Run]:
+    """With the settings that their configs only imply, and without those that had no effect."""
+    normalizing = {run.algorithm for run in runs if _NORMALIZE_REWARDS in run.settings}
+    runs = [replace(run, settings=_effective(run, run.algorithm in normalizing)) for run in runs]
+    smallest, code = _smallest_images(runs), _code(runs)
+    return [
+        replace(
+            run, settings={k: v for k, v in run.settings.items() if k != SMALLEST_IMAGE} | smallest[run] | code[run]
+        )
+        for run in runs
+    ]
+
+
+def defining(run: Run) -> dict[str, Value]:
+    """The settings that make it this experiment, as against those that say how it is carried out."""
+    return {key: value for key, value in run.values.items() if _is_defining(run, key)}
+
+
+def shown(run: Run, key: str) -> str:
+    text = run.value(key).text
+    return text[:_HASH_CHARACTERS] if key.startswith(CODE) else text
+
+
+def differing(runs: Sequence[Run]) -> list[str]:
+    """A module's hash is compared only between the runs that recorded one."""
+
+    def values(key: str) -> set[Value]:
+        is_code = key.startswith(CODE)
+        return {run.value(key) for run in runs if not is_code or run.settings.get(key, UNKNOWN_CODE) != UNKNOWN_CODE}
+
+    return [key for key in dict.fromkeys(key for run in runs for key in run.settings) if len(values(key)) > 1]
+
+
+def task_differences(runs: Sequence[Run]) -> list[str]:
+    """The keys in which runs on one environment differ in their task or budget."""
+    return [key for key in differing(runs) if any(_is_of_the_task(run, key) for run in runs)]
+
+
+def extension(run: Run) -> str:
+    """How its target changed, if it has a schedule that follows the run's length. Otherwise nothing."""
+    is_scheduled = run.settings.get("algo.learning_rate_schedule") == "linear" or run.settings.get("algo.prioritized")
+    if not (is_scheduled and (targets := run.history.earlier_targets)):
+        return ""
+    is_longer = targets[0].steps <= run.settings.get("steps", targets[0].steps)
+    changes = (f"{steps:,}" + (f" at step {reached:,}" if reached else "") for steps, reached in targets)
+    return f"{'extended' if is_longer else 'shortened'} from {' and '.join(changes)}"
+
+
+def _is_defining(run: Run, key: str) -> bool:
+    if key == "actors.count":  # each actor has a rate of exploration of its own
+        return run.settings.get("algo.exploration") == "ladder"
+    if key == "actors.envs":
+        return STREAMS not in run.settings
+    return key in _SHAPING_THE_SCORE or not (key in ("seed", "presets") or is_changeable(key))
+
+
+def _is_of_the_task(run: Run, key: str) -> bool:
+    if not key.startswith(CODE):
+        return key in _OF_THE_TASK or key.startswith(("pixels.", "atari."))
+    module = key.removeprefix(CODE)
+    of_the_agent = any(run.value(name).text.startswith(f"{module}:") for name in ("algorithm", "algo.network"))
+    of_the_env = run.env.startswith(f"{module}:") or f'"{module}:' in run.value("wrappers").text
+    return key in run.settings and (of_the_env or not of_the_agent)
+
+
+def _effective(run: Run, can_normalize_rewards: bool) -> Flat:
+    settings = dict(run.settings)
+    if settings.pop("format", 1) == 1:  # it has no keys for these, which could not be chosen
+        settings.setdefault(SMALLEST_IMAGE, 8)
+        if can_normalize_rewards:
+            settings.setdefault(_NORMALIZE_REWARDS, False)
+    if not settings.get("algo.categorical"):
+        settings.pop("algo.value_min", None)
+        settings.pop("algo.value_max", None)
+    if settings.get("algo.round_steps"):
+        settings[STREAMS] = settings.get("actors.count", 1) * settings.get("actors.envs", 1)
+    return settings
+
+
+def _smallest_images(runs: Sequence[Run]) -> dict[Run, Flat]:
+    """The threshold counts only where it decided which parts are images. Values that decided alike are one."""
+    found: dict[Run, Flat] = {run: {} for run in runs}
+    for peers in grouped(runs, lambda run: (run.env, run.value("pixels.render"), run.value("pixels.per_key"))).values():
+        alike = grouped(peers, lambda run: run.pictures).values()
+        texts = [" or ".join(sorted({shown(run, SMALLEST_IMAGE) for run in same})) for same in alike]
+        if len(set(texts)) > 1:
+            found |= {run: {SMALLEST_IMAGE: text} for same, text in zip(alike, texts, strict=True) for run in same}
+    return found
+
+
+def _code(runs: Sequence[Run]) -> dict[Run, Flat]:
+    """A run that recorded no hashes goes with its peers if they agree, as nothing says that its code was another."""
+    found: dict[Run, Flat] = {}
+    naming_modules = "env", "algorithm", "wrappers", "algo.network"
+    for peers in grouped(runs, lambda run: tuple(map(run.value, naming_modules))).values():
+        known = [run.history.code for run in peers if run.history.code is not None]
+        agree = all(code == known[0] for code in known)
+        assumed = {name: digest if agree else UNKNOWN_CODE for code in known for name, digest in code.items()}
+        for run in peers:
+            code = assumed if run.history.code is None else run.history.code
+            found[run] = {CODE + name: digest for name, digest in code.items()}
+    return found
