@@ -86,7 +86,7 @@ class Actor:
         acknowledged = self._outbox.acknowledged
         delivering = self._outbox.pump(plan.shards)
         self._board.urgent |= self._outbox.acknowledged > acknowledged
-        if (grant.dismissed or self._failure) and not delivering:
+        if grant.abandoned or ((grant.dismissed or self._failure) and not delivering):
             raise self._failure or Finished
         return None if acted else delivering or Waiting("learner")
 
@@ -99,6 +99,7 @@ class Actor:
             recent_episodes=tuple(self._recent_episodes),
             bad_steps=self._episodes.bad_steps,
             last_bad_step=self._episodes.last_bad_step,
+            info_keys=tuple(self._episodes.info_keys),
         )
 
     def close(self) -> None:

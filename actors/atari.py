@@ -40,7 +40,8 @@ def atari_factory(
     arguments = ale_arguments(pixels, atari)
     if taken := sorted(arguments.keys() & given):
         raise UserError(f"env_kwargs cannot set {taken[0]}, which follows from the --atari.* and --pixels.* settings.")
-    return partial(AtariVectorEnv, game, **arguments)
+    # It writes its autoreset mode into `metadata`, which it would share with every vector env that declares none.
+    return partial(type("AtariVectorEnv", (AtariVectorEnv,), {"metadata": {}}), game, **arguments)
 
 
 def ale_arguments(pixels: PixelsConfig, atari: AtariConfig) -> dict[str, Any]:

@@ -14,7 +14,7 @@ MAX_ACTORS = 4096
 class ActorsConfig(ClaimConfig):
     count: Annotated[PositiveCount, Field(le=MAX_ACTORS)] = 2
     """Processes that step environments. By default, on Ray, as many as keep the learner busy and have a core, going by
-    a short trial of the environment."""
+    a short trial of the environment; but 2 where their number changes what is learned, as in rounds."""
     envs: Annotated[PositiveCount, Field(le=MAX_ENVS)] = 1
     """Environments in each actor, which share one batched policy call. By default 8 if the run goes in rounds."""
     max_lag: Count | None = None
@@ -47,6 +47,9 @@ class PixelsConfig(Settings):
     """Observe the environment's rendered frames in place of its own observation."""
     size: ImageSize | None = None
     """Resize images to this many pixels a side. By default 84 for rendered frames and for images larger than 128."""
+    smallest_image: ImageSize = 32
+    """A grid with a shorter side is read as plain numbers, such as tile codes. By default 8 for spr and drqv2, and if
+    a setting of the algorithm is about images."""
     grey: bool = False
     """Turn colour images grey."""
     stack: Annotated[PositiveCount, Field(le=64)] | None = None
@@ -76,6 +79,7 @@ class EvalConfig(ClaimConfig):
     episodes: Annotated[PositiveCount, Field(le=100_000)] = 10
     """Episodes in each evaluation."""
     max_episode_steps: PositiveCount | None = None
-    """Where an evaluation episode is cut off. By default the environment's own time limit, or else 10,000."""
+    """Where an evaluation episode is cut off. By default the environment's own time limit; without one, 10,000,
+    and the score is then marked."""
     epsilon: Share = 0.0
     """The chance of a random action, which frees a deterministic policy from a loop."""

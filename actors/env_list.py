@@ -1,12 +1,13 @@
 """Single environments, stepped in a loop."""
 
-from collections.abc import Sequence
+import contextlib
 from typing import Any
 
-from volery.actors import info as infos
-from volery.actors.outcome import BadNumber, Outcome, blank, checked_obs, checked_reward
+from volery.actors.info import InfoReader
+from volery.actors.masks import check_masks, with_final_mask
+from volery.actors.outcome import BadNumber, Outcome, blank, checked_info, checked_obs, checked_reward
+from volery.actors.rounding import RoundingCheck
 from volery.actors.source import Env
-from volery.common.episode import SUCCESS_KEY
 from volery.common.errors import UserError
 from volery.common.spec import Array, Spec
 
@@ -20,8 +21,8 @@ _OLD_API = (
 class EnvList:
     """An environment that gives a bad number is reset, and the others go on undisturbed."""
 
-    def __init__(self, envs: list[Env], spec: Spec, info_keys: Sequence[str] = ()) -> None:
-        self._info_keys = tuple({SUCCESS_KEY, *info_keys})
+    def __init__(self, envs: list[Env], spec: Spec, info: InfoReader | None = None) -> None:
+        self._info, self._rounding = info or InfoReader(), RoundingCheck(spec)
         self.count = len(envs)
         self._envs = envs
         self._spec = spec
@@ -31,7 +32,7 @@ class EnvList:
         outcome = blank(self._spec, self.count)
         for index, seed in enumerate(seeds):
             self._reset(index, outcome, seed)
-        return outcome
+        return check_masks(self._spec, outcome)
 
     def step(self, actions: Array) -> Outcome:
         outcome = blank(self._spec, self.count)
@@ -43,26 +44,30 @@ class EnvList:
             if len(result) == 4:
                 raise UserError(_OLD_API)
             observation, reward, terminated, truncated, info = result
+            if terminated or truncated:
+                observation = with_final_mask(self._spec, observation)
             try:
                 outcome.reward[index] = checked_reward(reward)
                 for name, value in checked_obs(self._spec, observation).items():
                     outcome.reached[name][index] = value
+                outcome.info += checked_info(self._info.of_one(info, index)) if info else ()
             except BadNumber as problem:
                 outcome.problems[index] = str(problem)
             else:
+                self._rounding.add(observation)
                 outcome.stepped[index] = True
-                outcome.terminated[index], outcome.truncated[index] = terminated, truncated
-                outcome.info += infos.of_one(info, self._info_keys, index)
+                outcome.terminated[index], outcome.truncated[index] = bool(terminated), bool(truncated)
         over = (outcome.terminated | outcome.truncated | ~outcome.stepped).nonzero()[0]
         if len(over):
             outcome.obs = {name: value.copy() for name, value in outcome.reached.items()}
             for index in over.tolist():
                 self._reset(index, outcome)
-        return outcome
+        return check_masks(self._spec, outcome)
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        with contextlib.ExitStack() as stack:  # one that raises must not leave the others open
+            for env in reversed(self._envs):
+                stack.callback(env.close)
 
     def _reset(self, index: int, outcome: Outcome, seed: int | None = None) -> None:
         try:

@@ -19,15 +19,17 @@ class Episodes:
         self.lengths = np.zeros(count, np.int64)
         self.bad_steps = 0
         self.last_bad_step: str | None = None
+        self.info_keys: set[str] = set()
         self._env_id = env_id
         self._streaks = np.zeros(count, np.int64)
         self._info: defaultdict[int, dict[str, tuple[float, int, float]]] = defaultdict(dict)  # sum, count, last
 
     def add(self, outcome: Outcome) -> list[tuple[int, Episode]]:
-        """Each episode that this call ended, by itself or through a bad number, with its env."""
+        """Each episode that this call ended, with its env. One that a bad number cut short is forgotten."""
         np.add(self.returns, outcome.reward, out=self.returns, where=outcome.stepped)
         self.lengths += outcome.stepped
         for env, key, value in outcome.info:
+            self.info_keys.add(key)
             total, count, _ = self._info[env].get(key, (0.0, 0, 0.0))
             self._info[env][key] = total + value, count + 1, value
         ended = outcome.stepped & (outcome.terminated | outcome.truncated)
@@ -37,7 +39,8 @@ class Episodes:
         self._streaks[ended | (self.lengths >= RECOVERED_AFTER_STEPS)] = 0
         for env, problem in outcome.problems.items():
             self._note(env, problem)
-        return [(env, self.end(env)) for env in over if self.lengths[env]]
+        episodes = [(env, self.end(env)) for env in over if self.lengths[env]]
+        return [(env, episode) for env, episode in episodes if ended[env]]
 
     def end(self, env: int) -> Episode:
         info = {key: (total / count, last) for key, (total, count, last) in self._info.pop(env, {}).items()}
@@ -51,5 +54,6 @@ class Episodes:
         self._streaks[env] += 1
         if self._streaks[env] >= MAX_BAD_STREAK:
             raise RunFailed(
-                f"{self.last_bad_step}.\nSuch a fault came early in each of its last {MAX_BAD_STREAK} episodes."
+                f"{self.last_bad_step}.\nSuch a fault came early in each of its last {MAX_BAD_STREAK} episodes. "
+                "Mend the environment or its spaces; `volery check` tries them."
             )

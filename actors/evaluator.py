@@ -1,6 +1,8 @@
-"""The evaluator: scores the published weights, in environments of its own."""
+"""The evaluator: scores the published weights, in an environment of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from statistics import fmean
+from typing import Protocol
 
 from volery.actors.outcome import Envs
 from volery.actors.trial import Trial
@@ -10,26 +12,32 @@ from volery.common.episode import success_rate
 from volery.common.messages import PLAN_KEY, Evaluation, EvaluationRequest, EvaluatorReport, Grant, Plan, grant_key
 from volery.common.roles import Finished, Waiting
 
+TEST_SEED = 0
+"""Of the first episode of every run's closing evaluation, and of `volery eval`."""
+VALIDATION_SEED = 1_000_000_000
+"""The same for the other evaluations, which choose the best policy."""
+
+
+class BestPolicy(Protocol):
+    def exists(self) -> bool: ...
+
+    def offer(self, weights: Weights, mean_return: float | None) -> None:
+        """Keep them, if there is no better."""
+
 
 class Evaluator:
     """Takes the newest request with the newest weights, so it skips ahead when it falls behind. Nobody waits for it."""
 
     def __init__(
-        self,
-        incarnation: int,
-        envs: Envs,
-        new_trial: Callable[[Weights], Trial],
-        on_result: Callable[[Weights, Evaluation], None],
-        board: Board,
+        self, incarnation: int, envs: Envs, new_trial: Callable[[Weights, int], Trial], best: BestPolicy, board: Board
     ) -> None:
         self._incarnation = incarnation
         self._envs = envs
         self._new_trial = new_trial
-        self._on_result = on_result
+        self._best = best
         self._board = board
-        self._running: tuple[EvaluationRequest, Weights, Trial] | None = None
+        self._running: tuple[EvaluationRequest, Iterator[Evaluation | None]] | None = None
         self._latest: Evaluation | None = None
-        self._began_at = 0
         self._caught_up = False
 
     def step(self) -> Waiting | None:
@@ -42,12 +50,13 @@ class Evaluator:
         if self._running and request and request.final and not self._running[0].final:
             self._running = None
         if self._running:
-            self._play(*self._running)
+            if result := next(self._running[1]):
+                self._running, self._latest, self._board.urgent = None, result, True
             return None
         if request is None or (self._latest and self._latest.request == request):
             self._caught_up = True
         elif plan.weights and (weights := Weights.fetch(self._board, plan.weights)):
-            self._running, self._began_at = (request, weights, self._new_trial(weights)), plan.env_steps
+            self._running = request, self._evaluate(request, weights, plan.env_steps)
             return None
         return Waiting("learner")
 
@@ -57,18 +66,30 @@ class Evaluator:
     def close(self) -> None:
         self._envs.close()
 
-    def _play(self, request: EvaluationRequest, weights: Weights, trial: Trial) -> None:
+    def _evaluate(self, request: EvaluationRequest, weights: Weights, env_steps: int) -> Iterator[Evaluation | None]:
+        """Yields None after each step, and the result at the end."""
+        has_rival = self._best.exists()
+        if has_rival or not request.final:
+            yield from _played(trial := self._new_trial(weights, VALIDATION_SEED))
+            if not trial.faults:  # where rewards are negative, wrecking the simulator would score well
+                self._best.offer(weights, fmean(trial.returns))
+        if request.final:
+            yield from _played(trial := self._new_trial(weights, TEST_SEED))
+            if not (has_rival or trial.faults):
+                self._best.offer(weights, None)
+        yield Evaluation(
+            request=request,
+            env_steps=env_steps,
+            updates=weights.updates,
+            returns=tuple(trial.returns),
+            lengths=tuple(trial.lengths),
+            success_rate=None if trial.faults else success_rate(trial.episodes),
+            faults=len(trial.faults),
+            cut_off=trial.cut_off,
+        )
+
+
+def _played(trial: Trial) -> Iterator[None]:
+    while not trial.finished:
         trial.step()
-        if trial.finished:
-            self._running = None
-            self._latest = Evaluation(
-                request=request,
-                env_steps=self._began_at,
-                updates=weights.updates,
-                returns=tuple(trial.returns),
-                lengths=tuple(trial.lengths),
-                success_rate=success_rate(trial.episodes),
-                faults=len(trial.faults),
-            )
-            self._on_result(weights, self._latest)
-            self._board.urgent = True
+        yield

@@ -11,7 +11,8 @@ from volery.common.picture import Picture
 from volery.common.spec import NO_LIMIT, Field
 
 DEFAULT_SIZE = 84
-_SMALLEST_IMAGE, _SMALLEST_TABLE, _LARGEST_KEPT = 8, 32, 128
+SMALLEST_IMAGE = 8
+_SMALLEST_TABLE, _LARGEST_KEPT = 32, 128
 _OF_BRIGHTNESS = (0, 255), (0, 1), (-1, 1)
 
 
@@ -31,7 +32,7 @@ def image_field(space: Space[Any], name: str, config: ImageConfig) -> Field | No
     is_brightness = (black, white) in _OF_BRIGHTNESS
     # A small table of numbers is more often features than a picture.
     is_plain = white == 255 or len(shape) > 2 or "depth" in name.lower()
-    smallest = _SMALLEST_IMAGE if config.image or config.range or (is_brightness and is_plain) else _SMALLEST_TABLE
+    smallest = SMALLEST_IMAGE if config.image or config.range or (is_brightness and is_plain) else _SMALLEST_TABLE
     if min(height, width) < smallest or not -NO_LIMIT < black < white < NO_LIMIT:
         return None
     if not (is_brightness or planes == 1 or config.image or config.range):
@@ -44,7 +45,13 @@ def image_field(space: Space[Any], name: str, config: ImageConfig) -> Field | No
     if config.size or max(height, width) > _LARGEST_KEPT:
         height = width = config.size or DEFAULT_SIZE
     picture = Picture(
-        raw_shape=shape, channels_last=channels_last, black=black, white=white, raw_colour=raw_colour, colour=colour
+        raw_shape=shape,
+        channels_last=channels_last,
+        black=black,
+        white=white,
+        raw_colour=raw_colour,
+        colour=colour,
+        strict=not config.range,
     )
     return Field(
         shape=(planes // 3 if raw_colour and not colour else planes, height, width),

@@ -7,9 +7,11 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
+from volery.actors.outcome import Outcome
 from volery.actors.spaces import action_field
 from volery.common.errors import UserError
-from volery.common.masks import KEY
+from volery.common.masks import COLUMN, KEY, empty_parts
+from volery.common.spec import Array, Spec, as_array
 
 _METHOD = "action_masks"
 
@@ -44,6 +46,39 @@ def refuse_unseen_mask(env: gym.Env[Any, Any] | VectorEnv[Any, Any, Any], source
         )
 
 
+def with_final_mask(spec: Spec, observation: Any) -> Any:
+    """A game that is over need not say what is allowed."""
+    if COLUMN in spec.observation and isinstance(observation, dict) and _is_absent(observation.get(KEY)):
+        return observation | {KEY: np.ones(spec.observation[COLUMN].shape, np.int8)}
+    return observation
+
+
+def check_masks(spec: Spec, outcome: Outcome) -> Outcome:
+    """Refuses a mask that leaves no action to take. At a time limit, which bootstraps, it allows all instead."""
+    if COLUMN not in spec.observation or not spec.action.discrete:
+        return outcome
+    ended = outcome.terminated | outcome.truncated
+    if empty_parts(outcome.obs[COLUMN], spec.action)[outcome.began | (outcome.stepped & ~ended)].any():
+        raise UserError(
+            f"the environment's {KEY} allows no action, but its episode has not ended.\n"
+            "Return terminated when no move is left, or allow one that does nothing, in every part of the action."
+        )
+    if (cut := outcome.truncated & ~outcome.terminated).any():
+        final = outcome.reached[COLUMN]
+        final[(empty_parts(final, spec.action) & cut[:, None]).reshape(final.shape)] = 1
+    return outcome
+
+
+def _is_absent(mask: Any) -> bool:
+    return mask is None or not _flat(mask).size
+
+
+def _flat(mask: Any) -> Array:
+    """From one array, or one for each part of the action."""
+    parts = mask if isinstance(mask, tuple | list) else [mask]
+    return np.concatenate([np.zeros(0), *(as_array(part).ravel() for part in parts)])
+
+
 def _observes_mask(env: object) -> bool:
     space = getattr(env, "observation_space", None)
     return isinstance(space, spaces.Dict) and KEY in space.spaces
@@ -61,16 +96,23 @@ class _Masked(gym.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         observation, info = self.env.reset(seed=seed, options=options)
-        return self._joined(observation, info, False), info
+        return self._joined(observation, info, False, False), info
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return self._joined(observation, info, terminated), reward, terminated, truncated, info
+        return self._joined(observation, info, terminated, truncated), reward, terminated, truncated, info
 
-    def _joined(self, observation: Any, info: dict[str, Any], terminated: bool) -> dict[str, Any]:
-        if self._from_info and KEY not in info and not terminated:
-            raise UserError(f"action_mask is info, but the environment's info has no {KEY}, only {list(info)}.")
-        mask = info.get(KEY, np.ones(self._size)) if self._from_info else self.env.get_wrapper_attr(_METHOD)()
+    def _joined(self, observation: Any, info: dict[str, Any], terminated: bool, truncated: bool) -> dict[str, Any]:
+        # A finished game's method may well raise, and nothing is chosen there.
+        mask = info.get(KEY) if self._from_info else None if terminated else self.env.get_wrapper_attr(_METHOD)()
+        if _is_absent(mask) and not (terminated or truncated):
+            cause = f"action_mask is info, but the environment's info has no {KEY}, only {list(info)}"
+            raise UserError(
+                f"{cause if self._from_info and KEY not in info else f'the {KEY} is {mask!r}'}.\n"
+                "It is needed after each reset, and after each step that does not end the episode."
+            )
+        flat = np.ones(self._size) if _is_absent(mask) else _flat(mask)
+        if flat.dtype.kind != "f" or not (flat >= 0).all():
+            raise UserError(f"the {KEY} is {mask!r:.100}.\nGive 1 for each action that is allowed, and 0 for the rest.")
         parts = observation if isinstance(self.env.observation_space, spaces.Dict) else {"observation": observation}
-        flat = np.hstack(mask) if isinstance(mask, tuple | list) else np.ravel(mask)  # one array for each part, or one
         return {**parts, KEY: (flat != 0).astype(np.int8)}

@@ -1,5 +1,6 @@
 """What an env id stands for: a Gymnasium id, `module:Id` or `module:factory`."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -8,7 +9,8 @@ import gymnasium as gym
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
 from volery.actors import pool
-from volery.common.imports import import_module
+from volery.common.errors import UserError
+from volery.common.imports import MOVED_TO, import_module
 
 _EXTRAS = {"gymnasium.envs.mujoco": "gymnasium[mujoco]", "gymnasium.envs.box2d": "gymnasium[box2d]"}
 
@@ -22,6 +24,19 @@ class EnvName:
         """The one that defines or registers it, imported."""
         name = self.id.rpartition(":")[0] or ("ale_py" if self.id.startswith("ALE/") else None)
         return import_module(name, self.id, self.directory) if name else None
+
+    @property
+    def modules(self) -> list[str]:
+        """The names of that one, and of the one that a registered id's class is in."""
+        named, entry_point = self.id.rpartition(":")[0], self._entry_point.rpartition(":")[0]
+        return [name for name in (named, entry_point) if all(part.isidentifier() for part in name.split("."))]
+
+    def chosen_directory(self) -> str | None:
+        """The working directory that importing its code moved to, if any."""
+        for name in self.modules:
+            with contextlib.suppress(UserError):  # which making it will explain
+                import_module(name, self.id, self.directory)
+        return next((MOVED_TO[name] for name in self.modules if name in MOVED_TO), None)
 
     @property
     def registered(self) -> str:

@@ -1,15 +1,14 @@
 """What a step of several environments gives, and the checks that keep bad numbers out of it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
 from volery.actors import info as infos
-from volery.common.spec import Array, Columns, Spec
-
-_LARGEST_REWARD = float(np.finfo(np.float32).max)
+from volery.common.spec import Array, Columns, Spec, as_array
 
 
 class BadNumber(Exception):
@@ -57,7 +56,7 @@ def checked_obs(spec: Spec, observation: Any, batch: tuple[int, ...] = ()) -> Co
     """A copy of the observation, as environments may write the next one into the same array."""
     try:
         leaves = spec.leaves(observation)
-    except (LookupError, TypeError, ValueError, OverflowError) as error:
+    except (LookupError, TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise BadNumber(f"obs does not fit its space ({type(error).__name__}: {error})") from error
     for name, value in leaves.items():
         leaf = spec.observation[name]
@@ -70,16 +69,23 @@ def checked_obs(spec: Spec, observation: Any, batch: tuple[int, ...] = ()) -> Co
 
 def checked_reward(reward: Any) -> float:
     try:
-        value = float(reward if isinstance(reward, float) else np.asarray(reward).item())
-    except (TypeError, ValueError) as error:
+        value = float(reward if isinstance(reward, float) else as_array(reward).item())
+    except (TypeError, ValueError, RuntimeError) as error:
         raise BadNumber(f"reward is not one number, but {reward!r}") from error
-    if not math.isfinite(value) or abs(value) > _LARGEST_REWARD:
+    if not math.isfinite(value) or abs(value) > infos.LARGEST_REWARD:
         raise BadNumber(f"reward is {value}")
     return value
 
 
+def checked_info(entries: Iterator[infos.Entry]) -> list[infos.Entry]:
+    try:
+        return list(entries)
+    except ValueError as error:
+        raise BadNumber(str(error)) from error
+
+
 def checked_rewards(rewards: Any) -> Array:
     is_plain = isinstance(rewards, np.ndarray) and rewards.ndim == 1 and rewards.dtype.kind == "f"
-    if is_plain and abs(rewards).max() <= _LARGEST_REWARD:  # which a NaN is not
+    if is_plain and abs(rewards).max() <= infos.LARGEST_REWARD:  # which a NaN is not
         return np.array(rewards, float)
     return np.array([checked_reward(value) for value in rewards])

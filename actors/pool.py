@@ -22,7 +22,7 @@ class Pool(VectorEnv[Any, Any, Any]):
         if unknown := [key for key in kwargs if key not in settings or key in ("seed", "batch_size")]:
             raise UserError(f"env_kwargs cannot set {unknown[0]} for {PREFIX}{task}.{nearest(unknown[0], settings)}")
         one_frame = {"stack_num": 1} if "stack_num" in settings else {}  # Atari's, which replay stores one by one
-        self._task, self._kwargs = task, {"num_threads": 1} | one_frame | kwargs
+        self.task, self._kwargs = task, {"num_threads": 1} | one_frame | kwargs
         self.num_envs = num_envs
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self._pool = self._make(0)
@@ -41,4 +41,4 @@ class Pool(VectorEnv[Any, Any, Any]):
     def _make(self, seed: int) -> Any:
         import envpool
 
-        return envpool.make_gymnasium(self._task, num_envs=self.num_envs, seed=seed % 2**31, **self._kwargs)
+        return envpool.make_gymnasium(self.task, num_envs=self.num_envs, seed=seed % 2**31, **self._kwargs)

@@ -1,5 +1,6 @@
 """Making an environment as the config describes it: with its arguments, wrappers, rendering and action repeat."""
 
+import contextlib
 import copy
 import inspect
 import math
@@ -12,18 +13,20 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import VectorEnv
-from gymnasium.wrappers import RepeatAction, TimeLimit, TransformAction
+from gymnasium.wrappers import RepeatAction, TransformAction
 
 from volery.actors import pool
 from volery.actors.atari import FRAMES_PER_GAME, atari_factory
+from volery.actors.autoreset import copy_final_observations, declared_mode
 from volery.actors.config import AtariConfig, PixelsConfig
 from volery.actors.images import DEFAULT_SIZE
 from volery.actors.masks import refuse_unseen_mask, with_mask
 from volery.actors.name import EnvName
 from volery.actors.rendering import choose_mujoco_gl, make_rendered, require_gl
 from volery.actors.spaces import describe
-from volery.actors.wrappers import Entry, layers, wrap
+from volery.actors.wrappers import Entry, guarded, layers, refuse_normalizing, time_limit, wrap
 from volery.common.errors import UserError, nearest, summary
+from volery.common.foreign import CalledExit, Guard
 from volery.common.spec import Spec
 
 Env = gym.Env[Any, Any]
@@ -36,8 +39,12 @@ _FEWEST_NATIVE = 8  # for fewer, NumPy costs more than a loop
 class EnvFacts:
     spec: Spec
     time_limit: int | None
-    keeps_statistics: tuple[str, ...] = ()
-    """The wrappers that normalise by statistics of their own."""
+    spaces: tuple[gym.Space[Any], gym.Space[Any]]
+    """Of one environment's observations and actions."""
+    registered: str | None = None
+    """Its id, if it has one, however it was made."""
+    classes: tuple[str, ...] = ()
+    """The import paths of it and its wrappers."""
 
 
 @dataclass(frozen=True)
@@ -51,18 +58,32 @@ class EnvSource:
     action_mask: str = "auto"
     directory: Path = field(default_factory=Path.cwd)
     """Where the user's own modules are imported from, in every process."""
+    reward_keys: tuple[str, ...] = ()
+    """Those of `info_keys` that are learned from."""
 
     def make(self, count: int, training: bool = False, index: int = 0) -> Env | AnyVectorEnv:
         """One environment, or a vector env. A factory that asks gets `count` as `num_envs`, and `index` as `env_index`.
 
         An id's native vector env serves only for training, as its members may share one random stream.
         """
+        if self.pixels.render:
+            choose_mujoco_gl()
+        guard = Guard(self.id, self.name.chosen_directory())
+        env: Env | AnyVectorEnv = guarded(guard.call(self._make_unguarded, count, training, index), guard)
+        with contextlib.ExitStack() as opened:
+            opened.callback(env.close)
+            refuse_normalizing(env)
+            if isinstance(env, VectorEnv):
+                declared_mode(env)
+                copy_final_observations(env)
+            opened.pop_all()
+        return env
+
+    def _make_unguarded(self, count: int, training: bool, index: int) -> Any:
         if training and count >= _FEWEST_NATIVE and self._has_native_vector:
-            return gym.make_vec(self.name.registered, count, "vector_entry_point", **self.kwargs)
+            return gym.make_vec(self.name.registered, count, "vector_entry_point", **copy.deepcopy(self.kwargs))
         if not self.pixels.render:
-            env: Env | AnyVectorEnv = self._make(count, index)
-            return env
-        choose_mujoco_gl()
+            return self._make(count, index)
         if self.name.is_atari:
             raise UserError(f"{self.id} gives images already. Leave out pixels.render.")
         rendered = make_rendered(
@@ -82,17 +103,19 @@ class EnvSource:
     def probe(self) -> EnvFacts:
         try:
             env = self.make(1)
-        except UserError:
+        except (UserError, CalledExit):
             raise
         except Exception as error:
             raise UserError(f"{self.id} cannot be made: {summary(error)}") from error
         try:
-            frames = FRAMES_PER_GAME if self.name.is_atari else _time_limit(env)
-            names = (type(layer).__name__ for layer in layers(env))
+            frames = FRAMES_PER_GAME if self.name.is_atari else time_limit(env)
+            inner = env.unwrapped
             return EnvFacts(
                 describe(*single_spaces(env), self.pixels),
                 frames and math.ceil(frames / self.pixels.action_repeat),
-                tuple(name for name in names if name in ("NormalizeObservation", "NormalizeReward")),
+                single_spaces(env),
+                inner.task if isinstance(inner, pool.Pool) else self.name.registered or getattr(inner.spec, "id", None),
+                tuple({f"{type(layer).__module__}:{type(layer).__qualname__}" for layer in layers(env)}),
             )
         finally:
             env.close()
@@ -105,7 +128,7 @@ class EnvSource:
         factory, offered = self._factory(), {"num_envs": count, "env_index": index}
         kwargs = {name: value for name, value in offered.items() if name in self._parameters} | rendering | self.kwargs
         try:
-            env = factory(**kwargs)
+            env = factory(**copy.deepcopy(kwargs))  # an environment may change what it is given
         except TypeError as error:
             if "argument" not in str(error):
                 raise
@@ -182,9 +205,3 @@ def single_spaces(env: Env | AnyVectorEnv) -> tuple[gym.Space[Any], gym.Space[An
         if not isinstance(getattr(env, prefix + name, None), gym.Space):
             raise UserError(f"the environment has no {prefix}{name}. Set it to a space from gymnasium.spaces.")
     return getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")
-
-
-def _time_limit(env: Env | AnyVectorEnv) -> int | None:
-    limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
-    limits += [layer.time_limit for layer in layers(env) if isinstance(layer, pool.Pool)]
-    return min(limits, default=env.spec.max_episode_steps if env.spec else None)

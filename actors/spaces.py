@@ -10,18 +10,31 @@ from volery.actors.config import ImageConfig, PixelsConfig
 from volery.actors.images import DEFAULT_SIZE, image_field, usual_stack
 from volery.common import masks
 from volery.common.errors import UserError
-from volery.common.picture import WHAT_AN_IMAGE_IS
-from volery.common.spec import Field, Spec, by_column
+from volery.common.picture import WHAT_AN_IMAGE_IS, Picture
+from volery.common.spec import Field, Spec, by_column, plain_part
 
 Path = tuple[str | int, ...]
 
 
 def describe(observation_space: Space[Any], action_space: Space[Any], pixels: PixelsConfig) -> Spec:
     parts = [(column_name("obs", path), path, space) for path, space in leaf_spaces(observation_space)]
+    parts = [part for part in parts if 0 not in (part[2].shape or ())]  # as with no obstacles: there is nothing to see
     own = by_column(pixels.per_key, [name for name, _, _ in parts], "pixels.per_key")
     leaves = [(name, _observed(space, path, pixels, own.get(name))) for name, path, space in parts]
     if not leaves or len(dict(leaves)) < len(leaves):
-        raise UserError(f"the observation space needs at least one part, each named differently: {observation_space}.")
+        raise UserError(
+            f"the observation space needs at least one number, and a different name for each part: {observation_space}."
+        )
+    # A small grid is stacked like an image, as it may be one, and show no motion otherwise.
+    stack = pixels.stack or min((usual_stack(leaf) for _, leaf in leaves if leaf.picture), default=1)
+    small = {name for name, leaf in leaves if leaf.picture and name not in own and _is_small(leaf.picture, pixels)}
+    if any(leaf.picture and name not in small for name, leaf in leaves) or not (
+        pixels.size or pixels.grey or pixels.render
+    ):
+        leaves = [
+            (name, _field(space, "obs", path) if name in small else leaf)
+            for (name, leaf), (_, path, space) in zip(leaves, parts, strict=True)
+        ]
     images = [leaf for _, leaf in leaves if leaf.picture]
     if not images and (pixels.size or pixels.grey):
         raise UserError(
@@ -34,8 +47,12 @@ def describe(observation_space: Space[Any], action_space: Space[Any], pixels: Pi
         observation=dict(leaves),
         action=action,
         action_space=str(action_space),
-        stack=pixels.stack or min(map(usual_stack, images), default=1),
+        stack=stack,
     )
+
+
+def _is_small(picture: Picture, pixels: PixelsConfig) -> bool:
+    return min(picture.raw_size) < pixels.smallest_image
 
 
 def _check_mask(leaves: dict[str, Field], choices: int, pixels: PixelsConfig) -> None:
@@ -60,10 +77,20 @@ def _observed(space: Space[Any], path: Path, pixels: PixelsConfig, own: ImageCon
     image = image_field(space, name, config)
     if own and own.image is not False and not image:
         raise UserError(f"pixels.per_key has settings for {name}, but {space} is not an image.\n{WHAT_AN_IMAGE_IS}")
-    field = image or _field(space, "obs", path)
-    return field.model_copy(
-        update={"path": path, "raw_dtype": None if field.dtype == space.dtype else str(space.dtype)}
-    )
+    if not image:
+        return _field(space, "obs", path)
+    raw_dtype = None if image.dtype == space.dtype else str(space.dtype)
+    return image.model_copy(update={"path": _plain(path), "raw_dtype": raw_dtype})
+
+
+def _plain(path: Path) -> Path:
+    keys = [plain_part(key) for key in path]
+    if None in keys:
+        raise UserError(
+            f"the observation has the key {path[keys.index(None)]!r}, which cannot be stored with a policy.\n"
+            "Name the parts of a Dict space with strings, integers or members of an Enum."
+        )
+    return tuple(key for key in keys if key is not None)
 
 
 def column_name(root: str, path: Path) -> str:
@@ -82,15 +109,10 @@ def _field(space: Space[Any], root: str, path: Path) -> Field:
     low: Any
     high: Any
     match space:
-        case spaces.Box() if root == "obs":
-            # Networks compute in float32 at best, so float64 would only double replay's size.
-            return Field(
-                shape=space.shape, dtype="float32" if space.dtype == np.float64 else str(space.dtype), path=path
-            )
+        case spaces.Box() | spaces.MultiBinary() if root == "obs":
+            return Field(shape=space.shape, dtype=str(space.dtype), path=_plain(path))
         case spaces.Box():
             low, high = space.low, space.high
-        case spaces.MultiBinary() if root == "obs":
-            return Field(shape=space.shape, dtype=str(space.dtype), path=path)
         case spaces.MultiBinary():
             low, high = np.zeros(space.shape), np.ones(space.shape)
         case spaces.Discrete():
@@ -105,7 +127,7 @@ def _field(space: Space[Any], root: str, path: Path) -> Field:
     return Field(
         shape=space.shape,
         dtype=str(space.dtype),
-        path=path,
+        path=_plain(path),
         discrete=np.dtype(space.dtype).kind != "f",
         low=tuple(np.ravel(low).tolist()),
         high=tuple(np.ravel(high).tolist()),

@@ -8,32 +8,50 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import psutil
 from pydantic import TypeAdapter
 
 from volery.actors.envs import as_envs
+from volery.actors.outcome import Envs
 from volery.actors.source import EnvSource, single_spaces
 from volery.actors.spaces import describe
+from volery.common import seeds
+from volery.common.files import write_atomically
 from volery.common.masks import random_actions
+from volery.common.signals import StopSignals
+from volery.common.spec import Spec
 
 _STEPPING_SECONDS, _MOST_STEPS, _LONGEST_SECONDS = 0.2, 500, 20
+_INTERRUPTING_SECONDS = 2
+_CLOSING_SECONDS = 600  # a robot that has moved must be parked
+_RESULT, _CLOSING = "seconds", "closing"
 _SOURCE = TypeAdapter(EnvSource)
 
 
 def step_seconds(source: EnvSource) -> float | None:
     """None if it could not be timed."""
-    with tempfile.NamedTemporaryFile("w+") as result:
-        command = [sys.executable, "-P", "-m", __name__, _SOURCE.dump_json(source).decode(), result.name]
+    with tempfile.TemporaryDirectory() as scratch:
+        result, closing = Path(scratch, _RESULT), Path(scratch, _CLOSING)
+        command = [sys.executable, "-P", "-m", __name__, _SOURCE.dump_json(source).decode(), scratch]
         quiet, env = subprocess.DEVNULL, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with subprocess.Popen(command, env=env, stdin=quiet, stdout=quiet, stderr=quiet) as process:
             try:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(_LONGEST_SECONDS)
+                _wait(process, _LONGEST_SECONDS)
+                if not closing.exists():
+                    process.terminate()
+                    _wait(process, _INTERRUPTING_SECONDS)
+                deadline = time.monotonic() + _CLOSING_SECONDS
+                while closing.exists() and process.poll() is None and time.monotonic() < deadline:
+                    _wait(process, 0.1)
             finally:
                 if process.poll() is None:
                     _end(psutil.Process(process.pid))
-        return float(text) if (text := result.read()) else None
+        return float(result.read_text()) if result.exists() else None
+
+
+def _wait(process: subprocess.Popen[bytes], seconds: float) -> None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
 
 
 def _end(process: psutil.Process) -> None:
@@ -43,17 +61,27 @@ def _end(process: psutil.Process) -> None:
             each.kill()
 
 
-def _measure(source: EnvSource) -> float:
-    env, rng = source.make(1), np.random.default_rng(0)
-    spec = describe(*single_spaces(env), source.pixels)
-    with contextlib.closing(as_envs(env, spec)) as envs:
-        outcome, seconds, steps = envs.reset(list(range(envs.count))), 0.0, -1
-        while seconds < _STEPPING_SECONDS and steps < _MOST_STEPS:
-            actions, started = random_actions(spec.action, outcome.obs, rng), time.perf_counter()
-            outcome, steps = envs.step(actions), steps + 1
-            seconds += (time.perf_counter() - started) * (steps > 0)  # the first may compile or connect
-        return seconds / steps / envs.count
+def _measure(envs: Envs, spec: Spec) -> float:
+    rng = seeds.generator(0, "timing")
+    outcome, seconds, steps = envs.reset(list(range(envs.count))), 0.0, -1
+    while seconds < _STEPPING_SECONDS and steps < _MOST_STEPS:
+        actions, started = random_actions(spec.action, outcome.obs, rng), time.perf_counter()
+        outcome, steps = envs.step(actions), steps + 1
+        seconds += (time.perf_counter() - started) * (steps > 0)  # the first may compile or connect
+    return seconds / steps / envs.count
+
+
+def _main(source: EnvSource, scratch: Path) -> None:
+    env = source.make(1)
+    with StopSignals(interrupting=True):
+        try:
+            spec = describe(*single_spaces(env), source.pixels)
+            write_atomically(scratch / _RESULT, str(_measure(as_envs(env, spec), spec)).encode(), durable=False)
+        finally:
+            (scratch / _CLOSING).touch()
+            env.close()
+            (scratch / _CLOSING).unlink()
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(str(_measure(_SOURCE.validate_json(sys.argv[1]))))
+    _main(_SOURCE.validate_json(sys.argv[1]), Path(sys.argv[2]))

@@ -1,31 +1,35 @@
 """A vector env, in any autoreset mode."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from volery.actors import info as infos
-from volery.actors.outcome import BadNumber, Outcome, blank, checked_obs, checked_rewards
+from volery.actors.autoreset import FINAL_KEYS, FinalObservationCheck, declared_mode, how_to_declare
+from volery.actors.info import InfoReader
+from volery.actors.masks import check_masks, with_final_mask
+from volery.actors.outcome import BadNumber, Outcome, blank, checked_info, checked_obs, checked_rewards
+from volery.actors.rounding import RoundingCheck
 from volery.actors.source import AnyVectorEnv
-from volery.common.episode import SUCCESS_KEY
-from volery.common.spec import Array, Spec
+from volery.common.errors import UserError
+from volery.common.spec import Array, Columns, Spec, as_array
 
 
 class VectorAdapter:
     """Not every vector env can reset one member alone, so a bad number here resets them all."""
 
     def __init__(
-        self, env: AnyVectorEnv, spec: Spec, info_keys: Sequence[str] = (), lives_end_episodes: bool = False
+        self, env: AnyVectorEnv, spec: Spec, info: InfoReader | None = None, lives_end_episodes: bool = False
     ) -> None:
-        self._info_keys = tuple({SUCCESS_KEY, *info_keys})
+        self._info, self._rounding = info or InfoReader(), RoundingCheck(spec)
         self.count = env.num_envs
         self._lives_end_episodes = lives_end_episodes
         self._lives = np.zeros(self.count, int)
         self._env = env
         self._spec = spec
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._mode = declared_mode(env)
+        self._final_check = FinalObservationCheck(env)
+        self._obs: Columns = {}
         self._resetting = np.zeros(self.count, bool)
         self._unreset = False
 
@@ -36,7 +40,7 @@ class VectorAdapter:
         if self._unreset:
             return self._reset_all()
         try:
-            return self._step(actions.copy())
+            return check_masks(self._spec, self._step(actions.copy()))
         except BadNumber as problem:
             outcome = self._reset_all()
             outcome.problems[0] = f"{problem}, somewhere in the vector env"
@@ -49,25 +53,45 @@ class VectorAdapter:
         observation, reward, terminated, truncated, info = self._env.step(actions)
         obs = reached = checked_obs(self._spec, observation, (self.count,))
         rewards = checked_rewards(reward)
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        terminated, truncated = (as_array(flags).astype(bool) for flags in (terminated, truncated))
+        self._rounding.add(observation)
         began = ended = terminated | truncated
         stepped = ~self._resetting
+        if self._mode is not AutoresetMode.SAME_STEP and any(key in info for key in FINAL_KEYS) and ended.any():
+            raise UserError(
+                f"the vector env declares the autoreset mode {self._mode.name}, but its info has a final observation, "
+                f'as in same-step mode.\nCall that "final_obs", and declare: {how_to_declare(AutoresetMode.SAME_STEP)}'
+            )
         if self._mode is AutoresetMode.NEXT_STEP:
             began, self._resetting = self._resetting, ended
         elif ended.any() and self._mode is AutoresetMode.SAME_STEP:
-            reached = {name: value.copy() for name, value in obs.items()}
-            for index in np.flatnonzero(ended):
-                for name, value in checked_obs(self._spec, info["final_obs"][index]).items():
-                    reached[name][index] = value
+            reached = self._with_final_observations(obs, info, ended)
+            self._final_check.add(truncated & ~terminated, self._obs, reached, obs)
         elif ended.any():
             obs = checked_obs(self._spec, self._env.reset(options={"reset_mask": ended.copy()})[0], (self.count,))
+            for name, value in obs.items():  # the others act on what is stored for them
+                value[~ended] = reached[name][~ended]
+        self._obs = obs
         lost = self._lost_life(info) & stepped & ~ended
         outcome = Outcome(stepped, rewards, terminated | lost, truncated, reached, began | lost, obs, lost_life=lost)
         if self._mode is AutoresetMode.SAME_STEP:  # where an episode ended, the rest of the info is the reset's
-            outcome.info += infos.of_many(info.get("final_info"), self._info_keys, ended)
+            outcome.info += checked_info(self._info.of_many(info.get("final_info"), ended))
             stepped = ~ended
-        outcome.info += infos.of_many(info, self._info_keys, stepped)
+        outcome.info += checked_info(self._info.of_many(info, stepped))
         return outcome
+
+    def _with_final_observations(self, obs: Columns, info: dict[str, Any], ended: Array) -> Columns:
+        if "final_obs" not in info:
+            raise UserError(
+                'the vector env declares SAME_STEP autoreset, but an episode ended without info["final_obs"].\n'
+                "Put each ended episode's last observation there, at its env's index. If the next step resets it, "
+                f"declare: {how_to_declare(AutoresetMode.NEXT_STEP)}"
+            )
+        reached = {name: value.copy() for name, value in obs.items()}
+        for index in np.flatnonzero(ended):
+            for name, value in checked_obs(self._spec, with_final_mask(self._spec, info["final_obs"][index])).items():
+                reached[name][index] = value
+        return reached
 
     def _lost_life(self, info: dict[str, Any]) -> Array:
         before = self._lives
@@ -85,5 +109,5 @@ class VectorAdapter:
             outcome.began[:] = True
         except BadNumber as problem:
             outcome.problems[0] = f"{problem} after a reset, somewhere in the vector env"
-        self._unreset = bool(outcome.problems)
-        return outcome
+        self._unreset, self._obs = bool(outcome.problems), outcome.obs
+        return check_masks(self._spec, outcome)

@@ -1,21 +1,27 @@
-"""The wrappers that a config lists."""
+"""The wrappers that a config lists, and what those around an environment say about it."""
 
+import copy
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import TimeLimit
 from pydantic import BeforeValidator, Field, JsonValue
 
+from volery.actors.pool import Pool
 from volery.common.errors import UserError, summary
+from volery.common.foreign import Guard
 from volery.common.imports import import_object, path_of
 from volery.common.settings import listed
 
 Entry = dict[str, JsonValue]
 """A wrapper's import path under `name`, and its arguments."""
+
+_NO_TIME_LIMIT = 10**9  # EnvPool writes 2**31 - 1 for none
+_STATISTICS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 
 
 def _entries(value: Any) -> Any:
@@ -49,7 +55,7 @@ def wrap(env: Any, entries: Iterable[Entry], directory: Path) -> Any:
                 f"""For a Gymnasium id, give --env-kwargs '{{"max_episode_steps": {steps}}}'."""
             )
         try:
-            env = wrapper(env, **arguments)
+            env = wrapper(env, **copy.deepcopy(arguments))
         except Exception as error:
             raise UserError(f"the wrapper {name} cannot be made with {arguments}: {summary(error)}") from error
         if not isinstance(env, kind):
@@ -58,7 +64,71 @@ def wrap(env: Any, entries: Iterable[Entry], directory: Path) -> Any:
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """An environment's wrappers from the outside in, and then itself."""
+    """An environment's wrappers from the outside in, then itself, and then those of its members in this process."""
     yield env
     if isinstance(env, gym.Wrapper | VectorWrapper):
         yield from layers(env.env)
+    elif isinstance(env, SyncVectorEnv):
+        for member in env.envs:
+            yield from layers(member)
+
+
+def time_limit(env: Any) -> int | None:
+    """In the environment's own steps. Of a vector env, its members' longest."""
+    inner = env.unwrapped
+    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", "_max_episode_steps")):
+        limits = [max(inner.get_attr("_max_episode_steps"))]
+    elif isinstance(inner, SyncVectorEnv):
+        limits = []
+    else:
+        limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
+        limits += [inner.time_limit] if isinstance(inner, Pool) else []
+    limit: int | None = min(limits, default=env.spec.max_episode_steps if env.spec else None)
+    return limit if limit and limit < _NO_TIME_LIMIT else None
+
+
+def refuse_normalizing(env: Any) -> None:
+    inner = env.unwrapped
+    for attribute, name in _STATISTICS.items():
+        kinds = getattr(gym.wrappers, name), getattr(gym.wrappers.vector, name)
+        in_other_processes = isinstance(inner, AsyncVectorEnv) and any(inner.call("has_wrapper_attr", attribute))
+        if in_other_processes or any(isinstance(layer, kinds) for layer in layers(env)):
+            raise UserError(
+                f"the environment is wrapped in {name}, whose statistics no policy, score or export would get.\n"
+                "Leave it out. Volery standardises observations and scales rewards itself, and reports raw units."
+            )
+
+
+class _Guarded:
+    env: Any
+    guard: Guard
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        # A reset that takes no options is never given any.
+        return self.guard.call(self.env.reset, seed=seed, **({} if options is None else {"options": options}))
+
+    def step(self, action: Any) -> Any:
+        return self.guard.call(self.env.step, action)
+
+    def render(self) -> Any:
+        return self.guard.call(self.env.render)
+
+    def close(self, **kwargs: Any) -> None:
+        try:
+            self.guard.call(self.env.close, **kwargs)
+        finally:
+            self.guard.end_children_at_exit()
+
+
+class _GuardedEnv(_Guarded, gym.Wrapper[Any, Any, Any, Any]):
+    pass
+
+
+class _GuardedVectorEnv(_Guarded, VectorWrapper):
+    pass
+
+
+def guarded(env: Any, guard: Guard) -> Any:
+    wrapper = _GuardedVectorEnv(env) if isinstance(env, VectorEnv) else _GuardedEnv(env)
+    wrapper.guard = guard
+    return wrapper

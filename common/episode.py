@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 SUCCESS_KEY = "is_success"
+EPISODE_LIMIT = 10_000
+"""The steps at which an evaluation episode is cut off, if nothing else limits it."""
 
 
 class Episode(NamedTuple):

@@ -7,9 +7,13 @@ from types import ModuleType
 from typing import Any
 
 from volery.common.errors import UserError, nearest, summary
+from volery.common.foreign import CalledExit, Guard
 
 _EXTRAS = {"ale_py": "atari", "envpool": "envpool", "imageio_ffmpeg": "video", "jinja2": "report"}
 _EXTRAS |= {"minari": "minari", "matplotlib": "report", "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx"}
+
+MOVED_TO: dict[str, str] = {}
+"""By module, the working directory that importing it chose."""
 
 
 def import_module(name: str, wanted_by: str, directory: Path | None = None) -> ModuleType:
@@ -18,8 +22,11 @@ def import_module(name: str, wanted_by: str, directory: Path | None = None) -> M
         sys.path.insert(0, str(directory))
     if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
         raise UserError(f"{name} is not a module name. For the file envs/arm.py, write envs.arm:NAME.")
+    guard = Guard(f"the module {name}")
     try:
-        return importlib.import_module(name)
+        module = guard.call(importlib.import_module, name)
+    except CalledExit:
+        raise
     except ModuleNotFoundError as error:
         way_out = (
             f'Install it from Volery\'s folder with: pip install ".[{_EXTRAS[error.name]}]"'
@@ -29,6 +36,9 @@ def import_module(name: str, wanted_by: str, directory: Path | None = None) -> M
         raise UserError(f"{wanted_by} needs the module {error.name}, which was not found.\n{way_out}") from error
     except Exception as error:
         raise UserError(f"{wanted_by} needs the module {name}, which fails to import: {summary(error)}") from error
+    if guard.directory:
+        MOVED_TO[name] = guard.directory
+    return module
 
 
 def split_path(path: str) -> tuple[str, str]:

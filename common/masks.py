@@ -20,6 +20,13 @@ def random_actions(action: Field, obs: Columns, rng: np.random.Generator) -> Arr
     return chosen.astype(action.dtype).reshape(count, *action.shape)
 
 
+def empty_parts(masks: Array, action: Field) -> Array:
+    """[steps, choices]: true throughout each part of the action for which the step's mask allows nothing."""
+    starts = np.cumsum(action.choices) - action.choices
+    has_choice = np.logical_or.reduceat(masks.reshape(len(masks), -1) != 0, starts, axis=1)
+    return np.repeat(~has_choice, action.choices, axis=1)
+
+
 def allows(masks: Array, action: Field, actions: Array) -> Array:
     """For each step, whether its mask allows every part of its action."""
     offsets = np.cumsum(action.choices) - action.choices - np.array(action.low, int)

@@ -57,6 +57,8 @@ class Grant(Record):
     steps: int = 0
     random_steps: int = 0
     dismissed: bool = False
+    abandoned: bool = False
+    """It is to close its environments now, whatever it has not delivered."""
 
 
 class Report(Record):
@@ -72,10 +74,14 @@ class ActorReport(Report):
     recent_episodes: tuple[Episode, ...]
     bad_steps: int
     last_bad_step: str | None
+    info_keys: tuple[str, ...] = ()
+    """Of those that are read, the ones that have held a number."""
 
 
 class LearnerReport(Report):
     updates: int
+    has_updated: bool = False
+    """Since it started. Its first update compiles."""
     published: int
     starved_at: int | None
     """The run's env steps when updates were due and nothing could be sampled."""
@@ -94,10 +100,13 @@ class Evaluation(Record):
     success_rate: float | None = None
     faults: int = 0
     """Episodes that a bad number cut short."""
+    cut_off: int = 0
+    """Episodes that had not ended at the default limit."""
 
     @property
-    def mean_return(self) -> float:
-        return sum(self.returns) / len(self.returns)
+    def mean_return(self) -> float | None:
+        """None if there were faults. The whole episodes alone would be the ones that went well."""
+        return None if self.faults else sum(self.returns) / len(self.returns)
 
 
 class EvaluatorReport(Report):
@@ -124,6 +133,8 @@ class Heartbeat(Record, Generic[ReportT]):
     seconds: dict[str, float]
     """Time since the role started, by `working` or whom it waited for."""
     report: ReportT
+    closing: bool = False
+    """It has ended, and is closing its environments."""
     usage: Usage | None = None
     notes: tuple[tuple[int, str], ...] = ()
     """The level and text of the first few messages that the role logged in a process of its own."""

@@ -1,5 +1,6 @@
 """Turning Ctrl-C and SIGTERM into a request to stop."""
 
+import os
 import signal
 import threading
 from types import FrameType
@@ -11,7 +12,9 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 class StopSignals:
     """The first signal asks for a clean stop. A second Ctrl-C does not wait for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, interrupting: bool = False) -> None:
+        """With `interrupting`, any signal raises KeyboardInterrupt at once."""
+        self._interrupting = interrupting
         self.received = False
         self._previous: dict[signal.Signals, Any] = {}
 
@@ -20,6 +23,7 @@ class StopSignals:
             self._previous = {number: signal.getsignal(number) for number in _SIGNALS}
             if self._previous[signal.SIGHUP] == signal.SIG_IGN:  # under nohup
                 del self._previous[signal.SIGHUP]
+        _active.append(self)
         self.install()
         return self
 
@@ -29,10 +33,37 @@ class StopSignals:
             signal.signal(number, self._handle)
 
     def __exit__(self, *_: object) -> None:
+        _active.remove(self)
+        self.uninstall()
+
+    def uninstall(self) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        if self.received and number == signal.SIGINT:
+        if self._interrupting or (self.received and number == signal.SIGINT):
             raise KeyboardInterrupt
         self.received = True
+
+
+_active: list[StopSignals] = []
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    """A signal that reached the child before it had its own handlers would be lost."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS if _active else ())
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    """A simulator that an environment forks must end when it is terminated."""
+    for signals in reversed(_active):
+        signals.uninstall()
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -1,10 +1,10 @@
 """What an environment's observations and actions look like, without Gymnasium."""
 
-import functools
+import enum
 import math
-import operator
+import numbers
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,7 +73,16 @@ class Field(Record):
         return None
 
     def stored(self, raw: Any) -> Array:
-        return self.picture.convert(raw, self.shape, self.dtype) if self.picture else np.array(raw, self.dtype)
+        """A copy. Raises ValueError rather than wrap or truncate a value to fit an integer type."""
+        given = as_array(raw)
+        if given.dtype.kind not in "biufO":
+            raise ValueError(f"it holds {given.dtype}, and not real numbers")
+        if self.picture:
+            return self.picture.convert(given, self.shape, self.dtype)
+        value = np.array(given, self.dtype)
+        if value.dtype != given.dtype and value.dtype.kind != "f" and (changed := value != given).any():
+            raise ValueError(f"it holds {given[changed].flat[0]}, which is no {self.dtype}")
+        return value
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """Uniformly, within the bounds. Where there is none, near zero."""
@@ -101,16 +110,60 @@ class Spec(Record):
         return {name: leaf for name, leaf in self.observation.items() if leaf.picture}
 
     def matches(self, other: "Spec") -> bool:
-        return (self.observation, self.action, self.stack) == (other.observation, other.action, other.stack)
+        """Whether a policy for one reads the other's observations alike."""
+        mine, theirs = (
+            [(name, leaf.model_dump(exclude={"picture": {"strict"}})) for name, leaf in spec.observation.items()]
+            for spec in (self, other)
+        )
+        return (mine, self.action, self.stack) == (theirs, other.action, other.stack)
 
-    @np.errstate(over="ignore")  # too large for float32 becomes infinite, which callers look for
+    def ordered_like(self, other: "Spec") -> Self:
+        """Networks join the parts in this order, and a Dict space that is built from a set has no fixed one."""
+        if self.observation.keys() != other.observation.keys():
+            return self
+        return self.model_copy(update={"observation": {name: self.observation[name] for name in other.observation}})
+
+    def stored_like(self, other: "Spec") -> Self:
+        """For a run that has `other` already. Format 1 stored float64 as float32."""
+        spec = self.ordered_like(other)
+        rounded = {
+            name: leaf
+            for name, leaf in other.observation.items()
+            if leaf.model_copy(update={"dtype": leaf.raw_dtype, "raw_dtype": None}) == spec.observation.get(name)
+        }
+        return spec.model_copy(update={"observation": spec.observation | rounded})
+
+    @np.errstate(over="ignore", invalid="ignore")  # too large for float32 becomes infinite, which callers look for
     def leaves(self, observation: Any) -> Columns:
         """Copy an observation, or a batch of them, into columns as they are stored."""
-        return {name: field.stored(leaf_of(observation, field.path)) for name, field in self.observation.items()}
+        columns = {}
+        for name, field in self.observation.items():
+            try:
+                columns[name] = field.stored(leaf_of(observation, field.path))
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from error
+        return columns
+
+
+def as_array(value: Any) -> Array:
+    """Also of a torch tensor that has a gradient or is on a GPU."""
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+def plain_part(key: Any) -> str | int | None:
+    """A key of a Dict space as it is stored, if it can be."""
+    if isinstance(key, enum.Enum):
+        return key.name if (value := plain_part(key.value)) is None else value
+    return str(key) if isinstance(key, str) else int(key) if isinstance(key, numbers.Integral) else None
 
 
 def leaf_of(observation: Any, path: tuple[str | int, ...]) -> Any:
-    return functools.reduce(operator.getitem, path, observation)
+    for key in path:
+        try:
+            observation = observation[key]
+        except KeyError:
+            observation = {plain_part(own): part for own, part in observation.items()}[key]
+    return observation
 
 
 def by_column(by_key: Mapping[str, T], columns: Collection[str], setting: str) -> dict[str, T]:

@@ -10,6 +10,8 @@ import volery
 
 
 class Keypoints(nn.Module):
+    capturable = True  # it keeps nothing that changes in Python
+
     class Config(volery.Settings):
         points: int = 8
         """Found in each image."""

@@ -15,7 +15,7 @@ class Config(volery.AlgorithmConfig):
     """Each field is a flag under --algo., with its docstring as the help."""
 
     temperature: float = 0.1
-    """The weight of entropy against reward."""
+    """The weight of entropy against a typical reward."""
     learning_rate: float = 1e-3
     """Adam's."""
     tau: float = 0.01
@@ -47,6 +47,7 @@ class SoftQ(volery.Algorithm):
     """Its state dict is the checkpoint."""
 
     Config = Config
+    capturable = True  # its steps depend on nothing that changes in Python, so they may be recorded and replayed
 
     @staticmethod
     def make_policy(config: Config, spec: volery.Spec) -> SoftPolicy:
@@ -57,19 +58,20 @@ class SoftQ(volery.Algorithm):
         self.config = config
         self.policy = backend.place(self.make_policy(config, spec))
         self.target = backend.target(self.policy)
+        self.reward_scale = backend.place(volery.RewardScale())
         self.optimizer = backend.optimizer(self.policy, config.learning_rate)
 
     def plan(self, updates: int) -> Iterator[Callable]:
         yield self.update
 
     def update(self, batch: volery.Batch) -> volery.Update:
-        self.policy.encoder.observe(batch.obs)  # for --algo.normalize-observations
-        temperature = self.config.temperature
+        self.policy.encoder.observe(batch.obs)  # the statistics that standardise observations
+        reward, temperature = self.reward_scale(batch.reward), self.config.temperature  # rewards of about 1
         with torch.no_grad():
             later = temperature * (self.target(batch.next_obs) / temperature).logsumexp(dim=1)
         taken = self.policy.actions.to_index(batch.action)
-        error = self.policy(batch.obs).gather(1, taken[:, None])[:, 0] - (batch.reward + batch.discount * later)
+        error = self.policy(batch.obs).gather(1, taken[:, None])[:, 0] - (reward + batch.discount * later)
         loss = (batch.weight * error.square()).mean()
         self.optimizer.minimize(loss)
         self.target.follow(self.config.tau)
-        return volery.Update({"soft_q_loss": loss.detach()}, errors=error.detach().abs())
+        return volery.Update({"soft_q_loss": self.reward_scale.unscaled(loss, power=2)}, errors=error.detach().abs())

@@ -7,12 +7,15 @@ from volery.common.agent import Explore
 from volery.common.spec import Array, Columns, Spec
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms.base import Algorithm
+from volery.learner.backend.defaults import with_torch_defaults
 from volery.learner.batch import Tree
+from volery.learner.migration import WEIGHTS_FORMAT, migrated
 
 
 class TorchAgent:
     """A `volery.common.agent.Agent`, on the CPU and in fp32."""
 
+    @with_torch_defaults
     def __init__(self, algorithm: type[Algorithm], config: AlgorithmConfig, spec: Spec) -> None:
         with torch.random.fork_rng(devices=[]):  # these weights are replaced, so they must not use up a learner's draws
             self.policy = algorithm.make_policy(config, spec).eval()
@@ -22,11 +25,26 @@ class TorchAgent:
         self._frames: Columns = {}
         self._count = 0
 
-    def load(self, tensors: Columns) -> None:
-        self.policy.load_state_dict({name: torch.tensor(array) for name, array in tensors.items()})
+    @with_torch_defaults
+    def load(self, tensors: Columns, version: int = WEIGHTS_FORMAT) -> None:
+        state = {name: torch.tensor(array) for name, array in tensors.items()}
+        self.policy.load_state_dict(migrated(state, version, self.policy))
 
+    @with_torch_defaults
     @torch.inference_mode()
     def observe(self, obs: Columns, first: Array) -> None:
+        self._observe(obs, first)
+
+    @with_torch_defaults
+    @torch.inference_mode()
+    def act(self, obs: Columns, first: Array, explore: Explore | None) -> Array:
+        self._observe(obs, first)
+        inputs = {name: torch.from_numpy(frames) for name, frames in self._frames.items()}
+        action, self._state, *extras = self.policy.act(inputs, self._state, explore)
+        self.extras = {name: value.numpy() for tree in extras for name, value in tree.items()}
+        return action.numpy()
+
+    def _observe(self, obs: Columns, first: Array) -> None:
         """Stacks are built as replay builds them: oldest first, with zeros before an episode's start."""
         if len(first) != self._count:
             self._count, self._state = len(first), self.policy.initial_state(len(first))
@@ -39,11 +57,3 @@ class TorchAgent:
                 frames[:, :-1] = frames[:, 1:]
                 frames[first] = 0
             frames[:, -1] = obs[name]
-
-    @torch.inference_mode()
-    def act(self, obs: Columns, first: Array, explore: Explore | None) -> Array:
-        self.observe(obs, first)
-        inputs = {name: torch.from_numpy(frames) for name, frames in self._frames.items()}
-        action, self._state, *extras = self.policy.act(inputs, self._state, explore)
-        self.extras = {name: value.numpy() for tree in extras for name, value in tree.items()}
-        return action.numpy()

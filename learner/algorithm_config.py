@@ -1,6 +1,6 @@
 """The settings that algorithms share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -14,11 +14,21 @@ from volery.learner.backend.optimizer import Optimizer
 from volery.learner.losses.values import LossKind
 from volery.learner.networks.encoders import EncoderConfig
 from volery.learner.networks.q import QConfig
+from volery.learner.networks.scaling import RewardScale
 
 
 class AlgorithmConfig(EncoderConfig):
     rare_settings: ClassVar[Collection[str]] = ()
     """Those that only `--help-all` shows."""
+    fixed_settings: ClassVar[Mapping[str, Any]] = {}
+    """Those that may have no other value, whatever a preset says."""
+    policy_settings: ClassVar[Collection[str]] = EncoderConfig.model_fields.keys() - {
+        "augment_targets",
+        "augment_acting",
+    }
+    """Those that this class adds which shape the policy. `init_from` carries them over."""
+    critic_settings: ClassVar[Collection[str]] = ()
+    """The same for its other networks."""
 
     updates_per_step: Annotated[float, Field(ge=1e-9, le=1e6)] = 1.0
     """Updates for each env step after the warm-up, however many actors there are."""
@@ -50,6 +60,22 @@ class AlgorithmConfig(EncoderConfig):
         """Those that follow the environment's spaces."""
         return {}
 
+    @classmethod
+    def defaults_when_pretrained(cls, with_critics: bool) -> dict[str, Any]:
+        """Those of a run that starts from another's policy."""
+        return {}
+
+    @classmethod
+    def network_settings(cls, with_critics: bool) -> set[str]:
+        """Of all its base classes. Every setting of the user's own network is one."""
+        lists = ["policy_settings", "critic_settings"] if with_critics else ["policy_settings"]
+        return {name for base in cls.__mro__ for each in lists for name in vars(base).get(each, ())}
+
+    @property
+    def depends_on_actor_count(self) -> bool:
+        """Whether another number of actors would learn something else."""
+        return False
+
     def scheduled(self, learning_rate: float) -> Schedule:
         decay = float(self.learning_rate_schedule == "linear")
         return lambda progress: learning_rate * (1 - decay * progress.share)
@@ -72,7 +98,14 @@ REPLAY_SETTINGS = (
 """Those that mean something only to an algorithm that samples its own earlier steps."""
 
 
-class ActorCriticConfig(AlgorithmConfig):
+class ValueLearningConfig(AlgorithmConfig):
+    critic_settings: ClassVar[Collection[str]] = ("normalize_rewards",)
+
+    normalize_rewards: bool = True
+    """Learn from rewards divided by their running root mean square. Replay and every report keep the raw ones."""
+
+
+class ActorCriticConfig(ValueLearningConfig):
     policy_learning_rate: Positive = 1e-3
     """Adam's, for the policy."""
     critic_learning_rate: Positive = 1e-3
@@ -81,13 +114,25 @@ class ActorCriticConfig(AlgorithmConfig):
     """huber grows only linearly for errors beyond 1."""
     tau: Annotated[float, Field(gt=0, le=1)] = 0.005
     """The share of the way that target networks move each time."""
+    critic_warmup_updates: Count = 0
+    """The first updates, in which the critics learn and the policy does not. By default 1,000 if --init-from brings a
+    policy without its critics."""
 
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:
         return {"batch_size": 64} if spec.images else {}
 
+    @classmethod
+    def defaults_when_pretrained(cls, with_critics: bool) -> dict[str, Any]:
+        return {} if with_critics else {"critic_warmup_updates": 1_000}
 
-class QLearningConfig(QConfig, AlgorithmConfig):
+    def policy_schedule(self) -> Schedule:
+        """Of the policy's learning rate."""
+        rate = self.scheduled(self.policy_learning_rate)
+        return lambda progress: rate(progress) * (progress.updates >= self.critic_warmup_updates)
+
+
+class QLearningConfig(QConfig, ValueLearningConfig):
     learning_rate: Positive = 5e-4
     """Adam's."""
     adam_epsilon: Positive = 1e-8
@@ -99,10 +144,22 @@ class QLearningConfig(QConfig, AlgorithmConfig):
     target_interval: PositiveCount = 100
     """Updates between copies of the network to the target network."""
 
+    @classmethod
+    def defaults_when_pretrained(cls, with_critics: bool) -> dict[str, Any]:
+        return {"epsilon_start": cls.model_fields["epsilon_end"].default}
+
+    @property
+    def depends_on_actor_count(self) -> bool:
+        return self.exploration == "ladder"
+
     def warnings(self) -> list[str]:
-        if self.categorical and not self.clip_rewards and (self.value_min, self.value_max) == (-10, 10):
+        if self.categorical and not self.clip_rewards and self.value_range == (-10, 10):
             return ["returns beyond ±10 cannot be told apart. If there are any, set algo.value_min and algo.value_max."]
         return []
+
+    def reward_scale(self, *networks: nn.Module) -> RewardScale:
+        """A categorical network needs none, as its range follows the returns."""
+        return RewardScale(*networks, enabled=self.normalize_rewards and not self.categorical)
 
     def optimizer(self, backend: Backend, module: nn.Module, max_norm: float | None = None) -> Optimizer:
         return backend.optimizer(module, self.scheduled(self.learning_rate), self.adam_epsilon, max_norm)

@@ -23,7 +23,8 @@ class LearnerConfig(ClaimConfig):
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
     """CPU threads for updates. By default half the cores, at most 4."""
     capture: bool = True
-    """Record each update once and replay it: on a GPU always, and on a CPU if it is small and has no images."""
+    """Record each update once and replay it: on a GPU always, and on a CPU if it is small and has no images. Your own
+    algorithm or network is recorded only if its class sets capturable = True."""
 
     @model_validator(mode="after")
     def _has_its_gpu(self) -> Self:

@@ -34,7 +34,7 @@ class Learner:
         self._publish_every = max(1, pacing.max_lag // _PUBLICATIONS_PER_LAG)
         self._checkpoint: tuple[str, int] | None = None
         self._starved_at: int | None = None
-        self._env_steps = 0
+        self._env_steps, self._first_update = 0, trainer.updates
         self._publish()
 
     def step(self) -> Waiting | None:
@@ -63,6 +63,7 @@ class Learner:
         return LearnerReport(
             progress=self._trainer.updates + self._env_steps,  # during the warm-up, following the run is all it can do
             updates=self._trainer.updates,
+            has_updated=self._trainer.updates > self._first_update,
             published=self._published,
             starved_at=self._starved_at,
             checkpoint=self._checkpoint,

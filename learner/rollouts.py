@@ -1,4 +1,4 @@
-"""What algorithms that learn from whole rounds share: their settings, the scale of returns, and minibatches."""
+"""What algorithms that learn from whole rounds share: their settings, and minibatches."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -13,11 +13,10 @@ from volery.common.spec import Spec
 from volery.learner.algorithm_config import REPLAY_SETTINGS, AlgorithmConfig
 from volery.learner.algorithms.base import Needs
 from volery.learner.networks.stochastic import StochasticConfig
-from volery.learner.networks.vectors import Normalizer
 
 
 @without(*REPLAY_SETTINGS)
-@with_defaults(warmup_steps=0, width=64, activation="tanh", normalize_observations=True, image_features=512)
+@with_defaults(warmup_steps=0, width=64, activation="tanh", image_features=512)
 @with_defaults(learning_rate_schedule="linear")
 class RoundsConfig(StochasticConfig, AlgorithmConfig):
     usual_augment: ClassVar[str] = "none"
@@ -33,6 +32,11 @@ class RoundsConfig(StochasticConfig, AlgorithmConfig):
     normalize_returns: bool = True
     """The critic predicts returns standardised by their running mean and variance."""
 
+    @property
+    def depends_on_actor_count(self) -> bool:
+        """Each environment's part of a round gets shorter with more of them."""
+        return True
+
     def needs(self, spec: Spec, extras: dict[str, Column]) -> Needs:
         """A batch's discount is then 1, or 0 after a terminal."""
         window = Window(discount=1.0, stack=spec.stack, clip_rewards=self.clip_rewards, extras=extras)
@@ -41,27 +45,6 @@ class RoundsConfig(StochasticConfig, AlgorithmConfig):
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:
         return {"activation": "relu", "depth": 1, "width": 512} if spec.images else {}
-
-
-class ReturnScale(nn.Module):
-    """Between returns and what a critic predicts, both [B, streams]. It is the same however steps fell to actors."""
-
-    def __init__(self, streams: int, adapts: bool) -> None:
-        super().__init__()
-        self.statistics, self._adapts = Normalizer(streams), adapts
-
-    def observe(self, returns: Tensor) -> None:
-        if self._adapts:
-            self.statistics.observe(returns)
-
-    def to_returns(self, predicted: Tensor) -> Tensor:
-        return (self.statistics.mean + predicted * self._deviation()).float()
-
-    def to_predicted(self, returns: Tensor) -> Tensor:
-        return ((returns - self.statistics.mean) / self._deviation()).float()
-
-    def _deviation(self) -> Tensor:
-        return (self.statistics.variance + 1e-8).sqrt()
 
 
 class Minibatches(nn.Module):

@@ -1,7 +1,9 @@
 """An algorithm in training: one update after another, and the state that a checkpoint holds."""
 
+import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
@@ -15,13 +17,19 @@ from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend import capture
 from volery.learner.backend.backend import Backend, Progress
+from volery.learner.backend.defaults import with_torch_defaults
 from volery.learner.backend.hardware import resolve_device, resolve_precision
+from volery.learner.backend.target import Target
 from volery.learner.batch import Batch, Tree, Update
 from volery.learner.config import LearnerConfig
+from volery.learner.migration import WEIGHTS_FORMAT, read_weights
+from volery.learner.networks.encoders import Encoder
 from volery.learner.transfer import adopt
 
 _RNG = "rng."
 _MOST_TAPED = 5e8  # samples × parameters. A larger update is nearly all arithmetic, and a tape would only hold memory.
+
+logger = logging.getLogger(__name__)
 
 
 def _precision(name: str, device: torch.device, needs: Needs, spec: Spec) -> torch.dtype:
@@ -32,6 +40,7 @@ def _precision(name: str, device: torch.device, needs: Needs, spec: Spec) -> tor
 class Trainer:
     """Draws from torch's global generator, which it seeds and checkpoints."""
 
+    @with_torch_defaults
     def __init__(
         self, algorithm: type[Algorithm], config: AlgorithmConfig, spec: Spec, learner: LearnerConfig, seed: int
     ) -> None:
@@ -40,8 +49,9 @@ class Trainer:
             torch.cuda.set_device(device)
         torch.manual_seed(seed)
         needs = algorithm.needs(config, spec)
+        self._new_algorithm = partial(algorithm, config, spec)
         self.backend = Backend(device, _precision(learner.precision, device, needs, spec))
-        self.algorithm = algorithm(config, spec, self.backend)
+        self.algorithm = self._new_algorithm(self.backend)
         self.updates = 0
         self.execute: capture.Execute = capture.eager
         self.show_first_batch: Callable[[Tree, Tree], None] | None = None
@@ -49,32 +59,28 @@ class Trainer:
         samples = needs.round_steps or config.batch_size
         is_small = not spec.images and samples * sum(map(torch.numel, self.algorithm.parameters())) <= _MOST_TAPED
         self._wants_capture = learner.capture and (device.type == "cuda" or is_small)
+        self._chooses_precision = learner.precision == "auto"
         self._period = needs.period
         self._metrics: Tree = {}
+        self._unobserved: list[Encoder] | None = None
+        """The encoders whose statistics the algorithm does not update. The first update shows which."""
 
+    @with_torch_defaults
     def update(self, batch: Batch, progress: float) -> Tensor | None:
         """`progress` is the share of the run's updates that is done. The errors given last until the next call."""
-        self.backend.advance(Progress(self.updates, progress))
         stored, batch = batch, self.algorithm.augmented(batch)
-        if self.show_first_batch:
-            self.show_first_batch(stored.obs, batch.obs)
-            self.show_first_batch = None
-        if self._wants_capture:
-            self._wants_capture = False
-            plans = [list(self.algorithm.plan(updates)) for updates in range(self._period)]
-            self.execute = capture.capture(self.algorithm, plans, batch, self._snapshot, self._restore)
-        errors = None
-        for update in self.execute(self.algorithm.plan(self.updates), batch):
-            if not isinstance(update, Update):
-                raise UserError(f"each step that plan yields must return a volery.Update, and not {update!r:.60}.")
-            self._metrics |= update.metrics
-            errors = errors if update.errors is None else update.errors
-        self.updates += 1
-        return errors
+        if self._unobserved is None:
+            if self.show_first_batch:
+                self.show_first_batch(stored.obs, batch.obs)
+            return self._first_update(batch, progress)
+        self.backend.advance(Progress(self.updates, progress))
+        for encoder in self._unobserved:
+            encoder.observe(batch.obs)
+        return self._execute(batch)
 
     def metrics(self) -> dict[str, float]:
         values = (
-            torch.stack([value.float().mean() for value in self._metrics.values()]).tolist() if self._metrics else []
+            torch.stack([value.double().mean() for value in self._metrics.values()]).tolist() if self._metrics else []
         )
         return dict(zip(self._metrics, values, strict=True))
 
@@ -85,16 +91,58 @@ class Trainer:
     def save(self, path: Path) -> None:
         """Raises FloatingPointError, like `policy_weights`."""
         tensors = self._checked(self._state()) | {"updates": torch.tensor(self.updates)}
-        write_atomically(path, safetensors.torch.save(tensors, {"format": "1"}))
+        write_atomically(path, safetensors.torch.save(tensors, {"format": str(WEIGHTS_FORMAT)}))
 
+    @with_torch_defaults
     def load(self, path: Path) -> None:
-        tensors = safetensors.torch.load_file(path)
+        tensors = read_weights(path, self.algorithm)
         self.updates = int(tensors.pop("updates"))
         self._restore(tensors)
 
+    @with_torch_defaults
     def start_from(self, path: Path) -> None:
-        adopt(self.algorithm, safetensors.torch.load_file(path))
+        adopt(self.algorithm, read_weights(path, self.algorithm))
         self.backend.refresh()
+
+    def _first_update(self, batch: Batch, progress: float) -> Tensor | None:
+        """Of this process. It settles what needs a batch to be seen first."""
+        if self._chooses_precision and self.algorithm.policy.encoder.blurs(batch.obs, self.backend.dtype):
+            logger.info("learner: in fp32 from here on, as bf16 cannot tell these raw observations apart")
+            state, self.backend = self._snapshot(), Backend(self.backend.device, torch.float32)
+            self.algorithm = self._new_algorithm(self.backend)
+            self._restore(state)
+        self.backend.advance(Progress(self.updates, progress))
+        modules = list(self.algorithm.modules())
+        encoders = [module for module in modules if isinstance(module, Encoder)]
+        for encoder in encoders:
+            if not encoder.count_observed():  # without statistics its features are all zero
+                encoder.observe(batch.obs)
+        if self._wants_capture:
+            self._capture(batch)
+        copies = {part for module in modules if isinstance(module, Target) for part in module.modules()}
+        counts = {encoder: encoder.count_observed() for encoder in encoders if encoder not in copies}
+        errors = self._execute(batch)
+        self._unobserved = [encoder for encoder, count in counts.items() if 0 < count == encoder.count_observed()]
+        return errors
+
+    def _capture(self, batch: Batch) -> None:
+        networks = [part.network for part in self.algorithm.modules() if isinstance(part, Encoder)]
+        for kind in (type(each) for each in (self.algorithm, *networks) if each is not None):
+            if not vars(kind).get("capturable"):
+                logger.info("the update runs eagerly, as %s does not set capturable = True", kind.__name__)
+                return
+        plans = [list(self.algorithm.plan(updates)) for updates in range(self._period)]
+        self.execute = capture.capture(self.algorithm, plans, batch, self._snapshot, self._restore)
+
+    def _execute(self, batch: Batch) -> Tensor | None:
+        errors = None
+        for update in self.execute(self.algorithm.plan(self.updates), batch):
+            if not isinstance(update, Update):
+                raise UserError(f"each step that plan yields must return a volery.Update, and not {update!r:.60}.")
+            self._metrics |= update.metrics
+            errors = errors if update.errors is None else update.errors
+        self.updates += 1
+        return errors
 
     def _state(self) -> Tree:
         return self.algorithm.state_dict() | {_RNG + name: state for name, state in self.backend.rng_state().items()}
@@ -116,6 +164,6 @@ class Trainer:
         if bad := bad or [name for name, tensor in copies.items() if (tensor * 0).sum().isnan()]:
             raise FloatingPointError(
                 f"{bad[0]} is not finite after update {self.updates}. "
-                "Lower the learning rates, or scale down very large rewards or observations."
+                "Lower the learning rates, and normalise very large rewards or observations."
             )
         return copies

@@ -17,15 +17,15 @@ _INDEX_BYTES_PER_ROW = 28  # two links, a state, and a leaf of the sum tree with
 _STEPS_PER_SPARE_ROW = 16
 _ASSUMED_COMPRESSION = 3
 _POINTER_BYTES = 8
-DEFAULT_BYTES = 8 * 10**9
+_DEFAULT_BYTES = 8 * 10**9
 
 
 class ReplayConfig(ClaimConfig):
     shards: Annotated[PositiveCount, Field(le=1024)] = 1
     """Processes that hold replay. They sample like one buffer."""
     capacity: PositiveCount = 1_000_000
-    """Steps kept, split evenly over the shards. By default fewer if a million would take over 8 GB, or over half
-    of the free memory; and no more than 64 rounds, if the run goes in those."""
+    """Steps kept, split evenly over the shards. By default fewer if a million would take over 8 GB; and no more
+    than 64 rounds, if the run goes in those."""
     log: bool = True
     """Write steps to disk before acknowledging them. Without it, a shard that dies comes back empty."""
     compress: bool = False
@@ -36,9 +36,9 @@ def row_bytes(spec: Spec, extras: Iterable[Column] = ()) -> int:
     return sum(field.nbytes for field in (*stored_schema(spec).values(), *extras)) + _INDEX_BYTES_PER_ROW
 
 
-def default_capacity(spec: Spec, budget_bytes: int) -> int:
+def default_capacity(spec: Spec) -> int:
     """A round number of steps, at most a million."""
-    steps = min(1_000_000, budget_bytes * _STEPS_PER_SPARE_ROW // (_STEPS_PER_SPARE_ROW + 1) // row_bytes(spec))
+    steps = min(1_000_000, _DEFAULT_BYTES * _STEPS_PER_SPARE_ROW // (_STEPS_PER_SPARE_ROW + 1) // row_bytes(spec))
     return max(1, steps - steps % 10 ** max(0, len(str(steps)) - 2))
 
 
@@ -57,6 +57,8 @@ class Layout:
     new_priority: float | None = None
     """Of a step that has not been sampled. By default the highest so far."""
     compress: bool = False
+    expected_steps: int | None = None
+    """Its share of the whole run, if that is known. No memory is set aside for more."""
 
     @property
     def schema(self) -> Schema:
@@ -65,7 +67,8 @@ class Layout:
     @property
     def rows(self) -> int:
         """Resets and context take rows too. A ring grows if episodes are too short for this margin."""
-        return self.capacity + self.capacity // _STEPS_PER_SPARE_ROW + 64
+        steps = min(self.capacity, self.expected_steps or self.capacity)
+        return steps + steps // _STEPS_PER_SPARE_ROW + 64
 
     @property
     def row_bytes(self) -> int:

@@ -173,14 +173,18 @@ ROWS = {
             "Roles replaced so far, by cause. `volery status` has each role's last fault.",
             "none",
             {"{{cause}}": "sum by (run, cause) (volery_restarts_total)"},
-            12,
+        ),
+        graph(
+            "Bad steps",
+            "Steps dropped so far, for a NaN or a value outside its space. Their episodes count in no return.",
+            "none",
+            {"steps": "volery_bad_steps_total", "episodes of the latest evaluation": "volery_eval_bad_episodes"},
         ),
         graph(
             "Checkpoint age",
             "A restarted learner repeats the updates of this long.",
             "s",
             {"age": "volery_checkpoint_age_seconds", "interval": "volery_checkpoint_interval_seconds"},
-            12,
         ),
         graph(
             "CPU",

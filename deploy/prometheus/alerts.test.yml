@@ -98,3 +98,25 @@ tests:
           - exp_labels: {run: no-learner, severity: warning}
             exp_annotations:
               summary: The actors of no-learner go on with old weights. Check the learner and the store.
+
+  - interval: 1m
+    input_series:
+      - {series: 'volery_bad_steps_total{run="flaky"}', values: 0x20 0+3x20}
+      - {series: 'volery_bad_steps_total{run="mended"}', values: 9x40}
+      - {series: 'volery_bad_steps_total{run="sound"}', values: 0x40}
+      - {series: 'volery_eval_bad_episodes{run="sound"}', values: 0x40}
+      - {series: 'volery_eval_bad_episodes{run="unscored"}', values: 0x20 2x20}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: VoleryBadSteps
+        exp_alerts:
+          - exp_labels: {run: mended, severity: warning}
+            exp_annotations: {summary: The environment of mended gives NaNs or other bad values. See logs/supervisor.log.}
+      - eval_time: 30m
+        alertname: VoleryBadSteps
+        exp_alerts:
+          - exp_labels: {run: flaky, severity: warning}
+            exp_annotations: {summary: The environment of flaky gives NaNs or other bad values. See logs/supervisor.log.}
+          - exp_labels: {run: unscored, severity: warning}
+            exp_annotations:
+              summary: The environment of unscored gives NaNs or other bad values. See logs/supervisor.log.

@@ -34,6 +34,18 @@ groups:
         annotations:
           summary: "A loss or weight of {{ $labels.run }} was not finite, and the learner went back to a checkpoint."
 
+      - alert: VoleryBadSteps
+        # The second term is for steps that went bad before the first scrape, which `increase` never sees.
+        expr: |
+          sum by (run) (
+            increase(volery_bad_steps_total[15m]) > 0
+            or (volery_bad_steps_total > 0 unless volery_bad_steps_total offset 15m)
+            or volery_eval_bad_episodes > 0
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "The environment of {{ $labels.run }} gives NaNs or other bad values. See logs/supervisor.log."
+
       - alert: VoleryStaleCheckpoint
         expr: sum by (run) (volery_checkpoint_age_seconds > 3 * volery_checkpoint_interval_seconds + 300)
           and on (run) changes(volery_updates_total[5m]) > 0

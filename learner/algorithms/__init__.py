@@ -40,14 +40,16 @@ def config_type(algorithm: str, given: Mapping[str, Any]) -> "type[AlgorithmConf
     from volery.learner.networks.own import network_config
 
     base, network = find_algorithm(algorithm).config_for(given), given.get("network")
-    return joined(own, base) if isinstance(network, str) and (own := network_config(network)) else base
+    return joined(own, base, of_network=True) if isinstance(network, str) and (own := network_config(network)) else base
 
 
 @functools.cache
-def joined(own: "type[Settings]", base: "type[AlgorithmConfig]") -> "type[AlgorithmConfig]":
+def joined(own: "type[Settings]", base: "type[AlgorithmConfig]", of_network: bool = False) -> "type[AlgorithmConfig]":
     """Where both have a setting, `own` decides."""
     both: type[AlgorithmConfig] = type(own.__name__ + base.__name__, (own, base), {"__module__": __name__})
     both.__pydantic_fields__.update(base.model_fields | own.model_fields)  # as their decorators left them
+    if of_network:
+        both.policy_settings = tuple(own.model_fields)
     both.model_rebuild(force=True)
     return both
 

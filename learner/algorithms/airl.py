@@ -21,6 +21,7 @@ class AIRLConfig(AdversarialConfig):
 
 class AIRL(Adversarial):
     Own = AIRLConfig
+    capturable = True
 
     def networks(self, features: int, inputs: int) -> nn.ModuleDict:
         width = self.config.discriminator_width

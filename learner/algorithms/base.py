@@ -41,6 +41,9 @@ class Algorithm(nn.Module, ABC):
 
     Config: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
     metrics: ClassVar[tuple[Metric, ...]] = ()
+    capturable: ClassVar[bool] = False
+    """A promise that its steps may be recorded once and replayed, as they depend on nothing that changes in Python. It
+    counts only in the class that makes it, and not in a subclass."""
     policy: Policy
 
     @abstractmethod
@@ -51,6 +54,11 @@ class Algorithm(nn.Module, ABC):
     def config_for(cls, given: Mapping[str, Any]) -> type[AlgorithmConfig]:
         """The class of its settings, which may depend on some that are given."""
         return cls.Config
+
+    @classmethod
+    def learners(cls) -> tuple[str, ...]:
+        """The algorithms that may train its policy, if it is built on another."""
+        return ()
 
     @classmethod
     def metrics_for(cls, config: Any) -> tuple[Metric, ...]:

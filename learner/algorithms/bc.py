@@ -13,7 +13,7 @@ from volery.learner.networks.stochastic import StochasticConfig, StochasticPolic
 
 
 @without(*REPLAY_SETTINGS, "discount", "clip_rewards")
-@with_defaults(warmup_steps=0, normalize_observations=True, learning_rate_schedule="linear")
+@with_defaults(warmup_steps=0, learning_rate_schedule="linear")
 class BCConfig(StochasticConfig, AlgorithmConfig):
     learning_rate: Positive = 1e-3
     """Adam's."""
@@ -21,6 +21,7 @@ class BCConfig(StochasticConfig, AlgorithmConfig):
 
 class BC(Algorithm):
     Config = BCConfig
+    capturable = True
     metrics = (POLICY_LOSS,)
     policy: StochasticPolicy
 

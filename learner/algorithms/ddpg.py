@@ -11,9 +11,10 @@ from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.values import td_loss, td_target
-from volery.learner.metrics import ACTOR_CRITIC_METRICS
+from volery.learner.metrics import ACTOR_CRITIC_METRICS, critic_metrics
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.deterministic import DeterministicPolicy, DeterministicPolicyConfig
+from volery.learner.networks.scaling import RewardScale
 
 
 class DDPGConfig(DeterministicPolicyConfig, ActorCriticConfig):
@@ -22,6 +23,7 @@ class DDPGConfig(DeterministicPolicyConfig, ActorCriticConfig):
 
 class DDPG(Algorithm):
     Config = DDPGConfig
+    capturable = True
     metrics = ACTOR_CRITIC_METRICS
     policy: DeterministicPolicy
 
@@ -36,8 +38,11 @@ class DDPG(Algorithm):
         self.critic = backend.place(Critics(self.policy.encoder, spec.action.size, config, count=1))
         self.target_head = backend.target(self.policy.head)
         self.target_critic = backend.target(self.critic)
+        self.reward_scale = backend.place(
+            RewardScale(self.critic, self.target_critic, enabled=config.normalize_rewards)
+        )
         self.encoder_optimizer = backend.optimizer(self.policy.encoder, config.scheduled(config.critic_learning_rate))
-        self.policy_optimizer = backend.optimizer(self.policy.head, config.scheduled(config.policy_learning_rate))
+        self.policy_optimizer = backend.optimizer(self.policy.head, config.policy_schedule())
         self.critic_optimizer = backend.optimizer(self.critic, config.scheduled(config.critic_learning_rate))
 
     def plan(self, updates: int) -> Iterator[Step]:
@@ -46,16 +51,15 @@ class DDPG(Algorithm):
 
     def update_critic(self, batch: Batch) -> Update:
         self.policy.encoder.observe(batch.obs)
+        reward = self.reward_scale(batch.reward)
         with torch.no_grad():
             features = self.policy.encoder(batch.next_obs)
-            target = td_target(
-                batch.reward, batch.discount, self.target_critic(features, self.target_head(features))[0]
-            )
+            target = td_target(reward, batch.discount, self.target_critic(features, self.target_head(features))[0])
         values = self.critic(self.policy.encoder(batch.obs), self.policy.actions.to_unit(batch.action))  # [1, B]
         error = values - target
         loss = td_loss(error, batch.weight, self.config.critic_loss)
         minimize(loss, self.critic_optimizer, self.encoder_optimizer)
-        return Update({"critic_loss": loss.detach(), "q_value": values.detach().mean()}, error.detach()[0].abs())
+        return Update(critic_metrics(loss, values, self.reward_scale), error.detach()[0].abs())
 
     def update_policy(self, batch: Batch) -> Update:
         features = self.policy.encoder.frozen(batch.obs)
@@ -63,4 +67,4 @@ class DDPG(Algorithm):
         self.policy_optimizer.minimize(loss)
         self.target_head.follow(self.config.tau)
         self.target_critic.follow(self.config.tau)
-        return Update({"policy_loss": loss.detach()})
+        return Update({"policy_loss": self.reward_scale.unscaled(loss)})

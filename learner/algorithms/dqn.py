@@ -11,7 +11,7 @@ from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.returns import of_action
-from volery.learner.metrics import Q_METRICS
+from volery.learner.metrics import Q_METRICS, q_metrics
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.q import QPolicy
 
@@ -23,6 +23,7 @@ class DQNConfig(QLearningConfig):
 
 class DQN(Algorithm):
     Config = DQNConfig
+    capturable = True
     metrics = Q_METRICS
     policy: QPolicy
 
@@ -39,6 +40,7 @@ class DQN(Algorithm):
         self.config = config
         self.policy = backend.place(self.make_policy(config, spec))
         self.target_network = backend.target(self.policy.network)
+        self.reward_scale = backend.place(config.reward_scale(self.policy.network, self.target_network))
         self.optimizer = config.optimizer(backend, self.policy.network, config.max_gradient_norm)
 
     def plan(self, updates: int) -> Iterator[Step]:
@@ -53,13 +55,14 @@ class DQN(Algorithm):
     def update(self, batch: Batch) -> Update:
         network, returns = self.policy.network, self.policy.network.head.returns
         network.encoder.observe(batch.obs)
+        reward = self.reward_scale(batch.reward)
         with torch.no_grad():
             later = self.target_network(batch.next_obs)
             choosing = network(batch.next_obs) if self.config.double else later
             allowed = self.policy.actions.allowed(batch.next_obs)
-            target = returns.target(later, choosing, batch.reward, batch.discount, allowed)
+            target = returns.target(later, choosing, reward, batch.discount, allowed)
         outputs = of_action(network(batch.obs), self.policy.actions.to_index(batch.action))  # [B, atoms]
         losses, errors = returns.loss(outputs, target)
         loss = (batch.weight * losses).mean()
         self.optimizer.minimize(loss)
-        return Update({"q_loss": loss.detach(), "q_value": returns.mean(outputs.detach()).mean()}, errors)
+        return Update(q_metrics(loss, returns.mean(outputs.detach()), self.reward_scale), errors)

@@ -17,7 +17,7 @@ from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Tree, Update
 from volery.learner.losses.values import smoothed_action, td_loss, td_target
-from volery.learner.metrics import ACTOR_CRITIC_METRICS
+from volery.learner.metrics import ACTOR_CRITIC_METRICS, critic_metrics
 from volery.learner.networks.actions import ActionScale
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.deterministic import DeterministicHead
@@ -26,6 +26,7 @@ from volery.learner.networks.images import EncoderName
 from volery.learner.networks.layers import initialize_orthogonally
 from volery.learner.networks.mlp import ActorCriticNetworkConfig
 from volery.learner.networks.policy import Act, Policy, normal_like
+from volery.learner.networks.scaling import RewardScale
 
 
 @with_defaults(
@@ -39,6 +40,7 @@ from volery.learner.networks.policy import Act, Policy, normal_like
 )
 class DrQv2Config(ActorCriticNetworkConfig, ActorCriticConfig):
     usual_encoder: ClassVar[EncoderName] = "drq"
+    made_for_images: ClassVar[bool] = True
 
     noise_start: NonNegative = 1.0
     """The standard deviation of the noise on actions at the first step, where the action range is [-1, 1]."""
@@ -75,6 +77,7 @@ class DrQv2Policy(Policy):
 
 class DrQv2(Algorithm):
     Config = DrQv2Config
+    capturable = True
     metrics = (*ACTOR_CRITIC_METRICS, Metric("noise_std", "", "The scheduled noise on actions", "train/std"))
     policy: DrQv2Policy
 
@@ -89,8 +92,11 @@ class DrQv2(Algorithm):
         critics = Critics(self.policy.encoder, spec.action.size, config, count=2)
         self.critics = backend.place(initialize_orthogonally(critics))
         self.target_critics = backend.target(self.critics)
+        self.reward_scale = backend.place(
+            RewardScale(self.critics, self.target_critics, enabled=config.normalize_rewards)
+        )
         self.encoder_optimizer = backend.optimizer(self.policy.encoder, config.scheduled(config.critic_learning_rate))
-        self.policy_optimizer = backend.optimizer(self.policy.head, config.scheduled(config.policy_learning_rate))
+        self.policy_optimizer = backend.optimizer(self.policy.head, config.policy_schedule())
         self.critic_optimizer = backend.optimizer(self.critics, config.scheduled(config.critic_learning_rate))
         self.noise_std = backend.scalar(lambda progress: config.noise_std(config.env_steps(progress.updates)))
 
@@ -107,20 +113,21 @@ class DrQv2(Algorithm):
         return Update(critics.metrics | {"policy_loss": policy_loss, "noise_std": self.noise_std}, critics.errors)
 
     def update_critics(self, batch: Batch, features: Tensor) -> Update:
+        reward = self.reward_scale(batch.reward)
         with torch.no_grad():
             later = self.policy.encoder(batch.next_obs)
             value = self.target_critics(later, self.noisy_action(later)).amin(0)
-            target = td_target(batch.reward, batch.discount, value)
+            target = td_target(reward, batch.discount, value)
         values = self.critics(features, self.policy.actions.to_unit(batch.action))  # [2, B]
         error = values - target
         loss = td_loss(error, batch.weight, self.config.critic_loss)
         minimize(loss, self.critic_optimizer, self.encoder_optimizer)
-        return Update({"critic_loss": loss.detach(), "q_value": values.detach().mean()}, error.detach().abs().mean(0))
+        return Update(critic_metrics(loss, values, self.reward_scale), error.detach().abs().mean(0))
 
     def update_policy(self, features: Tensor) -> Tensor:
         loss = -torch.minimum(*self.critics(features, self.noisy_action(features))).mean()
         self.policy_optimizer.minimize(loss)
-        return loss.detach()
+        return self.reward_scale.unscaled(loss)
 
     def noisy_action(self, features: Tensor) -> Tensor:
         """The gradient passes the clamp at ±1 as if it were not there."""

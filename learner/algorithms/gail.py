@@ -8,6 +8,7 @@ from volery.learner.imitation.adversarial import Adversarial, AdversarialConfig,
 
 class GAIL(Adversarial):
     Own = AdversarialConfig
+    capturable = True
 
     def networks(self, features: int, inputs: int) -> nn.ModuleDict:
         return nn.ModuleDict({"step": scorer(inputs, self.config.discriminator_width)})

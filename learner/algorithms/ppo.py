@@ -1,7 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017), with the clipped objective."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Collection, Iterator
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -17,8 +17,9 @@ from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.advantages import clipped_objective, generalized_advantages, standardized, value_loss
 from volery.learner.metrics import ENTROPY, POLICY_LOSS, VALUE_LOSS
+from volery.learner.networks.scaling import ReturnScale
 from volery.learner.networks.stochastic import CHOICE, LOG_PROB, MEMORY, StochasticPolicy, head
-from volery.learner.rollouts import Minibatches, ReturnScale, RoundsConfig
+from volery.learner.rollouts import Minibatches, RoundsConfig
 
 _OWN_REWARD = "reward"
 
@@ -30,6 +31,9 @@ class Stream(Settings):
 
 @with_defaults(batch_size=64)
 class PPOConfig(RoundsConfig):
+    policy_settings: ClassVar[Collection[str]] = "memory_units", "critic"
+    critic_settings: ClassVar[Collection[str]] = ("normalize_returns",)
+
     epochs: Annotated[PositiveCount, Field(le=1_000)] = 10
     """Passes over each round, in minibatches of batch_size."""
     gae_lambda: Share = 0.95
@@ -37,7 +41,8 @@ class PPOConfig(RoundsConfig):
     ratio_clip: Positive = 0.2
     """The change in an action's probability, as a ratio less 1, beyond which a step earns nothing."""
     value_clip: Positive | None = None
-    """The same for the critic's prediction, as a difference."""
+    """Clip each value prediction to this distance from the critic's output before the update, in standard deviations
+    of the returns (raw units without normalize_returns). Off by default."""
     value_weight: NonNegative = 0.5
     """Of the critic's loss."""
     normalize_advantages: bool = True
@@ -75,6 +80,7 @@ class PPOConfig(RoundsConfig):
 
 class PPO(Algorithm):
     Config = PPOConfig
+    capturable = True
     metrics = (
         *(POLICY_LOSS, VALUE_LOSS, ENTROPY),
         Metric("approximate_kl", "nats", "How far the policy had moved by a round's last minibatch", "train/approx_kl"),
@@ -135,9 +141,8 @@ class PPO(Algorithm):
         """The weights are those that acted, so each stored state is what they would compute."""
         features, state = self.policy.step(self.policy.encoder(batch.obs), batch.columns)
         later, _ = self.policy.step(self.policy.encoder(batch.next_obs), state)
-        values, next_values = (
-            self.scale.to_returns(self.values(each, self.policy.head(each))) for each in (features, later)
-        )
+        predicted = [self.values(each, self.policy.head(each)) for each in (features, later)]
+        values, next_values = map(self.scale.to_returns, predicted)
         rewards = [batch.reward if name == _OWN_REWARD else batch.columns[INFO + name] for name in self.config.streams]
         discount, continues = batch.discount[:, None] * self.discounts, batch.columns["continues"]
         advantages = generalized_advantages(
@@ -145,9 +150,10 @@ class PPO(Algorithm):
         )
         self.scale.observe(returns := values + advantages)
         self.advantages.copy_(advantages @ self.weights)
-        self.old_values.copy_(self.scale.to_predicted(values))
+        self.old_values.copy_(predicted[0])  # the critic's own outputs, which the scale's move does not change
         self.targets.copy_(self.scale.to_predicted(returns))
-        return Update({"explained_variance": 1 - advantages.var(dim=0).sum() / (returns.var(dim=0).sum() + 1e-8)})
+        unexplained, total = (each.double().var(dim=0).sum() for each in (advantages, returns))
+        return Update({"explained_variance": (1 - unexplained / total).where(total > 0, total)})
 
     def shuffle(self, batch: Batch) -> Update:
         self.minibatches.shuffle()

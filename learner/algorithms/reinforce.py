@@ -1,7 +1,7 @@
 """The plain policy gradient (Williams, 1992), with one step for each round."""
 
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Collection, Iterator
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -14,13 +14,16 @@ from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Step, Tree, Update
 from volery.learner.losses.advantages import generalized_advantages
 from volery.learner.metrics import ENTROPY, POLICY_LOSS, VALUE_LOSS
+from volery.learner.networks.scaling import ReturnScale
 from volery.learner.networks.stochastic import CHOICE, StochasticPolicy, head
-from volery.learner.rollouts import ReturnScale, RoundsConfig
+from volery.learner.rollouts import RoundsConfig
 
 
 @without("batch_size")
 @with_defaults(round_steps=512, learning_rate=3e-3)
 class REINFORCEConfig(RoundsConfig):
+    critic_settings: ClassVar[Collection[str]] = "baseline", "normalize_returns"
+
     baseline: bool = True
     """Subtract a learned value of the state from each return."""
     baseline_steps: Annotated[PositiveCount, Field(le=1_000)] = 10
@@ -29,6 +32,7 @@ class REINFORCEConfig(RoundsConfig):
 
 class REINFORCE(Algorithm):
     Config = REINFORCEConfig
+    capturable = True
     metrics = (POLICY_LOSS, VALUE_LOSS, ENTROPY)
     policy: StochasticPolicy
     returns: Tensor

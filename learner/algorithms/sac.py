@@ -1,8 +1,8 @@
 """Soft actor-critic (Haarnoja et al., 2018, "Soft Actor-Critic Algorithms and Applications")."""
 
 import math
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Collection, Iterator
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -17,15 +17,20 @@ from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.values import td_loss, td_target
-from volery.learner.metrics import ACTOR_CRITIC_METRICS, ENTROPY
+from volery.learner.metrics import ACTOR_CRITIC_METRICS, ENTROPY, critic_metrics
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.gaussian import GaussianPolicy
 from volery.learner.networks.mlp import ActorCriticNetworkConfig
+from volery.learner.networks.scaling import RewardScale
 
 
 class SACConfig(ActorCriticNetworkConfig, ActorCriticConfig):
-    temperature: Positive = 1.0
-    """The weight of entropy against reward (alpha): its first value, or its only one if it is not learned."""
+    policy_settings: ClassVar[Collection[str]] = ("state_independent_std",)
+    critic_settings: ClassVar[Collection[str]] = ("temperature",)
+
+    temperature: Positive | None = None
+    """The weight of entropy against reward (alpha), in the reward's units: its first value, or its only one if it is
+    not learned. By default a tenth of the rewards' root mean square, or 1 without normalize_rewards."""
     learn_temperature: bool = True
     """Adjust the temperature, at the critics' learning rate, to hold the policy at the target entropy."""
     target_entropy: float | None = None
@@ -47,6 +52,7 @@ class Temperature(nn.Module):
 
 class SAC(Algorithm):
     Config = SACConfig
+    capturable = True
     metrics = (
         *ACTOR_CRITIC_METRICS,
         Metric("temperature", "", "The weight of entropy against reward", "train/ent_coef"),
@@ -68,10 +74,13 @@ class SAC(Algorithm):
         self.target_entropy = -spec.action.size if config.target_entropy is None else config.target_entropy
         self.policy = backend.place(self.make_policy(config, spec))
         self.critics = backend.place(Critics(self.policy.encoder, spec.action.size, config, count=2))
-        self.temperature = backend.place(Temperature(config.temperature))
+        self.temperature = backend.place(Temperature(config.temperature or (0.1 if config.normalize_rewards else 1)))
         self.target_critics = backend.target(self.critics)
+        self.reward_scale = backend.place(
+            RewardScale(self.critics, self.target_critics, enabled=config.normalize_rewards)
+        )
         self.encoder_optimizer = backend.optimizer(self.policy.encoder, config.scheduled(config.critic_learning_rate))
-        self.policy_optimizer = backend.optimizer(self.policy.head, config.scheduled(config.policy_learning_rate))
+        self.policy_optimizer = backend.optimizer(self.policy.head, config.policy_schedule())
         self.critic_optimizer = backend.optimizer(self.critics, config.scheduled(config.critic_learning_rate))
         self.temperature_optimizer = backend.optimizer(self.temperature, config.scheduled(config.critic_learning_rate))
 
@@ -83,28 +92,35 @@ class SAC(Algorithm):
     def update_critics(self, batch: Batch) -> Update:
         """Equation 5."""
         self.policy.encoder.observe(batch.obs)
+        reward = self.reward_scale(batch.reward)
         with torch.no_grad():
-            target = td_target(batch.reward, batch.discount, self.soft_value(self.policy.encoder(batch.next_obs)))
+            target = td_target(reward, batch.discount, self.soft_value(self.policy.encoder(batch.next_obs)))
         values = self.critics(self.policy.encoder(batch.obs), self.policy.actions.to_unit(batch.action))  # [2, B]
         error = values - target
         loss = td_loss(error, batch.weight, self.config.critic_loss)
         minimize(loss, self.critic_optimizer, self.encoder_optimizer)
         self.target_critics.follow(self.config.tau)
-        return Update({"critic_loss": loss.detach(), "q_value": values.detach().mean()}, error.detach().abs().mean(0))
+        return Update(critic_metrics(loss, values, self.reward_scale), error.detach().abs().mean(0))
+
+    def alpha(self) -> Tensor:
+        """The temperature in the critics' units. One that was given is in the reward's."""
+        temperature: Tensor = self.temperature()
+        return self.reward_scale.scaled(temperature) if self.config.temperature else temperature
 
     def soft_value(self, features: Tensor) -> Tensor:
         """Equation 3, by the lower of the two target critics: [B]."""
         action, log_density = self.policy.head.sample(features)
-        value: Tensor = self.target_critics(features, action).amin(0) - self.temperature() * log_density
+        value: Tensor = self.target_critics(features, action).amin(0) - self.alpha() * log_density
         return value
 
     def update_policy(self, batch: Batch) -> Update:
         """Equations 9 and 18. The temperature's loss is taken on its logarithm, which keeps it positive."""
-        features, temperature = self.policy.encoder.frozen(batch.obs), self.temperature()
+        features, temperature = self.policy.encoder.frozen(batch.obs), self.alpha()
         action, log_density = self.policy.head.sample(features)
         loss = (temperature * log_density - torch.minimum(*self.critics(features, action))).mean()
         self.policy_optimizer.minimize(loss)
         entropy = -log_density.detach().mean()
         if self.config.learn_temperature:
             self.temperature_optimizer.minimize(self.temperature.log * (entropy - self.target_entropy))
-        return Update({"policy_loss": loss.detach(), "temperature": temperature, "entropy": entropy})
+        unscaled = self.reward_scale.unscaled
+        return Update({"policy_loss": unscaled(loss), "temperature": unscaled(temperature), "entropy": entropy})

@@ -19,7 +19,7 @@ from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Tree, Update
 from volery.learner.losses.prediction import prediction_loss, spread
 from volery.learner.losses.returns import of_action
-from volery.learner.metrics import Q_METRICS
+from volery.learner.metrics import Q_METRICS, q_metrics
 from volery.learner.networks.actions import UnfitSpace
 from volery.learner.networks.q import QPolicy
 from volery.learner.networks.spr.config import Variants
@@ -50,6 +50,9 @@ _WIDEST_SQUARE_LAYER = 16_384
 )
 class SPRConfig(Variants, QLearningConfig):
     usual_augment: ClassVar[str] = "spr"
+    made_for_images: ClassVar[bool] = True
+    policy_settings: ClassVar[Collection[str]] = "latent_size", "rescale", "transition", "dropout"
+    critic_settings: ClassVar[Collection[str]] = {"jumps", "spr_weight", *Variants.model_fields}
     rare_settings: ClassVar[Collection[str]] = Variants.model_fields.keys()
 
     jumps: Annotated[Count, Field(le=100)] = 5
@@ -79,6 +82,7 @@ class SPRConfig(Variants, QLearningConfig):
 
 class SPR(Algorithm):
     Config = SPRConfig
+    capturable = True
     metrics = (
         *Q_METRICS,
         Metric("spr_loss", "", "2 - 2 cos between predicted latents and their targets", "train/spr_loss"),
@@ -124,6 +128,7 @@ class SPR(Algorithm):
         self.targets = TARGETS[config.target_encoder](Embedder(network, self._comparisons), new_encoder, backend)
         # A copy that is made after every update is the network itself.
         self.target_network = backend.target(network) if config.target_interval > 1 else None
+        self.reward_scale = backend.place(config.reward_scale(network, self.target_network or nn.Identity()))
         self.optimizer = config.optimizer(backend, network, config.max_gradient_norm)
         self.dynamics_optimizer = config.optimizer(backend, self.dynamics, config.max_gradient_norm)
         self.comparison_optimizer = config.optimizer(backend, nn.ModuleList([self.comparisons, self.targets.learned]))
@@ -156,10 +161,11 @@ class SPR(Algorithm):
         config, sequences = self.config, Sequences(batch)
         actions = self.policy.actions.to_index(sequences.actions.transpose(0, 1))  # [L, B]
         self.policy.encoder.observe(batch.obs)
+        reward = self.reward_scale(batch.reward)
         latent = self.policy.encoder(batch.obs)
         predicted = self.dynamics(latent, actions[: config.jumps]).flatten(0, 1)  # [jumps × B, size]
 
-        target = self.q_target(batch.next_obs, batch.tree("choosing"), batch.reward, batch.discount)
+        target = self.q_target(batch.next_obs, batch.tree("choosing"), reward, batch.discount)
         q_loss, errors, values = self.q_loss(latent, actions[0], target)
         targets = self.targets(batch.tree("future"))
         spr_losses = self.spr_losses(
@@ -173,9 +179,9 @@ class SPR(Algorithm):
         minimize((batch.weight * loss).mean(), self.optimizer, self.dynamics_optimizer, self.comparison_optimizer)
         self.targets.follow(config.target_tau)
 
-        means = {"q_loss": q_loss, "q_value": values, "spr_loss": torch.stack(spr_losses)}
+        metrics = q_metrics(q_loss.mean(), values, self.reward_scale) | {"spr_loss": torch.stack(spr_losses).detach()}
         spreads = {"latent_spread": spread(latent), "target_spread": spread(targets[0][: len(latent)])}
-        return Update({name: value.detach().mean() for name, value in means.items()} | spreads, errors)
+        return Update(metrics | spreads, errors)
 
     @torch.no_grad()
     def q_target(self, obs: Tree, obs_for_choice: Tree, reward: Tensor, discount: Tensor) -> Tensor:
@@ -201,6 +207,7 @@ class SPR(Algorithm):
     def predicted_q_loss(self, batch: Batch, predicted: Tensor, actions: Tensor, taken: Tensor) -> Tensor:
         """Averaged over the jumps: [B]. actions, taken: [L, B]."""
         later, jumps = batch.tree("later"), slice(1, self.config.jumps + 1)
-        target = self.q_target(later, later, batch.columns["later_reward"], batch.columns["later_discount"])
+        reward = self.reward_scale.scaled(batch.columns["later_reward"])
+        target = self.q_target(later, later, reward, batch.columns["later_discount"])
         losses, _, _ = self.q_loss(predicted, actions[jumps].flatten(), target)
         return (losses.view_as(taken[jumps]) * taken[jumps]).mean(dim=0)

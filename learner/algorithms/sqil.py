@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from volery.common.settings import DemoShare, Settings
 from volery.common.spec import Spec
 from volery.learner.imitation.composed import Composed
@@ -12,6 +14,7 @@ class SQILConfig(Settings):
     """What trains the policy; its settings apply too. By default dqn if actions are discrete."""
     demo_share: DemoShare = 0.5
     """The share of every batch that is demonstrated steps."""
+    normalize_rewards: bool = Field(default=False, exclude=True)  # they are 0 and 1
 
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:
@@ -24,4 +27,5 @@ class SQIL(Composed):
     """Replay does it all: it gives the two kinds of step their rewards, and mixes them."""
 
     Own = SQILConfig
+    capturable = True
     demonstrations = "among"

@@ -15,9 +15,10 @@ from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Step, Update
 from volery.learner.losses.values import smoothed_action, td_loss, td_target
-from volery.learner.metrics import ACTOR_CRITIC_METRICS
+from volery.learner.metrics import ACTOR_CRITIC_METRICS, critic_metrics
 from volery.learner.networks.critics import Critics
 from volery.learner.networks.deterministic import DeterministicPolicy, DeterministicPolicyConfig
+from volery.learner.networks.scaling import RewardScale
 
 
 class TD3Config(DeterministicPolicyConfig, ActorCriticConfig):
@@ -31,6 +32,7 @@ class TD3Config(DeterministicPolicyConfig, ActorCriticConfig):
 
 class TD3(Algorithm):
     Config = TD3Config
+    capturable = True
     metrics = ACTOR_CRITIC_METRICS
     policy: DeterministicPolicy
 
@@ -49,8 +51,11 @@ class TD3(Algorithm):
         self.critics = backend.place(Critics(self.policy.encoder, spec.action.size, config, count=2))
         self.target_head = backend.target(self.policy.head)
         self.target_critics = backend.target(self.critics)
+        self.reward_scale = backend.place(
+            RewardScale(self.critics, self.target_critics, enabled=config.normalize_rewards)
+        )
         self.encoder_optimizer = backend.optimizer(self.policy.encoder, config.scheduled(config.critic_learning_rate))
-        self.policy_optimizer = backend.optimizer(self.policy.head, config.scheduled(config.policy_learning_rate))
+        self.policy_optimizer = backend.optimizer(self.policy.head, config.policy_schedule())
         self.critic_optimizer = backend.optimizer(self.critics, config.scheduled(config.critic_learning_rate))
 
     def plan(self, updates: int) -> Iterator[Step]:
@@ -60,13 +65,14 @@ class TD3(Algorithm):
 
     def update_critics(self, batch: Batch) -> Update:
         self.policy.encoder.observe(batch.obs)
+        reward = self.reward_scale(batch.reward)
         with torch.no_grad():
-            target = td_target(batch.reward, batch.discount, self.smoothed_value(self.policy.encoder(batch.next_obs)))
+            target = td_target(reward, batch.discount, self.smoothed_value(self.policy.encoder(batch.next_obs)))
         values = self.critics(self.policy.encoder(batch.obs), self.policy.actions.to_unit(batch.action))  # [2, B]
         error = values - target
         loss = td_loss(error, batch.weight, self.config.critic_loss)
         minimize(loss, self.critic_optimizer, self.encoder_optimizer)
-        return Update({"critic_loss": loss.detach(), "q_value": values.detach().mean()}, error.detach().abs().mean(0))
+        return Update(critic_metrics(loss, values, self.reward_scale), error.detach().abs().mean(0))
 
     def smoothed_value(self, features: Tensor) -> Tensor:
         """The lower target critic's value of the target policy's action, with noise on it: [B]."""
@@ -81,4 +87,4 @@ class TD3(Algorithm):
         self.policy_optimizer.minimize(loss)
         self.target_head.follow(self.config.tau)
         self.target_critics.follow(self.config.tau)
-        return Update({"policy_loss": loss.detach()})
+        return Update({"policy_loss": self.reward_scale.unscaled(loss)})

@@ -1,8 +1,8 @@
 """A reward that is learned by telling demonstrated steps from the policy's."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from collections.abc import Collection, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -20,6 +20,9 @@ from volery.learner.networks.vectors import OneHot
 
 
 class AdversarialConfig(Settings):
+    critic_settings: ClassVar[Collection[str]] = ("discriminator_width",)
+    fixed_settings: ClassVar[Mapping[str, Any]] = {"n_step": 1, "reward_streams": {}, "demo_share": None}
+
     learner: Literal["sac", "ppo"] = "sac"
     """What trains the policy on the learned reward; its settings apply too. By default ppo if actions are discrete."""
     discriminator_width: Annotated[PositiveCount, Field(le=16_384)] = 128
@@ -31,10 +34,11 @@ class AdversarialConfig(Settings):
     gradient_penalty: NonNegative = 0.1
     """The weight of the squared gradient of the reward network, between demonstrated steps and the policy's."""
     clip_rewards: bool = Field(default=False, exclude=True)  # the environment's are never seen
+    normalize_rewards: bool = Field(default=False, exclude=True)
 
     @model_validator(mode="after")
     def _has_one_step_rewards(self) -> Self:
-        for name, neutral in ("n_step", 1), ("reward_streams", {}), ("demo_share", None):
+        for name, neutral in self.fixed_settings.items():
             if getattr(self, name, neutral) != neutral:
                 raise ValueError(f"the reward is learned for each of the policy's own steps, so leave out algo.{name}")
         return self
@@ -42,7 +46,7 @@ class AdversarialConfig(Settings):
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:
         of_learner: dict[str, Any] = super().defaults_for(spec)  # type: ignore[misc]
-        return of_learner | {"learner": "ppo" if spec.action.discrete else "sac", "normalize_observations": True}
+        return of_learner | {"learner": "ppo" if spec.action.discrete else "sac"}
 
 
 class Steps(NamedTuple):

@@ -29,10 +29,15 @@ class Composed(Algorithm):
 
     @classmethod
     def config_for(cls, given: Mapping[str, Any]) -> type[AlgorithmConfig]:
-        field = cls.Own.model_fields["learner"]
-        if (learner := str(given.get("learner", field.default)).lower()) not in get_args(field.annotation):
-            raise UserError(f"algo.learner is {learner}, but must be {' or '.join(get_args(field.annotation))}.")
+        if (
+            learner := str(given.get("learner", cls.Own.model_fields["learner"].default)).lower()
+        ) not in cls.learners():
+            raise UserError(f"algo.learner is {learner}, but must be {' or '.join(cls.learners())}.")
         return joined(cls.Own, find_algorithm(learner).Config)
+
+    @classmethod
+    def learners(cls) -> tuple[str, ...]:
+        return get_args(cls.Own.model_fields["learner"].annotation)
 
     @classmethod
     def metrics_for(cls, config: Any) -> tuple[Metric, ...]:

@@ -25,7 +25,7 @@ def generalized_advantages(
 
 def standardized(advantage: Tensor) -> Tensor:
     deviation, mean = torch.std_mean(advantage, correction=0)
-    return (advantage - mean) / (deviation + 1e-8)
+    return (advantage - mean) / deviation.clamp(min=1e-30)
 
 
 def clipped_objective(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:

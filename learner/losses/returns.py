@@ -7,6 +7,9 @@ from torch import Tensor, nn
 
 from volery.learner.losses.values import LossKind, penalty, td_target
 
+_NARROWEST = 1e-20  # the range until there is a reward
+_SHRINK = 1e-4
+
 
 def project(support: Tensor, probabilities: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
     """Move the atoms, [N], by one Bellman step, and share each one's mass between its two neighbours: [B, N].
@@ -74,17 +77,31 @@ class Categorical(Returns):
 
     support: Tensor
 
-    def __init__(self, atoms: int, lowest: float, highest: float) -> None:
+    def __init__(self, atoms: int, bounds: tuple[float, float] | None) -> None:
+        """Without `bounds`, the support lies evenly around 0 and follows the targets."""
         super().__init__()
-        self.atoms = atoms
-        self.register_buffer("support", torch.linspace(lowest, highest, atoms))
+        self.atoms, self.follows_targets = atoms, bounds is None
+        self.register_buffer("support", torch.linspace(*bounds or (-_NARROWEST, _NARROWEST), atoms))
 
     def mean(self, outputs: Tensor) -> Tensor:
         return (outputs.softmax(dim=-1) * self.support).sum(dim=-1)
 
     def step_back(self, later: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
-        return project(self.support, later.softmax(dim=-1), reward, discount)
+        probabilities = later.softmax(dim=-1)
+        if self.follows_targets:
+            self._follow(probabilities, td_target(reward[:, None], discount[:, None], self.support))
+        return project(self.support, probabilities, reward, discount)
 
     def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         cross_entropy = -(target * outputs.log_softmax(dim=-1)).sum(dim=-1)
         return cross_entropy, (cross_entropy.detach() + target.xlogy(target).sum(dim=-1)).clamp(min=0)
+
+    def _follow(self, probabilities: Tensor, moved: Tensor) -> None:
+        """Widen the support by the most value that its ends would cut off a target, and otherwise let it shrink slowly.
+
+        Stretching it around 0 leaves the order of the actions as it is.
+        """
+        limit = self.support[-1]
+        lost = (probabilities * (moved.abs() - limit).clamp(min=0)).sum(dim=1).amax()
+        limit = ((1 - _SHRINK) * limit + lost).clamp(min=_NARROWEST)
+        self.support.copy_(limit * torch.linspace(-1, 1, self.atoms, device=limit.device))

@@ -12,6 +12,7 @@ from volery.common.spec import NO_LIMIT, Field, Spec
 from volery.learner.batch import Tree
 
 MOST_ACTIONS = 4096
+TOO_MANY_CHOICES = "Offer fewer, or split the action into the parts of a MultiDiscrete and use ppo."
 
 
 class UnfitSpace(UserError):
@@ -21,20 +22,27 @@ class UnfitSpace(UserError):
         super().__init__(needed, found, way_out)
 
 
+def _is_bounded(action: Field) -> bool:
+    return all(abs(bound) < NO_LIMIT for bound in (*action.low, *action.high))
+
+
 def _require_bounded_actions(spec: Spec) -> None:
     if spec.action.discrete:
-        raise UnfitSpace(
-            "continuous actions", spec.action_space, "Use dqn or ppo, or an environment whose actions are a float Box."
-        )
-    if not all(abs(bound) < NO_LIMIT for bound in (*spec.action.low, *spec.action.high)):
+        counts = {"dqn": math.prod(spec.action.choices), "ppo": sum(spec.action.choices)}
+        fitting = " or ".join(name for name, count in counts.items() if count <= MOST_ACTIONS)
+        way_out = f"Use {fitting}, or make" if fitting else "Make"
+        raise UnfitSpace("continuous actions", spec.action_space, f"{way_out} the actions a float Box.")
+    if not _is_bounded(spec.action):
         raise UnfitSpace("bounded actions", spec.action_space, "Give the action space finite limits, or use ppo.")
 
 
 def _require_discrete_actions(spec: Spec) -> None:
     if not spec.action.discrete:
-        raise UnfitSpace("discrete actions", spec.action_space, "Use sac, td3, ddpg, drqv2 or ppo.")
+        way_out = "Use sac, td3, ddpg, drqv2 or ppo." if _is_bounded(spec.action) else "Use ppo."
+        raise UnfitSpace("discrete actions", spec.action_space, way_out)
     if math.prod(spec.action.choices) > MOST_ACTIONS:
-        raise UnfitSpace(f"at most {MOST_ACTIONS:,} different actions", spec.action_space, "Offer fewer, or use ppo.")
+        way_out = "Offer fewer, or use ppo." if sum(spec.action.choices) <= MOST_ACTIONS else TOO_MANY_CHOICES
+        raise UnfitSpace(f"at most {MOST_ACTIONS:,} different actions", spec.action_space, way_out)
 
 
 def allowed_choices(spec: Spec, obs: Tree) -> Tensor | None:

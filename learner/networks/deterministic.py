@@ -30,10 +30,14 @@ class DeterministicHead(nn.Module):
         super().__init__()
         self.trunk = Trunk(encoder, config.image_features)
         self.layers = MLP(self.trunk.size, actions, config)
+        self._clips = config.squash == "clip"
 
     def forward(self, features: Tensor) -> Tensor:
         """[B, actions], in [-1, 1]."""
-        return self.layers.forward(self.trunk.forward(features)).tanh()
+        output = self.layers.forward(self.trunk.forward(features))
+        action = output.tanh()
+        # A clip takes the gradient of tanh, as its own would leave an action on its bound for ever.
+        return action + (output.clamp(-1, 1) - action).detach() if self._clips else action
 
 
 class DeterministicPolicy(Policy):

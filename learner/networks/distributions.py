@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from volery.common.agent import Explore
 from volery.common.spec import Field, Spec
-from volery.learner.networks.actions import MOST_ACTIONS, UnfitSpace, UnitActions
+from volery.learner.networks.actions import MOST_ACTIONS, TOO_MANY_CHOICES, UnfitSpace, UnitActions
 from volery.learner.networks.policy import normal_like
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -20,13 +20,14 @@ _MASKED = -1e9  # finite, so that its probability of 0 times its logarithm is 0
 class Gaussian(nn.Module):
     """With one standard deviation for each dimension, in every state."""
 
-    def __init__(self, action: Field, std: float) -> None:
+    def __init__(self, action: Field, std: float, tanh: bool = False) -> None:
         super().__init__()
+        self._tanh = tanh
         self.outputs, self.unit = action.size, UnitActions(action)
         self.log_std = nn.Parameter(torch.full((action.size,), math.log(std)))
 
     def parameters_of(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
-        return outputs
+        return outputs.tanh() if self._tanh else outputs
 
     def choose(self, mean: Tensor, explore: Explore | None) -> Tensor:
         return mean.addcmul(self.log_std.exp(), normal_like(mean, explore)) if explore else mean
@@ -57,7 +58,7 @@ class Categoricals(nn.Module):
         action, choices = spec.action, torch.tensor(spec.action.choices)
         self.outputs = int(choices.sum())
         if self.outputs > MOST_ACTIONS:
-            raise UnfitSpace(f"at most {MOST_ACTIONS:,} choices in all", spec.action_space, "Offer fewer.")
+            raise UnfitSpace(f"at most {MOST_ACTIONS:,} choices in all", spec.action_space, TOO_MANY_CHOICES)
         self._shape, self._dtype = action.shape, getattr(torch, action.dtype)
         slots = torch.arange(int(choices.max()))
         exists = slots < choices[:, None]  # [parts, most choices]

@@ -20,7 +20,13 @@ from volery.learner.batch import Tree
 from volery.learner.networks.images import ARCHITECTURES, Architecture, EncoderName
 from volery.learner.networks.layers import Conv
 from volery.learner.networks.own import build_network
-from volery.learner.networks.vectors import Normalizer, OneHot, Scaled
+from volery.learner.networks.scaling import Contrast, Normalizer
+from volery.learner.networks.vectors import OneHot, Scaled
+
+_MOST_ROUNDING = 0.25  # of a feature's standard deviation
+
+Moments = tuple[Tensor, Tensor]
+"""Means and standard deviations."""
 
 
 class OwnImageConfig(Settings):
@@ -31,9 +37,11 @@ class OwnImageConfig(Settings):
 class EncoderConfig(Settings):
     usual_encoder: ClassVar[EncoderName] = "nature"
     usual_augment: ClassVar[str] = "drq"
+    made_for_images: ClassVar[bool] = False
 
-    normalize_observations: bool = False
-    """Standardise observations, images aside, by the running mean and variance of those trained on."""
+    normalize_observations: bool = True
+    """Standardise observations by the running mean and variance of those trained on, and stretch dim images to full
+    contrast."""
     encoder: EncoderName = "auto"
     """For each image. auto is nature (for drqv2, drq), or simple if the image is too small for that."""
     augment: Operations | None = None
@@ -54,12 +62,12 @@ class EncoderConfig(Settings):
         own = {name: each.augment for name, each in self._per_image(spec).items() if each.augment is not None}
         return Augmentation(spec, entries, self.augment_targets, self.augment_acting, own)
 
-    def architecture(self, spec: Spec, name: str, shape: tuple[int, ...]) -> Architecture:
+    def encoder_name(self, spec: Spec, name: str, shape: tuple[int, ...]) -> EncoderName:
         encoder = self._per_image(spec).get(name, self).encoder or self.encoder
-        choices = (self.usual_encoder, "simple") if encoder == "auto" else (encoder,)
+        choices: tuple[EncoderName, ...] = (self.usual_encoder, "simple") if encoder == "auto" else (encoder,)
         for choice in choices:
             if min(shape[1:]) >= (smallest := ARCHITECTURES[choice].smallest):
-                return ARCHITECTURES[choice]
+                return choice
         raise UserError(
             f"the {choice} encoder needs images of at least {smallest}x{smallest}, but {name} reaches it as "
             f"{shape[1]}x{shape[2]}.\nEnlarge it with --pixels.size, or choose another --algo.encoder."
@@ -82,8 +90,9 @@ def flat(features: Tensor) -> Tensor:
 
 
 class ImageEncoder(nn.Module):
-    def __init__(self, architecture: Architecture, shape: tuple[int, ...], dropout: float) -> None:
+    def __init__(self, architecture: Architecture, shape: tuple[int, ...], dropout: float, stretch: bool) -> None:
         super().__init__()
+        self.contrast = Contrast() if stretch else None
         self.layers = architecture.build(shape[0], dropout)
         with torch.no_grad():
             self.shape = tuple(self(torch.zeros(1, *shape)).shape[1:])
@@ -91,6 +100,7 @@ class ImageEncoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         first = next(layer for layer in self.layers.modules() if isinstance(layer, Conv))
         images = images.flatten(1, -3).contiguous(memory_format=torch.channels_last)
+        images = self.contrast(images) if self.contrast else images
         features: Tensor = self.layers(as_floats(images, first.operands()[0].dtype))
         return features
 
@@ -105,7 +115,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.augment = config.augmentation(spec)
         vectors = {name: leaf for name, leaf in spec.observation.items() if not leaf.picture}
-        self._names = list(vectors)
+        self._names, self._stack = list(vectors), spec.stack
         self.leaves = nn.ModuleList(OneHot(leaf) if leaf.discrete else Scaled() for leaf in vectors.values())
         example = {name: torch.from_numpy(leaf.zeros(spec.stack))[None] for name, leaf in vectors.items()}
         self._sizes = [part.shape[1] for part in self._vectors(example)]
@@ -118,17 +128,43 @@ class Encoder(nn.Module):
             self.network, self.vector_size = build_network(config.network, config, zeros)
         else:
             for name, shape in self.augment.shapes.items():
-                self.images.append(ImageEncoder(config.architecture(spec, name, shape), shape, dropout))
+                architecture = ARCHITECTURES[config.encoder_name(spec, name, shape)]
+                self.images.append(ImageEncoder(architecture, shape, dropout, config.normalize_observations))
         self.image_shapes = [image.shape for image in self.images if isinstance(image, ImageEncoder)]
         self.size = self.vector_size + sum(map(math.prod, self.image_shapes))
 
     def observe(self, obs: Tree) -> None:
         if self.normalizer:
-            self.normalizer.observe(self._join(obs))
+            self.normalizer.observe(self._join({name: self._newest(obs[name]) for name in self._names}))
+        for name, image in zip(self.augment.shapes, self.images, strict=False):
+            if isinstance(image.contrast, Contrast):
+                image.contrast.observe(obs[name])
+
+    def statistics(self) -> dict[str, Moments]:
+        """Of each part's features, if they are standardised."""
+        if self.normalizer is None:
+            return {}
+        means, deviations = (
+            each.split(self._sizes) for each in (self.normalizer.mean, self.normalizer.variance.sqrt())
+        )
+        return dict(zip(self._names, zip(means, deviations, strict=True), strict=True))
+
+    def count_observed(self) -> float:
+        """It rises with each call of `observe`, if there are statistics to keep."""
+        return sum(float(part.count) for part in self.modules() if isinstance(part, Normalizer | Contrast))
+
+    def blurs(self, obs: Tree, dtype: torch.dtype) -> bool:
+        """Whether rounding to `dtype` would hide the differences in this batch, as for raw values of 1000 ± 1."""
+        if self.normalizer or not self._names:
+            return False
+        exact = self._join(obs).float()
+        error, deviation = (x.std(dim=0, correction=0) for x in (exact.to(dtype).float() - exact, exact))
+        return bool((error > _MOST_ROUNDING * deviation).any())
 
     def forward(self, obs: Tree) -> Tensor:
         """Images must have been through `augment`, by any of its methods."""
-        parts = [self.normalizer(self._join(obs)) if self.normalizer else self._join(obs)] if self._names else []
+        parts = [self._join(obs)] if self._names else []
+        parts = [self.normalizer(part) if self.normalizer else part.float() for part in parts]
         if self.network is not None:
             inputs = dict(zip(self._names, parts[0].split(self._sizes, dim=1), strict=True)) if parts else {}
             parts = [self.network(inputs | {name: as_floats(obs[name].flatten(1, -3)) for name in self.augment.shapes})]
@@ -144,6 +180,10 @@ class Encoder(nn.Module):
     def perceive(self, obs: Tree, explore: Explore | None) -> Tensor:
         """For acting."""
         return self.forward(self.augment.for_acting(obs, explore))
+
+    def _newest(self, stack: Tensor) -> Tensor:
+        """In the place of every frame, as the zeros that pad a stack are no observations."""
+        return stack if self._stack == 1 else stack[:, -1:].expand_as(stack)
 
     def _vectors(self, obs: Tree) -> list[Tensor]:
         # The shape, as len() would fix the batch size of an export.

@@ -1,8 +1,8 @@
 """Multilayer perceptrons."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -22,6 +22,8 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 
 class NetworkConfig(EncoderConfig):
+    policy_settings: ClassVar[Collection[str]] = "depth", "width", "activation", "layer_norm"
+
     depth: Annotated[PositiveCount, Field(le=64)] = 2
     """Hidden layers in each network, after the encoder."""
     width: Annotated[PositiveCount, Field(le=16_384)] = 256
@@ -33,8 +35,12 @@ class NetworkConfig(EncoderConfig):
 
 
 class ActorCriticNetworkConfig(NetworkConfig):
+    policy_settings: ClassVar[Collection[str]] = "image_features", "squash"
+
     image_features: Annotated[PositiveCount, Field(ge=2, le=16_384)] = 50
     """What the policy and the critics each narrow an image's features to."""
+    squash: Literal["tanh", "clip"] = "tanh"
+    """How the policy's output is brought within the bounds of continuous actions. --init-from takes the source's."""
 
 
 class MLP(Perceptron):

@@ -1,9 +1,9 @@
 """Q-networks for discrete actions, and the policy that takes their best action."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -27,6 +27,8 @@ Noise = Callable[[Tensor], Tensor] | None
 
 
 class QConfig(NetworkConfig):
+    policy_settings: ClassVar[Collection[str]] = "dueling", "noisy", "categorical", "atoms", "value_min", "value_max"
+
     dueling: bool = True
     """Add up a state's value and each action's advantage, from two streams."""
     noisy: bool = False
@@ -37,10 +39,10 @@ class QConfig(NetworkConfig):
     """Predict a distribution of returns (C51), with a cross-entropy loss."""
     atoms: Annotated[PositiveCount, Field(ge=2, le=1001)] = 51
     """The returns that this distribution is over, evenly spaced."""
-    value_min: float = -10.0
-    """The lowest of them."""
-    value_max: float = 10.0
-    """The highest. Together they must span the discounted returns."""
+    value_min: float | None = None
+    """The lowest of them, in the reward's units. By default the range follows the returns."""
+    value_max: float | None = None
+    """The highest. If only one of the two is given, the other is -10 or 10."""
     q_loss: LossKind = "huber"
     """Unless categorical. huber grows only linearly for errors beyond 1."""
     exploration: Literal["schedule", "ladder"] = "schedule"
@@ -58,9 +60,15 @@ class QConfig(NetworkConfig):
 
     @model_validator(mode="after")
     def _support_is_ordered(self) -> Self:
-        if self.value_min >= self.value_max:
+        if self.value_range and self.value_range[0] >= self.value_range[1]:
             raise ValueError("algo.value_min must be below algo.value_max")
         return self
+
+    @property
+    def value_range(self) -> tuple[float, float] | None:
+        if self.value_min is None and self.value_max is None:
+            return None
+        return -10.0 if self.value_min is None else self.value_min, 10.0 if self.value_max is None else self.value_max
 
     def epsilon(self, explore: Explore) -> float:
         if self.exploration == "ladder":  # Horgan et al., 2018
@@ -98,9 +106,7 @@ class QHead(nn.Module):
     def __init__(self, features: int, actions: int, config: QConfig) -> None:
         super().__init__()
         self.returns: Returns = (
-            Categorical(config.atoms, config.value_min, config.value_max)
-            if config.categorical
-            else Expected(config.q_loss)
+            Categorical(config.atoms, config.value_range) if config.categorical else Expected(config.q_loss)
         )
         self.outputs = actions * self.returns.atoms
         dense = partial(Dense, std=config.noisy_std if config.noisy else None)

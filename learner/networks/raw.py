@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from volery.common.picture import LUMA_THOUSANDTHS, Picture
 from volery.common.spec import Array, Field, Spec
+from volery.learner.backend.defaults import with_torch_defaults
 from volery.learner.batch import Tree
 from volery.learner.networks.policy import Policy
 
@@ -31,7 +32,7 @@ class Frame(nn.Module):
     def __init__(self, field: Field, picture: Picture) -> None:
         super().__init__()
         self._field, self._picture, self._in_bytes = field, picture, field.dtype == "uint8"
-        self._raw_size = picture.raw_shape[-3:-1] if picture.channels_last else picture.raw_shape[-2:]
+        self._raw_size = picture.raw_size
         for name, before, after in zip(("down", "across"), self._raw_size, field.shape[1:], strict=True):
             self.register_buffer(name, torch.from_numpy(_resampling(before, after, self._in_bytes)))
         self.register_buffer("luma", torch.from_numpy(LUMA_THOUSANDTHS).view(3, 1, 1))
@@ -57,6 +58,7 @@ class RawPolicy(nn.Module):
     Every part of the state is zero at the start of an episode.
     """
 
+    @with_torch_defaults
     def __init__(self, policy: Policy, spec: Spec) -> None:
         super().__init__()
         self.policy, self._spec = policy, spec

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from volery.common.agent import Explore
-from volery.common.settings import Positive
+from volery.common.settings import Positive, with_defaults
 from volery.common.spec import Field, Spec
 from volery.learner.batch import Tree
 from volery.learner.networks.actions import allowed_choices
@@ -22,6 +22,7 @@ CHOICE, LOG_PROB, MEMORY = "choice", "log_prob", "memory"
 """The columns that it adds to each step: its own form of the action, its log-probability, and the state before it."""
 
 
+@with_defaults(squash="clip")
 class StochasticConfig(ActorCriticNetworkConfig):
     initial_std: Positive = 0.6
     """Of continuous actions, where the action range is [-1, 1]."""
@@ -45,7 +46,11 @@ class StochasticPolicy(Policy):
         self.trunk = Trunk(self.encoder, config.image_features)
         self.memory = Memory(self.trunk.size, memory) if memory else None
         self.size = self.trunk.size + memory
-        self.actions = Categoricals(spec) if spec.action.discrete else Gaussian(spec.action, config.initial_std)
+        self.actions = (
+            Categoricals(spec)
+            if spec.action.discrete
+            else Gaussian(spec.action, config.initial_std, config.squash == "tanh")
+        )
         self.head = head(self.size, self.actions.outputs + values, config, self.actions.outputs)
         self._spec = spec
 

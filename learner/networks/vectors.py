@@ -6,30 +6,7 @@ from torch import Tensor, nn
 from volery.common.spec import Field
 from volery.learner.augment.fast import as_floats
 
-
-class Normalizer(nn.Module):
-    """Running mean and variance, merged a batch at a time (Chan et al., 1979) in float64."""
-
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
-        self.register_buffer("variance", torch.ones(size, dtype=torch.float64))
-
-    def observe(self, x: Tensor) -> None:
-        variance, mean = torch.var_mean(x.double(), dim=0, correction=0)
-        self.count.add_(len(x))
-        share = len(x) / self.count
-        delta = mean - self.mean
-        self.variance.lerp_(variance, share).add_(delta.square() * share * (1 - share))
-        self.mean.add_(delta * share)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-10, 10).float()
+_WIDE = torch.float64, torch.int64, torch.int32, torch.uint64, torch.uint32
 
 
 class OneHot(nn.Module):
@@ -50,7 +27,7 @@ class OneHot(nn.Module):
 
 
 class Scaled(nn.Module):
-    """Bytes are brought into [0, 1]; other numbers stay as they are."""
+    """Bytes are brought into [0, 1]. Other numbers stay as they are: in float64, if float32 might round them."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return as_floats(x)
+        return as_floats(x, torch.float64 if x.dtype in _WIDE else torch.float32)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         Encoder,
         Explore,
         Policy,
+        RewardScale,
         Settings,
         Spec,
         Update,
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 _RUNNING = ["load_policy", "resume", "train"]
 __all__ = ["RunFailed", "UserError", "load_policy", "resume", "train"]
 __all__ += ["ActionIndex", "ActionScale", "Algorithm", "AlgorithmConfig", "Backend", "Batch", "Encoder", "Explore"]
-__all__ += ["Policy", "Settings", "Spec", "Update"]
+__all__ += ["Policy", "RewardScale", "Settings", "Spec", "Update"]
 
 
 def __getattr__(name: str) -> Any:

@@ -31,8 +31,7 @@ def train(
 
     Raises UserError for wrong input, before anything starts, and RunFailed if the run cannot go on.
     """
-    from volery.config.resolve import resolve
-    from volery.config.stored import job_name, stored_config
+    from volery.runs.request import job_name, new_experiment, repeated_experiment
     from volery.supervisor.start import start_run
 
     named = {"algorithm": algorithm, "env": env, "presets": [preset] if isinstance(preset, str) else list(preset)}
@@ -40,16 +39,18 @@ def train(
     folder = RunFolder.at(run_dir) if run_dir else None
     if resume_if_present and not folder:
         folder = RunFolder.named(job_name(settings, config))
-    stored = stored_config(folder.config) if resume_if_present and folder and folder.holds_run else None
-    experiment = resolve(settings, config, stored)
-    return start_run(experiment, folder, resume_if_present)
+    if resume_if_present and folder and folder.holds_run:
+        return start_run(repeated_experiment(settings, config, folder), folder, may_resume=True)
+    return start_run(new_experiment(settings, config), folder, may_resume=resume_if_present)
 
 
 def resume(run_dir: PathLike, **settings: Any) -> Status:
     """Continue a run, however it ended. `settings` are as for `train`, but only those that leave it the same run."""
-    from volery.supervisor.start import resume_run
+    from volery.runs.request import stored_experiment
+    from volery.supervisor.start import start_run
 
-    return resume_run(RunFolder.existing(run_dir), settings)
+    folder = RunFolder.existing(run_dir)
+    return start_run(stored_experiment(folder, settings), folder, may_resume=True)
 
 
 def load_policy(path: PathLike, which: Literal["latest", "best"] = "latest") -> "LoadedPolicy":

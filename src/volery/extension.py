@@ -12,3 +12,4 @@ from volery.learner.networks.actions import ActionIndex as ActionIndex
 from volery.learner.networks.actions import ActionScale as ActionScale
 from volery.learner.networks.encoders import Encoder as Encoder
 from volery.learner.networks.policy import Policy as Policy
+from volery.learner.networks.scaling import RewardScale as RewardScale

@@ -1,6 +1,8 @@
 """The `volery` command. It exits with 0 when finished or stopped, 1 when a run failed, and 2 for wrong input."""
 
 import argparse
+import os
+import signal
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -66,8 +68,10 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     evaluate = add("eval", "Score a run's policy with deterministic actions.")
     record = add("record", "Write a policy's episodes as demonstrations, for --demos.")
     record.add_argument("--out", metavar="FILE", required=True, help="such as demos.safetensors")
+    record.add_argument("--episodes", metavar="N", type=commands.count, default=10, help="default: 10")
+    evaluate.add_argument("--episodes", metavar="N", type=commands.count, help="default: the run's eval.episodes")
+    evaluate.add_argument("--max-episode-steps", metavar="N", type=commands.count, help="cut each episode off there")
     for command in evaluate, record:
-        command.add_argument("--episodes", metavar="N", type=commands.count, default=10, help="default: 10")
         command.add_argument("--seed", metavar="S", type=commands.count, default=0, help="episode i starts from S + i")
     evaluate.add_argument("--json", action="store_true")
     evaluate.add_argument("--video", metavar="FILE", help="film the first three episodes, as .mp4 or .gif")
@@ -109,7 +113,12 @@ def _run(arguments: list[str]) -> int | None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        return _run(list(sys.argv[1:] if arguments is None else arguments)) or 0
+        status = _run(list(sys.argv[1:] if arguments is None else arguments)) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # the reader has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would raise it again
+        return 128 + signal.SIGPIPE
     except (UserError, RunFailed) as error:
         print("error: " + textwrap.indent(str(error), " " * 7).lstrip(), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

@@ -6,7 +6,8 @@ import sys
 import textwrap
 
 from volery.cli.settings import Options, Settings
-from volery.common.errors import UserError
+from volery.common.episode import EPISODE_LIMIT
+from volery.common.errors import RunFailed, UserError
 from volery.runs.folder import RunFolder
 
 
@@ -38,13 +39,13 @@ def check(options: Options, settings: Settings) -> int:
 
 def config(options: Options, settings: Settings) -> None:
     from volery.config import preset
-    from volery.config.resolve import resolve
     from volery.learner.algorithms import ALGORITHMS, find_algorithm
+    from volery.runs.request import new_experiment
 
     named = _named(algorithm=options.algorithm, presets=options.preset)
     if named or settings or options.config:
         with contextlib.redirect_stdout(sys.stderr):
-            resolved = resolve(named | settings, options.config).config
+            resolved = new_experiment(named | settings, options.config).config
         print(resolved.to_toml(), end="")
         return
     print("algorithms:")
@@ -57,7 +58,7 @@ def config(options: Options, settings: Settings) -> None:
 
 
 def _to_play(options: Options) -> RunFolder:
-    if not 1 <= options.episodes <= 1_000_000:
+    if options.episodes is not None and not 1 <= options.episodes <= 1_000_000:
         raise UserError(f"--episodes is {options.episodes:,}, but must be from 1 to 1,000,000.")
     return RunFolder.existing(options.dir)
 
@@ -67,27 +68,44 @@ def record(options: Options, _: Settings) -> None:
     from volery.tools.record import record
 
     demos, mean_return = record(folder, options.policy, options.episodes, options.seed, options.out)
-    print(f"wrote {options.out}: {demos.steps:,} steps in {demos.episodes:,} episodes, mean return {mean_return:,.2f}")
+    shown = _number(mean_return, mean_return)
+    print(f"wrote {options.out}: {demos.steps:,} steps in {demos.episodes:,} episodes, mean return {shown}")
 
 
 def evaluate(options: Options, _: Settings) -> None:
     folder = _to_play(options)
-    from volery.tools.evaluate import evaluate
+    from volery.tools.evaluate import Player, evaluate
+    from volery.tools.outputs import output_path
+    from volery.tools.video import SUFFIXES
 
+    video = None if options.video is None else output_path(options.video, *SUFFIXES)
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not part of the result
-        result = evaluate(folder, options.policy, options.episodes, options.seed, options.video)
-    if faults := result["faults"]:
-        print(f"warning: a bad number cut {len(faults)} episodes short, as in {faults[0]}", file=sys.stderr)
+        player = Player(folder, options.policy, options.max_episode_steps)
+        result = evaluate(player, options.episodes, options.seed, video)
+    count, faults, cut = len(result["returns"]), result["faults"], result["cut_episodes"]
     if options.json:
         print(json.dumps(result))
-        return
-    success = "" if result["success_rate"] is None else f", {result['success_rate']:.0%} success"
-    print(
-        f"mean return {result['mean_return']:,.2f} ± {result['std_return']:,.2f}{success} over {options.episodes} "
-        f"episode{'s' * (options.episodes > 1)} ({options.policy} policy, {result['updates']:,} updates)"
-    )
-    if options.video:
+    elif not faults:
+        success = "" if result["success_rate"] is None else f", {result['success_rate']:.0%} success"
+        mean, deviation = (_number(result[key], result["mean_return"]) for key in ("mean_return", "std_return"))
+        print(
+            f"mean return {mean} ± {deviation}{success} over {count} episode{'s' * (count > 1)}"
+            f"{f', {cut} cut off' * bool(cut)} ({options.policy} policy, {result['updates']:,} updates)"
+        )
+    if video and not options.json:
         print(f"wrote {options.video}")
+    if faults:
+        raise RunFailed(f"there is no score, as a bad step cut {len(faults)} of {count} episodes short: {faults[0]}.")
+    if cut:
+        raise RunFailed(
+            f"{cut} of {count} episodes had not ended after {EPISODE_LIMIT:,} steps and were cut off, so these are not "
+            "their whole returns.\nSay how long an episode may be, with --max-episode-steps N."
+        )
+
+
+def _number(value: float, beside: float) -> str:
+    """Two decimals would show a return in small units as zero."""
+    return f"{value:.3g}" if 0 < abs(beside) < 0.1 else f"{value:,.2f}"
 
 
 def export(options: Options, _: Settings) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from volery.actors.config import AtariConfig
-from volery.actors.source import EnvFacts
+from volery.actors.source import EnvFacts, EnvSource
 from volery.common import machine
 from volery.common.errors import UserError, summary
 from volery.common.replay import INFO
@@ -14,6 +14,7 @@ from volery.config.experiment import Experiment
 from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
 from volery.learner.algorithms.base import Needs
+from volery.learner.backend.defaults import with_torch_defaults
 from volery.learner.backend.hardware import resolve_device
 from volery.learner.networks.actions import UnfitSpace
 from volery.learner.networks.encoders import Encoder
@@ -21,16 +22,16 @@ from volery.learner.networks.policy import Policy
 
 
 def checked(config: Config, facts: EnvFacts | None = None) -> Experiment:
-    source = config.source  # before the environment is made, which may change the working directory
+    source = config.source
     facts = facts or source.probe()
     needs = _needs(config, facts.spec)
     if config.atari != AtariConfig() and not source.name.is_atari:
         raise UserError(f"there are atari settings, from a preset or given, but {config.env} is not an ALE game.")
     _check_data(config, needs)
-    source = replace(source, info_keys=_info_keys(config, needs))
+    source = _with_rewards_from_info(source, needs)
     _check_capacity(config, needs)
     _check_runtime(config, source.name.is_importable)
-    return Experiment(config, source, facts.spec, facts.time_limit, needs, facts.keeps_statistics)
+    return Experiment(config, source, facts.spec, facts.time_limit, needs, facts.registered, facts.classes)
 
 
 def check_machine(experiment: Experiment) -> None:
@@ -40,13 +41,14 @@ def check_machine(experiment: Experiment) -> None:
         return
     resolve_device(config.learner.device)
     if needed > (free := machine.memory_bytes()):
-        fitting = int(0.8 * config.replay.capacity * free / needed)
+        fitting = int(0.8 * min(config.replay.capacity, config.steps) * free / needed)
         raise UserError(
             f"replay.capacity {config.replay.capacity:,} needs {needed / 1e9:,.1f} GB of memory, "
             f"but {free / 1e9:,.1f} GB is available.\nLower it to {fitting:,} or less."
         )
 
 
+@with_torch_defaults
 def _needs(config: Config, spec: Spec) -> Needs:
     try:
         config.algo.check_images(spec)
@@ -88,15 +90,14 @@ def _check_data(config: Config, needs: Needs) -> None:
         raise UserError(f"{name} acts only with its newest weights. Leave out actors.max_lag and actors.free_running.")
 
 
-def _info_keys(config: Config, needs: Needs) -> tuple[str, ...]:
-    """Those that the user wants as metrics, and those that the algorithm learns from."""
+def _with_rewards_from_info(source: EnvSource, needs: Needs) -> EnvSource:
     learned = tuple(name.removeprefix(INFO) for name in needs.window.extras if name.startswith(INFO))
-    if learned and config.pixels.action_repeat > 1:
+    if learned and source.pixels.action_repeat > 1:
         raise UserError(
             f"{learned[0]} is learned from info, of which pixels.action_repeat keeps only the last.\n"
             "Repeat actions inside the environment, summing it there, and give --pixels.action-repeat 1."
         )
-    return tuple(dict.fromkeys(config.info_keys + learned))
+    return replace(source, info_keys=tuple(dict.fromkeys(source.info_keys + learned)), reward_keys=learned)
 
 
 def _check_capacity(config: Config, needs: Needs) -> None:

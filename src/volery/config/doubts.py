@@ -26,11 +26,6 @@ def _about_length(experiment: Experiment) -> Iterator[str]:
 
 
 def _about_observations(experiment: Experiment) -> Iterator[str]:
-    for wrapper in experiment.keeps_statistics:
-        yield (
-            f"{wrapper} keeps statistics of its own in every environment, which evaluation, checkpoints and exports "
-            "never get. Leave it out; --algo.normalize-observations is kept with the policy."
-        )
     pixels, leaves = experiment.config.pixels, experiment.spec.observation
     declared = by_column(pixels.per_key, leaves, "pixels.per_key")
     for name, leaf in leaves.items():

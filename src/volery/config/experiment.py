@@ -1,20 +1,21 @@
 """A config together with its environment's spaces, and all that follows from the two."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from volery.actors.source import EnvSource
 from volery.actors.trial import Rules
+from volery.common.episode import EPISODE_LIMIT
 from volery.common.pacing import Pacing
 from volery.common.spec import Spec
+from volery.config.keys import Flat
 from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
 from volery.learner.algorithms.base import Algorithm, Needs
 from volery.replay_server.config import Layout, even_shares
 
-_DEFAULT_LAG = 256
-_DEFAULT_EPISODE_CAP = 10_000
+DEFAULT_LAG = 256
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,11 @@ class Experiment:
     spec: Spec
     time_limit: int | None
     needs: Needs
-    keeps_statistics: tuple[str, ...] = ()
+    registered_env: str | None = None
+    env_classes: tuple[str, ...] = ()
+    """As in `EnvFacts`."""
+    carried: Flat = field(default_factory=dict)
+    """The settings that `init_from` has changed."""
 
     @property
     def algorithm(self) -> type[Algorithm]:
@@ -43,9 +48,9 @@ class Experiment:
         if self.needs.round_steps:
             return Pacing.rounds(self.config.steps, self.needs.round_steps)
         if self.is_offline:
-            return Pacing.offline(self.config.steps, _DEFAULT_LAG)
+            return Pacing.offline(self.config.steps, DEFAULT_LAG)
         config, ratio = self.config, Fraction(str(self.config.algo.updates_per_step))  # so that 0.1 is a tenth
-        default_lag = max(_DEFAULT_LAG, math.ceil(2 * ratio * self.total_envs))
+        default_lag = max(DEFAULT_LAG, math.ceil(2 * ratio * self.total_envs))
         lag = default_lag if config.actors.max_lag is None else config.actors.max_lag
         return Pacing(config.steps, config.algo.warmup_steps, ratio, lag, config.actors.free_running)
 
@@ -55,8 +60,10 @@ class Experiment:
         new_priority = algo.new_priority if algo.prioritized else None
         shares = even_shares(replay.capacity, shards or replay.shards)
         shares = [max(share, 2 * (self.needs.round_steps or 0)) for share in shares]  # any one may get a whole round
+        expected = math.ceil(self.config.steps / len(shares))
         return [
-            Layout(self.spec, self.needs.stored, share, exponent, new_priority, replay.compress) for share in shares
+            Layout(self.spec, self.needs.stored, share, exponent, new_priority, replay.compress, expected)
+            for share in shares
         ]
 
     @property
@@ -65,5 +72,5 @@ class Experiment:
 
     @property
     def evaluation_rules(self) -> Rules:
-        max_steps = self.config.eval.max_episode_steps or self.time_limit or _DEFAULT_EPISODE_CAP
-        return Rules(self.config.env, self.spec.action, max_steps, self.config.eval.epsilon)
+        limit = self.config.eval.max_episode_steps or self.time_limit
+        return Rules(self.config.env, self.spec.action, limit or EPISODE_LIMIT, self.config.eval.epsilon, not limit)

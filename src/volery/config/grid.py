@@ -1,11 +1,13 @@
 """A sweep file: settings for every run, and a [grid] table of lists whose combinations are the runs."""
 
+import copy
 import hashlib
 import itertools
 import json
 import math
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +27,9 @@ def read_grid(file: Path) -> dict[str, Flat]:
         raise UserError(f"{file} needs one [grid] table, with lists such as: seed = [0, 1, 2]")
     shared, axes = flatten(settings, str(file)), dict(sorted(flatten(grids[0], str(file)).items()))
     if isinstance(axes.get(_KWARGS), dict):
-        axes |= {f"{_KWARGS}.{name}": values for name, values in axes.pop(_KWARGS).items()}
-        if not isinstance(shared.get(_KWARGS, {}), dict):
-            raise UserError(f"{_KWARGS} in {file} must be a table, as the grid adds to it.")
+        for key, values in _dotted(_KWARGS, axes.pop(_KWARGS)):
+            if axes.setdefault(key, values) is not values:
+                raise UserError(f"the grid of {file} sets {key} twice.")
     for key, values in axes.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"{key} in the grid of {file} must be a list of one value or more.")
@@ -37,18 +39,29 @@ def read_grid(file: Path) -> dict[str, Flat]:
         raise UserError(f"the grid of {file} has {count:,} combinations, and the limit is {MAX_RUNS:,}.")
     keys = sorted(axes, key=lambda key: key == "seed")  # so that a setting's seeds are neighbours
     points = [dict(zip(keys, values, strict=True)) for values in itertools.product(*(axes[key] for key in keys))]
-    runs = [(_name(point), _merged(shared, point)) for point in points]
+    runs = [(_name(point), _merged(shared, point, file)) for point in points]
     name, times = Counter(name.casefold() for name, _ in runs).most_common(1)[0]
     if times > 1:
         raise UserError(f"the grid of {file} has {name} more than once.")
     return dict(runs)
 
 
-def _merged(shared: Flat, point: Flat) -> Flat:
-    merged = dict(shared)
+def _dotted(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        yield from (pair for name, inner in value.items() for pair in _dotted(f"{key}.{name}", inner))
+    else:
+        yield key, value
+
+
+def _merged(shared: Flat, point: Flat, file: Path) -> Flat:
+    merged = copy.deepcopy(shared)
     for key, value in point.items():
-        section, _, name = key.partition(".")
-        merged |= {_KWARGS: merged.get(_KWARGS, {}) | {name: value}} if section == _KWARGS and name else {key: value}
+        *tables, name = key.split(".") if key.startswith(f"{_KWARGS}.") else [key]
+        table = merged
+        for each in tables:
+            if not isinstance(table := table.setdefault(each, {}), dict):
+                raise UserError(f"{each} in {file} must be a table, as the grid adds to it.")
+        table[name] = copy.deepcopy(value)
     return merged
 
 

@@ -35,10 +35,16 @@ def flatten(nested: Mapping[str, Any], origin: str) -> Flat:
     for name, value in nested.items():
         is_section = isinstance(value, Mapping) and plain_key(name) != "env_kwargs" and "." not in name
         for key, inner in [(f"{name}.{key}", inner) for key, inner in value.items()] if is_section else [(name, value)]:
-            if plain_key(key) in flat:
-                raise UserError(f"{origin} sets {plain_key(key)} twice.")
-            flat[plain_key(key)] = inner
+            if (plain := _plain(key)) in flat:
+                raise UserError(f"{origin} sets {plain} twice.")
+            flat[plain] = inner
     return flat
+
+
+def _plain(key: str) -> str:
+    """The name of an environment's argument is the environment's own."""
+    table, dot, name = key.partition(".")
+    return plain_key(table) + dot + (name if plain_key(table) == "env_kwargs" else plain_key(name))
 
 
 def section(flat: Mapping[str, Any], name: str) -> dict[str, Any]:

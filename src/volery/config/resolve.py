@@ -1,55 +1,101 @@
-"""From what the user gave to a checked experiment: defaults, then presets, then the file, then flags."""
+"""From what the user gave to a checked experiment.
+
+Later ones win: defaults, presets, the run that `init_from` names, the stored run, the file, and flags.
+"""
 
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from volery.actors.images import SMALLEST_IMAGE
 from volery.actors.source import EnvFacts
+from volery.actors.spaces import describe
 from volery.actors.timing import step_seconds
-from volery.common import machine
 from volery.common.imports import path_of
+from volery.common.spec import Spec
 from volery.config import sizing
 from volery.config.checks import checked
 from volery.config.experiment import Experiment
-from volery.config.keys import section
-from volery.config.layers import Layers, validate, with_presets
+from volery.config.keys import Flat, fields, flatten, section
+from volery.config.layers import Layers, given_keys, given_layers, merged, preset_layers, preset_names, validate
+from volery.config.pretrained import Pretrained
 from volery.config.schema import Config
-from volery.learner.algorithms import config_type
-from volery.replay_server.config import DEFAULT_BYTES, default_capacity
+from volery.config.stored import kept_settings
+from volery.learner.algorithm_config import AlgorithmConfig
+from volery.learner.algorithms import config_type, find_algorithm
+from volery.replay_server.config import default_capacity
 
 _KEPT_ROUNDS, _ENVS_IN_ROUNDS = 64, 8
+_SOURCE, _STORED = "the run that --init-from names", "the stored run"
 
 
 def resolve(
-    settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None, stored: Config | None = None
+    settings: Mapping[str, Any],
+    file: str | os.PathLike[str] | None = None,
+    stored: Config | None = None,
+    pretrained: Pretrained | None = None,
 ) -> Experiment:
-    """The defaults that depend on the machine as it is just now are taken from `stored`, if that is given."""
-    experiment = experiment_for(with_presets(settings, file), stored=stored)
+    """`stored` is the config of the run that these settings are to continue."""
+    experiment = experiment_for(given_layers(settings, file), stored=stored, pretrained=pretrained)
     config = experiment.config
     # An inline run keeps the fixed default, as its results follow from the seed alone.
-    if config.runtime == "inline" or "count" in config.actors.model_fields_set or experiment.is_offline:
-        return experiment
-    if (seconds := step_seconds(config.source)) is None:
+    is_fixed = config.runtime == "inline" or experiment.is_offline or config.algo.depends_on_actor_count
+    if is_fixed or "count" in config.actors.model_fields_set or (seconds := step_seconds(config.source)) is None:
         return experiment
     return replace(experiment, config=config.with_actors(sizing.actor_count(experiment, seconds)))
 
 
-def experiment_for(layers: Layers, facts: EnvFacts | None = None, stored: Config | None = None) -> Experiment:
+def experiment_for(
+    given: Layers, facts: EnvFacts | None = None, stored: Config | None = None, pretrained: Pretrained | None = None
+) -> Experiment:
     """With the defaults that follow from the environment's spaces. Without those, `algo` cannot be judged."""
-    draft = validate(layers, skip_algo=True)
+    presets, carried = preset_layers(given), dict(pretrained.observation) if pretrained else {}
+
+    def layers(defaults: Flat) -> Layers:
+        kept = kept_settings(stored, presets) if stored else {}
+        listing = {"presets": kept.get("presets", preset_names(presets))}
+        return [("", defaults), *presets, (_SOURCE, carried), (_STORED, kept), *given, ("", listing)]
+
+    draft = validate(layers({}), skip_algo=True)
     facts = facts or draft.source.probe()
-    budget = DEFAULT_BYTES if draft.cluster else min(DEFAULT_BYTES, machine.memory_bytes() // 2)
-    defaults = {"replay.capacity": stored.replay.capacity if stored else default_capacity(facts.spec, budget)}
-    defaults |= {"actors.count": stored.actors.count} if stored else {}
-    given = section({key: value for _, layer in layers for key, value in layer.items()}, "algo")
-    given |= {"network": path_of(given.get("network"))}
-    usual = config_type(draft.algorithm, given).defaults_for(facts.spec)
-    usual = config_type(draft.algorithm, usual | given).defaults_for(facts.spec)  # they may have chosen another class
-    defaults |= {f"algo.{key}": value for key, value in usual.items()}
-    config = validate([("", defaults), *layers])
-    if (round_steps := getattr(config.algo, "round_steps", None)) and not stored:
+    usual = _algo_defaults(draft.algorithm, layers({}), facts.spec)[1]
+    learner = str(merged(layers(usual))["algo.learner"]).lower() if find_algorithm(draft.algorithm).learners() else None
+    presets = preset_layers(given, learner)
+    if pretrained:
+        carried |= {"algo.network": pretrained.algo.network}  # which has settings of its own
+        kind = _algo_defaults(draft.algorithm, layers({}), facts.spec)[0]
+        carried |= pretrained.algo_settings(kind, pretrained.brings_critics(draft.algorithm, learner))
+    defaults = _image_defaults(draft.algorithm, layers({}), facts.spec)
+    spec = describe(*facts.spaces, validate(layers(defaults), skip_algo=True).pixels)
+    spec = spec.ordered_like(pretrained.spec) if pretrained else spec
+    kind, usual = _algo_defaults(draft.algorithm, layers({}), spec)
+    defaults |= usual | {"replay.capacity": default_capacity(spec)}
+    if round_steps := getattr(validate(layers(defaults)).algo, "round_steps", None):
         defaults["replay.capacity"] = min(defaults["replay.capacity"], _KEPT_ROUNDS * round_steps)
-    if round_steps:  # a policy call costs more than most steps, and the learner waits for all of them
-        defaults["actors.envs"] = stored.actors.envs if stored else _ENVS_IN_ROUNDS
-    return checked(validate([("", defaults), *layers]), facts)
+        defaults["actors.envs"] = _ENVS_IN_ROUNDS  # a policy call costs more than most steps, and the learner waits
+    otherwise = {key: field.get_default(call_default_factory=True) for key, field in fields(kind).items()}
+    otherwise |= defaults | merged(presets)
+    changed = {key: value for key, value in carried.items() if key not in given_keys(given)}
+    changed = {key: value for key, value in changed.items() if (value or None) != (otherwise[key] or None)}
+    return replace(checked(validate(layers(defaults)), replace(facts, spec=spec)), carried=changed)
+
+
+def _algo_defaults(algorithm: str, layers: Layers, spec: Spec) -> tuple[type[AlgorithmConfig], Flat]:
+    """And the class of the settings, which they may have chosen."""
+    given = section(merged(layers), "algo")
+    given |= {"network": path_of(given.get("network"))}
+    kind = config_type(algorithm, config_type(algorithm, given).defaults_for(spec) | given)
+    return kind, flatten({"algo": kind.defaults_for(spec)}, "")
+
+
+def _image_defaults(algorithm: str, layers: Layers, spec: Spec) -> Flat:
+    """A small grid is an image after all, if the algorithm or its settings are about images and have no other."""
+    algo = section(merged(layers), "algo")
+    needs_one = (
+        find_algorithm(algorithm).Config.made_for_images
+        or str(algo.get("encoder", "auto")).lower() != "auto"
+        or str(algo.get("augment") or "none").lower() != "none"
+    )
+    is_wanted = algo.get("network") or algo.get("per_key") or (needs_one and not spec.images)
+    return {"pixels.smallest_image": SMALLEST_IMAGE} if is_wanted else {}

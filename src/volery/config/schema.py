@@ -31,7 +31,7 @@ class RecoveryConfig(Settings):
     hang_seconds: Annotated[float, Field(ge=1)] = 60.0
     """A role that is silent this long is replaced. It must exceed the slowest step or reset of one actor's envs."""
     start_seconds: Annotated[float, Field(ge=1)] = 600.0
-    """The same, while a role starts, loads or compiles; and how long the store may be away."""
+    """The same, while a role starts, compiles or closes its environments; and how long the store may be away."""
     max_repeats: PositiveCount = 4
     """Faults of one role, with no progress in between, that end the run."""
 
@@ -41,8 +41,8 @@ def _path(value: object) -> object:
 
 
 class Config(Settings):
-    format: Literal[1] = 1
-    """The version of this format."""
+    format: Literal[1, 2] = 2
+    """The version of this format. A run keeps the one that it was started with."""
     algorithm: str
     """The name of one, or module:Class."""
     env: Annotated[str, Field(min_length=1)]
@@ -61,7 +61,7 @@ class Config(Settings):
     presets: Names = ()
     """Named presets, applied after those that match the env id."""
     init_from: Annotated[str, BeforeValidator(_path), Field(min_length=1)] | None = None
-    """A run folder or policy file whose weights this run starts from."""
+    """A run folder or policy file whose weights this run starts from, with its network and observation settings."""
     steps: PositiveCount = 100_000
     """Env steps to store, over all actors. For bc, which takes none, updates."""
     seed: Count = 0

@@ -3,7 +3,7 @@
 import math
 
 from volery.common import machine
-from volery.config.experiment import Experiment
+from volery.config.experiment import DEFAULT_LAG, Experiment
 from volery.learner.backend.hardware import resolve_device
 
 _ON_A_CPU, _ON_A_GPU = (2.5e-3, 1e-8), (6e-4, 4e-10)
@@ -34,10 +34,14 @@ def actors_needed(experiment: Experiment, step_seconds: float) -> int:
 def actor_count(experiment: Experiment, step_seconds: float) -> int:
     """No more than have a core and memory here, and steps enough to finish a few episodes each."""
     config = experiment.config
+    if config.algo.depends_on_actor_count:
+        return config.actors.count
+    # With more, the default of actors.max_lag would rise, and so follow the machine.
+    within_lag = max(2, int(DEFAULT_LAG / (2 * config.algo.updates_per_step * config.actors.envs)))
     cores = max(2, machine.cores() - learner_threads(experiment))
     memory = machine.memory_bytes() // 2 // _ACTOR_BYTES
     episodes = config.steps // (4 * config.actors.envs * (experiment.time_limit or 100))
-    return max(1, min(actors_needed(experiment, step_seconds), cores, memory, episodes))
+    return max(1, min(actors_needed(experiment, step_seconds), cores, memory, episodes, within_lag))
 
 
 def learner_threads(experiment: Experiment) -> int:

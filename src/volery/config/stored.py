@@ -1,39 +1,46 @@
 """Telling whether settings describe a run that is already stored."""
 
-import hashlib
-import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from volery.common.errors import UserError
-from volery.config.keys import flatten
-from volery.config.layers import file_layer, validate, with_presets
-from volery.config.resolve import experiment_for
+from volery.config import preset
+from volery.config.keys import Flat, flatten
+from volery.config.layers import Layers, given_layers, merged, preset_names, validate
+from volery.config.pretrained import OBSERVATION_SETTINGS
 from volery.config.schema import Config, is_changeable
 
-
-def job_name(settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> str:
-    """A name that follows from the settings that make it this experiment, however they were written.
-
-    Defaults and what presets hold are left out, so that a new release finds the same name.
-    """
-    layers = with_presets(settings, file)
-    config = experiment_for(layers).config
-    given = {key for origin, layer in layers if not origin.startswith("the preset ") for key in layer}
-    values = flatten(config.model_dump(mode="json"), "")
-    defining = {key: values[key] for key in given if key == "steps" or not is_changeable(key)}
-    digest = hashlib.sha256(json.dumps(defining, sort_keys=True).encode()).hexdigest()
-    return f"{config.algorithm}-{config.env.rpartition(':')[2]}-{digest[:8]}"
+_ALWAYS_KEPT = "format", "actors.count", "replay.capacity", "eval.episodes"
+_NEW_DEFAULTS_IN_FORMAT_2 = (
+    *("algo.normalize_observations", "algo.normalize_rewards", "algo.temperature", "algo.value_min", "algo.value_max"),
+    "pixels.smallest_image",
+)
 
 
 def stored_config(file: Path, changes: Mapping[str, Any] | None = None) -> Config:
     """A run's own config, which is complete, so no preset is applied again."""
-    stored, changed = validate([file_layer(file)]), flatten(changes or {}, "the command")
-    config = validate([file_layer(file), ("", changed)])
+    stored, config = validate(given_layers({}, file)), validate(given_layers(changes or {}, file))
     refuse_contradictions(stored, config)
+    if config.presets != stored.presets:
+        raise UserError("a resume cannot apply presets.\nGive the settings themselves, or start a new run.")
     return config
+
+
+def kept_settings(stored: Config, presets: Layers) -> Flat:
+    """The stored values that a repeated command need not give, though its defaults would now be others."""
+    values = flatten(stored.model_dump(mode="json"), "")
+    keys = set(_ALWAYS_KEPT)
+    if stored.init_from:  # which may be gone by now
+        algo = stored.algo.network_settings(True) | stored.algo.defaults_when_pretrained(False).keys()
+        keys |= {key for key in values if key.partition(".")[0] in OBSERVATION_SETTINGS}
+        keys |= {f"algo.{name}" for name in algo}
+    if stored.format == 1:
+        keys |= {*_NEW_DEFAULTS_IN_FORMAT_2, *["actors.envs"] * hasattr(stored.algo, "round_steps")}
+        names = set(preset_names(presets))
+        if set(stored.presets) <= names <= {*stored.presets, *preset.brought_by(stored.presets, stored.env)}:
+            keys |= {"presets", *merged(presets)}  # the same presets, which now set more
+    return {key: values[key] for key in keys & values.keys()}
 
 
 def refuse_contradictions(stored: Config, wanted: Config) -> None:

@@ -20,7 +20,7 @@ class Port(Record):
 
 
 class Description(Record):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     algorithm: str
     updates: int
     inputs: tuple[Port, ...]

@@ -78,7 +78,8 @@ class RunFolder:
     def __str__(self) -> str:
         """As it would be typed in a command here."""
         inside = self.path.is_relative_to(Path.cwd())
-        return shlex.quote(str(self.path.relative_to(Path.cwd()) if inside else self.path))
+        text = str(self.path.relative_to(Path.cwd()) if inside else self.path)
+        return shlex.quote(f"./{text}" if text.startswith(("-", "~")) else text)  # or it is a flag, or a home
 
     @property
     def augmentation(self) -> Path:

@@ -1,4 +1,4 @@
-"""The weights that `init_from` names, checked against the run that is to start from them."""
+"""The run or policy that `init_from` names, and its weights, checked against the run that is to start from them."""
 
 from pathlib import Path
 
@@ -8,60 +8,80 @@ import torch
 from volery.common.errors import UserError
 from volery.common.spec import Field, Spec
 from volery.config.experiment import Experiment
+from volery.config.keys import flatten
+from volery.config.pretrained import Pretrained
 from volery.learner.backend.backend import Backend
-from volery.learner.batch import Tree
-from volery.learner.networks.mlp import ActorCriticNetworkConfig
-from volery.learner.transfer import misfit, transferable
+from volery.learner.backend.defaults import with_torch_defaults
+from volery.learner.migration import WEIGHTS_FORMAT, read_weights
+from volery.learner.transfer import copy_policy, misfit, transferable
 from volery.runs.folder import RunFolder, policy_file
 from volery.runs.manifest import LEARNER_FILE, Manifest
-from volery.runs.policies import PolicyInfo, read_policy
+from volery.runs.policies import algo_config, build_agent, read_policy
 
-_SHAPING = {*ActorCriticNetworkConfig.model_fields, "dueling", "noisy", "categorical", "atoms"}
-_SHAPING |= {"memory_units", "critic", "learner"}
-_SHAPING -= {"augment", "augment_targets", "augment_acting"}
-_UNSEEN_IN_SHAPES = "activation", "network", "normalize_observations", "layer_norm", "depth", "noisy", "dueling"
+_UNSEEN_IN_SHAPES = (
+    "activation",
+    "network",
+    "normalize_observations",
+    "squash",
+    "rescale",
+    "depth",
+    "layer_norm",
+    "noisy",
+    "dueling",
+)
 
 
+def read_pretrained(source: str) -> Pretrained:
+    info, _ = read_policy(policy_file(source, "latest"))
+    observation = flatten(info.observation, source)
+    return Pretrained(info.algorithm, algo_config(info), info.spec, observation, _checkpoint(source) is not None)
+
+
+@with_torch_defaults
 def initial_weights(experiment: Experiment, source: str) -> tuple[bytes, str]:
     """As a safetensors file, and what they are in words.
 
     From a run of the same algorithm the critics come too: new ones would undo the policy in its first updates.
     """
-    config = experiment.config
-    info, policy = read_policy(policy_file(source, "latest"))
-    if difference := _spaces_differ(info.spec, experiment.spec):
+    config, pretrained = experiment.config, read_pretrained(source)
+    if difference := _spaces_differ(pretrained.spec, experiment.spec):
         raise UserError(f"--init-from {source} does not fit {config.env}: {difference}.\nThe spaces must be alike.")
     with torch.random.fork_rng(devices=[]):
-        backend = Backend(torch.device("cpu"), torch.float32)
-        needed = transferable(algorithm := experiment.algorithm(config.algo, experiment.spec, backend))
-    offered = _checkpoint(source) if info.algorithm == config.algorithm else None
-    what = "the policy and the other networks"
-    if offered is None:
+        torch.manual_seed(config.seed)
+        algorithm = experiment.algorithm(config.algo, experiment.spec, Backend(torch.device("cpu"), torch.float32))
+    there, here = pretrained.algo.model_dump(mode="json"), config.algo.model_dump(mode="json")
+    shared = pretrained.algo.network_settings(True) & here.keys() & there.keys()
+    differing = {key: there[key] for key in sorted(shared) if here[key] != there[key]}
+    weights = transferable(algorithm)
+    if pretrained.brings_critics(config.algorithm, getattr(config.algo, "learner", None)):
+        what, offered = "the policy and the other networks", read_weights(_checkpoint(source) or Path(), algorithm)
+        # A temperature that is given anew is meant, and not the one that was learned.
+        weights = {
+            name: tensor for name, tensor in weights.items() if "temperature" not in differing.keys() & name.split(".")
+        }
+        reason = misfit(weights, offered)
+        weights = {name: offered.get(name, tensor) for name, tensor in weights.items()}
+    else:
+        what, policy = "the policy alone", build_agent(*read_policy(policy_file(source, "latest"))).policy
+        reason = copy_policy(policy, algorithm.policy, pretrained.algorithm == config.algorithm)
         prefix = next(f"{name}." for name, part in algorithm.named_modules() if part is algorithm.policy)
-        needed = {name: tensor for name, tensor in needed.items() if name.startswith(prefix)}
-        offered, what = {prefix + name: torch.tensor(array) for name, array in policy.items()}, "the policy alone"
+        weights = {name: tensor for name, tensor in weights.items() if name.startswith(prefix)}
+    unseen = [f"its algo.{key} is {differing[key]}" for key in _UNSEEN_IN_SHAPES if key in differing]
+    if reason := reason or next(iter(unseen), None):
+        flags = [f"--algo.{key.replace('_', '-')} {value}" for key, value in differing.items()]
+        trained = f"with {pretrained.algorithm}" + f" and {' '.join(flags)}" * bool(flags)
+        way_out = "Leave those settings out, and they are carried over." if flags else "Go on with that algorithm."
+        raise UserError(f"--init-from {source} does not fit this run: {reason}.\nIt was trained {trained}. {way_out}")
+    copies = {name: tensor.clone() for name, tensor in weights.items()}
+    return safetensors.torch.save(copies, {"format": str(WEIGHTS_FORMAT)}), what
 
-    settings = _settings_differ(info, config.algo.model_dump(mode="json"))
-    unseen = [f"its algo.{key} is {settings[key]}" for key in _UNSEEN_IN_SHAPES if key in settings]
-    if reason := misfit(needed, offered) or next(iter(unseen), None):
-        flags = [f"--algo.{key.replace('_', '-')} {value}" for key, value in settings.items()]
-        trained = f"with {info.algorithm}" + f" and {' '.join(flags)}" * bool(flags)
-        raise UserError(f"--init-from {source} does not fit this run: {reason}.\nIt was trained {trained}.")
-    return safetensors.torch.save({name: offered[name].clone() for name in needed}, {"format": "1"}), what
 
-
-def _checkpoint(source: str) -> Tree | None:
+def _checkpoint(source: str) -> Path | None:
     if Path(source).expanduser().is_file():
         return None
     folder = RunFolder.existing(source)
     intact = (each for each in reversed(Manifest.read(folder).checkpoints) if not each.damage(folder))
-    newest = next(intact, None)
-    return safetensors.torch.load_file(folder.checkpoints / newest.name / LEARNER_FILE) if newest else None
-
-
-def _settings_differ(info: PolicyInfo, here: dict[str, object]) -> dict[str, object]:
-    there = {"critic": "separate"} | info.algo  # as good as a policy that was trained with none
-    return {key: value for key, value in there.items() if key in _SHAPING and here.get(key, value) != value}
+    return next((folder.checkpoints / each.name / LEARNER_FILE for each in intact), None)
 
 
 def _spaces_differ(there: Spec, here: Spec) -> str | None:

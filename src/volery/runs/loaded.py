@@ -6,15 +6,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from volery.common import masks
 from volery.common.errors import UserError
 from volery.common.imports import import_module
-from volery.common.spec import Array, Columns, Spec, leaf_of
+from volery.common.spec import Array, Columns, Spec, as_array, leaf_of
 from volery.runs.description import ACTION, METADATA_KEY, NEXT_STATE, STATE, Description
 from volery.runs.folder import policy_file
 
 
 class _Engine(Protocol):
     spec: Spec
+    has_state: bool
+    action_repeat: int | None
 
     def act(self, observation: Any, stored: Columns, first: Array) -> Array:
         """`stored` is the observation as replay would hold it, with a batch axis."""
@@ -22,10 +25,12 @@ class _Engine(Protocol):
 
 class _InTorch:
     def __init__(self, path: Path) -> None:
+        from volery.learner.networks.raw import RawPolicy
         from volery.runs.policies import build_agent, read_policy
 
         info, tensors = read_policy(path)
         self.spec, self._agent = info.spec, build_agent(info, tensors)
+        self.has_state, self.action_repeat = bool(RawPolicy(self._agent.policy, info.spec).state), info.action_repeat
 
     def act(self, observation: Any, stored: Columns, first: Array) -> Array:
         return self._agent.act(stored, first, None)
@@ -44,13 +49,16 @@ class _InOnnx:
         self.spec, self._ports = description.spec, {port.name: port for port in description.inputs}
         self._outputs = [port.name for port in description.outputs]
         self._state: Columns = {}
+        self.has_state = any(name.startswith(STATE) for name in self._ports)
+        repeat = description.outside["action_repeat"]
+        self.action_repeat = repeat if isinstance(repeat, int) else None
 
     def act(self, observation: Any, stored: Columns, first: Array) -> Array:
         inputs = {}
         for name, port in self._ports.items():
             shape = len(first), *port.shape
             if leaf := self.spec.observation.get(name):
-                inputs[name] = np.asarray(leaf_of(observation, leaf.path), port.dtype).reshape(shape)
+                inputs[name] = np.asarray(as_array(leaf_of(observation, leaf.path)), port.dtype).reshape(shape)
             else:
                 is_known = name in self._state and self._state[name].shape == shape
                 inputs[name] = self._state[name] if is_known else np.zeros(shape, port.dtype)
@@ -64,14 +72,17 @@ class _InOnnx:
 class LoadedPolicy:
     def __init__(self, path: Path) -> None:
         self._engine: _Engine = _InOnnx(path) if path.suffix.lower() == ".onnx" else _InTorch(path)
+        self.action_repeat = self._engine.action_repeat
+        """How often to apply each action, as in training. None for a file of format 1 that is away from its run."""
         self._starting: Array | bool = False
+        self._count = 0  # of the environments that it has a state for
 
     def reset(self, which: Array | bool = True) -> None:
         """The next observation opens an episode, so earlier frames are forgotten. `which` may be a batch's mask."""
         self._starting = np.logical_or(self._starting, which)
 
-    def act(self, observation: Any) -> Array:
-        """The deterministic action, in the environment's units, for a raw observation or for a batch of them."""
+    def act(self, observation: Any) -> Any:
+        """The deterministic action for a raw observation, as the action space's `sample` gives one; or a batch."""
         spec = self._engine.spec
         try:
             obs = spec.leaves(observation)
@@ -90,9 +101,25 @@ class LoadedPolicy:
             if problem := leaf.problem(obs[name]):
                 raise ValueError(f"{name} {problem}")
         obs = obs if batch else {name: value[None] for name, value in obs.items()}
-        actions = self._engine.act(observation, obs, np.zeros(batch or 1, bool) | self._starting)
-        self._starting = False
-        return actions if batch else actions[0, ...]
+        # In a batch it may be the last observation of an episode, whose action a vector env ignores.
+        if (
+            not batch
+            and spec.action.discrete
+            and masks.COLUMN in obs
+            and masks.empty_parts(obs[masks.COLUMN], spec.action).any()
+        ):
+            raise ValueError(f"the {masks.KEY} allows no action")
+        first = np.zeros(batch or 1, bool) | self._starting
+        if self._engine.has_state and len(first) != self._count and not first.all():
+            raise UserError(
+                "this policy remembers earlier observations, so it must know where episodes begin.\n"
+                "Call policy.reset() before each episode's first act(), and when the size of the batch changes."
+            )
+        actions = self._engine.act(observation, obs, first)
+        self._starting, self._count = False, len(first)
+        if batch:
+            return actions
+        return actions[0] if spec.action_space.startswith("Discrete(") else actions[0, ...]
 
 
 def load_policy(path: str | os.PathLike[str], which: str) -> LoadedPolicy:

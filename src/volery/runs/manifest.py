@@ -14,7 +14,7 @@ from volery.common.settings import Record
 from volery.common.spec import Spec
 from volery.runs.folder import RunFolder
 
-FORMAT = 1
+FORMAT = 2
 LEARNER_FILE = "learner.safetensors"
 POLICY_FILE = "policy.safetensors"
 
@@ -64,7 +64,7 @@ class Manifest(Record):
     def read(cls, folder: RunFolder) -> Self:
         try:
             plain = json.loads(folder.manifest.read_bytes())
-            if (version := plain["format"]) != FORMAT:
+            if (version := plain["format"]) > FORMAT:
                 raise UserError(f"{folder} has format {version}, which needs a newer Volery.")
             return cls.model_validate(plain)
         except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
@@ -79,7 +79,7 @@ class ManifestFile:
         self.current = manifest
 
     def commit(self, **changes: Any) -> None:
-        changed = self.current.model_copy(update=changes)
+        changed = self.current.model_copy(update=changes | {"format": FORMAT})
         write_atomically(self.folder.manifest, changed.model_dump_json(indent=1).encode())
         self.current = changed
 

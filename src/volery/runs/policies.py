@@ -1,29 +1,62 @@
 """Policy files: weights in safetensors, with all that is needed to rebuild the policy in their metadata."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, Self
 
 import safetensors
 import safetensors.numpy
-from pydantic import JsonValue, ValidationError
+from pydantic import Field, JsonValue, ValidationError
 
+from volery.actors.images import SMALLEST_IMAGE
+from volery.common.agent import Weights
 from volery.common.errors import UserError
 from volery.common.files import write_atomically
 from volery.common.settings import Record
 from volery.common.spec import Columns, Spec
+from volery.config.keys import read_toml
+from volery.config.pretrained import OBSERVATION_SETTINGS
+from volery.config.schema import Config
 from volery.learner.agent import TorchAgent
+from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import config_type, find_algorithm
-from volery.runs.description import METADATA_KEY
+from volery.learner.migration import WEIGHTS_FORMAT
+from volery.runs.description import METADATA_KEY, Description
+from volery.runs.folder import RunFolder
 
-FORMAT = 1
+_IN_A_RUN = "policy", "checkpoints"
 
 
 class PolicyInfo(Record):
-    format: int = FORMAT
+    format: int = WEIGHTS_FORMAT
     algorithm: str
     algo: dict[str, JsonValue]
     spec: Spec
+    observation: dict[str, JsonValue] = Field(default_factory=dict)
+    """The config's keys and tables that decide what it sees."""
+    action_repeat: int | None = None
+    """How often its caller is to apply each action."""
     updates: int = 0
     mean_return: float | None = None
+    """On the episodes that choose the best policy."""
+
+    @classmethod
+    def of(cls, config: Config, spec: Spec, updates: int, mean_return: float | None = None) -> Self:
+        return cls(
+            algorithm=config.algorithm,
+            algo=config.algo.model_dump(mode="json"),
+            spec=spec,
+            observation=config.model_dump(mode="json", include=set(OBSERVATION_SETTINGS)),
+            action_repeat=_action_repeat(config.env, config.pixels.action_repeat),
+            updates=updates,
+            mean_return=mean_return,
+        )
+
+
+def _action_repeat(env: str, setting: int) -> int:
+    """ALE repeats actions itself."""
+    return 1 if env.rpartition(":")[2].startswith("ALE/") else setting
 
 
 def write_policy(path: Path, info: PolicyInfo, tensors: Columns) -> None:
@@ -37,27 +70,68 @@ def read_policy(path: Path) -> tuple[PolicyInfo, Columns]:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
     except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is not a Volery policy, or is damaged: {error}") from error
-    if info.format != FORMAT:
+    if info.format > WEIGHTS_FORMAT:
         raise UserError(f"{path} has format {info.format}, which needs a newer Volery.")
-    return info, tensors
+    return (info if info.observation else _with_settings_from_beside(info, path)), tensors
 
 
-def keep_if_best(path: Path, info: PolicyInfo, tensors: Columns) -> None:
-    try:
-        record = read_policy(path)[0].mean_return
-    except UserError:  # there is none yet, or it is damaged
-        record = None
-    if record is None or (info.mean_return is not None and info.mean_return > record):
-        write_policy(path, info, tensors)
+def _with_settings_from_beside(info: PolicyInfo, path: Path) -> PolicyInfo:
+    """A policy of format 1 left them to its run's config, or to an export's description."""
+    pixels: dict[str, JsonValue] = {"stack": info.spec.stack, "smallest_image": SMALLEST_IMAGE}
+    observation: dict[str, Any] = {"pixels": pixels}
+    repeat: JsonValue = None
+    root = next((parent.parent for parent in list(path.resolve().parents)[:2] if parent.name in _IN_A_RUN), None)
+    if root and (folder := RunFolder(root)).config.is_file():
+        stored = read_toml(folder.config)
+        observation = {key: stored[key] for key in OBSERVATION_SETTINGS if key in stored}
+        observation["pixels"] = pixels | stored.get("pixels", {})
+        repeat = _action_repeat(stored["env"], stored.get("pixels", {}).get("action_repeat", 1))
+    elif (beside := path.with_suffix(".json")).is_file():
+        with contextlib.suppress(ValidationError):
+            outside = Description.model_validate_json(beside.read_bytes()).outside
+            repeat = pixels["action_repeat"] = outside["action_repeat"]
+            observation["wrappers"] = outside["wrappers"]
+    return PolicyInfo.model_validate(dict(info) | {"observation": observation, "action_repeat": repeat})
+
+
+class BestPolicyFile:
+    """A `volery.actors.evaluator.BestPolicy`."""
+
+    def __init__(self, path: Path, config: Config, spec: Spec) -> None:
+        self._path, self._config, self._spec = path, config, spec
+
+    def exists(self) -> bool:
+        return self._path.exists()
+
+    def offer(self, weights: Weights, mean_return: float | None) -> None:
+        try:
+            record = read_policy(self._path)[0].mean_return
+        except UserError:  # there is none yet, or it is damaged
+            record = None
+        if record is None or (mean_return is not None and mean_return > record):
+            info = PolicyInfo.of(self._config, self._spec, weights.updates, mean_return)
+            write_policy(self._path, info, weights.tensors)
+
+
+def algo_config(info: PolicyInfo) -> AlgorithmConfig:
+    with _fitting_the_code(info):
+        kind = config_type(info.algorithm, info.algo)
+        is_unscaled = info.format == 1 and "normalize_rewards" in kind.model_fields
+        return kind.model_validate(({"normalize_rewards": False} if is_unscaled else {}) | info.algo)
 
 
 def build_agent(info: PolicyInfo, tensors: Columns) -> TorchAgent:
+    with _fitting_the_code(info):
+        agent = TorchAgent(find_algorithm(info.algorithm), algo_config(info), info.spec)
+        agent.load(tensors, info.format)
+    return agent
+
+
+@contextlib.contextmanager
+def _fitting_the_code(info: PolicyInfo) -> Iterator[None]:
     try:
-        config = config_type(info.algorithm, info.algo).model_validate(info.algo)
-        agent = TorchAgent(find_algorithm(info.algorithm), config, info.spec)
-        agent.load(tensors)
+        yield
     except (ValidationError, RuntimeError) as error:
         raise UserError(
             f"the stored policy does not fit the code of {info.algorithm} as it is now:\n{error}"
         ) from error
-    return agent

@@ -1,5 +1,6 @@
 """The record of how, and with what, a run was started and resumed."""
 
+import contextlib
 import json
 import platform
 import re
@@ -9,19 +10,34 @@ from importlib import metadata
 from pathlib import Path
 
 from volery.common.files import writing
+from volery.runs.code import Fingerprint, changed_modules
 from volery.runs.folder import RunFolder
 
 _PACKAGES = ("volery", "torch", "ray", "gymnasium", "numpy", "numba")
 
 
-def record_start(folder: RunFolder) -> None:
+def changed_code(folder: RunFolder, code: Fingerprint) -> list[str]:
+    """The modules that differ from the run's latest start. Format 1 did not record them."""
+    before = None
+    with contextlib.suppress(FileNotFoundError), folder.starts.open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError):  # a kill cut it short
+                before = json.loads(line).get("code")
+    return [] if before is None else changed_modules(before, code)
+
+
+def record_start(folder: RunFolder, steps: int, updates: int, code: Fingerprint, changed: list[str]) -> None:
     entry = {
-        "format": 1,
+        "format": 2,
         "time": time.time(),
         "command": [Path(sys.argv[0]).name, *map(_without_password, sys.argv[1:])],
         "python": platform.python_version(),
         "platform": platform.platform(),
         "versions": {name: next((d.version for d in metadata.distributions(name=name)), None) for name in _PACKAGES},
+        "steps": steps,
+        "updates": updates,
+        "code": code,
+        "changed_code": changed,
     }
     with writing(folder.starts), folder.starts.open("a") as file:
         file.write(json.dumps(entry) + "\n")

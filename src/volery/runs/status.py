@@ -12,6 +12,8 @@ from volery.runs.lease import live_holder
 
 State = Literal["starting", "running", "stopped", "finished", "failed"]
 Part = Literal["actors", "replay", "learner"]
+CLOSING = "close()"
+"""What a role is waiting on while its environments close."""
 
 
 class RoleStatus(Record):
@@ -26,7 +28,7 @@ class RoleStatus(Record):
 
 
 class Status(Record):
-    format: int = 1
+    format: int = 2
     run_dir: Path
     algorithm: str
     env: str
@@ -49,6 +51,10 @@ class Status(Record):
     eval_return: float | None = None
     success_rate: float | None = None
     eval_success_rate: float | None = None
+    eval_bad_episodes: int = 0
+    """Of the latest evaluation, those that a bad step cut short. It then has no score."""
+    eval_cut_episodes: int = 0
+    """Those that had not ended at the default limit, and were cut off there."""
     bad_steps: int = 0
     metrics_url: str | None = None
     roles: tuple[RoleStatus, ...] = ()

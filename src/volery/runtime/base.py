@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, Protocol, Self
 
 from volery.common.board import Store
 from volery.common.errors import RunFailed, UserError, summary
+from volery.common.foreign import CalledExit
 from volery.common.replay import Shard
 from volery.common.roles import Finished, RoleName
 from volery.replay_server.config import Layout
@@ -62,9 +63,11 @@ class Ending:
     detail: str = ""
 
     @classmethod
-    def of(cls, error: Exception) -> Self:
+    def of(cls, error: Exception | SystemExit) -> Self:
         if isinstance(error, Finished):
             return cls("finished", "it ended by itself")
+        if isinstance(error, CalledExit):  # a crash like any other
+            return cls("error", str(error).partition("\n")[0], "".join(traceback.format_exception(error)))
         if isinstance(error, RunFailed | UserError):
             return cls("fatal", str(error))
         kind: Cause = "non_finite" if isinstance(error, FloatingPointError) else "error"

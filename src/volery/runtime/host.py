@@ -1,5 +1,7 @@
 """Stepping one role, and keeping its heartbeat."""
 
+import contextlib
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +9,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from volery.common.board import Board, Store, StoreUnavailable
+from volery.common.errors import summary
 from volery.common.messages import Heartbeat, Report, Usage, heartbeat_key
 from volery.common.replay import Connect
 from volery.common.roles import Clock, Waiting
@@ -15,6 +18,8 @@ from volery.runtime.patience import HEARTBEAT_SECONDS, LONGEST_PAUSE_SECONDS, Pa
 from volery.runtime.wiring import build_role
 
 _EVALUATOR_PAUSE_SECONDS = 0.5
+
+logger = logging.getLogger(__name__)
 
 
 class Host:
@@ -39,6 +44,7 @@ class Host:
             else Patience(LONGEST_PAUSE_SECONDS, job.experiment.pacing.in_rounds)
         )
         self._beat = 0
+        self._is_closing = False
         self._waiting: Waiting | None = None
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._stepped_at = time.monotonic()
@@ -72,6 +78,16 @@ class Host:
         self._seconds[self._waiting.on if self._waiting else "working"] += self._stepped_at - started
         return self._waiting
 
+    def close(self) -> None:
+        """Says so first, as parking a robot may take longer than a hang. No error here hides why the role ended."""
+        self._is_closing = True
+        with contextlib.suppress(Exception):
+            self.sync()
+        try:
+            self.role.close()
+        except Exception as error:  # noqa: BLE001 (it is the user's)
+            logger.warning("an environment's close() raised %s", summary(error))
+
     def sync(self) -> bool:
         """False if the store is away."""
         self._beat += 1
@@ -82,6 +98,7 @@ class Host:
             waiting_on=waiting_on,
             seconds=self._seconds,
             report=report,
+            closing=self._is_closing,
             usage=Usage.now() if self._own_process else None,
             notes=tuple(self._notes),
         )

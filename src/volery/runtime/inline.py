@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from volery.common import seeds
 from volery.common.board import Store
 from volery.common.replay import Shard
 from volery.common.roles import Clock
@@ -27,19 +28,27 @@ logger = logging.getLogger(__name__)
 
 
 class _Process:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, seed: int) -> None:
         self.name = name
         self.location: Location | None = Location(socket.gethostname(), os.getpid())
         self.ending: Ending | None = None
         self.host: Host | None = None
         self.server: ShardServer | None = None
+        self._random_state = torch.Generator().manual_seed(seed).get_state()
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
+        """Like a process, it has torch's generator and threads to itself: an environment may set them."""
+        torch.set_rng_state(self._random_state)
+        threads = torch.get_num_threads()
         try:
             yield
-        except Exception as error:  # noqa: BLE001 (the supervisor decides what follows, as it does for a process)
+        except (Exception, SystemExit) as error:  # noqa: BLE001 (the supervisor decides what follows)
             self.ending = Ending.of(error)
+        finally:
+            self._random_state = torch.get_rng_state()
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
 
     def poll(self) -> Ending | None:
         return self.server.ending if self.server else self.ending
@@ -50,16 +59,17 @@ class _Process:
     def kill(self) -> None:
         with self.guard():
             if self.host:
-                self.host.role.close()
+                self.host.close()
             if self.server:
                 self.server.shard.close()
         self.host = self.server = None
 
 
 class InlineRuntime:
-    def __init__(self, store: Store, interrupted: Callable[[], bool]) -> None:
+    def __init__(self, store: Store, seed: int, interrupted: Callable[[], bool]) -> None:
         """While `interrupted`, turns are cut short, so that a slow environment does not hold up a stop."""
         self.store = store
+        self._seed = seed
         self.clock: Clock = lambda: 0.0
         self._interrupted = interrupted
         self._processes: dict[int, _Process] = {}
@@ -67,7 +77,8 @@ class InlineRuntime:
 
     def launch(self, job: RoleJob | ShardJob) -> _Process:
         self._processes = {number: p for number, p in self._processes.items() if p.host or p.server}
-        process = self._processes[job.incarnation] = _Process(job.name)
+        seed = int(seeds.generator(self._seed, "torch", job.incarnation).integers(2**63))
+        process = self._processes[job.incarnation] = _Process(job.name, seed)
         with process.guard():
             if isinstance(job, ShardJob):
                 process.server = ShardServer(job)
@@ -122,10 +133,10 @@ class InlineRuntime:
 
 @contextlib.contextmanager
 def inline_runtime(
-    store: Store, threads: int, hang_seconds: float, interrupted: Callable[[], bool]
+    store: Store, threads: int, hang_seconds: float, seed: int, interrupted: Callable[[], bool]
 ) -> Iterator[InlineRuntime]:
     """The caller's thread count and random state are put back afterwards."""
-    runtime, ended = InlineRuntime(store, interrupted), threading.Event()
+    runtime, ended = InlineRuntime(store, seed, interrupted), threading.Event()
     threading.Thread(target=runtime.watch, args=(hang_seconds, threading.get_ident(), ended), daemon=True).start()
     previous = torch.get_num_threads()
     torch.set_num_threads(threads)

@@ -15,7 +15,6 @@ from volery.common import machine, seeds
 from volery.common.agent import Weights
 from volery.common.board import Board
 from volery.common.files import write_atomically
-from volery.common.messages import Evaluation
 from volery.common.replay import Connect
 from volery.common.roles import Clock, Role
 from volery.config.experiment import Experiment
@@ -25,7 +24,7 @@ from volery.learner.feed import Feed
 from volery.learner.learner import Learner
 from volery.learner.trainer import Trainer
 from volery.runs.manifest import LEARNER_FILE, POLICY_FILE
-from volery.runs.policies import PolicyInfo, keep_if_best, write_policy
+from volery.runs.policies import BestPolicyFile, PolicyInfo, write_policy
 from volery.runtime.base import RoleJob
 from volery.runtime.sources import batch_source, block_batches
 
@@ -45,14 +44,6 @@ def build_role(job: RoleJob, board: Board, connect: Connect, clock: Clock) -> Ro
 
 def _agent(experiment: Experiment) -> TorchAgent:
     return TorchAgent(experiment.algorithm, experiment.config.algo, experiment.spec)
-
-
-def _policy_info(experiment: Experiment, updates: int, mean_return: float | None = None) -> PolicyInfo:
-    config = experiment.config
-    algo = config.algo.model_dump(mode="json")
-    return PolicyInfo(
-        algorithm=config.algorithm, algo=algo, spec=experiment.spec, updates=updates, mean_return=mean_return
-    )
 
 
 def _first_env(job: RoleJob) -> int:
@@ -98,7 +89,8 @@ def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
     def save_checkpoint(name: str) -> None:
         folder = job.folder.checkpoints / name
         trainer.save(folder / LEARNER_FILE)
-        write_policy(folder / POLICY_FILE, _policy_info(experiment, trainer.updates), trainer.policy_weights())
+        info = PolicyInfo.of(config, experiment.spec, trainer.updates)
+        write_policy(folder / POLICY_FILE, info, trainer.policy_weights())
 
     feed = Feed(batch_source(job, connect, trainer.updates), config.algo, backend.device, block_batches(job))
     return Learner(job.incarnation, trainer, feed, experiment.pacing, board, save_checkpoint)
@@ -106,19 +98,12 @@ def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
 
 def _evaluator(job: RoleJob, board: Board) -> Evaluator:
     experiment, config = job.experiment, job.experiment.config
-    envs = make_envs(
-        experiment.source, experiment.spec, min(config.actors.envs, config.eval.episodes), False, _first_env(job)
-    )
-    agent = _agent(experiment)
-    seed = int(seeds.generator(config.seed, "evaluator").integers(2**30))  # the same episodes each time
+    # One at a time, so that a score depends on no setting of the actors, and `volery eval` repeats it to the bit.
+    envs, agent = make_envs(experiment.source, experiment.spec, 1, False, _first_env(job)), _agent(experiment)
 
-    def new_trial(weights: Weights) -> Trial:
+    def new_trial(weights: Weights, seed: int) -> Trial:
         agent.load(weights.tensors)
         return Trial(experiment.evaluation_rules, envs, agent, config.eval.episodes, seed)
 
-    def on_result(weights: Weights, result: Evaluation) -> None:
-        info = _policy_info(experiment, weights.updates, result.mean_return)
-        if not result.faults:  # where rewards are negative, wrecking the simulator would score well
-            keep_if_best(job.folder.policy("best"), info, weights.tensors)
-
-    return Evaluator(job.incarnation, envs, new_trial, on_result, board)
+    best = BestPolicyFile(job.folder.policy("best"), config, experiment.spec)
+    return Evaluator(job.incarnation, envs, new_trial, best, board)

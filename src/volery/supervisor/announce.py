@@ -4,6 +4,7 @@ import logging
 
 from volery.config.doubts import doubts
 from volery.config.experiment import Experiment
+from volery.config.treatment import treatments
 from volery.runs.folder import RunFolder
 from volery.runs.status import Status
 from volery.telemetry.terminal import facts
@@ -16,9 +17,8 @@ def announce_start(experiment: Experiment, status: Status) -> None:
     logger.info("%s on %s for %s steps, seed %d", config.algorithm, config.env, f"{config.steps:,}", config.seed)
     logger.info("  presets  %s", ", ".join(config.presets) or "none")
     logger.info("  actors   %d x %d envs, %s runtime", config.actors.count, config.actors.envs, config.runtime)
-    for name, image in experiment.spec.images.items():
-        kind = image.kind
-        logger.info("  image    %s: %dx%dx%d %s, in stacks of %d", name, *image.shape, kind, experiment.spec.stack)
+    for line in treatments(experiment.spec, config.algo.normalize_observations):
+        logger.info("  input    %s", line)
     size = f"{experiment.replay_bytes / 1e6:,.0f} MB"
     logger.info("  replay   %d x %s steps, %s when full", replay.shards, f"{replay.capacity // replay.shards:,}", size)
     logger.info("  folder   %s", RunFolder(status.run_dir))
@@ -31,7 +31,9 @@ def announce_end(status: Status) -> None:
     folder, shown = RunFolder(status.run_dir), facts(status)
     steps = "" if status.offline else f"{status.env_steps:,} steps and "
     logger.info("%s at %s%s updates", status.state, steps, shown["updates"])
-    if status.eval_return is not None:
+    if status.bad_steps:
+        logger.info("bad steps: %s", shown["bad steps"])
+    if status.eval_return is not None or status.eval_bad_episodes:
         logger.info("%s evaluation: mean return %s", "final" if status.state == "finished" else "last", shown["eval"])
     elif status.episode_return is not None:
         logger.info("last training episodes: mean return %s", shown["return"])

@@ -21,6 +21,7 @@ LEARNER = Verdict("learner", "use a GPU or more --learner.threads, or lower --al
 REPLAY = Verdict("replay", "raise --replay.shards, or put the run folder on a faster disk")
 NO_SHARD = Verdict("replay", "a shard is starting, or waits for a node")
 NO_LEARNER = Verdict("learner", "it is starting, or waits for a node")
+FIRST_UPDATE = Verdict("learner", "it is compiling its first update")
 ACTORS = Verdict("actors", "add actors with volery scale or --actors.count, or raise --actors.envs")
 TURNS = Verdict("actors", "they and the learner take turns: raise --actors.max-lag")
 NO_ROOM = Verdict("actors", "some have no place on the cluster: add nodes, or lower --actors.cpus")

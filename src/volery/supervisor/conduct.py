@@ -45,6 +45,10 @@ def conduct(
                 monitor = Monitor(supervisor, status, exporter, lease.epoch)
                 try:
                     state = _supervise(supervisor, monitor, runtime, lease, signals)
+                except Exception as failure:
+                    while not isinstance(failure, RuntimeDied) and supervisor.wind_down():
+                        runtime.advance(_LONGEST_PAUSE_SECONDS)
+                    raise
                 finally:
                     supervisor.crew.kill_all()
                     runtime.close()
@@ -78,7 +82,7 @@ def _runtime(experiment: Experiment, run_id: str, signals: StopSignals) -> Itera
 
         store = RedisStore(config.redis, run_id) if config.redis else MemoryStore()
         threads, hang_seconds = learner_threads(experiment), config.recovery.hang_seconds
-        with inline_runtime(store, threads, hang_seconds, lambda: signals.received) as runtime:
+        with inline_runtime(store, threads, hang_seconds, config.seed, lambda: signals.received) as runtime:
             yield runtime
     else:
         from volery.runtime.ray.launcher import ray_session
@@ -98,7 +102,7 @@ def _supervise(supervisor: Supervisor, monitor: Monitor, runtime: Runtime, lease
         if not supervisor.stopping and (signals.received or commands.take(folder, commands.STOP) is not None):
             logger.info("stopping: waiting for the roles to save and leave (a second Ctrl-C does not wait)")
             supervisor.stopping, give_up_at = True, time.monotonic() + _STOP_SECONDS
-        if time.monotonic() > give_up_at:
+        if time.monotonic() > give_up_at and not any(member.is_closing for member in supervisor.crew.members):
             logger.warning(
                 "not every role answered within %.0f s; a resume starts from the last checkpoint", _STOP_SECONDS
             )

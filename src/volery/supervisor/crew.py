@@ -16,7 +16,7 @@ from volery.runtime.base import Ending, Location, Process
 
 _FIRST_BACK_OFF_SECONDS = 0.5
 _LONGEST_BACK_OFF_SECONDS = 30.0
-_LEAVING_SECONDS = 5.0
+_DELIVERING_SECONDS = 5.0
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,15 @@ class Member:
 
     def __str__(self) -> str:
         return f"{self.role} {self.index}" if self.role in ("actor", "shard") else f"the {self.role}"
+
+    @property
+    def is_overdue(self) -> bool:
+        """It was dismissed, and its time to deliver its steps is up."""
+        return self.dismissed_at is not None and time.monotonic() - self.dismissed_at > _DELIVERING_SECONDS
+
+    @property
+    def is_closing(self) -> bool:
+        return bool(self.process and self.heartbeat and self.heartbeat.closing)
 
     def hear(self, heartbeat: Heartbeat[Any] | None) -> bool:
         """False if it is no news."""
@@ -77,10 +86,10 @@ class Crew:
         member.dismissed_at = None
         return member
 
-    def dismiss(self, member: Member) -> None:
-        """It gets a few seconds to deliver its steps and close its environments."""
+    def dismiss(self, member: Member, at_once: bool = False) -> None:
+        """It gets a few seconds to deliver its steps, unless `at_once`, and then closes its environments."""
         if member.dismissed_at is None:
-            member.dismissed_at = time.monotonic()
+            member.dismissed_at = time.monotonic() - _DELIVERING_SECONDS * at_once
 
     def start_due(self) -> Iterator[Member]:
         for member in self.members:
@@ -104,9 +113,10 @@ class Crew:
                     self._schedule_restart(member, ending)
                 yield member
 
-    def kill_all(self) -> None:
+    def kill_all(self, *roles: RoleName) -> None:
+        """By default, of every role."""
         for member in self.members:
-            if member.process:
+            if member.process and member.role in (roles or [member.role]):
                 member.process.kill()
                 member.process = None
 
@@ -115,12 +125,17 @@ class Crew:
         member.location = process.location
         if ending:
             return ending
-        if member.dismissed_at is not None:
-            overdue = time.monotonic() - member.dismissed_at > _LEAVING_SECONDS
-            return Ending("finished") if overdue or member.heartbeat is None else None
+        if member.dismissed_at is not None and member.heartbeat is None:
+            return Ending("finished")
         if member.location:  # waiting for a node is not a hang
             member.silent_seconds += elapsed_seconds
-        setting = "hang_seconds" if member.has_worked else "start_seconds"
+        if member.is_closing:
+            cause = f"{member} had not closed its environments after {self._config.start_seconds:g} s, and was killed."
+            is_late = member.silent_seconds > self._config.start_seconds
+            return (
+                Ending("fatal", f"{cause}\nIf close() needs longer, raise recovery.start_seconds.") if is_late else None
+            )
+        setting = "hang_seconds" if member.has_worked or member.dismissed_at is not None else "start_seconds"
         if member.silent_seconds > (limit := getattr(self._config, setting)):
             return Ending("hung", f"it was silent for {limit:g} s (recovery.{setting})", process.last_output())
         return None

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from volery.common.errors import RunFailed
 from volery.common.files import write_atomically
-from volery.runs.status import RoleStatus, State, Status
+from volery.runs.status import CLOSING, RoleStatus, State, Status
 from volery.supervisor import bottleneck
 from volery.supervisor.bottleneck import Verdict
 from volery.supervisor.crew import Member
@@ -35,6 +35,7 @@ class Monitor:
         self._watch = Watch(supervisor)
         self._shown_at = self._recorded_at = 0.0
         self._evaluation = supervisor.tally.evaluation
+        self._earlier_bad_steps = status.bad_steps
 
     def update(self) -> None:
         now, tally = time.monotonic(), self._supervisor.tally
@@ -90,7 +91,7 @@ class Monitor:
             "updates_per_second": rates.updates_per_second,
             "bottleneck": verdict.part,
             "advice": verdict.advice,
-            "bad_steps": tally.bad_steps,
+            "bad_steps": self._earlier_bad_steps + tally.bad_steps,
             "roles": (
                 itself,
                 *(_role_status(member, live) for member in sorted(members, key=lambda m: (m.role, m.index))),
@@ -102,6 +103,7 @@ class Monitor:
         if tally.evaluation:
             changes["eval_return"] = tally.evaluation.mean_return
             changes["eval_success_rate"] = tally.evaluation.success_rate
+            changes |= {"eval_bad_episodes": tally.evaluation.faults, "eval_cut_episodes": tally.evaluation.cut_off}
         if not supervisor.steps.is_known:  # a resumed run's last figures are nearer the truth than its checkpoint's
             del changes["env_steps"], changes["replay_steps"]
         self.status = self.status.model_copy(update=changes | ({} if live else {"metrics_url": None}))
@@ -115,10 +117,13 @@ class Monitor:
 
     def _verdict(self, measured: Verdict) -> Verdict:
         is_placed = all(member.location for member in self._supervisor.crew.of("learner"))
-        if not is_placed or (measured == bottleneck.LEARNER and not self._supervisor.learner):
+        if not is_placed or not (learner := self._supervisor.learner):
             return bottleneck.NO_LEARNER
         if None in self._supervisor.shards.directory:
             return bottleneck.NO_SHARD
+        is_due = self._supervisor.pacing.updates_due(self._supervisor.ledger.env_steps) > learner.updates
+        if is_due and learner.starved_at is None and not learner.has_updated:
+            return bottleneck.FIRST_UPDATE
         measured = bottleneck.for_pacing(measured, self._supervisor.pacing)
         unplaced = any(member.process and not member.location for member in self._supervisor.crew.of("actor"))
         on_cluster = self._supervisor.experiment.config.cluster
@@ -135,7 +140,9 @@ class Monitor:
 
 
 def _role_status(member: Member, live: bool) -> RoleStatus:
-    if not live or member.dismissed_at is not None:
+    if live and member.is_closing:
+        waiting_on: str | None = CLOSING
+    elif not live or member.dismissed_at is not None:
         waiting_on = None
     elif member.process and member.heartbeat:
         waiting_on = member.heartbeat.waiting_on

@@ -42,7 +42,7 @@ class Readings:
     def take(self, status: Status, *, never_falling: bool) -> list[Reading]:
         """Without `never_falling`, the counts that a checkpoint holds go back with it, as a curve's axis should."""
         learned = self._supervisor.tally.learner_metrics
-        values = learned | self._progress(status) | self._replay() | self._processes()
+        values = learned | self._progress(status) | self._evaluation() | self._replay() | self._processes()
         for name in learned.keys() - self._table.keys():  # a user's algorithm need not declare its own
             self._table[name] = Metric(name, "", "From the algorithm's latest update", f"train/{name}")
         readings = []
@@ -77,8 +77,6 @@ class Readings:
             "episode_return": status.episode_return,
             "episode_length": fmean(each.length for each in tally.recent_episodes) if tally.recent_episodes else None,
             "eval_return": status.eval_return,
-            "eval_env_steps": tally.evaluation.env_steps if tally.evaluation else None,
-            "eval_length": fmean(tally.evaluation.lengths) if tally.evaluation else None,
             "success_rate": status.success_rate,
             "eval_success_rate": status.eval_success_rate,
             "env_info_mean": {(key,): fmean(mean for mean, _ in pairs) for key, pairs in info.items()},
@@ -91,6 +89,17 @@ class Readings:
             "bad_steps": tally.bad_steps,
             "checkpoint_age_seconds": time.monotonic() - supervisor.checkpointer.committed_at,
             "checkpoint_interval_seconds": supervisor.experiment.config.checkpoint.every_seconds,
+        }
+
+    def _evaluation(self) -> Values:
+        if (evaluation := self._supervisor.tally.evaluation) is None:
+            return {}
+        return {
+            "eval_env_steps": evaluation.env_steps,
+            "eval_episodes": len(evaluation.returns),
+            "eval_bad_episodes": evaluation.faults,
+            "eval_cut_episodes": evaluation.cut_off,
+            "eval_length": None if evaluation.faults else fmean(evaluation.lengths),
         }
 
     def _replay(self) -> Values:

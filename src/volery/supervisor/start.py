@@ -1,25 +1,25 @@
 """Opening a run folder, for a new run or a resumed one."""
 
 import contextlib
-import dataclasses
+import json
 import logging
 import secrets
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from volery.common.errors import UserError
 from volery.common.files import write_atomically
 from volery.common.roles import INCARNATIONS_PER_EPOCH
-from volery.config.checks import check_machine, checked
+from volery.config.checks import check_machine
 from volery.config.experiment import Experiment
-from volery.config.stored import refuse_contradictions, stored_config
+from volery.config.stored import stored_config
 from volery.demos.file import Demos
 from volery.demos.load import load_demos
 from volery.runs import commands, lease
+from volery.runs.code import fingerprint
 from volery.runs.folder import RunFolder, refuse_if_temporary, runs_root
 from volery.runs.initial import initial_weights
 from volery.runs.manifest import Manifest, ManifestFile
-from volery.runs.starts import record_start
+from volery.runs.starts import changed_code, record_start
 from volery.runs.status import Status, read_status
 from volery.supervisor.announce import announce_end
 from volery.supervisor.conduct import conduct
@@ -27,35 +27,28 @@ from volery.telemetry.logs import file_handler, logging_to
 from volery.telemetry.prometheus import Exporter
 from volery.telemetry.terminal import ConsoleHandler
 
+_UNSCORED = {"eval_return": None, "eval_success_rate": None, "eval_bad_episodes": 0, "eval_cut_episodes": 0}
+
 logger = logging.getLogger(__name__)
 
 
-def start_run(experiment: Experiment, folder: RunFolder | None, resume_if_present: bool) -> Status:
-    if folder and folder.holds_run:
-        if not resume_if_present:
-            raise _already_holds(folder)
-        refuse_contradictions(stored := stored_config(folder.config), experiment.config)
-        reached = (experiment.pacing.position(c.env_steps, c.updates) for c in Manifest.read(folder).checkpoints)
-        if max(reached, default=0) > experiment.config.steps:
-            longer = experiment.config.model_copy(update={"steps": stored.steps})  # a resume has extended it
-            experiment = dataclasses.replace(experiment, config=longer)
-    return _open(experiment, folder, may_resume=resume_if_present)
-
-
-def resume_run(folder: RunFolder, changes: Mapping[str, Any]) -> Status:
-    Manifest.read(folder)  # a newer format is the cause to name, before its config is misread
-    return _open(checked(stored_config(folder.config, changes)), folder, may_resume=True)
-
-
-def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) -> Status:
+def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool) -> Status:
     """Everything that can be refused is refused before the folder is touched."""
-    config = experiment.config
+    if folder and folder.holds_run and not may_resume:
+        raise _already_holds(folder)
+    config, code = experiment.config, fingerprint(experiment)
     with contextlib.ExitStack() as stack:
         stack.enter_context(logging_to(ConsoleHandler()))
         previous = _previous_status(experiment, folder) if folder and folder.holds_run else None
-        if previous and previous.state == "finished" and previous.position == config.steps:
-            announce_end(previous)
-            return previous
+        changed = changed_code(folder, code) if folder and folder.holds_run else []
+        if folder and previous and previous.state == "finished" and previous.position == config.steps:
+            if not changed and (stored := stored_config(folder.config)).eval == config.eval:
+                if stored.to_toml() != config.to_toml():
+                    write_atomically(folder.config, config.to_toml().encode())
+                    logger.info("the changed settings are stored, and apply once the run is given more --steps")
+                announce_end(previous)
+                return previous
+            previous = previous.model_copy(update=_UNSCORED)
         if folder:
             refuse_if_temporary(folder.path)
             lease.refuse_if_held(folder)
@@ -84,8 +77,7 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
         for command in commands.STOP, commands.SCALE:  # left for an earlier supervisor
             commands.take(folder, command)
 
-        carried = {"env_steps", "updates", "replay_steps", "episode_return", "eval_return"}
-        carried |= {"success_rate", "eval_success_rate"}
+        carried = {"env_steps", "updates", "replay_steps", "episode_return", "success_rate", "bad_steps", *_UNSCORED}
         status = Status(
             run_dir=folder.path,
             algorithm=config.algorithm,
@@ -97,7 +89,13 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
             **(previous.model_dump(include=carried) if previous else {}),
         )
         status.write()
-        record_start(folder)
+        record_start(folder, config.steps, status.updates, code, changed if status.position else [])
+        if changed and status.position:
+            logger.warning(
+                "the code of %s has changed at step %s, as starts.jsonl records. Replay keeps the earlier steps.",
+                ", ".join(changed),
+                f"{status.position:,}",
+            )
         write_atomically(folder.config, config.to_toml().encode())
         if demos:
             demos.write(folder.demos)
@@ -105,6 +103,8 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
         if initial:
             write_atomically(folder.initial, initial[0])
             logger.info("starting from %s: %s", config.init_from, initial[1])
+            settings = ", ".join(f"{key} = {json.dumps(value)}" for key, value in experiment.carried.items())
+            logger.info("settings carried over: %s", settings or "none that differ from this run's own")
         if folder.holds_run:
             manifest = ManifestFile(folder, Manifest.read(folder))
         else:
@@ -115,7 +115,7 @@ def _open(experiment: Experiment, folder: RunFolder | None, may_resume: bool) ->
 
 
 def _demonstrations(experiment: Experiment, source: str) -> Demos:
-    demos = load_demos(source, experiment.spec, experiment.time_limit)
+    demos = load_demos(source, experiment.spec, experiment.time_limit, experiment.registered_env)
     if not (demos.has_rewards or experiment.needs.demonstrations):
         raise UserError(
             f"--demos {source} has no rewards, which {experiment.config.algorithm} needs.\n"
@@ -130,12 +130,6 @@ def _demonstrations(experiment: Experiment, source: str) -> Demos:
 
 
 def _previous_status(experiment: Experiment, folder: RunFolder) -> Status | None:
-    manifest = Manifest.read(folder)
-    if not manifest.spec.matches(experiment.spec):
-        raise UserError(
-            f"{experiment.config.env} no longer has the spaces that {folder} was trained on.\n"
-            "Put the environment back as it was, or start a new run."
-        )
     try:
         status = read_status(folder)
     except UserError:

@@ -1,5 +1,6 @@
 """The supervisor: hears the roles, decides what the run does next, and posts that as the plan."""
 
+import contextlib
 import logging
 import time
 from typing import Any
@@ -73,12 +74,24 @@ class Supervisor:
         env_steps = self.ledger.env_steps
         self._staff()
         self._tend(self._listen())
+        self._check_reward_keys()
         self.steps.poll(self.tally.updates)
         granted = self._grant()
         self._checkpoint()
         self._evaluate()
         self._post()
         return granted or self.ledger.env_steps > env_steps
+
+    def wind_down(self) -> bool:
+        """One round after a failure, so that environments are closed and not killed. False once they are."""
+        for member in self.crew.members:
+            if member.role in ("actor", "evaluator"):
+                self.crew.dismiss(member, at_once=True)
+        self.crew.kill_all("learner", "shard")
+        with contextlib.suppress(RunFailed):  # the first failure is the one to report
+            list(self.crew.reap(self._listen()))
+            self._post_grants()
+        return not self.store_away_seconds and any(member.process for member in self.crew.members)
 
     @property
     def pacing(self) -> Pacing:
@@ -159,6 +172,15 @@ class Supervisor:
             if member.role == "actor":
                 self.ledger.accounts[member.incarnation] = Account(member.index)
 
+    def _check_reward_keys(self) -> None:
+        """A key may be absent from a step, but one that is absent from a whole round is misspelt."""
+        missing = [key for key in self.experiment.source.reward_keys if key not in self.tally.info_keys]
+        if missing and self.tally.actor_steps >= (self.experiment.needs.round_steps or self._config.steps):
+            raise RunFailed(
+                f"{missing[0]} is to be learned from, but no info has had it in {self.tally.actor_steps:,} steps.\n"
+                "Check its spelling with `volery check`. If that reward is rare, give it as 0 in the other steps."
+            )
+
     def _grant(self) -> bool:
         pacing, learner = self.pacing, self.learner
         allowed = pacing.steps_allowed(learner.published if learner else None)
@@ -210,6 +232,9 @@ class Supervisor:
             evaluation=self._evaluations.request if self._evaluations else None,
         )
         self._board.post(PLAN_KEY, plan)
+        self._post_grants()
+
+    def _post_grants(self) -> None:
         for member in self.crew.members:
             if member.process and member.role in ("actor", "evaluator"):
                 self._board.post(grant_key(member.incarnation), self._grant_for(member))
@@ -218,4 +243,7 @@ class Supervisor:
 
     def _grant_for(self, member: Member) -> Grant:
         account = self.ledger.accounts.get(member.incarnation, Account(member.index))
-        return Grant(steps=account.granted, random_steps=account.random, dismissed=member.dismissed_at is not None)
+        dismissed = member.dismissed_at is not None
+        return Grant(
+            steps=account.granted, random_steps=account.random, dismissed=dismissed, abandoned=member.is_overdue
+        )

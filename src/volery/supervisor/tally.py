@@ -27,6 +27,8 @@ class Tally:
         self.updates = self.most_updates = updates
         self.episodes = episodes
         self.bad_steps = 0
+        self.info_keys: set[str] = set()
+        self.actor_steps = 0  # acknowledged under this supervisor
         self.recent_episodes: deque[Episode] = deque(maxlen=100)
         self.success_rate: float | None = None
         self.evaluation: Evaluation | None = None
@@ -56,7 +58,7 @@ class Tally:
             case EvaluatorReport():
                 if report.latest and report.latest.faults and report.latest != self.evaluation:
                     logger.warning(
-                        "a bad number cut %d evaluation episodes short, so the score is not to be trusted",
+                        "a bad number cut %d evaluation episodes short, so it has no score",
                         report.latest.faults,
                     )
                 self.evaluation = report.latest or self.evaluation
@@ -84,6 +86,8 @@ class Tally:
         return [episode.info[key] for episode in self.recent_episodes if key in episode.info]
 
     def _add_actor(self, index: int, report: ActorReport, previous: ActorReport | None) -> None:
+        self.info_keys.update(report.info_keys)
+        self.actor_steps += report.acknowledged - (previous.acknowledged if previous else 0)
         if report.acting_updates is not None and report.acknowledged > (previous.acknowledged if previous else 0):
             self.weight_lags[index] = max(0, self.updates - report.acting_updates)
         if episodes := report.episodes - (previous.episodes if previous else 0):

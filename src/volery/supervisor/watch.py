@@ -30,7 +30,8 @@ class Watch:
         shards, experiment = self._supervisor.shards, self._supervisor.experiment
         if self._watches_size and shards.held > _STEPS_TO_JUDGE_SIZE:
             self._watches_size = False
-            full = sum(stats.bytes for stats in shards.stats if stats) / shards.held * experiment.config.replay.capacity
+            steps = min(experiment.config.replay.capacity, experiment.config.steps)
+            full = sum(stats.bytes for stats in shards.stats if stats) / shards.held * steps
             if full > 1.1 * experiment.replay_bytes + 1e6:
                 logger.warning("replay will take about %s MB when full, more than was projected", f"{full / 1e6:,.0f}")
 
@@ -39,7 +40,7 @@ class Watch:
         if self._watches_info and len(tally.recent_episodes) >= _EPISODES_TO_JUDGE_INFO:
             self._watches_info = False
             for key in self._supervisor.experiment.source.info_keys:
-                if not tally.info(key):
+                if key not in tally.info_keys:
                     logger.warning("the settings name %s, but no step's info has had a single number under it yet", key)
 
     def _check_for_stall(self, status: Status) -> None:

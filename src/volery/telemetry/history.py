@@ -13,7 +13,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from volery.common.files import writing
 from volery.telemetry.table import Reading
 
-FORMAT = 1
+FORMAT = 2
 
 
 class History:

@@ -27,10 +27,13 @@ METRICS = (
     _unrecorded(
         "bottleneck", "", "1 for what sets the pace, with what would help", labels=("part", "advice"), live=True
     ),
-    Metric("episode_return", "reward", "Mean return of the last 100 training episodes", "rollout/ep_rew_mean"),
+    Metric("episode_return", "reward", "Mean return of the last 100 whole training episodes", "rollout/ep_rew_mean"),
     Metric("episode_length", "steps", "Mean length of the last 100 training episodes", "rollout/ep_len_mean"),
     Metric("eval_return", "reward", "Mean return in the latest evaluation", "eval/mean_reward"),
     Metric("eval_env_steps", "steps", "The env steps at which that evaluation began"),
+    Metric("eval_episodes", "episodes", "Episodes in that evaluation"),
+    Metric("eval_bad_episodes", "episodes", "Those that a bad step cut short. With any, it has no `eval_return`"),
+    Metric("eval_cut_episodes", "episodes", "Those that had no time limit, and were cut off at 10,000 steps"),
     Metric("eval_length", "steps", "Mean episode length in the latest evaluation", "eval/mean_ep_length"),
     Metric(
         "success_rate",
@@ -63,7 +66,7 @@ METRICS = (
         labels=("shard",),
         live=True,
     ),
-    _counter("bad_steps", "steps", "Steps dropped for a NaN, an infinity or a wrong shape"),
+    _counter("bad_steps", "steps", "Steps dropped for a NaN, an infinity, or a value that its space cannot hold"),
     _counter("restarts", "restarts", "Roles replaced", labels=("role", "cause")),
     _counter(
         "role_seconds", "seconds", "Time working, or waiting and for whom", labels=("role", "activity"), recorded=False

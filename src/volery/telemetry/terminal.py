@@ -14,6 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from volery.common.episode import EPISODE_LIMIT
 from volery.runs.status import Status
 
 _LINE_EVERY_SECONDS = 10.0
@@ -25,9 +26,11 @@ def facts(status: Status) -> dict[str, str]:
         "steps": f"{status.position:,}/{status.steps:,}",
         "updates": f"{status.updates:,}",
         "return": _score(status.episode_return, status.success_rate),
-        "eval": _score(status.eval_return, status.eval_success_rate),
+        "eval": _evaluation(status),
         "replay": f"{status.replay_steps:,} ({status.replay_steps / status.replay_capacity:.0%})",
     }
+    if status.bad_steps:
+        found["bad steps"] = f"{status.bad_steps:,} (their episodes are left out of the return)"
     if status.is_live:
         rate, left = (
             status.updates_per_second if status.offline else status.steps_per_second,
@@ -43,6 +46,17 @@ def facts(status: Status) -> dict[str, str]:
             "waiting": ", ".join(waits) or "nobody",
         }
     return found
+
+
+def _evaluation(status: Status) -> str:
+    if count := status.eval_bad_episodes:
+        return f"none (a bad step cut {count} episode{'s' * (count > 1)} short)"
+    text = _score(status.eval_return, status.eval_success_rate)
+    if count := status.eval_cut_episodes:
+        text += (
+            f" ({count} episode{'s' * (count > 1)} cut off at {EPISODE_LIMIT:,} steps: set --eval.max-episode-steps)"
+        )
+    return text
 
 
 def _score(value: float | None, success_rate: float | None) -> str:

@@ -8,7 +8,7 @@ from volery.common.errors import RunFailed, UserError
 from volery.runs import commands
 from volery.runs.folder import RunFolder
 from volery.runs.lease import live_holder
-from volery.runs.status import Status, read_status
+from volery.runs.status import CLOSING, Status, read_status
 
 _PATIENCE_SECONDS = 120.0
 
@@ -39,7 +39,7 @@ def _wait(folder: RunFolder, condition: Callable[[], bool]) -> bool:
     while holder := live_holder(folder):
         if condition():
             return True
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline and all(role.waiting_on != CLOSING for role in read_status(folder).roles):
             raise RunFailed(f"the supervisor (pid {holder.pid} on {holder.host}) has not answered for two minutes.")
         time.sleep(0.05)
     return False

@@ -1,6 +1,7 @@
 """Scoring a stored policy."""
 
 import contextlib
+from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -10,21 +11,22 @@ from volery.actors.envs import as_envs
 from volery.actors.outcome import Envs
 from volery.actors.trial import Trial
 from volery.common.episode import success_rate
-from volery.common.errors import UserError
-from volery.config.checks import checked
-from volery.config.stored import stored_config
+from volery.runs.code import fingerprint
 from volery.runs.folder import RunFolder, policy_file
 from volery.runs.policies import build_agent, read_policy
-from volery.tools.outputs import output_path
-from volery.tools.video import SUFFIXES, filmed
+from volery.runs.request import stored_experiment
+from volery.runs.starts import changed_code
+from volery.telemetry.terminal import say
+from volery.tools.video import filmed
 
 
 class Player:
-    def __init__(self, folder: RunFolder, which: str) -> None:
+    def __init__(self, folder: RunFolder, which: str, max_episode_steps: int | None = None) -> None:
         self.info, tensors = read_policy(policy_file(folder.path, which))
-        self.experiment = checked(stored_config(folder.config))
-        if not self.info.spec.matches(self.experiment.spec):
-            raise UserError(f"{self.experiment.config.env} no longer has the spaces that this policy was trained on.")
+        limit = {} if max_episode_steps is None else {"eval.max_episode_steps": max_episode_steps}
+        self.experiment = stored_experiment(folder, limit)
+        if changed := changed_code(folder, fingerprint(self.experiment)):
+            say(f"warning: the code of {', '.join(changed)} has changed since {folder} was trained", is_problem=True)
         torch.set_num_threads(1)  # beside a live run, more threads would spend their time waiting for one another
         self._agent = build_agent(self.info, tensors)
 
@@ -35,19 +37,21 @@ class Player:
         return trial
 
 
-def evaluate(folder: RunFolder, which: str, episodes: int, seed: int, video: str | None = None) -> dict[str, Any]:
-    video_path = output_path(video, *SUFFIXES) if video is not None else None
-    player = Player(folder, which)
-    info, source = player.info, player.experiment.source
-    making = filmed(source, info.spec, video_path) if video_path else contextlib.nullcontext(source.make(1))
-    with making as env, contextlib.closing(as_envs(env, info.spec)) as envs:
-        trial = player.play(envs, episodes, seed)
+def evaluate(player: Player, episodes: int | None, seed: int, video: Path | None = None) -> dict[str, Any]:
+    """By default as many episodes as the run's own evaluations have. With faults there is no score."""
+    experiment = player.experiment
+    source, spec = experiment.source, experiment.spec
+    making = filmed(source, spec, video) if video else contextlib.nullcontext(source.make(1))
+    with making as env, contextlib.closing(as_envs(env, spec)) as envs:
+        trial = player.play(envs, episodes or experiment.config.eval.episodes, seed)
+    is_scored = not trial.faults
     return {
-        "mean_return": fmean(trial.returns),
-        "std_return": pstdev(trial.returns),
-        "success_rate": success_rate(trial.episodes),
-        "returns": trial.returns,
-        "lengths": trial.lengths,
+        "mean_return": fmean(trial.returns) if is_scored else None,
+        "std_return": pstdev(trial.returns) if is_scored else None,
+        "success_rate": success_rate(trial.episodes) if is_scored else None,
+        "returns": [each.total_reward if each.length else None for each in trial.episodes],
+        "lengths": [each.length or None for each in trial.episodes],
         "faults": trial.faults,
-        "updates": info.updates,
+        "cut_episodes": trial.cut_off,
+        "updates": player.info.updates,
     }

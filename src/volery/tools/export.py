@@ -21,6 +21,8 @@ from volery.common.imports import import_module
 from volery.common.spec import NO_LIMIT, Array, Field, Spec
 from volery.config.schema import Config
 from volery.config.stored import stored_config
+from volery.learner.backend.defaults import with_torch_defaults
+from volery.learner.networks.encoders import Moments
 from volery.learner.networks.raw import RawPolicy
 from volery.runs.description import ACTION, METADATA_KEY, NEXT_STATE, STATE, Description, Port
 from volery.runs.folder import RunFolder, policy_file
@@ -34,6 +36,7 @@ _TIES = 0.02  # the share of discrete actions that may differ, as rounding decid
 _TRIAL_BATCHES = 1, 3, 16
 
 
+@with_torch_defaults
 def export(folder: RunFolder, which: str, out: str) -> tuple[Description, list[str]]:
     """Gives what was done, in words. Neither the environment nor Ray is needed."""
     path = output_path(out, ".onnx", ".safetensors")
@@ -54,7 +57,7 @@ def export(folder: RunFolder, which: str, out: str) -> tuple[Description, list[s
     with tempfile.TemporaryDirectory() as scratch:  # with a copy of the policy, as a live run replaces its file
         write_policy(copy := Path(scratch, "policy.safetensors"), info, tensors)
         (trial := Path(scratch, "policy.onnx")).write_bytes(model := _to_onnx(policy, description))
-        verdict = _compare(LoadedPolicy(copy), LoadedPolicy(trial), info.spec)
+        verdict = _compare(LoadedPolicy(copy), LoadedPolicy(trial), info.spec, policy.policy.encoder.statistics())
     write_atomically(path, model)
     return description, [f"wrote {path}", verdict]
 
@@ -148,12 +151,16 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-def _compare(expected: LoadedPolicy, actual: LoadedPolicy, spec: Spec) -> str:
-    """On made-up episodes, at several batch sizes."""
+def _compare(expected: LoadedPolicy, actual: LoadedPolicy, spec: Spec, seen: dict[str, Moments]) -> str:
+    """On made-up episodes, at several batch sizes. Far from those `seen`, every input would be clipped alike."""
     rng, differences = np.random.default_rng(0), []
     for count in _TRIAL_BATCHES:
+        expected.reset()
+        actual.reset()
         for _ in range(spec.stack + 4):
-            observation = _nested({leaf.path: _made_up(leaf, count, rng) for leaf in spec.observation.values()})
+            observation = _nested(
+                {leaf.path: _made_up(leaf, count, rng, seen.get(name)) for name, leaf in spec.observation.items()}
+            )
             first, second = (policy.act(observation).reshape(count, -1).astype(float) for policy in (expected, actual))
             differences.append(np.abs(first - second))
     span = np.subtract(spec.action.high, spec.action.low)
@@ -169,13 +176,16 @@ def _compare(expected: LoadedPolicy, actual: LoadedPolicy, spec: Spec) -> str:
     return verdict
 
 
-def _made_up(leaf: Field, count: int, rng: np.random.Generator) -> Array:
+def _made_up(leaf: Field, count: int, rng: np.random.Generator, seen: Moments | None) -> Array:
     shape, dtype = (count, *leaf.raw_shape), np.dtype(leaf.raw_dtype or leaf.dtype)
     if leaf.discrete:
         return leaf.draw(count, rng)
     if leaf.picture:
         return rng.uniform(leaf.picture.black, leaf.picture.white, shape).astype(dtype)
-    return (rng.standard_normal(shape) if dtype.kind == "f" else rng.integers(2, size=shape)).astype(dtype)
+    if dtype.kind != "f":
+        return rng.integers(2, size=shape).astype(dtype)
+    mean, deviation = (each[-leaf.size :].numpy().reshape(leaf.shape) for each in seen) if seen else (0, 1)
+    return np.asarray(mean + deviation * rng.standard_normal(shape), dtype)
 
 
 def _nested(by_path: dict[tuple[str | int, ...], Array]) -> Any:

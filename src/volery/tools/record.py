@@ -9,7 +9,7 @@ from volery.actors.envs import make_envs
 from volery.actors.outcome import Envs, Outcome
 from volery.actors.rows import RowWriter, select
 from volery.common.chunk import concatenate
-from volery.common.errors import UserError
+from volery.common.errors import RunFailed, UserError
 from volery.common.spec import Array, Columns, Spec
 from volery.demos.file import Demos, schema
 from volery.runs.folder import RunFolder
@@ -53,6 +53,8 @@ def record(folder: RunFolder, which: str, episodes: int, seed: int, out: str) ->
         if envs.count > 1:
             raise UserError("recording needs one environment at a time. Give the factory the argument num_envs.")
         trial = player.play(envs, episodes, seed)
+    if trial.faults:
+        raise RunFailed(f"nothing was recorded, as a bad step cut an episode short: {trial.faults[0]}.")
     rows = concatenate(envs.parts)
     rows["truncated"] |= np.roll(rows["first"], -1) & ~rows["first"] & ~rows["terminated"]  # where it was cut off
     (demos := Demos(spec, {name: rows[name] for name in schema(spec)})).write(path)

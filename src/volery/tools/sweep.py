@@ -17,11 +17,12 @@ from volery.common.files import write_atomically, writing
 from volery.common.signals import StopSignals
 from volery.config.grid import read_grid
 from volery.config.keys import Flat
-from volery.config.layers import Layers, validate, with_presets
-from volery.config.resolve import experiment_for, resolve
-from volery.config.stored import refuse_contradictions, stored_config
+from volery.config.layers import given_layers, validate, with_presets
+from volery.config.resolve import experiment_for
+from volery.config.stored import stored_config
 from volery.runs.folder import RunFolder, refuse_if_temporary, runs_root
 from volery.runs.lease import live_holder
+from volery.runs.request import new_experiment, repeated_experiment
 from volery.runs.status import Status, read_status
 from volery.telemetry.terminal import facts, say
 
@@ -34,6 +35,8 @@ class _Run:
     folder: RunFolder
     settings: Flat
     steps: int
+    needs_scoring: bool = False
+    """It is stored with other settings for its evaluation."""
     process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -49,7 +52,8 @@ class _Run:
 
     @property
     def is_finished(self) -> bool:
-        return bool((status := self.status) and status.state == "finished" and status.position >= self.steps)
+        is_trained = (status := self.status) and status.state == "finished" and status.position >= self.steps
+        return bool(is_trained) and not (self.needs_scoring and (self.process is None or self.process.returncode != 0))
 
     @property
     def is_busy(self) -> bool:
@@ -117,39 +121,39 @@ def submit_sweep(address: str, file: Path, folder: str | None, parallel: int) ->
         raise UserError(f"{file} must be inside the working directory, which is what the cluster gets.")
     for name, settings in read_grid(file).items():
         with _about(name):
-            _check_for_cluster(with_presets(settings))
+            _check_for_cluster(settings)
     arguments = ["sweep", f"./{file.resolve().relative_to(Path.cwd())}", f"--parallel={parallel}"]
     return submit(address, [*arguments, f"--dir={folder}"] if folder else arguments, detach=True)
 
 
-def _check_for_cluster(layers: Layers) -> None:
+def _check_for_cluster(settings: Flat) -> None:
     """The environment may exist only there. It is made here only for settings that its spaces might make right."""
     try:
-        validate(layers)
+        validate(with_presets(settings))
     except UserError as doubt:
         try:
-            facts = validate(layers, skip_algo=True).source.probe()
+            facts = validate(with_presets(settings), skip_algo=True).source.probe()
         except UserError:
             raise doubt from None
-        experiment_for(layers, facts)
+        experiment_for(given_layers(settings), facts)
 
 
 def _checked_runs(file: Path, root: Path) -> list[_Run]:
     """A mistake in the last run is found before the first starts."""
     runs, probed = [], set()
     for name, settings in read_grid(file).items():
-        folder = RunFolder(root / name)
+        folder, needs_scoring = RunFolder(root / name), False
         with _about(name):
             config = validate(with_presets(settings), skip_algo=True)
             if "redis" in settings:
                 raise UserError("its Redis URL would be stored with the run. Give it in VOLERY_REDIS instead.")
             if folder.holds_run:
-                stored = stored_config(folder.config)
-                refuse_contradictions(stored, resolve(settings, stored=stored).config)
+                wanted = repeated_experiment(settings, None, folder).config
+                needs_scoring = wanted.eval != stored_config(folder.config).eval
             elif (unseeded := json.dumps(settings | {"seed": 0}, default=str)) not in probed:
-                resolve({"actors.count": 1} | settings)  # which needs no timing
+                new_experiment({"actors.count": 1} | settings)  # which needs no timing
                 probed.add(unseeded)
-        runs.append(_Run(folder, settings, config.steps))
+        runs.append(_Run(folder, settings, config.steps, needs_scoring))
     return runs
 
 

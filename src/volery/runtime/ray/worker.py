@@ -1,6 +1,5 @@
 """What runs inside each Ray actor."""
 
-import contextlib
 import faulthandler
 import logging
 import os
@@ -106,6 +105,5 @@ def _run(job: RoleJob, links: Links) -> None:
             elif pause:
                 time.sleep(pause)
     finally:
-        with contextlib.suppress(Exception):  # which would hide why the role ended
-            host.sync()
-            host.role.close()
+        faulthandler.cancel_dump_traceback_later()
+        host.close()

@@ -1,28 +1,33 @@
 """`volery check`: what an environment is, what would train it, and what is wrong with it."""
 
 import contextlib
+import textwrap
 from collections.abc import Iterator, Mapping
 from statistics import median
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from volery.actors.envs import make_envs
 from volery.actors.source import AnyVectorEnv, Env, EnvFacts, EnvSource, single_spaces
-from volery.common import machine
+from volery.common import machine, seeds
 from volery.common.errors import UserError, summary
+from volery.common.foreign import CalledExit
 from volery.common.masks import COLUMN, random_actions
 from volery.config import sizing
 from volery.config.doubts import doubts
 from volery.config.experiment import Experiment
-from volery.config.keys import Flat, flatten
-from volery.config.layers import file_layer, validate, with_presets
+from volery.config.keys import Flat
+from volery.config.layers import given_layers, merged, validate, with_presets
 from volery.config.resolve import experiment_for
 from volery.config.schema import Config
+from volery.config.treatment import treatments
 from volery.learner.algorithms import ALGORITHMS
 from volery.replay_server.config import row_bytes
-from volery.tools.check.findings import Finding, Played, by_gymnasium, play, seeding
+from volery.tools.check.autoreset import autoreset
+from volery.tools.check.findings import Finding, Played, by_gymnasium, info_findings, play, seeding
 
 Line = tuple[str, str] | Finding
 _WORKER_STEPS = 10
@@ -30,7 +35,7 @@ _WORKER_STEPS = 10
 
 def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
     """Each line as soon as it is known, so that a hang shows where it is."""
-    settings = (file_layer(file)[1] if file else {}) | flatten(given, "the command")
+    settings = merged(given_layers(given, file))
     chosen = settings.get("algorithm")
     config = validate(with_presets(given if chosen else {"algorithm": "dqn", **given}, file), skip_algo=True)
     source = config.source
@@ -38,17 +43,19 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
     spec = facts.spec
     with contextlib.closing(_second(source)) as env:
         yield "observations", str(single_spaces(env)[0])
-        for name, image in spec.images.items():
-            yield "image", f"{name}: {'x'.join(map(str, image.shape))} {image.kind}, in stacks of {spec.stack}"
+        fitting, refusals = _fitting(settings, facts, [config.algorithm] if chosen else list(ALGORITHMS))
+        first = next(iter(fitting.values()), None)
+        spec, source = (first.spec, first.source) if first else (spec, source)
+        for line in treatments(spec, first.config.algo.normalize_observations if first else True):
+            yield "input", line
         yield "actions", spec.action_space
         yield "replay", f"{row_bytes(spec):,} bytes a step"
-        fitting, refusals = _fitting(settings, facts, [config.algorithm] if chosen else list(ALGORITHMS))
         yield "algorithms", ", ".join(fitting) or "none"
-        played = play(env, spec, facts.time_limit)
-        yield from _measured(played, facts, next(iter(fitting.values()), None))
-        findings = list(played.findings.values())
+        played = play(env, spec, facts.time_limit, source.reward_keys)
+        yield from _measured(played, facts, first)
+        findings = [*played.findings.values(), *info_findings(played, source)]
         if not any(finding.is_problem for finding in findings):
-            findings += seeding(env, spec)
+            findings += [*seeding(env, spec), *(autoreset(env, spec) if isinstance(env, VectorEnv) else ())]
         # Its checker would repeat a finding without the fix, and takes actions that a mask forbids.
         if not findings and isinstance(env, gym.Env) and COLUMN not in spec.observation:
             findings += by_gymnasium(env)
@@ -69,7 +76,7 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
 def _second(source: EnvSource) -> Env | AnyVectorEnv:
     try:
         return source.make(1)
-    except UserError:
+    except (UserError, CalledExit):
         raise
     except Exception as error:
         raise UserError(
@@ -83,7 +90,7 @@ def _fitting(settings: Flat, facts: EnvFacts, names: list[str]) -> tuple[dict[st
     fitting, refusals = {}, {}
     for name in names:
         try:
-            fitting[name] = experiment_for(with_presets(settings | {"algorithm": name}), facts)
+            fitting[name] = experiment_for(given_layers(settings | {"algorithm": name}), facts)
         except UserError as error:
             refusals[name] = str(error)
     return fitting, refusals
@@ -103,6 +110,11 @@ def _measured(played: Played, facts: EnvFacts, experiment: Experiment | None) ->
     )
     if np.isfinite(played.rewards).all():
         yield "rewards", "{:.3g} to {:.3g}, with random actions".format(*played.rewards)
+    if played.info:
+        yield (
+            "info",
+            textwrap.shorten(", ".join(key + " (no number)" * (not ok) for key, ok in played.info.items()), 200),
+        )
     seconds = played.seconds / played.steps
     yield "speed", f"{1 / seconds:,.0f} steps/s, over {played.steps:,} steps"
     if experiment:
@@ -129,12 +141,12 @@ def _on_a_worker(config: Config, facts: EnvFacts) -> str:
 def _step_a_little(source: EnvSource, facts: EnvFacts) -> str | None:
     """Two at once, as every run has several. Gives what went wrong."""
     try:
-        if not source.probe().spec.matches(facts.spec):
+        if not source.probe().spec.ordered_like(facts.spec).matches(facts.spec):
             return "its spaces are different there."
         with contextlib.closing(make_envs(source, facts.spec, 2, first_index=1)) as envs:
             outcome = envs.reset(list(range(envs.count)))
             for step in range(_WORKER_STEPS):
-                outcome = envs.step(random_actions(facts.spec.action, outcome.obs, np.random.default_rng(step)))
+                outcome = envs.step(random_actions(facts.spec.action, outcome.obs, seeds.generator(step, "check")))
     except Exception as error:  # noqa: BLE001 (it is the user's)
         return str(error) if isinstance(error, UserError) else summary(error)
     return None

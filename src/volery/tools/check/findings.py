@@ -4,7 +4,7 @@ import copy
 import re
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,11 +14,14 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 from gymnasium.vector import VectorEnv
 
 from volery.actors.envs import as_envs
-from volery.actors.source import AnyVectorEnv, Env, single_spaces
+from volery.actors.info import InfoReader, number
+from volery.actors.source import AnyVectorEnv, Env, EnvSource, single_spaces
 from volery.actors.spaces import column_name, leaf_spaces
-from volery.common.errors import UserError, summary
+from volery.common import seeds
+from volery.common.episode import SUCCESS_KEY
+from volery.common.errors import UserError, nearest, summary
 from volery.common.masks import COLUMN, KEY, random_actions
-from volery.common.spec import Spec, leaf_of
+from volery.common.spec import Spec, as_array, leaf_of
 
 _LEAST_SECONDS, _MOST_SECONDS, _MOST_STEPS, _EPISODES, _REPEATED_STEPS = 2.0, 10.0, 20_000, 3, 8
 _BESIDE_THE_POINT = re.compile(
@@ -47,6 +50,8 @@ class Played:
     seconds: float = 0.0
     lengths: list[int] = field(default_factory=list)
     rewards: tuple[float, float] = (np.inf, -np.inf)
+    info: dict[str, bool] = field(default_factory=dict)
+    """Each key of a step's info, and whether it has held a single number."""
     findings: dict[str, Finding] = field(default_factory=dict)
     """The first of each kind."""
 
@@ -65,7 +70,18 @@ class _Watched:
         started = time.perf_counter()
         result = self.env.step(action)
         self.played.seconds += time.perf_counter() - started
+        if isinstance(result, tuple) and len(result) == 5 and isinstance(result[4], dict):
+            self._note_keys(result[4])
         return self._look(result, 5)
+
+    def _note_keys(self, info: dict[Any, Any]) -> None:
+        is_vector = isinstance(self.env, VectorEnv)
+        for key, value in info.items():
+            if is_vector and key == "final_info" and isinstance(value, dict):
+                self._note_keys(value)
+            elif not (is_vector and (str(key).startswith("_") or key == "final_obs")) and not self.played.info.get(key):
+                first = value[0] if is_vector and hasattr(value, "__array__") and np.ndim(value) else value
+                self.played.info[str(key)] = number(first) is not None
 
     def _look(self, result: Any, size: int) -> Any:
         if isinstance(result, tuple) and len(result) == size:  # anything else is the old API, which `Envs` reports
@@ -96,7 +112,7 @@ class _WatchedVectorEnv(_Watched, gym.vector.VectorWrapper):
 
 def _outside(name: str, space: gym.spaces.Box, observation: Any, path: tuple[str | int, ...]) -> Finding | None:
     try:
-        raw = np.asarray(leaf_of(observation, path))
+        raw = as_array(leaf_of(observation, path))
         value = raw.astype(space.dtype) if raw.dtype.kind == space.dtype.kind == "f" else raw  # as its bounds were
         beyond = (value < space.low) | (value > space.high)
     except (LookupError, TypeError, ValueError):  # `Envs` reports that too
@@ -118,11 +134,16 @@ def _outside(name: str, space: gym.spaces.Box, observation: Any, path: tuple[str
     return None
 
 
-def play(env: Env | AnyVectorEnv, spec: Spec, time_limit: int | None) -> Played:
+def action_stream() -> np.random.Generator:
+    """Not one that an environment's seed gives, or the actions would follow its own draws."""
+    return seeds.generator(0, "check")
+
+
+def play(env: Env | AnyVectorEnv, spec: Spec, time_limit: int | None, reward_keys: Collection[str] = ()) -> Played:
     watched = _WatchedVectorEnv(env) if isinstance(env, VectorEnv) else _WatchedEnv(env)
     played = watched.played = Played()
     watched.spec_of_env = spec
-    envs, rng, started = as_envs(watched, spec), np.random.default_rng(0), time.monotonic()
+    envs, rng, started = as_envs(watched, spec, InfoReader(rewards=reward_keys)), action_stream(), time.monotonic()
     lengths = np.zeros(envs.count, int)
     try:
         outcome = envs.reset(list(range(envs.count)))
@@ -159,11 +180,23 @@ def play(env: Env | AnyVectorEnv, spec: Spec, time_limit: int | None) -> Played:
     return played
 
 
+def info_findings(played: Played, source: EnvSource) -> Iterator[Finding]:
+    """Random actions may not reach the step that has a key, so a missing one need not be a mistake."""
+    for key in (*source.info_keys, SUCCESS_KEY) if played.steps else ():
+        if key in played.info and not played.info[key]:
+            yield Finding(f"info[{key!r}] is never a single finite number.", "Give one number, or a bool.")
+        elif key not in played.info and key != SUCCESS_KEY:
+            what = f"the settings name {key}, but no info had it in {played.steps:,} steps."
+            similar = nearest(key, played.info)
+            fix = f"Correct the name, or give it in every step.{similar}"
+            yield Finding(what, fix, is_problem=key in source.reward_keys or bool(similar))
+
+
 def seeding(env: Env | AnyVectorEnv, spec: Spec) -> Iterator[Finding]:
     envs = as_envs(env, spec)
 
     def opening(seed: int) -> list[Any]:
-        rng, outcomes = np.random.default_rng(0), [envs.reset(list(range(seed, seed + envs.count)))]
+        rng, outcomes = action_stream(), [envs.reset(list(range(seed, seed + envs.count)))]
         while len(outcomes) <= _REPEATED_STEPS and not (outcomes[-1].terminated | outcomes[-1].truncated).any():
             outcomes.append(envs.step(random_actions(spec.action, outcomes[-1].obs, rng)))
         return copy.deepcopy(

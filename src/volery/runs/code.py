@@ -1,0 +1,130 @@
+"""A fingerprint of the user's own code that a run depends on, to notice when it has been edited."""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import inspect
+import sys
+import sysconfig
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from volery.config.experiment import Experiment
+
+Fingerprint = dict[str, str]
+"""By module, a hash that comments, docstrings and layout do not change."""
+
+_LIBRARIES = {"volery", "gymnasium", "ale_py", "envpool", "torch", "kornia"}
+_MAIN = "__main__"
+
+
+def fingerprint(experiment: Experiment) -> Fingerprint:
+    """Of the modules that the settings name, and of those that they import from their package or from the project."""
+    config = experiment.config
+    paths = [config.env, config.algorithm, config.algo.network or "", *(str(each["name"]) for each in config.wrappers)]
+    paths += experiment.env_classes
+    named = {
+        *config.modules,
+        *experiment.source.name.modules,
+        *(path.partition(":")[0] for path in experiment.env_classes),
+    }
+    packages = {name.partition(".")[0] for name in named} - _LIBRARIES
+    found, queue, seen = {}, sorted(named - {_MAIN}), set()
+    if in_main := {path.partition(":")[2] for path in paths if path.startswith(f"{_MAIN}:")}:
+        statements = _used_in_main(in_main)
+        found[_MAIN] = _digest(statements)
+        queue += _imports(statements, "")
+    while queue:
+        if (name := queue.pop()) in seen or not (file := _own_file(name, packages)):
+            continue
+        seen.add(name)
+        package = name if file.stem == "__init__" else name.rpartition(".")[0]
+        found[name], imported = _read(file.read_bytes(), package)
+        queue += [*imported, name.rpartition(".")[0]]
+    return dict(sorted(found.items()))
+
+
+def changed_modules(before: Fingerprint, now: Fingerprint) -> list[str]:
+    return sorted({name for name, _ in before.items() ^ now.items()})
+
+
+def _own_file(name: str, packages: Collection[str]) -> Path | None:
+    """Found without importing anything, as a function may import it only later."""
+    top, *rest = name.split(".")
+    spec = None
+    with contextlib.suppress(ValueError):  # a module that was made in memory has no spec
+        spec = None if top in _LIBRARIES or top in sys.stdlib_module_names or not top else importlib.util.find_spec(top)
+    if spec is None:
+        return None
+    bases = [Path(folder, *rest) for folder in spec.submodule_search_locations or ()]
+    files = [file for base in bases for file in (base / "__init__.py", base.with_suffix(".py"))]
+    files = files if bases or rest or not spec.origin else [Path(spec.origin)]
+    file = next((file for file in files if file.suffix == ".py" and file.is_file()), None)
+    return file if file and (top in packages or not _is_installed(file)) else None
+
+
+def _is_installed(file: Path) -> bool:
+    return file.is_relative_to(sysconfig.get_path("purelib")) or bool(
+        {"site-packages", "dist-packages"} & {*file.parts}
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _read(source: bytes, package: str) -> tuple[str, list[str]]:
+    """Its hash, and what it imports."""
+    try:
+        statements = _statements(source)
+    except (SyntaxError, ValueError):  # in a module that is never imported
+        return hashlib.sha256(source).hexdigest()[:16], []
+    return _digest(statements), list(_imports(statements, package))
+
+
+def _statements(source: str | bytes) -> list[ast.stmt]:
+    """Without docstrings, and without the part that runs only as a script."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(body := getattr(node, "body", None), list):
+            body[:] = [
+                each for each in body if not (isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant))
+            ]
+    return [each for each in tree.body if not (isinstance(each, ast.If) and "__main__" in ast.unparse(each.test))]
+
+
+def _digest(statements: list[ast.stmt]) -> str:
+    return hashlib.sha256("\n".join(map(ast.unparse, statements)).encode(errors="replace")).hexdigest()[:16]
+
+
+def _imports(statements: list[ast.stmt], package: str) -> Iterator[str]:
+    for node in (node for statement in statements for node in ast.walk(statement)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with contextlib.suppress(ImportError):
+                yield (base := importlib.util.resolve_name("." * node.level + (node.module or ""), package))
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def _used_in_main(names: set[str]) -> list[ast.stmt]:
+    """Of a script, only what these names are made from: the call that trains may change. A notebook has no file."""
+    try:
+        statements = _statements(inspect.getsource(sys.modules[_MAIN]))
+    except (OSError, TypeError, SyntaxError):
+        return []
+    used: list[ast.stmt] = []
+    while more := [each for each in statements if each not in used and _bound_names(each) & names]:
+        used += more
+        names = names | {node.id for each in more for node in ast.walk(each) if isinstance(node, ast.Name)}
+    return [each for each in statements if each in used]
+
+
+def _bound_names(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return {statement.name}
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return {(alias.asname or alias.name).partition(".")[0] for alias in statement.names}
+    if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        return {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
+    return set()

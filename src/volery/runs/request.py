@@ -1,0 +1,89 @@
+"""From a command's settings to its experiment, with the run folders that they name taken into account."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from volery.common.errors import UserError
+from volery.config import preset
+from volery.config.checks import checked
+from volery.config.experiment import Experiment
+from volery.config.keys import flatten
+from volery.config.layers import given_keys, given_layers, validate
+from volery.config.pretrained import Pretrained
+from volery.config.resolve import experiment_for, resolve
+from volery.config.schema import is_changeable
+from volery.config.stored import refuse_contradictions, stored_config
+from volery.runs.code import fingerprint
+from volery.runs.folder import RunFolder
+from volery.runs.initial import read_pretrained
+from volery.runs.manifest import Manifest
+from volery.runs.starts import changed_code
+from volery.runs.status import read_status
+
+File = str | os.PathLike[str] | None
+
+
+def new_experiment(settings: Mapping[str, Any], file: File = None) -> Experiment:
+    source = validate(given_layers(settings, file), skip_algo=True).init_from
+    return resolve(settings, file, pretrained=read_pretrained(source) if source else None)
+
+
+def repeated_experiment(settings: Mapping[str, Any], file: File, folder: RunFolder) -> Experiment:
+    """Of a command that finds its run in `folder`. Refuses one whose result would not be that command's."""
+    manifest, stored = Manifest.read(folder), stored_config(folder.config)
+    experiment = resolve(settings, file, stored)
+    refuse_contradictions(stored, experiment.config)
+    has_begun = any(each.env_steps or each.updates for each in manifest.checkpoints) or _has_stored_steps(folder)
+    if has_begun and (changed := changed_code(folder, fingerprint(experiment))):
+        raise UserError(
+            f"the code of {', '.join(changed)} has changed since {folder} was trained, so that run is not this one.\n"
+            f"Start a new run in another folder, or go on with the new code: volery resume {folder}"
+        )
+    reached = (experiment.pacing.position(each.env_steps, each.updates) for each in manifest.checkpoints)
+    if max(reached, default=0) > experiment.config.steps:  # a resume has extended it
+        experiment = replace(experiment, config=experiment.config.model_copy(update={"steps": stored.steps}))
+    return _with_stored_spaces(experiment, folder, manifest)
+
+
+def stored_experiment(folder: RunFolder, changes: Mapping[str, Any] | None = None) -> Experiment:
+    manifest = Manifest.read(folder)  # a newer format is the cause to name, before its config is misread
+    return _with_stored_spaces(checked(stored_config(folder.config, changes)), folder, manifest)
+
+
+def job_name(settings: Mapping[str, Any], file: File = None) -> str:
+    """A name that follows from the settings that make it this experiment, however they were written.
+
+    Defaults and what presets hold are left out, so that a new release finds the same name.
+    """
+    draft = validate(given := given_layers(settings, file), skip_algo=True)
+    config = experiment_for(given, pretrained=_if_still_there(draft.init_from)).config
+    values = flatten(config.model_dump(mode="json"), "")
+    named = [*preset.matching(config.env, config.algorithm), *(name.lower() for name in draft.presets)]
+    defining = {key: values[key] for key in given_keys(given) if key == "steps" or not is_changeable(key)}
+    digest = hashlib.sha256(json.dumps(defining | {"presets": preset.in_order(named)}, sort_keys=True).encode())
+    return f"{config.algorithm}-{config.env.rpartition(':')[2]}-{digest.hexdigest()[:8]}"
+
+
+def _if_still_there(source: str | None) -> Pretrained | None:
+    return read_pretrained(source) if source and Path(source).expanduser().exists() else None
+
+
+def _has_stored_steps(folder: RunFolder) -> bool:
+    try:
+        return read_status(folder).position > 0
+    except UserError:
+        return True
+
+
+def _with_stored_spaces(experiment: Experiment, folder: RunFolder, manifest: Manifest) -> Experiment:
+    if not (spec := experiment.spec.stored_like(manifest.spec)).matches(manifest.spec):
+        raise UserError(
+            f"{experiment.config.env} no longer has the spaces that {folder} was trained on.\n"
+            "Put the environment back as it was, or start a new run."
+        )
+    return replace(experiment, spec=spec)
