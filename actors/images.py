@@ -7,11 +7,10 @@ from gymnasium import Space, spaces
 
 from volery.actors.config import ImageConfig
 from volery.common.errors import UserError
-from volery.common.picture import Picture
+from volery.common.picture import SMALLEST_IMAGE, Picture
 from volery.common.spec import NO_LIMIT, Field
 
 DEFAULT_SIZE = 84
-SMALLEST_IMAGE = 8
 _SMALLEST_TABLE, _LARGEST_KEPT = 32, 128
 _OF_BRIGHTNESS = (0, 255), (0, 1), (-1, 1)
 

@@ -17,6 +17,7 @@ WHAT_AN_IMAGE_IS = (
     "-1 to 1. One plane with other finite bounds is a depth image. --pixels.smallest-image 8 admits smaller ones.\n"
     'To say so yourself: --pixels.per-key \'{"ITS_KEY": {"range": [NEAR, FAR]}}\''
 )
+SMALLEST_IMAGE = 8
 _ROUNDING = 0.01  # of the range
 _FAR_BEYOND = 10  # ranges
 LUMA_THOUSANDTHS = np.array([299, 587, 114], np.float32)  # ITU-R BT.601, in numbers that float32 sums exactly

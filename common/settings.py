@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 LARGEST_COUNT = 10**15
+OBSERVATION_SETTINGS = "wrappers", "action_mask", "pixels"
+"""The config's keys and tables that decide what a policy sees."""
 
 
 def _whole_number(value: Any) -> Any:

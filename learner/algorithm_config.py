@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import nn
 
 from volery.common.replay import Window
-from volery.common.settings import Count, DemoShare, Positive, PositiveCount, Share
+from volery.common.settings import Count, DemoShare, Positive, PositiveCount, Share, with_defaults
 from volery.common.spec import Spec
 from volery.learner.backend.backend import Backend, Schedule
 from volery.learner.backend.optimizer import Optimizer
@@ -15,6 +15,8 @@ from volery.learner.losses.values import LossKind
 from volery.learner.networks.encoders import EncoderConfig
 from volery.learner.networks.q import QConfig
 from volery.learner.networks.scaling import RewardScale
+
+_DECAY_SHARES = {"linear": 1, "cooldown": 1 / 3}
 
 
 class AlgorithmConfig(EncoderConfig):
@@ -52,8 +54,8 @@ class AlgorithmConfig(EncoderConfig):
     """The priority of a step until it is first sampled. By default the highest so far."""
     demo_share: DemoShare | None = None
     """The share of every batch that is drawn from --demos. By default they count as steps in replay, never evicted."""
-    learning_rate_schedule: Literal["constant", "linear"] = "constant"
-    """linear takes every learning rate down to zero over the run."""
+    learning_rate_schedule: Literal["constant", "linear", "cooldown"] = "constant"
+    """linear takes every learning rate down to zero over the run, and cooldown over its last third."""
 
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:
@@ -77,8 +79,9 @@ class AlgorithmConfig(EncoderConfig):
         return False
 
     def scheduled(self, learning_rate: float) -> Schedule:
-        decay = float(self.learning_rate_schedule == "linear")
-        return lambda progress: learning_rate * (1 - decay * progress.share)
+        if (span := _DECAY_SHARES.get(self.learning_rate_schedule)) is None:
+            return lambda _: learning_rate
+        return lambda progress: learning_rate * min(1, (1 - progress.share) / span)
 
     def warnings(self) -> list[str]:
         return []
@@ -105,7 +108,10 @@ class ValueLearningConfig(AlgorithmConfig):
     """Learn from rewards divided by their running root mean square. Replay and every report keep the raw ones."""
 
 
+@with_defaults(learning_rate_schedule="cooldown")
 class ActorCriticConfig(ValueLearningConfig):
+    """At a constant learning rate the last policy is as noisy as any before it."""
+
     policy_learning_rate: Positive = 1e-3
     """Adam's, for the policy."""
     critic_learning_rate: Positive = 1e-3

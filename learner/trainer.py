@@ -72,11 +72,13 @@ class Trainer:
         if self._unobserved is None:
             if self.show_first_batch:
                 self.show_first_batch(stored.obs, batch.obs)
-            return self._first_update(batch, progress)
-        self.backend.advance(Progress(self.updates, progress))
-        for encoder in self._unobserved:
+            errors = self._first_update(batch, progress)
+        else:
+            self.backend.advance(Progress(self.updates, progress))
+            errors = self._execute(batch)
+        for encoder in self._unobserved or ():
             encoder.observe(batch.obs)
-        return self._execute(batch)
+        return errors
 
     def metrics(self) -> dict[str, float]:
         values = (

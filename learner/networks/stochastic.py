@@ -29,12 +29,15 @@ class StochasticConfig(ActorCriticNetworkConfig):
 
 
 def head(inputs: int, outputs: int, config: ActorCriticNetworkConfig, quiet_outputs: int = 0) -> MLP:
-    """The first `quiet_outputs` start near zero, so that a new policy prefers nothing (Andrychowicz et al., 2021)."""
+    """The first `quiet_outputs` start at zero, so that a new policy prefers nothing (Andrychowicz et al., 2021).
+
+    The first round's stored probabilities then hold whatever statistics its observations turn out to have.
+    """
     layers = initialize_orthogonally(MLP(inputs, outputs, config))
     with torch.no_grad():
         for parameter in layers.hidden.parameters():
             parameter.mul_(math.sqrt(2))
-        layers.output.weight[:quiet_outputs] *= 0.01
+        layers.output.weight[:quiet_outputs] = 0
     return layers
 
 

@@ -107,9 +107,9 @@ def test_a_missing_gl_library_is_named(monkeypatch):
         EnvSource("Hopper-v5", pixels=PixelsConfig(render=True)).probe()
 
 
-@pytest.mark.parametrize(("free_bytes", "capacity"), [(64 * 10**9, 1_000_000), (4 * 10**9, 260_000)])
-def test_the_default_capacity_fits_and_a_step_takes_little_more_than_its_frame(free_bytes, capacity, monkeypatch):
+@pytest.mark.parametrize("free_bytes", [64 * 10**9, 2 * 10**9])
+def test_memory_is_needed_for_the_run_s_frames_and_never_sets_the_capacity(free_bytes, monkeypatch):
     monkeypatch.setattr(machine, "memory_bytes", lambda: free_bytes)
     experiment = resolve({"algorithm": "spr", "env": "ALE/Pong-v5"})
-    assert experiment.config.replay.capacity == capacity
-    assert 84 * 84 < experiment.replay_bytes / capacity < 1.1 * 84 * 84
+    assert experiment.config.replay.capacity == 1_000_000
+    assert 84 * 84 < experiment.replay_bytes / experiment.config.steps < 1.1 * 84 * 84

@@ -1,4 +1,6 @@
 import json
+import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -53,7 +55,7 @@ GREY = "train dqn --env pixel_envs:Constant"
         (f"{PENDULUM} --learner.device gpu", "must be auto, cpu, cuda or cuda:N"),
         (f"{PENDULUM} --learner.device cuda:99", "GPUs"),
         (f"{PENDULUM} --replay.capacity 500", "algo.warmup_steps is 1,000, but replay.capacity holds only 500"),
-        (f"{PENDULUM} --replay.capacity 1e12", "GB of memory"),
+        (f"{PENDULUM} --replay.capacity 1e12 --steps 1e12", "GB of memory"),
         (f"{PENDULUM} --redis localhost", "Redis URL"),
         (f"{PENDULUM} --learner.gpus 1.5", "a whole number"),
         (f"{PENDULUM} --learner.gpus", "must be a number"),
@@ -150,7 +152,7 @@ def test_train_status_and_eval(tmp_path, monkeypatch, capsys):
     assert main(f"train SAC --env Pendulum-v1 {flags}".split()) == 0
     printed = capsys.readouterr().out
     assert "presets  pendulum" in printed
-    assert "62 MB when full" in printed
+    assert "1 x 1,000,000 steps, 1 MB at most" in printed
     *_, folder = printed.split()
 
     assert main(["status", folder, "--json"]) == 0
@@ -219,3 +221,17 @@ def test_submit_says_why_it_cannot_reach_a_cluster(token, words, tmp_path):
     env = {"HOME": str(tmp_path), "RAY_ADDRESS": "http://127.0.0.1:1"} | ({"RAY_AUTH_TOKEN": token} if token else {})
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (done.returncode, words in done.stderr, "127.0.0.1:1." in done.stderr) == (2, True, False), done.stderr
+
+
+def test_the_next_command_that_a_run_suggests_works_for_a_folder_named_like_a_flag(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    train_counting("-dash", 30)
+    assert main(shlex.split(capsys.readouterr().out.splitlines()[-1])[2:]) == 0
+
+
+def test_a_reader_that_leaves_causes_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as closed:
+        result = subprocess.run([sys.executable, "-m", "volery", "config"], stdout=closed, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (141, b"")

@@ -1,6 +1,8 @@
 import pytest
 
+from volery.common import machine
 from volery.common.errors import UserError
+from volery.config import resolve as resolving
 from volery.config.doubts import doubts
 from volery.config.keys import flatten
 from volery.config.resolve import resolve
@@ -85,7 +87,10 @@ def test_thin_budgets_and_runs_without_updates_are_warned_of():
     [
         ("spr", [], {"steps": 100_000, "atari.sticky_actions": 0, "actors.count": 1, "eval.episodes": 100}),
         ("dqn", ["dqn"], {"steps": 10**7, "atari.sticky_actions": 0.25, "algo.double": False, "algo.augment": ()}),
-        ("dqn", ["rainbow"], {"algo.categorical": True, "algo.width": 512, "algo.warmup_steps": 80_000}),
+        ("dqn", ["rainbow"], {"algo.categorical": True, "algo.width": 512, "algo.warmup_steps": 20_000}),
+        ("dqn", ["rainbow", "atari100k"], {"algo.warmup_steps": 1_600, "algo.value_max": 10}),
+        ("dqn", ["der"], {"steps": 100_000, "atari.sticky_actions": 0, "eval.episodes": 100, "algo.n_step": 20}),
+        ("dqn", ["drq"], {"steps": 100_000, "atari.sticky_actions": 0, "algo.normalize_rewards": False}),
         ("dqn", ["atari100k", "der"], {"steps": 100_000, "algo.n_step": 20, "algo.encoder": "der"}),
         ("dqn", ["drq", "atari100k"], {"algo.target_interval": 1, "algo.noisy": False, "algo.updates_per_step": 1}),
     ],
@@ -102,11 +107,78 @@ def test_atari_presets_stack_and_are_stored_whole(algorithm, named, expected, tm
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"env": "CartPole-v1", "presets": ["rainbow"]}, "returns beyond ±10"),
-        ({"env": "pixel_envs:Constant", "env_kwargs": {"shape": [16, 16, 4]}}, "taken as a stack"),
+        ({"env": "CartPole-v1", "presets": ["rainbow"], "algo.value_max": 10}, "returns beyond ±10"),
+        ({"env": "pixel_envs:Constant", "env_kwargs": {"shape": [32, 32, 4]}}, "taken as a stack"),
         ({"env": "pixel_envs:Constant", "env_kwargs": {"high": 9}}, "will be flattened"),
     ],
 )
 def test_doubtful_readings_are_announced(settings, words):
     (warning,) = doubts(resolve({"algorithm": "dqn"} | settings))
     assert words in warning
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"algorithm": "td3", "env": "Hopper-v5"}, {"normalize_observations": False, "normalize_rewards": False}),
+        ({"algorithm": "td3", "env": "Pendulum-v1"}, {"normalize_observations": True, "normalize_rewards": True}),
+        ({"algorithm": "spr", "env": "envpool:Assault-v5"}, {"value_min": None, "value_max": None}),
+        ({"algorithm": "sqil", "env": "Hopper-v5"}, {"warmup_steps": 5_000, "policy_learning_rate": 3e-4}),
+        ({"algorithm": "gail", "env": "Hopper-v5"}, {"warmup_steps": 5_000, "normalize_observations": True}),
+        ({"algorithm": "gail", "env": "Hopper-v5", "algo.learner": "ppo"}, {"warmup_steps": 0}),
+        ({"algorithm": "gail", "env": "Pendulum-v1", "presets": ["fast"]}, {"width": 128, "n_step": 1}),
+        ({"algorithm": "sqil", "env": "CartPole-v1", "presets": ["rainbow"]}, {"learner": "dqn", "noisy": True}),
+    ],
+)
+def test_presets_keep_published_settings_and_reach_an_imitator_s_learner(settings, expected):
+    demos = {"demos": "unread"} if settings["algorithm"] in ("sqil", "gail") else {}
+    algo = resolve(settings | demos | {"runtime": "inline"}).config.algo
+    assert {key: getattr(algo, key) for key in expected} == expected
+
+
+def test_a_preset_for_another_learner_is_refused():
+    with pytest.raises(UserError, match="the preset fast is for sac, not for gail over ppo"):
+        resolve({"algorithm": "gail", "env": "CartPole-v1", "presets": ["fast"], "demos": "unread"})
+
+
+@pytest.mark.parametrize(
+    "settings", [{"algorithm": "ppo"}, {"algorithm": "reinforce"}, {"algorithm": "dqn", "algo.exploration": "ladder"}]
+)
+def test_the_machine_does_not_choose_what_is_learned(settings, monkeypatch):
+    configs = []
+    for cores, memory, seconds in (2, 2e9, 1e-5), (64, 500e9, 1e-2):
+        monkeypatch.setattr(machine, "cores", lambda cores=cores: cores)
+        monkeypatch.setattr(machine, "memory_bytes", lambda memory=memory: int(memory))
+        monkeypatch.setattr(resolving, "step_seconds", lambda _, seconds=seconds: seconds)
+        configs.append(resolve(settings | {"env": "CartPole-v1"}).config)
+    assert configs[0] == configs[1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_image"),
+    [
+        ({}, False),
+        ({"presets": ["rainbow"]}, False),
+        ({"env_kwargs": {"shape": [32, 32]}}, True),
+        ({"algorithm": "spr"}, True),
+        ({"algo.encoder": "simple"}, True),
+        ({"algo.augment": "shift"}, True),
+        ({"pixels.size": 20}, True),
+        ({"pixels.per_key": {"obs": {"image": True}}}, True),
+    ],
+)
+def test_a_small_grid_is_numbers_unless_the_settings_are_about_images(settings, is_image, tmp_path):
+    experiment = resolve({"algorithm": "dqn", "env": "pixel_envs:Constant", "runtime": "inline"} | settings)
+    assert (bool(experiment.spec.images), experiment.spec.stack) == (is_image, 4)
+    (tmp_path / "config.toml").write_text(experiment.config.to_toml())
+    assert stored_config(tmp_path / "config.toml").source.probe().spec == experiment.spec
+
+
+@pytest.mark.parametrize(("choices", "other"), [(10_000, None), ([100, 100], "ppo")])
+def test_advice_names_only_an_algorithm_that_fits(choices, other):
+    settings = {"env": "simulators:many_actions", "env_kwargs": {"choices": choices}, "runtime": "inline"}
+    for algorithm in "dqn", "sac":
+        with pytest.raises(UserError) as caught:
+            resolve(settings | {"algorithm": algorithm})
+        way_out = str(caught.value).partition("\n")[2]
+        assert ("dqn" in way_out, way_out.startswith(("Use ppo", "Offer fewer, or use ppo"))) == (False, bool(other))

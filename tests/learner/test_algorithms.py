@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from learning import SPEC, fixed_batch, make_trainer, state_of, train
+from learning import AS_PUBLISHED, SPEC, fixed_batch, make_trainer, state_of, train
 from torch import distributions, nn
 
 LEARNING_RATE, TAU = 1e-3, 0.005
@@ -75,7 +75,7 @@ def side_by_side(trainer, paper_update):
 
 
 def test_sac():
-    trainer = make_trainer("sac")
+    trainer = make_trainer("sac", **AS_PUBLISHED)
     sac = trainer.algorithm
     paper = Paper(sac.policy.head.layers, sac.critics, 2)
 
@@ -94,7 +94,7 @@ def test_sac():
 
 
 def test_ddpg():
-    trainer = make_trainer("ddpg")
+    trainer = make_trainer("ddpg", **AS_PUBLISHED)
     ddpg = trainer.algorithm
     paper = Paper(ddpg.policy.head.layers, ddpg.critic, 1)
 
@@ -109,7 +109,7 @@ def test_ddpg():
 
 
 def test_td3():
-    trainer = make_trainer("td3")
+    trainer = make_trainer("td3", **AS_PUBLISHED)
     td3 = trainer.algorithm
     paper = Paper(td3.policy.head.layers, td3.critics, 2)
 
@@ -128,7 +128,7 @@ def test_td3():
 def test_drqv2():
     """On vectors, where its encoder does nothing. The noise has fallen halfway by the first update."""
     settings = {"policy_learning_rate": LEARNING_RATE, "critic_learning_rate": LEARNING_RATE, "tau": TAU}
-    trainer = make_trainer("drqv2", spec=SPEC, noise_steps=20, warmup_steps=10, **settings)
+    trainer = make_trainer("drqv2", **AS_PUBLISHED, spec=SPEC, noise_steps=20, warmup_steps=10, **settings)
     drq = trainer.algorithm
     paper = Paper(drq.policy.head.layers, drq.critics, 2)
 
@@ -147,13 +147,13 @@ def test_drqv2():
 
 
 def test_a_fixed_temperature_stays_fixed():
-    trainer = make_trainer("sac", temperature=0.2, learn_temperature=False)
+    trainer = make_trainer("sac", **AS_PUBLISHED, temperature=0.2, learn_temperature=False)
     train(trainer, range(5))
     assert trainer.metrics()["temperature"] == pytest.approx(0.2)
 
 
 def test_a_state_independent_deviation_is_learned_and_the_same_everywhere():
-    trainer = make_trainer("sac", state_independent_std=True)
+    trainer = make_trainer("sac", **AS_PUBLISHED, state_independent_std=True)
     before = state_of(trainer)["policy.head.spread"]
     assert not torch.equal(train(trainer, range(3))["policy.head.spread"], before)
     log_std = trainer.algorithm.policy.head(fixed_batch(0).obs["obs"])[1]
@@ -161,7 +161,7 @@ def test_a_state_independent_deviation_is_learned_and_the_same_everywhere():
 
 
 def test_sac_with_a_delay_moves_its_policy_and_temperature_only_at_every_third_update():
-    trainer, moved = make_trainer("sac", policy_delay=3), []
+    trainer, moved = make_trainer("sac", **AS_PUBLISHED, policy_delay=3), []
     for _ in range(6):
         before = state_of(trainer)
         trainer.update(fixed_batch(0), 0.0)

@@ -13,10 +13,10 @@ from toy_envs import HIGH, LOW, Choice, Target
 
 import volery
 from volery.config.resolve import resolve
-from volery.config.stored import job_name
 from volery.learner.algorithms import find_algorithm
 from volery.learner.losses.adversarial import discrimination_loss, gradient_penalty
 from volery.learner.trainer import Trainer
+from volery.runs.request import job_name
 
 _SAC = {"warmup_steps": 200, "width": 64, "batch_size": 64, "tau": 0.05, "temperature": 0.1}
 _PPO = {"learner": "ppo", "round_steps": 128, "epochs": 4, "learning_rate": 3e-3}
@@ -74,7 +74,7 @@ class First(nn.Module):
 
 @pytest.mark.parametrize("name", ["gail", "airl"])
 def test_the_learned_rewards_by_hand(name):
-    algorithm = (trainer := make_trainer(name, discount=0.5)).algorithm
+    algorithm = (trainer := make_trainer(name, discount=0.5, normalize_observations=False)).algorithm
     algorithm.discriminator = nn.ModuleDict({"step": First(), "potential": First()})
     batch = batch_for(trainer, 0)
     now, later, goes_on = batch.obs["obs"][:, 0], batch.next_obs["obs"][:, 0], batch.discount > 0

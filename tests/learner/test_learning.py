@@ -30,7 +30,10 @@ def final_return(name, folder, precision="auto", env="toy_envs:Target", **algo):
 
 def train_on_pixels(name, folder, steps, algo=None, **settings):
     algo = {"warmup_steps": 200, "width": 64, "batch_size": 16} | ON_PIXELS[name] | (algo or {})
-    env = {"env_kwargs": {"continuous": name in ("sac", "drqv2")}, "pixels": {"stack": 2, "action_repeat": 1}}
+    env = {
+        "env_kwargs": {"continuous": name in ("sac", "drqv2")},
+        "pixels": {"stack": 2, "action_repeat": 1, "smallest_image": 8},
+    }
     return volery.train(
         name, "pixel_envs:Recall", steps=steps, runtime="inline", run_dir=folder, algo=algo, **env, **settings
     )
@@ -63,10 +66,7 @@ def test_learns_from_an_earlier_frame_across_a_resume(name, precision, tmp_path)
 @pytest.mark.parametrize("rainbow", [False, True])
 def test_dqn_learns_to_bootstrap(rainbow, tmp_path):
     options = dict.fromkeys(["double", "dueling", "noisy", "categorical", "prioritized"], rainbow)
-    support = {"value_min": -2, "value_max": 0}
-    assert (
-        final_return("dqn", tmp_path, env="toy_envs:Choice", n_step=1, **ON_PIXELS["dqn"], **options, **support) > -1e-6
-    )
+    assert final_return("dqn", tmp_path, env="toy_envs:Choice", n_step=1, **ON_PIXELS["dqn"], **options) > -1e-6
 
 
 @pytest.mark.slow

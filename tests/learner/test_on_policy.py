@@ -16,7 +16,8 @@ from volery.common.errors import UserError
 from volery.config.resolve import resolve
 from volery.learner.losses import advantages
 from volery.learner.networks.distributions import Categoricals, Gaussian
-from volery.learner.rollouts import Minibatches, ReturnScale
+from volery.learner.networks.scaling import ReturnScale
+from volery.learner.rollouts import Minibatches
 from volery.learner.trainer import Trainer
 
 QUICK = {
@@ -83,7 +84,7 @@ def test_densities_and_entropies_by_hand():
 
 
 def test_the_scale_of_returns_and_the_dealing_of_minibatches():
-    (scale := ReturnScale(2, adapts=True)).observe(returns := torch.tensor([[10.0, 0], [30, 2]]))
+    (scale := ReturnScale(2, enabled=True)).observe(returns := torch.tensor([[10.0, 0], [30, 2]]))
     torch.testing.assert_close(scale.to_predicted(returns), torch.tensor([[-1.0, -1], [1, 1]]))
     torch.testing.assert_close(scale.to_returns(torch.tensor([[0.0, 3]])), torch.tensor([[20.0, 4]]))
     (dealer := Minibatches(48, 12, 3)).shuffle()

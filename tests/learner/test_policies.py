@@ -11,7 +11,7 @@ from volery.learner.algorithms import find_algorithm
 from volery.learner.networks.actions import ActionScale
 from volery.learner.networks.encoders import Encoder, EncoderConfig
 from volery.learner.networks.mlp import MLP, NetworkConfig
-from volery.learner.networks.vectors import Normalizer
+from volery.learner.networks.scaling import Normalizer
 
 
 def agent_of(name, **settings):
@@ -43,7 +43,9 @@ def test_the_normaliser_matches_the_statistics_of_all_that_it_saw():
 def test_nested_observations_are_flattened_with_one_hot_categories():
     spec = EnvSource("toy_envs:Nested").probe().spec
     raw = {"arm": ([[[0.5, 0], [0, -0.5]]], [-1]), "flags": [[0, 1]], "gears": [[1, 2]]}
-    features = Encoder(spec, EncoderConfig())({k: torch.from_numpy(v) for k, v in spec.leaves(raw).items()})
+    features = Encoder(spec, EncoderConfig(normalize_observations=False))(
+        {k: torch.from_numpy(v) for k, v in spec.leaves(raw).items()}
+    )
     assert features.tolist() == [[0.5, 0, 0, -0.5, 1, 0, 0, 0, 1, 0, 1, 0, 0, 1]]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from learning import CASES, batch_for, make_trainer, spec_of, state_of, train
+from learning import AS_PUBLISHED, CASES, batch_for, make_trainer, spec_of, state_of, train
 from torch.nn import functional
 
 from volery.common.agent import Explore
@@ -38,7 +38,7 @@ def test_the_categorical_projection(reward, discount, expected):
 
 
 def test_the_categorical_loss_is_a_cross_entropy_and_its_error_a_divergence():
-    returns, logits = Categorical(3, -1, 1), torch.tensor([[0.25, 0.25, 0.5]]).log() + 3
+    returns, logits = Categorical(3, (-1, 1)), torch.tensor([[0.25, 0.25, 0.5]]).log() + 3
     loss, error = returns.loss(logits, torch.tensor([[0.0, 0.5, 0.5]]))
     assert [loss.item(), error.item(), returns.mean(logits).item()] == pytest.approx(
         [1.5 * math.log(2), 0.5 * math.log(2), 0.25]
@@ -68,7 +68,7 @@ def plain_values(parameters, x, dueling):
 @pytest.mark.parametrize(("double", "dueling", "loss"), [(False, False, "squared"), (True, True, "huber")])
 def test_dqn_equals_the_plain_update(double, dueling, loss):
     settings = {"depth": 1, "learning_rate": 0.02, "adam_epsilon": 0.01, "max_gradient_norm": 1.0}
-    trainer = make_trainer("dqn", double=double, dueling=dueling, q_loss=loss, **settings)
+    trainer = make_trainer("dqn", double=double, dueling=dueling, q_loss=loss, **settings, **AS_PUBLISHED)
     online = copy.deepcopy(dict(trainer.algorithm.policy.network.head.named_parameters()))
     optimizer, norms = torch.optim.Adam(online.values(), 0.02, eps=0.01), []
     for number in range(8):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from learning import batch_for, image_space, make_trainer, spec_of, state_of, train
+from learning import AS_PUBLISHED, batch_for, image_space, make_trainer, spec_of, state_of, train
 from pydantic import ValidationError
 from torch.nn import functional
 
@@ -98,7 +98,7 @@ class Paper:
 
 def test_the_update_equals_the_paper_s():
     settings = {"jumps": 5, "noisy": False, "augment": "none", "max_gradient_norm": 2.0}
-    trainer = make_trainer("spr", spec=spec_of(image_space(44, 52)), **settings)
+    trainer = make_trainer("spr", spec=spec_of(image_space(44, 52)), value_max=10, **settings, **AS_PUBLISHED)
     paper = Paper(trainer.algorithm)
     for number in range(2):
         batch = batch_for(trainer, number)

@@ -2,12 +2,14 @@
 
 import itertools
 
+import keypoints
 import pytest
 import torch
 from learning import CASES, EVERYTHING_ON, make_trainer, train
 
 from volery.learner.algorithms.ddpg import DDPG
 from volery.learner.backend import capture
+from volery.learner.batch import Update
 
 CALLS = itertools.count()
 
@@ -26,6 +28,8 @@ def test_replayed_updates_equal_eager_ones_to_the_bit(name, precision, settings)
 
 def ddpg_with(extra, plan=DDPG.plan):
     class Changed(DDPG):
+        capturable = True
+
         def update_policy(self, batch):
             with torch.no_grad():
                 self.policy.head.layers.output.bias += extra(self, batch)
@@ -62,3 +66,33 @@ def test_constants_changed_in_place_and_steps_that_come_late_are_right():
     expected = train(make_trainer(algorithm, capture=False), range(8))
     torch.testing.assert_close(train(trainer := make_trainer(algorithm), range(8)), expected, rtol=0, atol=0)
     assert isinstance(trainer.execute, capture.Captured)
+
+
+def test_only_a_class_that_says_so_itself_is_captured():
+    class Late(DDPG):
+        """No rehearsal of a few updates could find this out."""
+
+        def plan(self, updates):
+            self.settings = {"push": float(updates > 5)}
+            yield self.push
+
+        @torch.no_grad()
+        def push(self, batch):
+            self.policy.head.layers.output.bias += self.settings["push"]
+            return Update()
+
+    trainer = make_trainer(Late)
+    before = trainer.algorithm.policy.head.layers.output.bias.clone()
+    torch.testing.assert_close(train(trainer, range(10))["policy.head.layers.output.bias"], before + 4)
+    assert trainer.execute is capture.eager
+
+
+class Passing(keypoints.Keypoints):
+    pass
+
+
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_a_network_must_say_so_too(is_subclass, monkeypatch):
+    monkeypatch.setattr(keypoints, "Passing", Passing, raising=False)
+    train(trainer := make_trainer("ddpg", network=f"keypoints:{'Passing' if is_subclass else 'Keypoints'}"), range(1))
+    assert (trainer.execute is capture.eager) == is_subclass

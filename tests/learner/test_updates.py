@@ -73,8 +73,10 @@ def test_that_check_catches_both_mistakes():
 
 @pytest.mark.parametrize("name", WITH_TD_ERRORS)
 def test_a_sample_without_weight_does_not_move_the_critic(name):
+    unscaled = {"normalize_rewards": False} | ({"value_max": 10} if name in ("spr", "rainbow") else {})
+
     def critic_after(reward):
-        batch = batch_for(trainer := make_trainer(name), 0)
+        batch = batch_for(trainer := make_trainer(name, **unscaled), 0)
         batch.weight[0], batch.reward[0] = 0, reward
         errors = trainer.update(batch, 0.0)
         return errors, state_of(trainer)
@@ -101,7 +103,8 @@ def test_a_non_finite_loss_is_neither_published_nor_saved(name, tmp_path):
 
 @every_algorithm
 def test_a_linear_learning_rate_reaches_zero(name):
-    trainer = make_trainer(name, learning_rate_schedule="linear")
+    unscaled = {"normalize_rewards": False} if name in WITH_TD_ERRORS else {}  # a new scale changes the last layer
+    trainer = make_trainer(name, learning_rate_schedule="linear", **unscaled)
     before = train(trainer, range(2))
     after = train(trainer, [100, 100])
     learned = [key for key, p in trainer.algorithm.named_parameters() if p.requires_grad and "discriminator" not in key]

@@ -126,6 +126,7 @@ def test_constant_bad_numbers_fail_the_run(tmp_path):
 
 def test_a_loss_that_stays_non_finite_fails_the_run_and_spoils_no_file(tmp_path):
     settings = {"checkpoint": {"every_seconds": 0.01}, "recovery": {"max_repeats": 2}, "actors": {"count": 1}}
+    settings["algo"] = {"normalize_rewards": False}
     with pytest.raises(volery.RunFailed, match=r"the learner failed .* is not finite"):
         train_counting(
             tmp_path, 10**5, env_kwargs={"fault": "huge_reward", "every": 3, "at": 0, "after": 600}, **settings

@@ -1,3 +1,4 @@
+import functools
 import shutil
 
 import numpy as np
@@ -5,9 +6,10 @@ import pytest
 import safetensors.torch
 import torch
 from gymnasium.wrappers import RescaleAction
-from inline import train_counting
+from inline import train_briefly, train_counting
 
 import volery
+from volery.cli.main import main
 
 PAID_BY_ACTION = {"env": "toy_envs:Target", "eval": {"episodes": 50}}
 
@@ -58,3 +60,59 @@ def test_what_does_not_fit_is_refused_before_the_run_starts(source, env, changes
     with pytest.raises(volery.UserError, match=words):
         train_counting(tmp_path / "next", 10, "td3", env, source[1] | changes, init_from=source[0].run_dir)
     assert not (tmp_path / "next").exists()
+
+
+WRAPPED = {"wrappers": [{"name": "users_envs:Paid", "times": 2}], "pixels": {"stack": 2}}
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """Runs by algorithm and environment, with settings that are not the default of any."""
+    root = tmp_path_factory.mktemp("sources")
+
+    @functools.cache
+    def source(algorithm, env):
+        folder, algo = root / f"{algorithm}-{env}", {"width": 24, "depth": 3, "activation": "elu"}
+        if algorithm == "bc":
+            demos = root / f"demos-{env}"
+            assert main(["record", str(source("ppo", env)), "--out", str(demos)]) == 0
+            settings = {"demos": demos, "runtime": "inline", "eval": {"every": 0}, "algo": algo} | WRAPPED
+            return volery.train("bc", f"toy_envs:{env}", run_dir=folder, steps=100, **settings).run_dir
+        return train_briefly(folder, algorithm, f"toy_envs:{env}", 192, algo, eval={"every": 0}, **WRAPPED).run_dir
+
+    return source
+
+
+def actions(folder):
+    (policy := volery.load_policy(folder)).reset()
+    return policy.act(np.random.default_rng(0).uniform(-1, 1, (50, 3)))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "env"),
+    [
+        *(("bc", after, "Target") for after in ("sac", "td3", "ppo")),
+        *(("sac", after, "Target") for after in ("td3", "ppo", "drqv2")),
+        *(("td3", "sac", "Target"), ("ppo", "ddpg", "Target"), ("ppo", "reinforce", "Target")),
+        *(("bc", "dqn", "Choice"), ("bc", "ppo", "Choice"), ("dqn", "ppo", "Choice")),
+    ],
+)
+def test_another_algorithm_starts_by_acting_as_the_source_did(before, after, env, sources, tmp_path, capsys):
+    source = sources(before, env)
+    volery.train(after, f"toy_envs:{env}", run_dir=tmp_path, steps=2, init_from=source, runtime="inline")
+    expected, span = actions(source), [200, 0.2] if env == "Target" else 1
+    assert len(np.unique(expected, axis=0)) > 1
+    np.testing.assert_allclose((actions(tmp_path) - expected) / span, 0, atol=1e-3)
+    carried = capsys.readouterr().out.rpartition("settings carried over: ")[2].partition("\n")[0]
+    assert all(part in carried for part in ("algo.width = 24", "pixels.stack = 2", "users_envs:Paid")), carried
+
+
+def test_new_critics_learn_before_the_policy_moves_and_the_source_may_then_go(sources, tmp_path):
+    source = shutil.copytree(sources("bc", "Target"), tmp_path / "source")
+    settings = {"run_dir": tmp_path / "run", "init_from": source, "runtime": "inline", "resume_if_present": True}
+    volery.train("sac", "toy_envs:Target", steps=60, algo={"warmup_steps": 30}, **settings)
+    state, name = learner_state(tmp_path / "run"), "layers.hidden.0.weight"
+    assert torch.equal(state[f"policy.head.{name}"], learner_state(source)["policy.head.hidden.0.weight"])
+    assert state["critic_optimizer.steps"] == 30
+    shutil.rmtree(source)
+    assert volery.train("sac", "toy_envs:Target", steps=70, algo={"warmup_steps": 30}, **settings).updates == 40

@@ -190,8 +190,8 @@ def test_resume_if_present_starts_continues_and_refuses_a_contradiction(tmp_path
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
     train_counting(tmp_path, 30)
-    (tmp_path / "manifest.json").write_text('{"format": 2}')
-    with pytest.raises(volery.UserError, match="format 2, which needs a newer Volery"):
+    (tmp_path / "manifest.json").write_text('{"format": 3}')
+    with pytest.raises(volery.UserError, match="format 3, which needs a newer Volery"):
         volery.resume(tmp_path)
 
 

@@ -61,7 +61,7 @@ def test_actors_that_do_not_fit_wait_and_those_that_do_give_way():
         ({"actors": {"cpus": 8}}, ["the actor needs 8 CPU", "(6 CPU)", "actors.cpus"]),
         ({"eval": {"resources": {"screen": 1}}}, ["the evaluator needs 1 screen", "3 x (0 screen)", "eval.resources"]),
         (
-            {"replay": {"capacity": 2 * 10**8}},
+            {"steps": 10**9, "replay": {"capacity": 2 * 10**8}},
             ["the shard needs", "12.3 GB of memory", "8 GB of memory", "replay.capacity"],
         ),
         ({"actors": {"gpus": 0.5}}, ["with one actor the run needs 1.5 GPU, but the cluster has 1 GPU", "actors.gpus"]),

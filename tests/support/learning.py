@@ -26,7 +26,7 @@ def image_space(*shape):
 
 
 def spec_of(observation, action=CHOICE, **pixels):
-    return describe(observation, action, PixelsConfig(**pixels))
+    return describe(observation, action, PixelsConfig(**{"smallest_image": 8} | pixels))
 
 
 _CAMERA_AND_VECTOR = spaces.Dict(camera=image_space(12, 12, 3), joints=spaces.Box(-9, 9, (2,)), gear=spaces.Discrete(2))
@@ -45,6 +45,7 @@ CASES = {name: (name, SPEC, {}) for name in ALGORITHMS} | {
 WITH_TD_ERRORS = [name for name in CASES if not name.startswith(("ppo", "reinforce", "bc", "gail", "airl"))]
 """Those that learn from a batch's rewards and weights."""
 
+AS_PUBLISHED = {"normalize_observations": False, "normalize_rewards": False}
 EVERYTHING_ON = {
     "layer_norm": True,
     "normalize_observations": True,
@@ -57,7 +58,7 @@ EVERYTHING_ON = {
 def make_trainer(case, precision="fp32", device="cpu", seed=0, capture=True, spec=None, **settings):
     name, usual_spec, usual = CASES.get(case, (None, SPEC, {}))
     algorithm = find_algorithm(name) if name else case
-    config = algorithm.Config(**{"width": 64} | usual | settings)
+    config = algorithm.Config(**({"width": 64} if "width" in algorithm.Config.model_fields else {}) | usual | settings)
     learner = LearnerConfig(device=device, precision=precision, capture=capture)
     trainer = Trainer(algorithm, config, spec or usual_spec, learner, seed)
     trainer.spec, trainer.config = spec or usual_spec, config

@@ -71,7 +71,7 @@ def test_the_fix_for_an_endless_episode_works(capsys):
             ["algorithms    dqn, ppo, reinforce\n", "replay        66 bytes a step", "steps/s", "--actors.count"],
         ),
         ("Hopper-v5", {}, ["the time limit is 1,000"]),
-        ("ALE/Pong-v5", {}, ["obs: 1x84x84 grey, in stacks of 4", "algorithms    dqn, spr, ppo, reinforce\n"]),
+        ("ALE/Pong-v5", {}, ["obs: 1x84x84 grey image, in stacks of 4", "algorithms    dqn, spr, ppo, reinforce\n"]),
         ("users_envs:flawed_vector", {"mode": "SAME_STEP"}, ["25 ended, after a median of 4 steps"]),
     ],
 )
@@ -85,3 +85,34 @@ def test_what_works_only_in_this_process_is_found_on_a_worker(capsys, monkeypatc
     monkeypatch.chdir(__file__.removesuffix("tools/test_check.py") + "support")
     status, printed = check(capsys, "users_envs:Flawed", runtime="ray", flaw="here", home=os.getpid())
     assert (status, "not in a Ray worker" in printed, "the licence server said no" in printed) == (2, True, True)
+
+
+def test_its_actions_are_independent_of_the_environment_s_own_draws(capsys):
+    assert "rewards       0 to 1" in check(capsys, "simulators:Guess")[1]
+
+
+def test_info_keys_are_listed_and_held_against_the_settings(capsys):
+    status, printed = check(capsys, "users_envs:Flawed", "--info-keys", "steps")
+    assert (status, "info          steps, word (no number), is_success" in printed) == (0, True), printed
+    status, printed = check(capsys, "users_envs:Flawed", "--info-keys", "stesp,word")
+    assert (status, "Did you mean steps?" in printed, "info['word'] is never" in printed) == (2, True, True)
+    streams = "--algorithm", "ppo", "--algo.reward-streams", '{"bonus": {}}'
+    status, printed = check(capsys, "users_envs:Flawed", *streams)
+    assert (status, "name bonus, but no info had it" in printed) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("declared", "real", "paid", "words"),
+    [
+        *((mode, mode, 1, "no problems") for mode in ("NextStep", "SameStep", "Disabled")),
+        ("NextStep", "SameStep", 1, "its info has a final observation"),
+        ("NextStep", "Silent", 1, "has a reward or ends an episode"),
+        ("NextStep", "Silent", 0, "gives the next one's first observation"),
+        ("NextStep", "Disabled", 0, "has a reward or ends an episode"),
+        ("Disabled", "Silent", 1, "the one that every episode starts with"),
+        ("SameStep", "NextStep", 1, 'ended without info["final_obs"]'),
+    ],
+)
+def test_the_declared_autoreset_mode_is_tested(declared, real, paid, words, capsys):
+    status, printed = check(capsys, "simulators:Clocks", declared=declared, real=real, paid=paid)
+    assert (status, words in printed) == (0 if declared == real else 2, True), printed

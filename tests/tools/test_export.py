@@ -123,9 +123,10 @@ def test_safetensors_with_a_description_and_no_ray(tmp_path, capsys):
     assert description["outside"]["wrappers"] == [{"name": "users_envs:Paid"}]
     assert {"name": "obs/arm/0", "shape": [2, 2], "dtype": "float64"} in description["inputs"]
     obs = EVERYTHING.sample()
-    np.testing.assert_array_equal(
-        *(volery.load_policy(tmp_path / name).act(obs) for name in ("run", "policy.safetensors"))
-    )
+    policies = [volery.load_policy(tmp_path / name) for name in ("run", "policy.safetensors")]
+    for policy in policies:
+        policy.reset()
+    np.testing.assert_array_equal(*(policy.act(obs) for policy in policies))
     script = "import sys, volery; volery.load_policy(sys.argv[1]); sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "policy.safetensors"], cwd=tmp_path).returncode == 0
 

@@ -102,3 +102,11 @@ def test_settings_for_a_cluster_are_judged_by_the_spaces_if_need_be(env, setting
     file = write(tmp_path, f"algorithm = 'gail'\nenv = '{env}'\ndemos = 'some.npz'\n[grid]\nalgo.{setting} = [1]")
     with pytest.raises(UserError, match=message):
         submit_sweep("nowhere", file, None, 1)
+
+
+@pytest.mark.parametrize(
+    "key", ['"env_kwargs.Car.max-Speed"', "env_kwargs.Car.max-Speed", '"Env-Kwargs.Car.max-Speed"']
+)
+def test_an_argument_s_name_stays_as_typed_however_the_key_is_quoted(key, tmp_path):
+    runs = read_grid(write(tmp_path, f"env_kwargs.Car.seats = 4\n[grid]\n{key} = [1, 2]"))
+    assert [run["env_kwargs"] for run in runs.values()] == [{"Car": {"seats": 4, "max-Speed": n}} for n in (1, 2)]

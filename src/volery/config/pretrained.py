@@ -6,9 +6,6 @@ from volery.common.spec import Spec
 from volery.config.keys import Flat
 from volery.learner.algorithm_config import AlgorithmConfig
 
-OBSERVATION_SETTINGS = "wrappers", "action_mask", "pixels"
-"""The config's keys and tables that decide what a policy sees."""
-
 
 @dataclass(frozen=True)
 class Pretrained:

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from volery.actors.images import SMALLEST_IMAGE
 from volery.actors.source import EnvFacts
 from volery.actors.spaces import describe
 from volery.actors.timing import step_seconds
 from volery.common.imports import path_of
+from volery.common.picture import SMALLEST_IMAGE
 from volery.common.spec import Spec
 from volery.config import sizing
 from volery.config.checks import checked

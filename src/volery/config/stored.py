@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from volery.common.errors import UserError
+from volery.common.settings import OBSERVATION_SETTINGS
 from volery.config import preset
 from volery.config.keys import Flat, flatten
 from volery.config.layers import Layers, given_layers, merged, preset_names, validate
-from volery.config.pretrained import OBSERVATION_SETTINGS
 from volery.config.schema import Config, is_changeable
 
 _ALWAYS_KEPT = "format", "actors.count", "replay.capacity", "eval.episodes"
 _NEW_DEFAULTS_IN_FORMAT_2 = (
     *("algo.normalize_observations", "algo.normalize_rewards", "algo.temperature", "algo.value_min", "algo.value_max"),
-    "pixels.smallest_image",
+    *("algo.learning_rate_schedule", "pixels.smallest_image"),
 )
 
 

@@ -1,23 +1,21 @@
 """Policy files: weights in safetensors, with all that is needed to rebuild the policy in their metadata."""
 
 import contextlib
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import safetensors
 import safetensors.numpy
 from pydantic import Field, JsonValue, ValidationError
 
-from volery.actors.images import SMALLEST_IMAGE
 from volery.common.agent import Weights
 from volery.common.errors import UserError
 from volery.common.files import write_atomically
-from volery.common.settings import Record
+from volery.common.picture import SMALLEST_IMAGE
+from volery.common.settings import OBSERVATION_SETTINGS, Record
 from volery.common.spec import Columns, Spec
-from volery.config.keys import read_toml
-from volery.config.pretrained import OBSERVATION_SETTINGS
-from volery.config.schema import Config
 from volery.learner.agent import TorchAgent
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import config_type, find_algorithm
@@ -41,20 +39,8 @@ class PolicyInfo(Record):
     mean_return: float | None = None
     """On the episodes that choose the best policy."""
 
-    @classmethod
-    def of(cls, config: Config, spec: Spec, updates: int, mean_return: float | None = None) -> Self:
-        return cls(
-            algorithm=config.algorithm,
-            algo=config.algo.model_dump(mode="json"),
-            spec=spec,
-            observation=config.model_dump(mode="json", include=set(OBSERVATION_SETTINGS)),
-            action_repeat=_action_repeat(config.env, config.pixels.action_repeat),
-            updates=updates,
-            mean_return=mean_return,
-        )
 
-
-def _action_repeat(env: str, setting: int) -> int:
+def action_repeat_of(env: str, setting: int) -> int:
     """ALE repeats actions itself."""
     return 1 if env.rpartition(":")[2].startswith("ALE/") else setting
 
@@ -82,10 +68,10 @@ def _with_settings_from_beside(info: PolicyInfo, path: Path) -> PolicyInfo:
     repeat: JsonValue = None
     root = next((parent.parent for parent in list(path.resolve().parents)[:2] if parent.name in _IN_A_RUN), None)
     if root and (folder := RunFolder(root)).config.is_file():
-        stored = read_toml(folder.config)
+        stored = tomllib.loads(folder.config.read_text(encoding="utf-8-sig"))
         observation = {key: stored[key] for key in OBSERVATION_SETTINGS if key in stored}
         observation["pixels"] = pixels | stored.get("pixels", {})
-        repeat = _action_repeat(stored["env"], stored.get("pixels", {}).get("action_repeat", 1))
+        repeat = action_repeat_of(stored["env"], stored.get("pixels", {}).get("action_repeat", 1))
     elif (beside := path.with_suffix(".json")).is_file():
         with contextlib.suppress(ValidationError):
             outside = Description.model_validate_json(beside.read_bytes()).outside
@@ -97,8 +83,8 @@ def _with_settings_from_beside(info: PolicyInfo, path: Path) -> PolicyInfo:
 class BestPolicyFile:
     """A `volery.actors.evaluator.BestPolicy`."""
 
-    def __init__(self, path: Path, config: Config, spec: Spec) -> None:
-        self._path, self._config, self._spec = path, config, spec
+    def __init__(self, path: Path, info: PolicyInfo) -> None:
+        self._path, self._info = path, info
 
     def exists(self) -> bool:
         return self._path.exists()
@@ -109,7 +95,7 @@ class BestPolicyFile:
         except UserError:  # there is none yet, or it is damaged
             record = None
         if record is None or (mean_return is not None and mean_return > record):
-            info = PolicyInfo.of(self._config, self._spec, weights.updates, mean_return)
+            info = self._info.model_copy(update={"updates": weights.updates, "mean_return": mean_return})
             write_policy(self._path, info, weights.tensors)
 
 

@@ -17,6 +17,7 @@ from volery.common.board import Board
 from volery.common.files import write_atomically
 from volery.common.replay import Connect
 from volery.common.roles import Clock, Role
+from volery.common.settings import OBSERVATION_SETTINGS
 from volery.config.experiment import Experiment
 from volery.learner.agent import TorchAgent
 from volery.learner.augment.preview import preview_png
@@ -24,7 +25,7 @@ from volery.learner.feed import Feed
 from volery.learner.learner import Learner
 from volery.learner.trainer import Trainer
 from volery.runs.manifest import LEARNER_FILE, POLICY_FILE
-from volery.runs.policies import BestPolicyFile, PolicyInfo, write_policy
+from volery.runs.policies import BestPolicyFile, PolicyInfo, action_repeat_of, write_policy
 from volery.runtime.base import RoleJob
 from volery.runtime.sources import batch_source, block_batches
 
@@ -46,8 +47,20 @@ def _agent(experiment: Experiment) -> TorchAgent:
     return TorchAgent(experiment.algorithm, experiment.config.algo, experiment.spec)
 
 
+def _policy_info(experiment: Experiment, updates: int = 0) -> PolicyInfo:
+    config = experiment.config
+    return PolicyInfo(
+        algorithm=config.algorithm,
+        algo=config.algo.model_dump(mode="json"),
+        spec=experiment.spec,
+        observation=config.model_dump(mode="json", include=set(OBSERVATION_SETTINGS)),
+        action_repeat=action_repeat_of(config.env, config.pixels.action_repeat),
+        updates=updates,
+    )
+
+
 def _first_env(job: RoleJob) -> int:
-    """Index 0 is for commands such as eval. The evaluator's environments follow, and then each actor's."""
+    """Index 0 is for commands such as eval. The evaluator has 1, with room for a vector env; then come the actors'."""
     return 1 + (job.index + 1 if job.role == "actor" else 0) * job.experiment.config.actors.envs
 
 
@@ -89,7 +102,7 @@ def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
     def save_checkpoint(name: str) -> None:
         folder = job.folder.checkpoints / name
         trainer.save(folder / LEARNER_FILE)
-        info = PolicyInfo.of(config, experiment.spec, trainer.updates)
+        info = _policy_info(experiment, trainer.updates)
         write_policy(folder / POLICY_FILE, info, trainer.policy_weights())
 
     feed = Feed(batch_source(job, connect, trainer.updates), config.algo, backend.device, block_batches(job))
@@ -105,5 +118,5 @@ def _evaluator(job: RoleJob, board: Board) -> Evaluator:
         agent.load(weights.tensors)
         return Trial(experiment.evaluation_rules, envs, agent, config.eval.episodes, seed)
 
-    best = BestPolicyFile(job.folder.policy("best"), config, experiment.spec)
+    best = BestPolicyFile(job.folder.policy("best"), _policy_info(experiment))
     return Evaluator(job.incarnation, envs, new_trial, best, board)

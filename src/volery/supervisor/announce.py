@@ -1,6 +1,7 @@
 """What a run says when it starts and when it ends."""
 
 import logging
+import math
 
 from volery.config.doubts import doubts
 from volery.config.experiment import Experiment
@@ -19,8 +20,8 @@ def announce_start(experiment: Experiment, status: Status) -> None:
     logger.info("  actors   %d x %d envs, %s runtime", config.actors.count, config.actors.envs, config.runtime)
     for line in treatments(experiment.spec, config.algo.normalize_observations):
         logger.info("  input    %s", line)
-    size = f"{experiment.replay_bytes / 1e6:,.0f} MB"
-    logger.info("  replay   %d x %s steps, %s when full", replay.shards, f"{replay.capacity // replay.shards:,}", size)
+    size = f"{math.ceil(experiment.replay_bytes / 1e6):,} MB"
+    logger.info("  replay   %d x %s steps, %s at most", replay.shards, f"{replay.capacity // replay.shards:,}", size)
     logger.info("  folder   %s", RunFolder(status.run_dir))
     logger.info("  metrics  %s", status.metrics_url)
     for warning in doubts(experiment):

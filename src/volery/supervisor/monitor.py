@@ -125,6 +125,8 @@ class Monitor:
         if is_due and learner.starved_at is None and not learner.has_updated:
             return bottleneck.FIRST_UPDATE
         measured = bottleneck.for_pacing(measured, self._supervisor.pacing)
+        if measured.part == "actors" and self._supervisor.experiment.config.runtime == "inline":
+            return bottleneck.INLINE
         unplaced = any(member.process and not member.location for member in self._supervisor.crew.of("actor"))
         on_cluster = self._supervisor.experiment.config.cluster
         return bottleneck.NO_ROOM if measured == bottleneck.ACTORS and unplaced and on_cluster else measured

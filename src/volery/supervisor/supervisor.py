@@ -173,12 +173,13 @@ class Supervisor:
                 self.ledger.accounts[member.incarnation] = Account(member.index)
 
     def _check_reward_keys(self) -> None:
-        """A key may be absent from a step, but one that is absent from a whole round is misspelt."""
+        """A key may be absent from a step, but not from the whole run. Actors find a misspelt one sooner."""
         missing = [key for key in self.experiment.source.reward_keys if key not in self.tally.info_keys]
-        if missing and self.tally.actor_steps >= (self.experiment.needs.round_steps or self._config.steps):
+        has_seen_most = 2 * self.tally.actor_steps > self._config.steps
+        if missing and has_seen_most and self.is_complete and self.checkpointer.has_last:
             raise RunFailed(
-                f"{missing[0]} is to be learned from, but no info has had it in {self.tally.actor_steps:,} steps.\n"
-                "Check its spelling with `volery check`. If that reward is rare, give it as 0 in the other steps."
+                f"{missing[0]} was to be learned from, but no info had a number under it in "
+                f"{self.tally.actor_steps:,} steps.\n`volery check` lists the keys that the environment gives."
             )
 
     def _grant(self) -> bool:

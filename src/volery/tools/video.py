@@ -10,10 +10,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from volery.actors.source import AnyVectorEnv, Env, EnvSource
+from volery.actors.source import AnyVectorEnv, Env, EnvSource, single_spaces
+from volery.actors.spaces import describe
 from volery.common.errors import RunFailed, UserError, summary
 from volery.common.files import write_atomically
 from volery.common.imports import import_module
+from volery.common.picture import SMALLEST_IMAGE
 from volery.common.spec import Array, Spec
 from volery.telemetry.terminal import say
 
@@ -26,7 +28,9 @@ class _Camera:
     """Takes what the environment renders or, if it renders nothing, the first image that the policy sees."""
 
     def __init__(self, env: Env | AnyVectorEnv, source: EnvSource, spec: Spec, path: Path) -> None:
-        self._env, self._source, self._spec, self._path = env, source, spec, path
+        small_too = source.pixels.model_copy(update={"smallest_image": SMALLEST_IMAGE})
+        self._env, self._source, self._path = env, source, path
+        self._spec = spec if spec.images else describe(*single_spaces(env), small_too)
         self._ffmpeg = import_module("imageio_ffmpeg", "a video")
         self._writer: Generator[None, Any, None] | None = None
         self._episodes = 0

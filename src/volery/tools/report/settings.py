@@ -70,7 +70,8 @@ def task_differences(runs: Sequence[Run]) -> list[str]:
 
 def extension(run: Run) -> str:
     """How its target changed, if it has a schedule that follows the run's length. Otherwise nothing."""
-    is_scheduled = run.settings.get("algo.learning_rate_schedule") == "linear" or run.settings.get("algo.prioritized")
+    decays = run.settings.get("algo.learning_rate_schedule", "constant") != "constant"
+    is_scheduled = decays or run.settings.get("algo.prioritized")
     if not (is_scheduled and (targets := run.history.earlier_targets)):
         return ""
     is_longer = targets[0].steps <= run.settings.get("steps", targets[0].steps)
