@@ -19,7 +19,7 @@ from volery.learner.networks.trunk import Trunk
 class DeterministicPolicyConfig(ActorCriticNetworkConfig):
     noise: Literal["gaussian", "ou"] = "gaussian"
     """Exploration noise: drawn afresh at each step, or Ornstein-Uhlenbeck, which drifts."""
-    noise_std: NonNegative = 0.1
+    noise_std: NonNegative = 0.3
     """Its standard deviation (for ou, that of each step's kick), where the action range is [-1, 1]."""
     ou_theta: Share = 0.15
     """The share of ou noise that fades at each step."""

@@ -16,7 +16,7 @@ class Normalizer(nn.Module):
     mean: Tensor
     variance: Tensor
     factor: Tensor
-    """1 over the standard deviation, or 0 for a feature that has not varied yet."""
+    """1 over the standard deviation. A constant feature's size stands in for that, so the zeros of a stack show."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -31,7 +31,8 @@ class Normalizer(nn.Module):
         delta = mean - self.mean
         self.mean.add_(moved := delta * share)
         self.variance.addcmul_(moved, delta).lerp_(variance, share)
-        self.factor.copy_(self.variance.rsqrt().nan_to_num(posinf=0.0))
+        size = self.variance.where(self.variance > 0, self.mean.square())
+        self.factor.copy_(size.rsqrt().nan_to_num(posinf=0.0))
 
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.mean) * self.factor).float().clamp(-10, 10)

@@ -14,7 +14,7 @@ from volery.config.schema import Config, is_changeable
 _ALWAYS_KEPT = "format", "actors.count", "replay.capacity", "eval.episodes"
 _NEW_DEFAULTS_IN_FORMAT_2 = (
     *("algo.normalize_observations", "algo.normalize_rewards", "algo.temperature", "algo.value_min", "algo.value_max"),
-    *("algo.learning_rate_schedule", "pixels.smallest_image"),
+    *("algo.learning_rate_schedule", "algo.noise_std", "pixels.smallest_image"),
 )
 
 
