@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import nn
 
 from volery.common.replay import Window
-from volery.common.settings import Count, DemoShare, Positive, PositiveCount, Share, with_defaults
+from volery.common.settings import Count, DemoShare, Positive, PositiveCount, Share
 from volery.common.spec import Spec
 from volery.learner.backend.backend import Backend, Schedule
 from volery.learner.backend.optimizer import Optimizer
@@ -108,10 +108,7 @@ class ValueLearningConfig(AlgorithmConfig):
     """Learn from rewards divided by their running root mean square. Replay and every report keep the raw ones."""
 
 
-@with_defaults(learning_rate_schedule="cooldown")
 class ActorCriticConfig(ValueLearningConfig):
-    """At a constant learning rate the last policy is as noisy as any before it."""
-
     policy_learning_rate: Positive = 1e-3
     """Adam's, for the policy."""
     critic_learning_rate: Positive = 1e-3

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from volery.common.settings import with_defaults
 from volery.common.spec import Spec
 from volery.learner.algorithm_config import ActorCriticConfig
 from volery.learner.algorithms.base import Algorithm
@@ -17,6 +18,7 @@ from volery.learner.networks.deterministic import DeterministicPolicy, Determini
 from volery.learner.networks.scaling import RewardScale
 
 
+@with_defaults(learning_rate_schedule="cooldown")
 class DDPGConfig(DeterministicPolicyConfig, ActorCriticConfig):
     pass
 

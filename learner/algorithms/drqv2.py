@@ -37,7 +37,6 @@ from volery.learner.networks.scaling import RewardScale
     policy_learning_rate=1e-4,
     critic_learning_rate=1e-4,
     tau=0.01,
-    learning_rate_schedule="constant",
 )
 class DrQv2Config(ActorCriticNetworkConfig, ActorCriticConfig):
     usual_encoder: ClassVar[EncoderName] = "drq"

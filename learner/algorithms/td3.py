@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from volery.common.settings import NonNegative, PositiveCount
+from volery.common.settings import NonNegative, PositiveCount, with_defaults
 from volery.common.spec import Spec
 from volery.learner.algorithm_config import ActorCriticConfig
 from volery.learner.algorithms.base import Algorithm, Needs
@@ -21,6 +21,7 @@ from volery.learner.networks.deterministic import DeterministicPolicy, Determini
 from volery.learner.networks.scaling import RewardScale
 
 
+@with_defaults(learning_rate_schedule="cooldown")
 class TD3Config(DeterministicPolicyConfig, ActorCriticConfig):
     policy_delay: Annotated[PositiveCount, Field(le=1_000)] = 2
     """Critic updates for each update of the policy and the targets."""
