@@ -11,7 +11,7 @@ from volery.common.errors import UserError
 from volery.common.spec import Array, Columns
 
 _SUSPECT_ENDS = 5
-FINAL_KEYS = "final_obs", "final_observation"
+_FINAL_KEYS = "final_obs", "final_observation", "terminal_observation"
 
 
 def how_to_declare(mode: AutoresetMode) -> str:
@@ -31,6 +31,21 @@ def declared_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
             'Write SAME_STEP if the last step resets it, and has its last observation in info["final_obs"];\n'
             'or DISABLED if it waits for reset(options={"reset_mask": ...}).'
         ) from None
+
+
+def refuse_other_mode(mode: AutoresetMode, info: dict[str, Any], ended_again: Array) -> None:
+    """At an episode's end in next-step or disabled mode. `ended_again` marks ends in steps that were only to reset."""
+    if any(key in info for key in _FINAL_KEYS):
+        raise UserError(
+            f"the vector env declares the autoreset mode {mode.name}, but its info has a final observation, "
+            f'as in same-step mode.\nCall that "final_obs", and declare: {how_to_declare(AutoresetMode.SAME_STEP)}'
+        )
+    if ended_again.any():
+        raise UserError(
+            f"the vector env declares the autoreset mode {mode.name}, but the step after an episode's end, which is "
+            "only to reset it, ends an episode.\nReset that member there, or declare the mode that it has, such as: "
+            f"{how_to_declare(AutoresetMode.DISABLED)}"
+        )
 
 
 def copy_final_observations(env: VectorEnv[Any, Any, Any]) -> None:

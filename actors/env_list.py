@@ -5,7 +5,7 @@ from typing import Any
 
 from volery.actors.info import InfoReader
 from volery.actors.masks import check_masks, with_final_mask
-from volery.actors.outcome import BadNumber, Outcome, blank, checked_info, checked_obs, checked_reward
+from volery.actors.outcome import BadNumber, Outcome, blank, checked_flags, checked_info, checked_obs, checked_reward
 from volery.actors.rounding import RoundingCheck
 from volery.actors.source import Env
 from volery.common.errors import UserError
@@ -47,6 +47,9 @@ class EnvList:
             if terminated or truncated:
                 observation = with_final_mask(self._spec, observation)
             try:
+                if terminated or truncated:
+                    checked_flags("terminated", terminated)
+                    checked_flags("truncated", truncated)
                 outcome.reward[index] = checked_reward(reward)
                 for name, value in checked_obs(self._spec, observation).items():
                     outcome.reached[name][index] = value

@@ -1,5 +1,6 @@
 """The evaluator: scores the published weights, in an environment of its own."""
 
+import math
 from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import Protocol
@@ -19,10 +20,9 @@ VALIDATION_SEED = 1_000_000_000
 
 
 class BestPolicy(Protocol):
-    def exists(self) -> bool: ...
+    def read(self) -> Weights | None: ...
 
-    def offer(self, weights: Weights, mean_return: float | None) -> None:
-        """Keep them, if there is no better."""
+    def write(self, weights: Weights, mean_return: float | None) -> None: ...
 
 
 class Evaluator:
@@ -35,6 +35,7 @@ class Evaluator:
         self._envs = envs
         self._new_trial = new_trial
         self._best = best
+        self._best_return: float | None = None
         self._board = board
         self._running: tuple[EvaluationRequest, Iterator[Evaluation | None]] | None = None
         self._latest: Evaluation | None = None
@@ -68,15 +69,17 @@ class Evaluator:
 
     def _evaluate(self, request: EvaluationRequest, weights: Weights, env_steps: int) -> Iterator[Evaluation | None]:
         """Yields None after each step, and the result at the end."""
-        has_rival = self._best.exists()
-        if has_rival or not request.final:
+        if self._best_return is None and (stored := self._best.read()):
+            # Scored again, as the environment or the evaluation's settings may have changed since.
+            yield from _played(trial := self._new_trial(stored, VALIDATION_SEED))
+            self._best_return = -math.inf if trial.faults else fmean(trial.returns)
+        if self._best_return is not None or not request.final:
             yield from _played(trial := self._new_trial(weights, VALIDATION_SEED))
-            if not trial.faults:  # where rewards are negative, wrecking the simulator would score well
-                self._best.offer(weights, fmean(trial.returns))
+            self._keep_if_best(weights, trial)
         if request.final:
             yield from _played(trial := self._new_trial(weights, TEST_SEED))
-            if not (has_rival or trial.faults):
-                self._best.offer(weights, None)
+            if self._best_return is None and not trial.faults:
+                self._best.write(weights, None)
         yield Evaluation(
             request=request,
             env_steps=env_steps,
@@ -87,6 +90,13 @@ class Evaluator:
             faults=len(trial.faults),
             cut_off=trial.cut_off,
         )
+
+    def _keep_if_best(self, weights: Weights, trial: Trial) -> None:
+        if trial.faults:  # where rewards are negative, wrecking the simulator would score well
+            return
+        if self._best_return is None or fmean(trial.returns) > self._best_return:
+            self._best_return = fmean(trial.returns)
+            self._best.write(weights, self._best_return)
 
 
 def _played(trial: Trial) -> Iterator[None]:

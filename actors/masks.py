@@ -14,6 +14,7 @@ from volery.common.masks import COLUMN, KEY, empty_parts
 from volery.common.spec import Array, Spec, as_array
 
 _METHOD = "action_masks"
+_ONES_AND_ZEROS = "Give 1 for each action that is allowed, and 0 for the rest."
 
 
 def with_mask(env: gym.Env[Any, Any], source: str) -> gym.Env[Any, Any]:
@@ -58,7 +59,11 @@ def check_masks(spec: Spec, outcome: Outcome) -> Outcome:
     if COLUMN not in spec.observation or not spec.action.discrete:
         return outcome
     ended = outcome.terminated | outcome.truncated
-    if empty_parts(outcome.obs[COLUMN], spec.action)[outcome.began | (outcome.stepped & ~ended)].any():
+    masks = outcome.obs[COLUMN]
+    in_play = outcome.began | (outcome.stepped & ~ended)
+    if masks.dtype.kind in "if" and masks.min() < 0 and (masks[in_play] < 0).any():
+        raise UserError(f"the {KEY} holds {masks.min()}.\n{_ONES_AND_ZEROS}")
+    if empty_parts(masks, spec.action)[in_play].any():
         raise UserError(
             f"the environment's {KEY} allows no action, but its episode has not ended.\n"
             "Return terminated when no move is left, or allow one that does nothing, in every part of the action."
@@ -103,8 +108,7 @@ class _Masked(gym.Wrapper[Any, Any, Any, Any]):
         return self._joined(observation, info, terminated, truncated), reward, terminated, truncated, info
 
     def _joined(self, observation: Any, info: dict[str, Any], terminated: bool, truncated: bool) -> dict[str, Any]:
-        # A finished game's method may well raise, and nothing is chosen there.
-        mask = info.get(KEY) if self._from_info else None if terminated else self.env.get_wrapper_attr(_METHOD)()
+        mask = info.get(KEY) if self._from_info else None if terminated else self._from_method(truncated)
         if _is_absent(mask) and not (terminated or truncated):
             cause = f"action_mask is info, but the environment's info has no {KEY}, only {list(info)}"
             raise UserError(
@@ -113,6 +117,15 @@ class _Masked(gym.Wrapper[Any, Any, Any, Any]):
             )
         flat = np.ones(self._size) if _is_absent(mask) else _flat(mask)
         if flat.dtype.kind != "f" or not (flat >= 0).all():
-            raise UserError(f"the {KEY} is {mask!r:.100}.\nGive 1 for each action that is allowed, and 0 for the rest.")
+            raise UserError(f"the {KEY} is {mask!r:.100}.\n{_ONES_AND_ZEROS}")
         parts = observation if isinstance(self.env.observation_space, spaces.Dict) else {"observation": observation}
         return {**parts, KEY: (flat != 0).astype(np.int8)}
+
+    def _from_method(self, truncated: bool) -> Any:
+        """A game that is over may well raise."""
+        try:
+            return self.env.get_wrapper_attr(_METHOD)()
+        except Exception:
+            if truncated:
+                return None
+            raise

@@ -77,6 +77,14 @@ def checked_reward(reward: Any) -> float:
     return value
 
 
+def checked_flags(name: str, flags: Any) -> Array:
+    """`terminated` or `truncated`, of one environment or of many."""
+    array = as_array(flags)
+    if array.dtype.kind == "f" and np.isnan(array).any():
+        raise BadNumber(f"{name} is nan")
+    return array.astype(bool)
+
+
 def checked_info(entries: Iterator[infos.Entry]) -> list[infos.Entry]:
     try:
         return list(entries)

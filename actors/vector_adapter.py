@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from volery.actors.autoreset import FINAL_KEYS, FinalObservationCheck, declared_mode, how_to_declare
+from volery.actors.autoreset import FinalObservationCheck, declared_mode, how_to_declare, refuse_other_mode
 from volery.actors.info import InfoReader
 from volery.actors.masks import check_masks, with_final_mask
-from volery.actors.outcome import BadNumber, Outcome, blank, checked_info, checked_obs, checked_rewards
+from volery.actors.outcome import BadNumber, Outcome, blank, checked_flags, checked_info, checked_obs, checked_rewards
 from volery.actors.rounding import RoundingCheck
 from volery.actors.source import AnyVectorEnv
 from volery.common.errors import UserError
-from volery.common.spec import Array, Columns, Spec, as_array
+from volery.common.spec import Array, Columns, Spec
 
 
 class VectorAdapter:
@@ -53,15 +53,12 @@ class VectorAdapter:
         observation, reward, terminated, truncated, info = self._env.step(actions)
         obs = reached = checked_obs(self._spec, observation, (self.count,))
         rewards = checked_rewards(reward)
-        terminated, truncated = (as_array(flags).astype(bool) for flags in (terminated, truncated))
+        terminated, truncated = checked_flags("terminated", terminated), checked_flags("truncated", truncated)
         self._rounding.add(observation)
         began = ended = terminated | truncated
         stepped = ~self._resetting
-        if self._mode is not AutoresetMode.SAME_STEP and any(key in info for key in FINAL_KEYS) and ended.any():
-            raise UserError(
-                f"the vector env declares the autoreset mode {self._mode.name}, but its info has a final observation, "
-                f'as in same-step mode.\nCall that "final_obs", and declare: {how_to_declare(AutoresetMode.SAME_STEP)}'
-            )
+        if self._mode is not AutoresetMode.SAME_STEP and ended.any():
+            refuse_other_mode(self._mode, info, ended & self._resetting)
         if self._mode is AutoresetMode.NEXT_STEP:
             began, self._resetting = self._resetting, ended
         elif ended.any() and self._mode is AutoresetMode.SAME_STEP:

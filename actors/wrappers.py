@@ -88,11 +88,14 @@ def time_limit(env: Any) -> int | None:
 
 
 def refuse_normalizing(env: Any) -> None:
+    """Also in an environment that this one holds as an attribute."""
     inner = env.unwrapped
+    held = [value for layer in layers(env) for value in vars(layer).values() if isinstance(value, gym.Env | VectorEnv)]
+    every_layer = [layer for each in (env, *held) for layer in layers(each)]
     for attribute, name in _STATISTICS.items():
         kinds = getattr(gym.wrappers, name), getattr(gym.wrappers.vector, name)
         in_other_processes = isinstance(inner, AsyncVectorEnv) and any(inner.call("has_wrapper_attr", attribute))
-        if in_other_processes or any(isinstance(layer, kinds) for layer in layers(env)):
+        if in_other_processes or any(isinstance(layer, kinds) for layer in every_layer):
             raise UserError(
                 f"the environment is wrapped in {name}, whose statistics no policy, score or export would get.\n"
                 "Leave it out. Volery standardises observations and scales rewards itself, and reports raw units."

@@ -146,8 +146,13 @@ class Spec(Record):
 
 
 def as_array(value: Any) -> Array:
-    """Also of a torch tensor that has a gradient or is on a GPU."""
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    """Also of a torch tensor that has a gradient, is on a GPU or is in bf16, and of a list of such tensors."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        return np.asarray(value.float() if value.is_floating_point() and value.element_size() < 4 else value)
+    if isinstance(value, list | tuple) and any(hasattr(part, "detach") for part in value):
+        return np.asarray([as_array(part) for part in value])
+    return np.asarray(value)
 
 
 def plain_part(key: Any) -> str | int | None:

@@ -11,6 +11,7 @@ from volery.common.replay import BatchSource, Block, Directory
 from volery.common.roles import Waiting
 from volery.common.spec import Array
 from volery.learner.algorithm_config import AlgorithmConfig
+from volery.learner.backend.defaults import with_torch_defaults
 from volery.learner.batch import Batch
 
 
@@ -62,6 +63,7 @@ class Feed:
             self._blocks.popleft().reprioritize(torch.stack(self._errors).cpu().numpy())
             self._errors = []
 
+    @with_torch_defaults
     def _unpack(self, block: Block, progress: float) -> None:
         start = self._config.importance_exponent
         weights = importance_weights(block.columns["priority"], start + (1 - start) * progress)

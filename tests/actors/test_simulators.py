@@ -1,5 +1,6 @@
 """Environments that behave like real simulators train, or end the run with status 1 and the cause."""
 
+import contextlib
 import filecmp
 import json
 from pathlib import Path
@@ -44,11 +45,20 @@ def arguments(folder, habit, *more):
     )
 
 
-@pytest.mark.parametrize("habit", ["doubles", "no_gradients", "gradients", "forks"])
+@pytest.mark.parametrize("habit", ["doubles", "no_gradients", "gradients", "lists_of_bf16", "forks"])
 def test_it_trains_and_its_policy_loads_beside_it(habit, tmp_path):
     status = train(tmp_path, habit)
     assert (status.eval_return, status.bad_steps, sum(role.restarts for role in status.roles)) == (1, 0, 0)
     assert volery.load_policy(tmp_path).act([2.0]) == 2
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+def test_autocast_and_inference_mode_change_no_weight(algorithm, tmp_path):
+    contexts = {"plain": contextlib.nullcontext(), "cast": torch.autocast("cpu"), "inference": torch.inference_mode()}
+    for name, context in contexts.items():
+        with context:
+            train(tmp_path / name, "none", algorithm, steps=128, eval={"every": 0})
+    assert len({(tmp_path / name / "policy" / "latest.safetensors").read_bytes() for name in contexts}) == 1
 
 
 def test_each_environment_keeps_the_directory_that_it_moved_to(tmp_path, monkeypatch):

@@ -71,6 +71,15 @@ def test_an_undeclared_autoreset_mode_is_refused_with_the_line_to_add():
         outcomes("Clocks", 1, declared=None, real="Silent")
 
 
+def test_a_next_step_env_that_never_resets_is_refused():
+    with pytest.raises(UserError, match="which is only to reset it, ends an episode"):
+        outcomes("Clocks", 4, declared="NextStep", real="Disabled")
+
+
+def test_a_nan_is_no_end_of_an_episode():
+    assert outcomes("Counter", 3, terminal=np.nan)[-1].problems == {0: "terminated is nan"}
+
+
 def test_atari_declares_no_mode_for_other_vector_envs(monkeypatch):
     monkeypatch.setattr(gym.vector.VectorEnv, "metadata", {})
     EnvSource("ALE/Pong-v5").probe()
@@ -78,10 +87,11 @@ def test_atari_declares_no_mode_for_other_vector_envs(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
-@pytest.mark.parametrize("place", ["around", "around a vector", "SyncVectorEnv", "AsyncVectorEnv"])
+@pytest.mark.parametrize("place", ["around", "around a vector", "held", "SyncVectorEnv", "AsyncVectorEnv"])
 def test_a_normalising_wrapper_is_refused_wherever_it_is(name, place):
     source = {
         "around": EnvSource("simulators:Counter", wrappers=({"name": f"gymnasium.wrappers:{name}"},)),
+        "held": EnvSource("simulators:Holder", {"wrapper": name}),
         "around a vector": EnvSource(
             "simulators:counters", {"mode": "NextStep"}, wrappers=({"name": f"gymnasium.wrappers.vector:{name}"},)
         ),
@@ -97,6 +107,17 @@ def test_a_game_s_last_step_needs_no_mask(where, last, end):
     final = outcomes("Game", 3, action_mask="info" if where == "info" else "auto", where=where, last=last, end=end)[-1]
     assert (final.stepped[0], final.reward[0], final.obs[COLUMN][0].tolist()) == (True, 1, [1, 0, 1])
     assert end == "terminated" or final.reached[COLUMN].all(), "it is bootstrapped from"
+
+
+@pytest.mark.parametrize("end", ["terminated", "truncated"])
+def test_a_finished_game_may_raise_when_asked_for_its_mask(end):
+    assert outcomes("Game", 3, where="method", last="raises", end=end)[-1].reached[COLUMN].all()
+
+
+def test_a_negative_number_in_an_observed_mask_is_refused(monkeypatch):
+    monkeypatch.setattr("simulators.Game._mask", lambda _: np.int8([1, -1, 0]))
+    with pytest.raises(UserError, match="action_mask holds -1"):
+        outcomes("Game", 1, where="obs", last=None)
 
 
 @pytest.mark.parametrize("where", ["method", "obs"])

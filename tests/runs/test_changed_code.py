@@ -1,14 +1,17 @@
 """A run is not passed off as the result of code that has been edited since."""
 
+import ast
 import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from inline import train_briefly
 
 import volery
-from volery.runs.code import _digest, _used_in_main
+from volery.runs.policies import read_policy, write_policy
+from volery.runs.script import needed_by
 from volery.tools.sweep import sweep
 
 TASK = """
@@ -49,9 +52,33 @@ def test_the_same_command_is_refused_and_a_resume_goes_on_and_records_it(edit):
     edit("plant/rewards.py", "PRIZE = 2")
     with pytest.raises(volery.UserError, match=r"the code of plant.rewards has changed(?s:.*)volery resume run"):
         train()
-    assert volery.resume("run").eval_return == train().eval_return == 2
+    assert volery.resume("run").eval_return == 2
+    with pytest.raises(volery.UserError, match="has changed"):
+        train()  # every step was still taken under the old code
+    assert volery.resume("run", steps=128).eval_return == train().eval_return == 2
     starts = [json.loads(line) for line in Path("run/starts.jsonl").read_text().splitlines()]
-    assert [start["changed_code"] for start in starts] == [[], ["plant.rewards"]]
+    assert [start["changed_code"] for start in starts] == [[], ["plant.rewards"], []]
+
+
+def test_the_best_policy_does_not_keep_a_score_from_the_old_code(edit):
+    edit("plant/rewards.py", "PRIZE = 100")
+    train_briefly("run", "ppo", "edited_task:make", 128, eval={"every": 64, "episodes": 1})
+    stale, weights = read_policy(best := Path("run/policy/best.safetensors"))
+    write_policy(
+        best, stale.model_copy(update={"mean_return": 100.0}), {name: np.zeros_like(weights[name]) for name in weights}
+    )
+    edit("plant/rewards.py", "PRIZE = 1")
+    volery.resume("run", steps=512, eval={"episodes": 30})
+    assert read_policy(best)[0].mean_return == 1
+
+
+def test_a_module_that_is_imported_by_name_counts(edit):
+    lazily = "    import importlib\n    PRIZE = importlib.import_module('plant.rewards').PRIZE"
+    edit("edited_task.py", TASK.replace("    from plant.rewards import PRIZE", lazily))
+    train()
+    edit("plant/rewards.py", "PRIZE = 2")
+    with pytest.raises(volery.UserError, match="has changed"):
+        train()
 
 
 def test_a_sweep_is_refused_too(edit):
@@ -64,10 +91,19 @@ def test_a_sweep_is_refused_too(edit):
         sweep(Path("sweep.toml"), "runs", 1)
 
 
-def test_of_a_script_only_what_the_environment_is_made_from_counts(monkeypatch):
-    def digest(prize, steps):
-        script = f"PRIZE = {prize}\nclass Task:\n    prize = PRIZE\nstatus = train(Task, steps={steps})\n"
-        monkeypatch.setattr("inspect.getsource", lambda _: script)
-        return _digest(_used_in_main({"Task"}))
+@pytest.mark.parametrize(
+    "script",
+    [
+        "PRIZE = {prize}\nclass Task:\n prize = PRIZE\nstatus = train(Task, steps={steps})",
+        "R = dict()\nclass Task:\n r = R\nR.update(a={prize})\nvolery.train(Task, {steps})\nR.update(b={steps})",
+        "if hard:\n P = {prize}\nclass Task:\n p = P\nsteps = {steps}\nfor seed in 0, 1:\n train(Task, steps)",
+        "if __name__ == '__main__':\n class Task:\n  p = {prize}\n print(Task, {steps})\n train(Task, {steps})",
+        "def main():\n Task.fee = 1\n train(Task, {steps})\nclass Task:\n p = {prize}\nmain()",
+        "gym.register('Task-v0', 'lib:Env', max_episode_steps={prize})\ntrain('Task-v0', {steps})",
+    ],
+)
+def test_of_a_script_only_what_the_environment_is_made_from_counts(script):
+    def needed(**values):
+        return [*map(ast.unparse, needed_by({"Task"}, ast.parse(script.format(**values)).body))]
 
-    assert digest(1, 100) == digest(1, 200) != digest(2, 100)
+    assert needed(prize=1, steps=100) == needed(prize=1, steps=200) != needed(prize=2, steps=100)

@@ -20,7 +20,7 @@ def learner_state(folder):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    algo = {"warmup_steps": 300, "width": 64, "batch_size": 64, "tau": 0.05, "normalize_observations": True}
+    algo = {"warmup_steps": 300, "width": 64, "batch_size": 64, "tau": 0.05, "noise_std": 0.1}
     return train_counting(tmp_path_factory.mktemp("source"), 1500, "td3", algo=algo, **PAID_BY_ACTION), algo
 
 
@@ -60,6 +60,12 @@ def test_what_does_not_fit_is_refused_before_the_run_starts(source, env, changes
     with pytest.raises(volery.UserError, match=words):
         train_counting(tmp_path / "next", 10, "td3", env, source[1] | changes, init_from=source[0].run_dir)
     assert not (tmp_path / "next").exists()
+
+
+def test_critics_are_not_carried_over_into_other_units(source, tmp_path):
+    algo = source[1] | {"normalize_rewards": False}
+    with pytest.raises(volery.UserError, match=r"its algo\.normalize_rewards is True"):
+        train_counting(tmp_path, 10, source[0].algorithm, "toy_envs:Target", algo, init_from=source[0].run_dir)
 
 
 WRAPPED = {"wrappers": [{"name": "users_envs:Paid", "times": 2}], "pixels": {"stack": 2}}

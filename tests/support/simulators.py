@@ -121,6 +121,9 @@ class Quirky(Match):
             case "gradients":
                 one = torch.ones((), requires_grad=True)
                 return one * torch.from_numpy(obs), one * reward, torch.tensor(True), False, {"size": one * 2}
+            case "lists_of_bf16":
+                one = torch.ones((), dtype=torch.bfloat16, requires_grad=True)
+                return [one * float(value) for value in obs], one * reward, *rest
             case "exits":
                 sys.exit()
             case "parks_beside_a_failure" if self.index == 3 and Path(self.folder, "moved-2").exists():
@@ -161,10 +164,12 @@ class Game(gym.Env):
         return obs, float(over), over and self.end == "terminated", over and self.end == "truncated", info
 
     def _mask(self):
+        if self.moves == 3 and self.last == "raises":
+            raise IndexError("the game is over")
         return self.last if self.moves == 3 else np.int8([1, 0, 1]) * (not (self.stuck and self.moves))
 
     def _observe(self):
-        mask = {"action_mask": self._mask()}
+        mask = {} if self.where == "method" else {"action_mask": self._mask()}
         return ({"x": self.moves} | mask, {}) if self.where == "obs" else (self.moves, mask)
 
 
@@ -225,6 +230,12 @@ class Luck(Guess):
 
     def step(self, action):
         return 0, float(self.np_random.normal()), True, False, {}
+
+
+class Holder(Counter):
+    def __init__(self, wrapper):
+        super().__init__()
+        self.inner = getattr(gym.wrappers, wrapper)(Counter())
 
 
 def many_actions(choices):

@@ -108,7 +108,7 @@ def test_info_keys_are_listed_and_held_against_the_settings(capsys):
         ("NextStep", "SameStep", 1, "its info has a final observation"),
         ("NextStep", "Silent", 1, "has a reward or ends an episode"),
         ("NextStep", "Silent", 0, "gives the next one's first observation"),
-        ("NextStep", "Disabled", 0, "has a reward or ends an episode"),
+        ("NextStep", "Disabled", 0, "only to reset it, ends an episode"),
         ("Disabled", "Silent", 1, "the one that every episode starts with"),
         ("SameStep", "NextStep", 1, 'ended without info["final_obs"]'),
     ],

@@ -45,6 +45,9 @@ def test_a_resume_of_a_finished_run_drops_no_setting(tmp_path):
     assert [row["eval_episodes"] for row in rows(tmp_path) if "eval_return" in row] == [2, 9]
     volery.resume(tmp_path, checkpoint={"keep": 7})
     assert {"episodes = 9", "keep = 7"} <= set((tmp_path / "config.toml").read_text().splitlines())
+    volery.resume(tmp_path, eval={"max_episode_steps": 5})
+    train_briefly(tmp_path, "ppo", "simulators:Luck", 64, eval={}, resume_if_present=True)
+    assert {"episodes = 9", "max_episode_steps = 5"} <= set((tmp_path / "config.toml").read_text().splitlines())
     with pytest.raises(volery.UserError, match="cannot apply presets"):
         volery.resume(tmp_path, presets=["mujoco"])
 

@@ -5,7 +5,7 @@ Later ones win: defaults, presets, the run that `init_from` names, the stored ru
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from volery.actors.source import EnvFacts
@@ -50,35 +50,63 @@ def experiment_for(
     given: Layers, facts: EnvFacts | None = None, stored: Config | None = None, pretrained: Pretrained | None = None
 ) -> Experiment:
     """With the defaults that follow from the environment's spaces. Without those, `algo` cannot be judged."""
-    presets, carried = preset_layers(given), dict(pretrained.observation) if pretrained else {}
-
-    def layers(defaults: Flat) -> Layers:
-        kept = kept_settings(stored, presets) if stored else {}
-        listing = {"presets": kept.get("presets", preset_names(presets))}
-        return [("", defaults), *presets, (_SOURCE, carried), (_STORED, kept), *given, ("", listing)]
-
-    draft = validate(layers({}), skip_algo=True)
-    facts = facts or draft.source.probe()
-    usual = _algo_defaults(draft.algorithm, layers({}), facts.spec)[1]
-    learner = str(merged(layers(usual))["algo.learner"]).lower() if find_algorithm(draft.algorithm).learners() else None
-    presets = preset_layers(given, learner)
+    draft = _Draft(given, stored, preset_layers(given), dict(pretrained.observation) if pretrained else {})
+    config = validate(draft.layers, skip_algo=True)
+    facts = facts or config.source.probe()
+    learner = _inner_learner(config.algorithm, draft, facts.spec)
+    draft.presets = preset_layers(given, learner)
     if pretrained:
-        carried |= {"algo.network": pretrained.algo.network}  # which has settings of its own
-        kind = _algo_defaults(draft.algorithm, layers({}), facts.spec)[0]
-        carried |= pretrained.algo_settings(kind, pretrained.brings_critics(draft.algorithm, learner))
-    defaults = _image_defaults(draft.algorithm, layers({}), facts.spec)
-    spec = describe(*facts.spaces, validate(layers(defaults), skip_algo=True).pixels)
+        draft.carried |= {"algo.network": pretrained.algo.network}  # which has settings of its own
+        kind = _algo_defaults(config.algorithm, draft.layers, facts.spec)[0]
+        draft.carried |= pretrained.algo_settings(kind, pretrained.brings_critics(config.algorithm, learner))
+
+    draft.defaults = _image_defaults(config.algorithm, draft.layers, facts.spec)
+    spec = describe(*facts.spaces, validate(draft.layers, skip_algo=True).pixels)
     spec = spec.ordered_like(pretrained.spec) if pretrained else spec
-    kind, usual = _algo_defaults(draft.algorithm, layers({}), spec)
-    defaults |= usual | {"replay.capacity": default_capacity(spec)}
-    if round_steps := getattr(validate(layers(defaults)).algo, "round_steps", None):
-        defaults["replay.capacity"] = min(defaults["replay.capacity"], _KEPT_ROUNDS * round_steps)
-        defaults["actors.envs"] = _ENVS_IN_ROUNDS  # a policy call costs more than most steps, and the learner waits
-    otherwise = {key: field.get_default(call_default_factory=True) for key, field in fields(kind).items()}
-    otherwise |= defaults | merged(presets)
-    changed = {key: value for key, value in carried.items() if key not in given_keys(given)}
-    changed = {key: value for key, value in changed.items() if (value or None) != (otherwise[key] or None)}
-    return replace(checked(validate(layers(defaults)), replace(facts, spec=spec)), carried=changed)
+    kind, usual = _algo_defaults(config.algorithm, draft.layers, spec)
+    draft.defaults |= usual
+    draft.defaults |= _size_defaults(validate(draft.layers).algo, spec)
+    return replace(checked(validate(draft.layers), replace(facts, spec=spec)), carried=draft.changed_by_source(kind))
+
+
+@dataclass
+class _Draft:
+    """The sources of settings, some of which are known only once others have been read."""
+
+    given: Layers
+    stored: Config | None
+    presets: Layers
+    carried: Flat
+    """From the run that `init_from` names."""
+    defaults: Flat = field(default_factory=dict)
+
+    @property
+    def layers(self) -> Layers:
+        kept = kept_settings(self.stored, self.presets) if self.stored else {}
+        listing = {"presets": kept.get("presets", preset_names(self.presets))}
+        below = [("", self.defaults), *self.presets, (_SOURCE, self.carried), (_STORED, kept)]
+        return [*below, *self.given, ("", listing)]
+
+    def changed_by_source(self, kind: type[AlgorithmConfig]) -> Flat:
+        """The carried settings that would have had another value."""
+        otherwise = {key: each.get_default(call_default_factory=True) for key, each in fields(kind).items()}
+        otherwise |= self.defaults | merged(self.presets)
+        in_effect = {key: value for key, value in self.carried.items() if key not in given_keys(self.given)}
+        return {key: value for key, value in in_effect.items() if (value or None) != (otherwise[key] or None)}
+
+
+def _inner_learner(algorithm: str, draft: _Draft, spec: Spec) -> str | None:
+    """The algorithm that an imitation method trains its policy with."""
+    if not find_algorithm(algorithm).learners():
+        return None
+    return str((_algo_defaults(algorithm, draft.layers, spec)[1] | merged(draft.layers))["algo.learner"]).lower()
+
+
+def _size_defaults(algo: AlgorithmConfig, spec: Spec) -> Flat:
+    if not (round_steps := getattr(algo, "round_steps", None)):
+        return {"replay.capacity": default_capacity(spec)}
+    # Several envs an actor, as a policy call costs more than most steps, and the learner waits.
+    return {"replay.capacity": min(default_capacity(spec), _KEPT_ROUNDS * round_steps), "actors.envs": _ENVS_IN_ROUNDS}
 
 
 def _algo_defaults(algorithm: str, layers: Layers, spec: Spec) -> tuple[type[AlgorithmConfig], Flat]:

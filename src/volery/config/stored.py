@@ -11,7 +11,7 @@ from volery.config.keys import Flat, flatten
 from volery.config.layers import Layers, given_layers, merged, preset_names, validate
 from volery.config.schema import Config, is_changeable
 
-_ALWAYS_KEPT = "format", "actors.count", "replay.capacity", "eval.episodes"
+_ALWAYS_KEPT = "format", "actors.count", "replay.capacity"
 _NEW_DEFAULTS_IN_FORMAT_2 = (
     *("algo.normalize_observations", "algo.normalize_rewards", "algo.temperature", "algo.value_min", "algo.value_max"),
     *("algo.learning_rate_schedule", "algo.noise_std", "pixels.smallest_image"),
@@ -30,7 +30,7 @@ def stored_config(file: Path, changes: Mapping[str, Any] | None = None) -> Confi
 def kept_settings(stored: Config, presets: Layers) -> Flat:
     """The stored values that a repeated command need not give, though its defaults would now be others."""
     values = flatten(stored.model_dump(mode="json"), "")
-    keys = set(_ALWAYS_KEPT)
+    keys = {*_ALWAYS_KEPT, *(key for key in values if key.startswith("eval."))}
     if stored.init_from:  # which may be gone by now
         algo = stored.algo.network_settings(True) | stored.algo.defaults_when_pretrained(False).keys()
         keys |= {key for key in values if key.partition(".")[0] in OBSERVATION_SETTINGS}

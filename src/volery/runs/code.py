@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from volery.config.experiment import Experiment
+from volery.runs.script import called_name, is_main_guard, needed_by
 
 Fingerprint = dict[str, str]
 """By module, a hash that comments, docstrings and layout do not change."""
@@ -32,8 +33,8 @@ def fingerprint(experiment: Experiment) -> Fingerprint:
     }
     packages = {name.partition(".")[0] for name in named} - _LIBRARIES
     found, queue, seen = {}, sorted(named - {_MAIN}), set()
-    if in_main := {path.partition(":")[2] for path in paths if path.startswith(f"{_MAIN}:")}:
-        statements = _used_in_main(in_main)
+    in_main = {path.partition(":")[2].partition(".")[0] for path in paths if path.startswith(f"{_MAIN}:")}
+    if statements := needed_by(in_main, _main_statements()):
         found[_MAIN] = _digest(statements)
         queue += _imports(statements, "")
     while queue:
@@ -75,21 +76,21 @@ def _is_installed(file: Path) -> bool:
 def _read(source: bytes, package: str) -> tuple[str, list[str]]:
     """Its hash, and what it imports."""
     try:
-        statements = _statements(source)
+        statements = [each for each in _statements(source) if not is_main_guard(each)]
     except (SyntaxError, ValueError):  # in a module that is never imported
         return hashlib.sha256(source).hexdigest()[:16], []
     return _digest(statements), list(_imports(statements, package))
 
 
 def _statements(source: str | bytes) -> list[ast.stmt]:
-    """Without docstrings, and without the part that runs only as a script."""
+    """Without docstrings."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(body := getattr(node, "body", None), list):
             body[:] = [
                 each for each in body if not (isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant))
             ]
-    return [each for each in tree.body if not (isinstance(each, ast.If) and "__main__" in ast.unparse(each.test))]
+    return tree.body
 
 
 def _digest(statements: list[ast.stmt]) -> str:
@@ -104,27 +105,12 @@ def _imports(statements: list[ast.stmt], package: str) -> Iterator[str]:
             with contextlib.suppress(ImportError):
                 yield (base := importlib.util.resolve_name("." * node.level + (node.module or ""), package))
                 yield from (f"{base}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and called_name(node) == "import_module":
+            yield from (str(each.value) for each in node.args[:1] if isinstance(each, ast.Constant))
 
 
-def _used_in_main(names: set[str]) -> list[ast.stmt]:
-    """Of a script, only what these names are made from: the call that trains may change. A notebook has no file."""
+def _main_statements() -> list[ast.stmt]:
     try:
-        statements = _statements(inspect.getsource(sys.modules[_MAIN]))
-    except (OSError, TypeError, SyntaxError):
+        return _statements(inspect.getsource(sys.modules[_MAIN]))
+    except (OSError, TypeError, SyntaxError):  # a notebook has no file
         return []
-    used: list[ast.stmt] = []
-    while more := [each for each in statements if each not in used and _bound_names(each) & names]:
-        used += more
-        names = names | {node.id for each in more for node in ast.walk(each) if isinstance(node, ast.Name)}
-    return [each for each in statements if each in used]
-
-
-def _bound_names(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        return {(alias.asname or alias.name).partition(".")[0] for alias in statement.names}
-    if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
-        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        return {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
-    return set()

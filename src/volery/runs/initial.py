@@ -29,6 +29,7 @@ _UNSEEN_IN_SHAPES = (
     "noisy",
     "dueling",
 )
+_UNITS_OF_CRITICS = "normalize_rewards", "normalize_returns"
 
 
 def read_pretrained(source: str) -> Pretrained:
@@ -52,7 +53,7 @@ def initial_weights(experiment: Experiment, source: str) -> tuple[bytes, str]:
     there, here = pretrained.algo.model_dump(mode="json"), config.algo.model_dump(mode="json")
     shared = pretrained.algo.network_settings(True) & here.keys() & there.keys()
     differing = {key: there[key] for key in sorted(shared) if here[key] != there[key]}
-    weights = transferable(algorithm)
+    weights, must_agree = transferable(algorithm), list(_UNSEEN_IN_SHAPES)
     if pretrained.brings_critics(config.algorithm, getattr(config.algo, "learner", None)):
         what, offered = "the policy and the other networks", read_weights(_checkpoint(source) or Path(), algorithm)
         # A temperature that is given anew is meant, and not the one that was learned.
@@ -60,13 +61,14 @@ def initial_weights(experiment: Experiment, source: str) -> tuple[bytes, str]:
             name: tensor for name, tensor in weights.items() if "temperature" not in differing.keys() & name.split(".")
         }
         reason = misfit(weights, offered)
+        must_agree += _UNITS_OF_CRITICS
         weights = {name: offered.get(name, tensor) for name, tensor in weights.items()}
     else:
         what, policy = "the policy alone", build_agent(*read_policy(policy_file(source, "latest"))).policy
         reason = copy_policy(policy, algorithm.policy, pretrained.algorithm == config.algorithm)
         prefix = next(f"{name}." for name, part in algorithm.named_modules() if part is algorithm.policy)
         weights = {name: tensor for name, tensor in weights.items() if name.startswith(prefix)}
-    unseen = [f"its algo.{key} is {differing[key]}" for key in _UNSEEN_IN_SHAPES if key in differing]
+    unseen = [f"its algo.{key} is {differing[key]}" for key in must_agree if key in differing]
     if reason := reason or next(iter(unseen), None):
         flags = [f"--algo.{key.replace('_', '-')} {value}" for key, value in differing.items()]
         trained = f"with {pretrained.algorithm}" + f" and {' '.join(flags)}" * bool(flags)

@@ -37,7 +37,7 @@ class PolicyInfo(Record):
     """How often its caller is to apply each action."""
     updates: int = 0
     mean_return: float | None = None
-    """On the episodes that choose the best policy."""
+    """On the episodes that choose the best policy, when it was chosen."""
 
 
 def action_repeat_of(env: str, setting: int) -> int:
@@ -86,17 +86,17 @@ class BestPolicyFile:
     def __init__(self, path: Path, info: PolicyInfo) -> None:
         self._path, self._info = path, info
 
-    def exists(self) -> bool:
-        return self._path.exists()
-
-    def offer(self, weights: Weights, mean_return: float | None) -> None:
+    def read(self) -> Weights | None:
         try:
-            record = read_policy(self._path)[0].mean_return
+            info, tensors = read_policy(self._path)
+            migrated = build_agent(info, tensors).policy.state_dict()
         except UserError:  # there is none yet, or it is damaged
-            record = None
-        if record is None or (mean_return is not None and mean_return > record):
-            info = self._info.model_copy(update={"updates": weights.updates, "mean_return": mean_return})
-            write_policy(self._path, info, weights.tensors)
+            return None
+        return Weights((0, info.updates), {name: tensor.numpy() for name, tensor in migrated.items()})
+
+    def write(self, weights: Weights, mean_return: float | None) -> None:
+        info = self._info.model_copy(update={"updates": weights.updates, "mean_return": mean_return})
+        write_policy(self._path, info, weights.tensors)
 
 
 def algo_config(info: PolicyInfo) -> AlgorithmConfig:

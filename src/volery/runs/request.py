@@ -42,7 +42,7 @@ def repeated_experiment(settings: Mapping[str, Any], file: File, folder: RunFold
     if has_begun and (changed := changed_code(folder, fingerprint(experiment))):
         raise UserError(
             f"the code of {', '.join(changed)} has changed since {folder} was trained, so that run is not this one.\n"
-            f"Start a new run in another folder, or go on with the new code: volery resume {folder}"
+            f"Start a new run in another folder, or train on with the new code: volery resume {folder} --steps N"
         )
     reached = (experiment.pacing.position(each.env_steps, each.updates) for each in manifest.checkpoints)
     if max(reached, default=0) > experiment.config.steps:  # a resume has extended it

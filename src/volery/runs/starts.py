@@ -12,21 +12,26 @@ from pathlib import Path
 from volery.common.files import writing
 from volery.runs.code import Fingerprint, changed_modules
 from volery.runs.folder import RunFolder
+from volery.runs.status import Status
 
 _PACKAGES = ("volery", "torch", "ray", "gymnasium", "numpy", "numba")
 
 
-def changed_code(folder: RunFolder, code: Fingerprint) -> list[str]:
-    """The modules that differ from the run's latest start. Format 1 did not record them."""
+def changed_code(folder: RunFolder, code: Fingerprint, since_training: bool = True) -> list[str]:
+    """The modules that differ from the run's latest start with steps left to take, or from its latest of any kind.
+
+    Format 1 did not record them.
+    """
     before = None
     with contextlib.suppress(FileNotFoundError), folder.starts.open("rb") as file:
         for line in file:
             with contextlib.suppress(ValueError):  # a kill cut it short
-                before = json.loads(line).get("code")
+                start = json.loads(line)
+                before = start.get("code") if start.get("trains") or not since_training else before
     return [] if before is None else changed_modules(before, code)
 
 
-def record_start(folder: RunFolder, steps: int, updates: int, code: Fingerprint, changed: list[str]) -> None:
+def record_start(folder: RunFolder, status: Status, code: Fingerprint, changed: list[str]) -> None:
     entry = {
         "format": 2,
         "time": time.time(),
@@ -34,8 +39,9 @@ def record_start(folder: RunFolder, steps: int, updates: int, code: Fingerprint,
         "python": platform.python_version(),
         "platform": platform.platform(),
         "versions": {name: next((d.version for d in metadata.distributions(name=name)), None) for name in _PACKAGES},
-        "steps": steps,
-        "updates": updates,
+        "steps": status.steps,
+        "updates": status.updates,
+        "trains": status.position < status.steps,
         "code": code,
         "changed_code": changed,
     }

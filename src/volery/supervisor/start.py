@@ -40,11 +40,12 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
     with contextlib.ExitStack() as stack:
         stack.enter_context(logging_to(ConsoleHandler()))
         previous = _previous_status(experiment, folder) if folder and folder.holds_run else None
-        changed = changed_code(folder, code) if folder and folder.holds_run else []
+        changed = changed_code(folder, code, since_training=False) if folder and folder.holds_run else []
         if folder and previous and previous.state == "finished" and previous.position == config.steps:
             if not changed and (stored := stored_config(folder.config)).eval == config.eval:
                 if stored.to_toml() != config.to_toml():
-                    write_atomically(folder.config, config.to_toml().encode())
+                    with _as_bad_input(folder), lease.hold(folder, _last_epoch(folder)):
+                        write_atomically(folder.config, config.to_toml().encode())
                     logger.info("the changed settings are stored, and apply once the run is given more --steps")
                 announce_end(previous)
                 return previous
@@ -89,7 +90,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
             **(previous.model_dump(include=carried) if previous else {}),
         )
         status.write()
-        record_start(folder, config.steps, status.updates, code, changed if status.position else [])
+        record_start(folder, status, code, changed if status.position else [])
         if changed and status.position:
             logger.warning(
                 "the code of %s has changed at step %s, as starts.jsonl records. Replay keeps the earlier steps.",
