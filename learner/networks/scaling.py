@@ -39,7 +39,7 @@ class Normalizer(nn.Module):
 
 
 class Contrast(nn.Module):
-    """Stretches images so that the darkest value seen so far is 0 and the brightest 1. Most images have both already."""
+    """Stretches images so that the darkest value seen so far is 0 and the brightest 1. Most have both already."""
 
     count: Tensor
     darkest: Tensor
