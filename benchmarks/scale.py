@@ -103,7 +103,7 @@ class CountedStore(MemoryStore):
 
 class SimulatedRuntime(InlineRuntime):
     def __init__(self, world: World) -> None:
-        super().__init__(CountedStore(world), lambda: False)
+        super().__init__(CountedStore(world), 0, lambda: False)
         self._world = world
 
     def launch(self, job: Any) -> Any:

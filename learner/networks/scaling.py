@@ -16,7 +16,10 @@ class Normalizer(nn.Module):
     mean: Tensor
     variance: Tensor
     factor: Tensor
-    """1 over the standard deviation. A constant feature's size stands in for that, so the zeros of a stack show."""
+    """1 over the standard deviation. Constant features are scaled to a joint norm of 1.
+
+    So the zeros that pad a stack show in them, and do not drown the other features.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -31,7 +34,8 @@ class Normalizer(nn.Module):
         delta = mean - self.mean
         self.mean.add_(moved := delta * share)
         self.variance.addcmul_(moved, delta).lerp_(variance, share)
-        size = self.variance.where(self.variance > 0, self.mean.square())
+        is_constant = self.variance == 0
+        size = (self.mean.square() * is_constant.sum()).where(is_constant, self.variance)
         self.factor.copy_(size.rsqrt().nan_to_num(posinf=0.0))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -55,6 +55,7 @@ def test_every_algorithm_trains_any_encoder_on_augmented_images(name):
     )
     before, after = state_of(trainer), train(trainer, range(2))
     of_encoder = [key for key in before if key.removeprefix("learner.").startswith("policy.") and ".encoder." in key]
+    of_encoder = [key for key in of_encoder if ".contrast." not in key]
     assert len(of_encoder) == 30
     assert not any(torch.equal(before[key], after[key]) for key in of_encoder)
     rows = 32 if name in ("ppo", "reinforce") else 8

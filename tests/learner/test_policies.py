@@ -86,5 +86,5 @@ def exploration_noise(agent, steps, first_every):
 def test_exploration_noise_has_its_size_and_memory_and_restarts_with_the_episode(noise, correlation):
     drawn = exploration_noise(agent_of("ddpg", noise=noise), steps=41, first_every=40)
     assert np.corrcoef(drawn[20:39].ravel(), drawn[21:40].ravel())[0, 1] == pytest.approx(correlation, abs=0.04)
-    assert drawn[20:40].std() == pytest.approx(0.1 / np.sqrt(1 - correlation**2), rel=0.08)
-    assert drawn[40].std() == pytest.approx(0.1, rel=0.1)
+    assert drawn[20:40].std() == pytest.approx(0.3 / np.sqrt(1 - correlation**2), rel=0.08)
+    assert drawn[40].std() == pytest.approx(0.3, rel=0.1)

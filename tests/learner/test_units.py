@@ -94,7 +94,7 @@ def test_the_zeros_that_pad_a_stack_are_in_no_statistic():
 def test_but_they_show_beside_a_constant_observation():
     encoder = make_trainer("dqn", spec=spec_of(spaces.Box(-9, 9, (1,)), stack=2)).algorithm.policy.encoder
     encoder.observe(obs := {"obs": torch.tensor([[[0.0], [7]], [[7], [7]]])})
-    assert encoder(obs).tolist() == [[-1, 0], [0, 0]]
+    torch.testing.assert_close(encoder(obs), torch.tensor([[-(0.5**0.5), 0], [0, 0]]))
 
 
 def test_an_algorithm_that_never_calls_observe_gets_statistics_all_the_same():

@@ -17,6 +17,7 @@ from volery.runs.policies import read_policy
 from volery.runtime.base import Ending
 from volery.runtime.inline import InlineRuntime
 from volery.supervisor import crew, shards
+from volery.supervisor.supervisor import Supervisor
 
 
 @pytest.fixture(autouse=True)
@@ -95,7 +96,7 @@ def test_random_kills_lost_replies_and_emptied_stores(seed, tmp_path, monkeypatc
 
 
 def test_free_running_actors_go_on_while_the_learner_is_away(tmp_path, monkeypatch):
-    step, launch, seen = Learner.step, crew.Crew._schedule_restart, []
+    step, launch, tick, seen = Learner.step, crew.Crew._schedule_restart, Supervisor.tick, []
 
     def fail_once(learner):
         seen.append(learner._env_steps)
@@ -103,9 +104,15 @@ def test_free_running_actors_go_on_while_the_learner_is_away(tmp_path, monkeypat
 
     def restart_late(self, member, ending):
         launch(self, member, ending)
-        member.start_at += 1
+        member.start_at += 60
+
+    def restart_once_they_have(supervisor):
+        if supervisor.ledger.env_steps > max(seen, default=0) + 300:
+            supervisor._learner.start_at = 0
+        return tick(supervisor)
 
     monkeypatch.setattr(Learner, "step", fail_once)
+    monkeypatch.setattr(Supervisor, "tick", restart_once_they_have)
     monkeypatch.setattr(crew.Crew, "_schedule_restart", restart_late)
     train_counting(tmp_path, 1500, actors={"free_running": True}, env_kwargs={"delay": 0.0005})
     at_its_death, on_its_return, *_ = filter(None, seen)

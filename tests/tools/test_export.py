@@ -139,7 +139,9 @@ def test_atari_s_own_preprocessing_is_described_and_a_wrong_export_is_refused(tm
     assert description["outside"]["ale"].items() >= {"frameskip": 4, "stack_num": 1, "grayscale": True}.items()
     assert [port["shape"] for port in description["inputs"]] == [[1, 84, 84], [3, 1, 84, 84]]
 
-    trained(tmp_path / "other", "sac", "pixel_envs:Recall", env_kwargs={"continuous": True})
+    trained(
+        tmp_path / "other", "sac", "pixel_envs:Recall", env_kwargs={"continuous": True}, pixels={"smallest_image": 8}
+    )
     monkeypatch.setattr(Frame, "forward", lambda self, raw: 255 - raw.movedim(-1, 1))
     assert main(["export", str(tmp_path / "other"), "--out", str(tmp_path / "wrong.onnx")]) == 1
     assert "the export is wrong" in capsys.readouterr().err
