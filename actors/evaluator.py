@@ -72,7 +72,8 @@ class Evaluator:
         if self._best_return is None and (stored := self._best.read()):
             # Scored again, as the environment or the evaluation's settings may have changed since.
             yield from _played(trial := self._new_trial(stored, VALIDATION_SEED))
-            self._best_return = -math.inf if trial.faults else fmean(trial.returns)
+            self._best_return = -math.inf
+            self._keep_if_best(stored, trial)
         if self._best_return is not None or not request.final:
             yield from _played(trial := self._new_trial(weights, VALIDATION_SEED))
             self._keep_if_best(weights, trial)

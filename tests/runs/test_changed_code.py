@@ -67,9 +67,10 @@ def test_the_best_policy_does_not_keep_a_score_from_the_old_code(edit):
     write_policy(
         best, stale.model_copy(update={"mean_return": 100.0}), {name: np.zeros_like(weights[name]) for name in weights}
     )
-    edit("plant/rewards.py", "PRIZE = 1")
-    volery.resume("run", steps=512, eval={"episodes": 30})
+    edit("edited_task.py", TASK.replace("prize=PRIZE, fee=PRIZE", "prize=1, fee=0"))
+    volery.resume("run", steps=1024, eval={"episodes": 30})
     assert read_policy(best)[0].mean_return == 1
+    assert [volery.load_policy("run", "best").act([float(answer)]) for answer in range(3)] == [0, 1, 2]
 
 
 def test_a_module_that_is_imported_by_name_counts(edit):

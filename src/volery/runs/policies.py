@@ -37,7 +37,7 @@ class PolicyInfo(Record):
     """How often its caller is to apply each action."""
     updates: int = 0
     mean_return: float | None = None
-    """On the episodes that choose the best policy, when it was chosen."""
+    """On the episodes that choose the best policy."""
 
 
 def action_repeat_of(env: str, setting: int) -> int:
