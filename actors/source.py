@@ -124,6 +124,11 @@ class EnvSource:
     def name(self) -> EnvName:
         return EnvName(self.id, self.directory)
 
+    @property
+    def makes_identical_copies(self) -> bool:
+        """So a seed starts the same episode in any of them, however many there are."""
+        return not {"num_envs", "env_index"} & {*self._parameters}
+
     def _make(self, count: int, index: int, **rendering: Any) -> Any:
         factory, offered = self._factory(), {"num_envs": count, "env_index": index}
         kwargs = {name: value for name, value in offered.items() if name in self._parameters} | rendering | self.kwargs

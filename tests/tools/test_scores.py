@@ -10,6 +10,7 @@ import volery
 from volery.actors.source import EnvSource
 from volery.cli.main import main
 from volery.config import experiment
+from volery.config.resolve import resolve
 from volery.runs.policies import read_policy
 
 
@@ -37,6 +38,17 @@ def test_every_run_closes_on_the_same_episodes_which_did_not_choose_its_best_pol
         assert evaluated(capsys, folder)[1]["mean_return"] == pytest.approx(status.eval_return)
         chosen_by = read_policy(folder / "policy" / "best.safetensors")[0].mean_return
         assert chosen_by == pytest.approx(luck(range(10**9, 10**9 + 5)))
+
+
+def test_eval_repeats_the_score_exactly_when_episodes_run_side_by_side(tmp_path, capsys):
+    status = train_briefly(tmp_path, "ppo", "Pendulum-v1", 128, eval={"episodes": 10})
+    assert evaluated(capsys, tmp_path)[1]["mean_return"] == status.eval_return
+
+
+@pytest.mark.parametrize(("env", "count"), [("Counter", 5), ("counters", 1), ("Quirky", 1)])
+def test_they_do_so_only_where_that_changes_no_episode(env, count):
+    kwargs = {"habit": "none"} if env == "Quirky" else {}
+    assert resolve({"algorithm": "ppo", "env": f"simulators:{env}", "env_kwargs": kwargs}).evaluation_envs(5) == count
 
 
 def test_a_resume_of_a_finished_run_drops_no_setting(tmp_path):

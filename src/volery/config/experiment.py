@@ -74,3 +74,7 @@ class Experiment:
     def evaluation_rules(self) -> Rules:
         limit = self.config.eval.max_episode_steps or self.time_limit
         return Rules(self.config.env, self.spec.action, limit or EPISODE_LIMIT, self.config.eval.epsilon, not limit)
+
+    def evaluation_envs(self, episodes: int) -> int:
+        """How many play side by side. `volery eval` has as many as the run, so that it rounds alike."""
+        return min(self.config.actors.envs, episodes) if self.source.makes_identical_copies else 1

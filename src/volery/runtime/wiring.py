@@ -111,8 +111,8 @@ def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
 
 def _evaluator(job: RoleJob, board: Board) -> Evaluator:
     experiment, config = job.experiment, job.experiment.config
-    # One at a time, so that a score depends on no setting of the actors, and `volery eval` repeats it to the bit.
-    envs, agent = make_envs(experiment.source, experiment.spec, 1, False, _first_env(job)), _agent(experiment)
+    count = experiment.evaluation_envs(config.eval.episodes)
+    envs, agent = make_envs(experiment.source, experiment.spec, count, False, _first_env(job)), _agent(experiment)
 
     def new_trial(weights: Weights, seed: int) -> Trial:
         agent.load(weights.tensors)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from volery.actors.envs import as_envs
+from volery.actors.envs import as_envs, make_envs
 from volery.actors.outcome import Envs
 from volery.actors.trial import Trial
 from volery.common.episode import success_rate
@@ -41,9 +41,14 @@ def evaluate(player: Player, episodes: int | None, seed: int, video: Path | None
     """By default as many episodes as the run's own evaluations have. With faults there is no score."""
     experiment = player.experiment
     source, spec = experiment.source, experiment.spec
-    making = filmed(source, spec, video) if video else contextlib.nullcontext(source.make(1))
-    with making as env, contextlib.closing(as_envs(env, spec)) as envs:
-        trial = player.play(envs, episodes or experiment.config.eval.episodes, seed)
+    episodes = episodes or experiment.config.eval.episodes
+    with contextlib.ExitStack() as stack:
+        if video:
+            envs = as_envs(stack.enter_context(filmed(source, spec, video)), spec)
+        else:
+            envs = make_envs(source, spec, experiment.evaluation_envs(episodes))
+        stack.callback(envs.close)
+        trial = player.play(envs, episodes, seed)
     is_scored = not trial.faults
     return {
         "mean_return": fmean(trial.returns) if is_scored else None,
