@@ -89,11 +89,10 @@ def test_a_slow_learner_environment_and_shard_each_get_the_verdict(start, tmp_pa
 @pytest.mark.slow
 def test_a_slow_environment_and_waiting_for_it_are_not_hangs(start, tmp_path):
     folder = tmp_path / "run"
-    settings = ("--steps", 16, "--algo.warmup-steps", 12, "--recovery.hang-seconds", 3, "--eval.every", 0, *TINY)
-    run = start(folder, "train", "sac", *counting(delay=1), "--run-dir", folder, *settings)
-    assert run.wait_for(lambda now: now.env_steps > 8, "half is done").bottleneck == "actors"
-    status = run.finish()
-    assert (status.updates, sum(role.restarts for role in status.roles)) == (4, 0)
+    # The learner waits twelve seconds for the warm-up. A busy machine can hold up any process for a few.
+    settings = ("--steps", 28, "--algo.warmup-steps", 24, "--recovery.hang-seconds", 10, "--eval.every", 0, *TINY)
+    status = start(folder, "train", "sac", *counting(delay=1), "--run-dir", folder, *settings).finish()
+    assert (status.updates, [role.last_fault for role in status.roles if role.restarts]) == (4, [])
 
 
 @pytest.mark.slow

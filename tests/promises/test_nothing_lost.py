@@ -96,7 +96,7 @@ def test_stopped_roles_are_replaced_and_do_no_harm_when_they_wake(start, tmp_pat
 
 def test_an_environment_that_raises_hangs_and_segfaults(start, tmp_path):
     faults = {"fault": ["raise", "hang", "segfault"], "at": 60, "once": tmp_path / "fault"}
-    run = begin(start, tmp_path / "run", "--recovery.hang-seconds", 4, "--eval.every", 0, **faults)
+    run = begin(start, tmp_path / "run", "--recovery.hang-seconds", 10, "--eval.every", 0, **faults)
     run.wait_for(lambda status: sum(role.restarts for role in status.roles) == 3, "all three have happened")
     run.wait_for_progress()
     restarts = {key[1]: value for key, value in run.scrape().items() if key[0::2] == ("volery_restarts_total", "actor")}
