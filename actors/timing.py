@@ -24,7 +24,7 @@ from volery.common.spec import Spec
 _STEPPING_SECONDS, _MOST_STEPS, _LONGEST_SECONDS = 0.2, 500, 20
 _INTERRUPTING_SECONDS = 2
 _CLOSING_SECONDS = 600  # a robot that has moved must be parked
-_RESULT, _CLOSING = "seconds", "closing"
+_SOURCE_FILE, _RESULT, _CLOSING = "source.json", "seconds", "closing"
 _SOURCE = TypeAdapter(EnvSource)
 
 
@@ -32,7 +32,8 @@ def step_seconds(source: EnvSource) -> float | None:
     """None if it could not be timed."""
     with tempfile.TemporaryDirectory() as scratch:
         result, closing = Path(scratch, _RESULT), Path(scratch, _CLOSING)
-        command = [sys.executable, "-P", "-m", __name__, _SOURCE.dump_json(source).decode(), scratch]
+        Path(scratch, _SOURCE_FILE).write_bytes(_SOURCE.dump_json(source))  # any user can read a command's arguments
+        command = [sys.executable, "-P", "-m", __name__, scratch]
         quiet, env = subprocess.DEVNULL, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with subprocess.Popen(command, env=env, stdin=quiet, stdout=quiet, stderr=quiet) as process:
             try:
@@ -84,4 +85,4 @@ def _main(source: EnvSource, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    _main(_SOURCE.validate_json(sys.argv[1]), Path(sys.argv[2]))
+    _main(_SOURCE.validate_json(Path(sys.argv[1], _SOURCE_FILE).read_bytes()), Path(sys.argv[1]))

@@ -6,15 +6,17 @@ import time
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 
 from volery.actors.outbox import Outbox
 
-STEP = struct.Struct("<3f f 3f f")  # observation, action, next observation, reward
+STEP = struct.Struct("<3f f")  # observation, action
 
 
 class Recorded(gym.Wrapper):
-    def __init__(self, folder: str) -> None:
-        super().__init__(gym.make("Pendulum-v1"))
+    def __init__(self, folder: str, discrete: bool = False) -> None:
+        env = gym.make("Pendulum-v1")
+        super().__init__(gym.wrappers.DiscretizeAction(env, 5) if discrete else env)
         self._path = Path(folder, f"{os.getpid()}-{time.time_ns()}.steps")
         pump, acknowledgements = Outbox.pump, self._path.with_suffix(".acknowledged")
 
@@ -34,6 +36,6 @@ class Recorded(gym.Wrapper):
     def step(self, action):
         obs, reward, *rest = self.env.step(action)
         with self._path.open("ab") as file:
-            file.write(STEP.pack(*self._obs, *action, *obs, reward))
+            file.write(STEP.pack(*self._obs, *np.ravel(action)))
         self._obs = obs
         return obs, reward, *rest

@@ -116,7 +116,8 @@ class SimulatedRuntime(InlineRuntime):
     def _call(self, incarnation: int, method: str, *arguments: Any) -> Any:
         reply = super()._call(incarnation, method, *arguments)
         sent = sum(len(each) for each in arguments if isinstance(each, bytes))
-        self._world.call("shards", sent + sum(column.nbytes for column in getattr(reply, "columns", {}).values()))
+        columns = getattr(reply.result(), "columns", {})
+        self._world.call("shards", sent + sum(column.nbytes for column in columns.values()))
         return reply
 
 

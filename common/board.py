@@ -1,11 +1,14 @@
 """A role's view of the store."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from volery.common.settings import Record
 
 R = TypeVar("R", bound=Record)
+
+_SERIAL_DIGITS = 12
 
 REDIS_VARIABLE = "VOLERY_REDIS"
 """In the environment, a password stays out of commands and the logs that repeat them."""
@@ -16,7 +19,7 @@ class StoreUnavailable(Exception):
 
 
 class Store(Protocol):
-    """Small latest-wins values. It may come back empty at any time."""
+    """Small latest-wins values. It may come back empty, or as it was earlier, at any time."""
 
     def exchange(self, reads: Sequence[str], writes: Mapping[str, bytes | None]) -> list[bytes | None]:
         """In one atomic round trip, read some keys and then write others. Writing None deletes."""
@@ -28,7 +31,8 @@ class Store(Protocol):
 class Board:
     """Roles post and read here without blocking; the runtime calls `sync` between their steps.
 
-    A board remembers what it posted, and posts it again when it finds that the store has lost it.
+    A board counts its syncs in the store. When it finds another count there, it posts everything again. Until then
+    readers pass over the old values, as each record carries a serial number.
     """
 
     def __init__(self, store: Store, name: str) -> None:
@@ -36,6 +40,10 @@ class Board:
         """Somebody is waiting for what the next sync sends or brings."""
         self._store = store
         self._marker = marker_key(name)
+        self._syncs = 0
+        self._serials = itertools.count(1)
+        self._records: dict[str, bytes] = {}
+        self._accompanying: set[str] = set()
         self._posted: dict[str, bytes] = {}
         self._unsent: dict[str, bytes | None] = {}
         self._watched: dict[str, bytes | None] = {}
@@ -43,15 +51,23 @@ class Board:
         self._wanted: list[str] = []
         self._fetched: dict[str, bytes | None] = {}
 
-    def post(self, key: str, value: bytes | Record) -> None:
-        data = value if isinstance(value, bytes) else value.model_dump_json().encode()
-        if self._posted.get(key) != data:
-            self._posted[key] = self._unsent[key] = data
+    def post(self, key: str, value: bytes | Record, with_others: bool = False) -> None:
+        """A record is for `watch`, and bytes for `fetch`. One that is `with_others` goes along with every later post,
+        so that the store never holds those beside an older one of it."""
+        if isinstance(value, Record):
+            if (text := value.model_dump_json(serialize_as_any=True).encode()) == self._records.get(key):
+                return
+            self._records[key], value = text, b"%0*d" % (_SERIAL_DIGITS, next(self._serials)) + text
+        if with_others:
+            self._accompanying.add(key)
+        if self._posted.get(key) != value:
+            self._posted[key] = value
+            self._unsent |= {each: self._posted[each] for each in (key, *self._accompanying)}
             self.urgent = True
 
     def remove(self, key: str) -> None:
         """Delete a key from the store, and stop watching it."""
-        for table in (self._posted, self._watched, self._parsed):
+        for table in (self._posted, self._records, self._watched, self._parsed):
             table.pop(key, None)
         self._unsent[key] = None
 
@@ -61,7 +77,7 @@ class Board:
             self._watched[key] = None
             self.urgent = True
         if key not in self._parsed and (data := self._watched[key]) is not None:
-            self._parsed[key] = kind.model_validate_json(data)
+            self._parsed[key] = kind.model_validate_json(data[_SERIAL_DIGITS:])
         value = self._parsed.get(key)
         return value if isinstance(value, kind) else None
 
@@ -77,19 +93,21 @@ class Board:
         """Raises StoreUnavailable, after which nothing is lost and a later sync tries again."""
         self.urgent = False
         reads = [*self._watched, *self._wanted]
+        expected, self._syncs = b"%d" % self._syncs, self._syncs + 1
         try:
-            marker, *values = self._store.exchange([self._marker, *reads], {**self._unsent, self._marker: b"1"})
+            writes = {**self._unsent, self._marker: b"%d" % self._syncs}
+            marker, *values = self._store.exchange([self._marker, *reads], writes)
         except StoreUnavailable:
-            self._unsent |= self._posted  # the reply that was lost may have said that the store is empty
+            self._unsent |= self._posted  # the reply that was lost may have shown that the store has gone back
             raise
-        resend = {key: data for key, data in self._posted.items() if key not in self._unsent} if marker is None else {}
+        resend = {key: data for key, data in self._posted.items() if marker != expected and key not in self._unsent}
         self._unsent, self.urgent = dict(resend), bool(resend)
         found = dict(zip(reads, values, strict=True))
         if self._wanted:
             self._fetched, self._wanted = {key: found[key] for key in self._wanted}, []
         for key, old in self._watched.items():
-            if found[key] not in (None, old):
-                self._watched[key] = found[key]
+            if (new := found[key]) and (old is None or new[:_SERIAL_DIGITS] > old[:_SERIAL_DIGITS]):
+                self._watched[key] = new
                 self._parsed.pop(key, None)
 
 

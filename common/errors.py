@@ -5,12 +5,19 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from volery.common.secrets import hidden
 
-class UserError(Exception):
+
+class _Reported(Exception):
+    def __str__(self) -> str:
+        return hidden(super().__str__())
+
+
+class UserError(_Reported):
     """The input is wrong. The message names the thing, the cause and the way out."""
 
 
-class RunFailed(Exception):
+class RunFailed(_Reported):
     """The run cannot go on, and restarting the role that raised this would not help."""
 
 
@@ -18,7 +25,7 @@ def summary(error: BaseException) -> str:
     """One line, with the place where it was raised."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     where = "" if isinstance(error, SyntaxError) else f" ({Path(place.filename).name}, line {place.lineno})"
-    return f"{type(error).__name__}: {str(error)[:500]}{where}"
+    return f"{type(error).__name__}: {hidden(str(error))[:500]}{where}"
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

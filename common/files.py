@@ -1,41 +1,247 @@
-"""Writing to the run folder so that a kill at any moment leaves the old content or the new."""
+"""Storage in a folder, on a local disk or a network file system.
 
+A claim is a file, which a successor deletes. Checking it and then writing would not do, as a process can be frozen
+between the two. So a change is first staged beside its target, then the claim is checked, and a rename applies the
+change. A successor deletes what is staged after it has deleted the claim, so either the check or the rename fails.
+"""
+
+import contextlib
+import errno
 import os
 import secrets
+import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO, Literal, Self
 
-from volery.common.errors import RunFailed
+from volery.common.storage import ClaimLost, WriteFailed
+
+_OWNER, _STAGED = ".owner", ".staged"
+_DEEPEST = 4
 
 
-@contextmanager
+@dataclass(frozen=True)
+class _Claim:
+    folder: Path
+    file: Path
+
+
+@dataclass(frozen=True)
+class LocalStorage:
+    """A `volery.common.storage.Storage`."""
+
+    path: Path
+    _claims: tuple[_Claim, ...] = ()
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, path=self.path / name)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def open(self, mode: Literal["rb"], /) -> IO[bytes]:
+        return self.path.open(mode)
+
+    def read_bytes(self) -> bytes:
+        return self.path.read_bytes()
+
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def stat(self) -> os.stat_result:
+        return self.path.stat()
+
+    def iterdir(self) -> list[Self]:
+        try:
+            return [self / name for name in sorted(path.name for path in self.path.iterdir())]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def write(self, data: bytes | IO[bytes], *, durable: bool = True, private: bool = False) -> None:
+        with self._staging() as staged:
+            _make_folder(self.path.parent)
+            _write_like(staged, self.path, data, durable=durable, private=private)
+            self.check_claim()
+            staged.replace(self.path)
+            if durable:
+                _sync(self.path.parent)
+
+    def create(self, data: bytes) -> bool:
+        with self._writing():
+            _make_folder(self.path.parent)
+            try:
+                with self.path.open("xb") as file:
+                    file.write(data)
+            except FileExistsError:
+                return False
+            _sync(self.path.parent)
+        return True
+
+    def take(self) -> bytes | None:
+        if not self.exists():
+            return None
+        with self._set_aside() as moved:
+            return moved.read_bytes()
+
+    def touch(self) -> None:
+        with self._writing():
+            os.utime(self.path)
+
+    def delete(self) -> None:
+        if self.exists():
+            with self._set_aside():
+                _sync(self.path.parent)
+
+    def appender(self) -> "_Appender":
+        with self._writing():
+            _make_folder(self.path.parent)
+            file = self.path.open("ab", buffering=0)
+            _sync(self.path.parent)
+        return _Appender(self, file)
+
+    def sync(self) -> None:
+        with self._writing():
+            _sync(self.path)
+
+    def claim(self, claims: str, number: int) -> Self:
+        # With a random part, as a folder may be deleted and a new run begun in its place.
+        own = self / claims / f"{number}.{secrets.token_hex(4)}{_OWNER}"
+        own.create(b"")
+        claimed = replace(self, _claims=(*self._claims, _Claim(self.path, own.path)))
+        with self._writing():
+            others = [each for each in own.path.parent.glob(f"[0-9]*{_OWNER}") if each != own.path]
+            if any(_number(each.name) > number for each in others):
+                others = [own.path]
+            for each in others:
+                each.unlink(missing_ok=True)
+        with claimed._writing():
+            staged = [path for depth in range(_DEEPEST) for path in self.path.glob("*/" * depth + f".*{_STAGED}")]
+        with claimed._writing():  # checked after the search, so that none of them is a successor's
+            for path in staged:
+                _remove(path)
+        return claimed
+
+    def check_claim(self) -> None:
+        for claim in self._claims:
+            with writing(claim.file):
+                try:
+                    os.utime(claim.file)  # NFS answers a lookup from its cache, but sends this to the server
+                except OSError as error:
+                    if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+                        raise
+                    raise ClaimLost(f"{claim.folder} was taken over by another process, moved or deleted.") from None
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        self.check_claim()
+        try:
+            with writing(self.path):
+                yield
+        except WriteFailed:
+            self.check_claim()  # a successor who deleted what was staged is the cause to name
+            raise
+
+    @contextlib.contextmanager
+    def _staging(self) -> Iterator[Path]:
+        staged = self.path.with_name(f".{self.name}.{secrets.token_hex(4)}{_STAGED if self._claims else '.partial'}")
+        with self._writing():
+            try:
+                yield staged
+            finally:
+                _remove(staged)
+
+    @contextlib.contextmanager
+    def _set_aside(self) -> Iterator[Path]:
+        with self._staging() as staged:
+            staged.mkdir()
+            self.check_claim()
+            yield self.path.rename(staged / self.name)
+
+
+class _Appender:
+    def __init__(self, place: LocalStorage, file: IO[bytes]) -> None:
+        self._place = place
+        self._file = file
+
+    def append(self, data: bytes, *, durable: bool = False) -> None:
+        with self._place._writing():
+            rest = memoryview(data)
+            while rest:
+                rest = rest[self._file.write(rest) :]
+            if durable:
+                os.fsync(self._file.fileno())
+        self._place.check_claim()  # a successor claims first and reads second, so it will find these bytes
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # nothing is buffered here
+            self._file.close()
+
+
+def _number(name: str) -> int:
+    return int(name.partition(".")[0])
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+        if path.exists():  # a rename into it has just come through, or NFS keeps a file that is open
+            shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.unlink()
+
+
+@contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A full or unwritable disk ends the run: no restart would get past it."""
     try:
         yield
     except OSError as error:
-        raise RunFailed(f"cannot write {path}: {error.strerror or error}.") from error
+        raise WriteFailed(f"cannot write {path}: {error.strerror or error}.") from error
 
 
-def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
-    """With `durable`, the file also survives the loss of the machine."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    with writing(path):
-        try:
-            with partial.open("wb") as file:
-                file.write(data)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+def write_atomically(path: Path, data: bytes, *, durable: bool = True, private: bool = False) -> None:
+    """For a file that is not a run's."""
+    LocalStorage(path).write(data, durable=durable, private=private)
+
+
+def _write_like(path: Path, old: Path, data: bytes | IO[bytes], *, durable: bool, private: bool) -> None:
+    """A new file, which has the mode and group of `old` before anything is in it."""
+    before = old.stat() if old.exists() else None
+    mode = 0o600 if before or private else 0o666
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        if before:
+            for user, group in (-1, before.st_gid), (before.st_uid, -1):
+                with contextlib.suppress(OSError):  # it takes a member of that group, or root
+                    os.fchown(file.fileno(), user, group)
+            with contextlib.suppress(OSError):  # some file systems have no modes
+                os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
+        if isinstance(data, bytes):
+            file.write(data)
+        else:
+            shutil.copyfileobj(data, file)
         if durable:
-            sync_folder(path.parent)
+            file.flush()
+            os.fsync(file.fileno())
 
 
-def sync_folder(path: Path) -> None:
+def _make_folder(path: Path) -> None:
+    if not path.is_dir():
+        _make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        with contextlib.suppress(PermissionError):  # a parent that may be written, but not read
+            _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

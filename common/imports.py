@@ -2,24 +2,24 @@
 
 import importlib
 import sys
+import sysconfig
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from volery.common.errors import UserError, nearest, summary
 from volery.common.foreign import CalledExit, Guard
-
-_EXTRAS = {"ale_py": "atari", "envpool": "envpool", "imageio_ffmpeg": "video", "jinja2": "report"}
-_EXTRAS |= {"minari": "minari", "matplotlib": "report", "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx"}
+from volery.common.working_directory import EXTRAS, make_importable
 
 MOVED_TO: dict[str, str] = {}
 """By module, the working directory that importing it chose."""
 
 
 def import_module(name: str, wanted_by: str, directory: Path | None = None) -> ModuleType:
-    """`directory`, by default the working directory, is made importable first."""
-    if str(directory := directory or Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(directory))
+    """`directory`, by default the working directory, is made importable first, unless this is one of the extras."""
+    directory = directory or Path.cwd()
+    if name.partition(".")[0] not in EXTRAS:
+        make_importable(str(directory), name)
     if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
         raise UserError(f"{name} is not a module name. For the file envs/arm.py, write envs.arm:NAME.")
     guard = Guard(f"the module {name}")
@@ -29,8 +29,8 @@ def import_module(name: str, wanted_by: str, directory: Path | None = None) -> M
         raise
     except ModuleNotFoundError as error:
         way_out = (
-            f'Install it from Volery\'s folder with: pip install ".[{_EXTRAS[error.name]}]"'
-            if error.name in _EXTRAS
+            f'Install it from Volery\'s folder with: pip install ".[{EXTRAS[error.name]}]"'
+            if error.name in EXTRAS
             else f"Install it, or run from the folder that holds it (this is {directory})."
         )
         raise UserError(f"{wanted_by} needs the module {error.name}, which was not found.\n{way_out}") from error
@@ -55,6 +55,12 @@ def import_object(path: str, directory: Path | None = None) -> Any:
     if not hasattr(module, name):
         raise UserError(f"{module_name} has no {name}.{nearest(name, vars(module))}")
     return getattr(module, name)
+
+
+def is_installed(file: Path) -> bool:
+    return file.is_relative_to(sysconfig.get_path("purelib")) or bool(
+        {"site-packages", "dist-packages"} & {*file.parts}
+    )
 
 
 def path_of(thing: Any) -> Any:

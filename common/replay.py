@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 from volery.common.messages import Heartbeat, Report
 from volery.common.roles import Waiting
 from volery.common.spec import Array, Columns, Field
+from volery.common.storage import Storage
 
 INFO = "info/"
 """An extra column whose name starts so holds that key of each step's info, or zero."""
@@ -74,7 +74,7 @@ class Shard(Protocol):
     """A handle on one incarnation of a shard. When that is gone, the futures fail."""
 
     def insert(self, chunk: bytes) -> Future[str | None]:
-        """None acknowledges that the chunk is stored, now or by an earlier attempt. A string refuses it."""
+        """None acknowledges that the chunk is durable, now or by an earlier attempt. A string refuses it."""
 
     def sample(self, request: Request) -> Future[Samples]: ...
 
@@ -83,8 +83,8 @@ class Shard(Protocol):
     def retire(self, slot: int, incarnation: int) -> Future[int]:
         """Refuse this actor from now on and truncate its open episodes. Gives the steps that it stored here."""
 
-    def save(self, path: Path | None) -> Future[None]:
-        """Force the log to disk, and write the priorities to `path`."""
+    def save(self, file: Storage | None) -> Future[None]:
+        """Answers once the log is durable, and the priorities are in `file`."""
 
     def health(self) -> Future[tuple[ShardStats, Heartbeat[Report]]]: ...
 

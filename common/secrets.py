@@ -1,10 +1,15 @@
 """Keeping passwords and keys out of what Volery shows, logs and hands on. A secret is known by its name."""
 
+from __future__ import annotations
+
 import json
+import logging
 import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from pydantic import JsonValue
+if TYPE_CHECKING:
+    from pydantic import JsonValue
 
 MASK = "***"
 
@@ -12,12 +17,13 @@ _ALWAYS = re.compile(r"secret|passw(or)?d|passphrase|credential|(api|access|priv
 _IF_TEXT = re.compile(r"(token|(^|_)(auth|authorization|bearer|cookies?|jwt|pass))$")
 _KEY = re.compile(r"(^|_)key$")
 _KEY_OF_A_TABLE = re.compile(
-    r"(^|_)(action|camera|cost|done|feature|goal|image|info|input|intervention|mask|obs|observation|output|pixels?"
+    r"(^|_)(action|camera|cost|done|feature|goal|image|info|input|intervention|mask|obs|observation|output|per|pixels?"
     r"|render|reward|sensor|sort|state|success|task)_key$"
 )
 _IN_A_URL = re.compile(r"(?<=://)[^\s/]+(?=@)|(?<=://:)[^\s@]+(?=@)")
 _IN_A_PAIR = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;]+)")
 _SHORTEST_IN_TEXT = 4  # a shorter one would be found in every number and word
+_LONGEST_IN_A_WORD = 7
 
 _known: set[str] = set()
 
@@ -29,6 +35,11 @@ def is_secret(name: str, value: JsonValue) -> bool:
         return False
     is_key = _KEY.search(words) and not _KEY_OF_A_TABLE.search(words)
     return bool(_ALWAYS.search(words) or (not isinstance(value, int | float) and (is_key or _IF_TEXT.search(words))))
+
+
+def is_ambiguous(name: str) -> bool:
+    """It counts as a secret's only because it ends in `key` or the like."""
+    return not re.search(r"(^|_)(auth|access|api|hf)_token$", _words(name)) and not _ALWAYS.search(_words(name))
 
 
 def masked(value: JsonValue, name: str = "") -> JsonValue:
@@ -70,8 +81,17 @@ def remember(settings: JsonValue) -> None:
 def hidden(text: str) -> str:
     """Errors from an environment, and from Gymnasium, quote the arguments that they were given."""
     for secret in sorted(_known, key=len, reverse=True):
-        text = text.replace(secret, MASK)
+        pattern = re.escape(secret)  # a short one may be part of any word
+        text = re.sub(pattern if len(secret) > _LONGEST_IN_A_WORD else rf"(?<!\w){pattern}(?!\w)", MASK, text)
     return text
+
+
+class LogFormatter(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s")
+
+    def format(self, record: logging.LogRecord) -> str:
+        return hidden(super().format(record))
 
 
 def _secrets(value: JsonValue, name: str = "", is_inside: bool = False) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and SIGTERM into a request to stop."""
+"""Turning Ctrl-C, SIGTERM and a closed terminal into a request to stop."""
 
 import os
 import signal
@@ -41,9 +41,20 @@ class StopSignals:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
+        if number == signal.SIGHUP:
+            leave_closed_terminal()
         if self._interrupting or (self.received and number == signal.SIGINT):
             raise KeyboardInterrupt
         self.received = True
+
+
+def leave_closed_terminal() -> None:
+    """From then on every write to it would raise, in an environment's `print` too."""
+    for descriptor in 1, 2:
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 _active: list[StopSignals] = []

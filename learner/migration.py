@@ -1,11 +1,11 @@
 """Reading the weights of format 1."""
 
-from pathlib import Path
-
-import safetensors
+import safetensors.torch
 import torch
 from torch import nn
 
+from volery.common.storage import Readable
+from volery.common.tensor_file import metadata_of
 from volery.learner.batch import Tree
 from volery.learner.networks.scaling import Contrast, Normalizer, RewardScale
 
@@ -13,10 +13,9 @@ WEIGHTS_FORMAT = 2
 """Of checkpoints, policy files and a run's initial weights."""
 
 
-def read_weights(path: Path, module: nn.Module) -> Tree:
-    with safetensors.safe_open(path, "pt") as file:
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
-        return migrated(tensors, int(file.metadata()["format"]), module)
+def read_weights(file: Readable, module: nn.Module) -> Tree:
+    """Of a checkpoint, whose checksum is in the manifest."""
+    return migrated(safetensors.torch.load(file.read_bytes()), int(metadata_of(file)["format"]), module)
 
 
 def migrated(tensors: Tree, version: int, module: nn.Module) -> Tree:

@@ -4,15 +4,14 @@ import logging
 import math
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from volery.common.errors import UserError
-from volery.common.files import write_atomically
 from volery.common.spec import Columns, Spec
+from volery.common.storage import Readable
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend import capture
@@ -22,7 +21,7 @@ from volery.learner.backend.hardware import resolve_device, resolve_precision
 from volery.learner.backend.target import Target
 from volery.learner.batch import Batch, Tree, Update
 from volery.learner.config import LearnerConfig
-from volery.learner.migration import WEIGHTS_FORMAT, read_weights
+from volery.learner.migration import WEIGHTS_FORMAT, migrated, read_weights
 from volery.learner.networks.encoders import Encoder
 from volery.learner.transfer import adopt
 
@@ -90,20 +89,20 @@ class Trainer:
         """Raises FloatingPointError rather than let the result of a non-finite loss out."""
         return {name: tensor.numpy() for name, tensor in self._checked(self.algorithm.policy.state_dict()).items()}
 
-    def save(self, path: Path) -> None:
+    def checkpoint(self) -> bytes:
         """Raises FloatingPointError, like `policy_weights`."""
         tensors = self._checked(self._state()) | {"updates": torch.tensor(self.updates)}
-        write_atomically(path, safetensors.torch.save(tensors, {"format": str(WEIGHTS_FORMAT)}))
+        return safetensors.torch.save(tensors, {"format": str(WEIGHTS_FORMAT)})
 
     @with_torch_defaults
-    def load(self, path: Path) -> None:
-        tensors = read_weights(path, self.algorithm)
+    def load(self, file: Readable) -> None:
+        tensors = read_weights(file, self.algorithm)
         self.updates = int(tensors.pop("updates"))
         self._restore(tensors)
 
     @with_torch_defaults
-    def start_from(self, path: Path) -> None:
-        adopt(self.algorithm, read_weights(path, self.algorithm))
+    def start_from(self, weights: Tree, version: int) -> None:
+        adopt(self.algorithm, migrated(weights, version, self.algorithm))
         self.backend.refresh()
 
     def _first_update(self, batch: Batch, progress: float) -> Tensor | None:

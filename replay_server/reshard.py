@@ -35,6 +35,7 @@ def fill(target: ReplayShard, index: int, count: int, sources: Sequence[ReplaySh
                 assert refusal is None, refusal
                 target.ring.truncate(target.book.marks[0].tails)
                 target.ring.prioritize(np.arange(target.ring.end - len(priorities), target.ring.end), priorities)
+                target.sync()
                 sequence += 1
     target.retire(0, 0)
 

@@ -1,22 +1,23 @@
-"""One replay shard. It accepts each chunk exactly once, and logs it before saying so."""
+"""One replay shard. It accepts each chunk exactly once, and queues it in its log."""
 
+import logging
 import struct
 from collections import deque
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import numpy as np
-import safetensors.numpy
 
+from volery.common import tensor_file
 from volery.common.chunk import PLACEMENT, Chunk
-from volery.common.files import write_atomically, writing
 from volery.common.replay import Request, Samples, ShardStats
 from volery.common.spec import Array
+from volery.common.storage import Storage
 from volery.common.wire import WireError
 from volery.replay_server.book import Book, Mark
 from volery.replay_server.config import Layout
 from volery.replay_server.gather import gather
-from volery.replay_server.log import SYNC_SECONDS, Log, Segment
+from volery.replay_server.log import Log, Segment
 from volery.replay_server.ring import Ring
 
 _CHUNK, _RETIREMENT, _EVICTED = b"C", b"R", b"E"  # a log record's first byte
@@ -25,9 +26,11 @@ _COUNT = struct.Struct("<Q")
 _SEGMENTS_PER_RING = 8
 _SMALLEST_ERROR = 1e-6  # so that every step keeps some chance
 
+logger = logging.getLogger(__name__)
+
 
 class ReplayShard:
-    """The methods are described on `volery.common.replay.Shard`."""
+    """The methods are described on `volery.common.replay.Shard`. An answer holds only once the log is synced."""
 
     def __init__(self, layout: Layout, rng: np.random.Generator, log: Log | None = None, min_incarnation: int = 0):
         """Actors below `min_incarnation` belong to an earlier supervisor, and are retired."""
@@ -39,13 +42,14 @@ class ReplayShard:
         self._min_incarnation = min_incarnation
         self._served = 0
         self._damaged = False
-        self._segments: deque[tuple[Path, int]] = deque()  # each with the serial of its first row
+        self._segments: deque[tuple[Storage, int]] = deque()  # each with the serial of its first row
         if log:
             self._reload(log)
             self._start_segment(log)
         for slot, mark in list(self.book.marks.items()):
             if mark.incarnation < min_incarnation:
                 self.retire(slot, mark.incarnation)
+        self.sync()
 
     @classmethod
     def compile_kernels(cls, layout: Layout) -> None:
@@ -101,20 +105,23 @@ class ReplayShard:
             mark = self._retire(slot, incarnation)
         return mark.steps if mark.incarnation == incarnation else 0
 
-    def save(self, path: Path | None) -> None:
-        if self._log:
-            self._log.sync()
-        if path:
+    def save(self, file: Storage | None) -> None:
+        if self._log and file:
             serials = self.ring.ready_serials()
             priorities = self.ring.tree.leaves[serials % self.ring.size].astype(np.float32)
             tensors = {"serials": serials, "priorities": priorities, "max": np.array([self.ring.max_priority])}
-            write_atomically(path, safetensors.numpy.save(tensors, {"format": "1"}))
+            self._log.after_sync(partial(file.write, tensor_file.encode(tensors, {"format": "2"})))
 
-    def load_priorities(self, path: Path) -> None:
+    def load_priorities(self, file: Storage) -> None:
         """Steps that arrived after the file was saved count as new."""
         if self._damaged:  # the serials after the gap have shifted
             return
-        saved = safetensors.numpy.load_file(path)
+        try:
+            saved, metadata = tensor_file.read(file)
+            tensor_file.require_checksum(metadata, int(metadata["format"]))
+        except (KeyError, ValueError) as error:
+            logger.warning("%s is damaged (%s), so every step counts as new", file, error)
+            return
         serials = self.ring.ready_serials()
         self.ring.prioritize(serials, np.full(len(serials), self.ring.layout.new_priority or saved["max"][0]))
         self.ring.prioritize(saved["serials"], saved["priorities"])
@@ -126,12 +133,14 @@ class ReplayShard:
         self.book.inserted += steps
 
     def stats(self) -> ShardStats:
-        if self._log:
-            self._log.sync(after_seconds=SYNC_SECONDS)  # the supervisor's regular calls are an idle log's timer
         ring = self.ring
         return ShardStats(
             self.book.inserted, ring.held, self._served, ring.tree.total, ring.max_priority, ring.bytes, self._damaged
         )
+
+    def sync(self) -> None:
+        if self._log:
+            self._log.sync()
 
     def close(self) -> None:
         if self._log:
@@ -180,16 +189,14 @@ class ReplayShard:
             for mark in book.marks.values():
                 mark.tails = mark.tails[:0]
             self.book, self._damaged = book, True
-        self._segments.append((segment.path, self.ring.end))
+        self._segments.append((segment.file, self.ring.end))
 
     def _start_segment(self, log: Log) -> None:
-        path = log.start_segment({"serial": self.ring.end, "book": self.book.to_plain()})
-        self._segments.append((path, self.ring.end))
+        file = log.start_segment({"serial": self.ring.end, "book": self.book.to_plain()})
+        self._segments.append((file, self.ring.end))
 
     def _rotate(self, log: Log) -> None:
         if self.ring.end - self._segments[-1][1] > self.ring.layout.capacity // _SEGMENTS_PER_RING:
             self._start_segment(log)
         while len(self._segments) > 1 and self._segments[1][1] <= self.ring.oldest:
-            path, _ = self._segments.popleft()
-            with writing(path):
-                path.unlink(missing_ok=True)
+            log.after_sync(self._segments.popleft()[0].delete)

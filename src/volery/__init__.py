@@ -3,6 +3,11 @@
 The names in `__all__` are public. Every module is private.
 """
 
+# ruff: noqa: E402
+from volery.common.working_directory import screen_current
+
+screen_current()
+
 import importlib
 from typing import TYPE_CHECKING, Any
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from volery.runs.folder import RunFolder
@@ -21,6 +22,7 @@ def train(
     preset: str | Sequence[str] = (),
     config: PathLike | None = None,
     resume_if_present: bool = False,
+    trust_code: bool = False,
     **settings: Any,
 ) -> Status:
     """Train until the run finishes or is stopped, and give its last status.
@@ -28,6 +30,7 @@ def train(
     `settings` are the config keys, with a dict for each section: `steps=20_000, actors={"count": 4}`.
     They override the TOML file `config`, which overrides the presets.
     A class or function may stand for its import path.
+    `trust_code` lets the stored run, or the one that `init_from` names, run any code that it names.
 
     Raises UserError for wrong input, before anything starts, and RunFailed if the run cannot go on.
     """
@@ -38,23 +41,25 @@ def train(
     settings |= {key: value for key, value in named.items() if value}
     folder = RunFolder.at(run_dir) if run_dir else None
     if resume_if_present and not folder:
-        folder = RunFolder.named(job_name(settings, config))
+        folder = RunFolder.named(job_name(settings, config, trust_code))
     if resume_if_present and folder and folder.holds_run:
-        return start_run(repeated_experiment(settings, config, folder), folder, may_resume=True)
-    return start_run(new_experiment(settings, config), folder, may_resume=resume_if_present)
+        return start_run(repeated_experiment(settings, config, folder, trust_code), folder, may_resume=True)
+    return start_run(new_experiment(settings, config, trust_code), folder, may_resume=resume_if_present)
 
 
-def resume(run_dir: PathLike, **settings: Any) -> Status:
+def resume(run_dir: PathLike, *, trust_code: bool = False, **settings: Any) -> Status:
     """Continue a run, however it ended. `settings` are as for `train`, but only those that leave it the same run."""
     from volery.runs.request import stored_experiment
     from volery.supervisor.start import start_run
 
     folder = RunFolder.existing(run_dir)
-    return start_run(stored_experiment(folder, settings), folder, may_resume=True)
+    return start_run(stored_experiment(folder, settings, trust_code), folder, may_resume=True)
 
 
-def load_policy(path: PathLike, which: Literal["latest", "best"] = "latest") -> "LoadedPolicy":
+def load_policy(
+    path: PathLike, which: Literal["latest", "best"] = "latest", *, trust_code: bool = False
+) -> "LoadedPolicy":
     """The policy of a run folder, or an export. Neither Ray nor the environment is imported."""
-    from volery.runs.loaded import load_policy
+    from volery.runs.loaded import LoadedPolicy
 
-    return load_policy(path, which)
+    return LoadedPolicy(Path(path).expanduser(), which, trust_code)

@@ -25,7 +25,7 @@ def refit(tmp_path):
     def rows(observations, recorded, spec):
         columns = {name: field.zeros(2) for name, field in schema(recorded).items()} | recorded.leaves(observations)
         columns["first"][0] = columns["truncated"][1] = True
-        Demos(recorded, columns).write(tmp_path / "demos")
+        (tmp_path / "demos").write_bytes(Demos(recorded, columns).encode())
         return load_demos(str(tmp_path / "demos"), spec, None).rows
 
     return rows

@@ -48,7 +48,7 @@ def test_a_checkpoint_continues_exactly_and_opens_on_a_cpu(name, tmp_path):
     expected = train(make_trainer(name, "bf16", "cuda"), range(20))
     first = make_trainer(name, "bf16", "cuda")
     halfway = train(first, range(9))
-    first.save(tmp_path / "saved")
+    (tmp_path / "saved").write_bytes(first.checkpoint())
     second = make_trainer(name, "bf16", "cuda", seed=1)
     second.load(tmp_path / "saved")
     torch.testing.assert_close(train(second, range(9, 20)), expected, rtol=0, atol=0)

@@ -188,7 +188,7 @@ def test_every_part_builds_runs_learns_and_resumes(settings, precision, tmp_path
     trainer = make_trainer("spr", precision, **settings)
     before, after = state_of(trainer), train(trainer, range(3))
     assert [key for key, _ in trainer.algorithm.named_parameters() if torch.equal(before[key], after[key])] == []
-    trainer.save(tmp_path / "saved")
+    (tmp_path / "saved").write_bytes(trainer.checkpoint())
     expected = train(trainer, range(3, 5))
     second = make_trainer("spr", precision, seed=1, **settings)
     second.load(tmp_path / "saved")

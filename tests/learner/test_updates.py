@@ -31,7 +31,7 @@ def test_100_updates_equal_50_save_load_50(name, precision, settings, tmp_path):
     expected = train(make_trainer(name, precision, **settings), range(100))
     first = make_trainer(name, precision, **settings)
     train(first, range(50))
-    first.save(tmp_path / "saved")
+    (tmp_path / "saved").write_bytes(first.checkpoint())
     second = make_trainer(name, precision, seed=1, **settings)
     second.load(tmp_path / "saved")
     torch.testing.assert_close(train(second, range(50, 100)), expected, rtol=0, atol=0)
@@ -97,7 +97,7 @@ def test_a_non_finite_loss_is_neither_published_nor_saved(name, tmp_path):
     with pytest.raises(FloatingPointError, match=r"(critic|q)_loss" if name in WITH_TD_ERRORS else "is not finite"):
         trainer.policy_weights()
     with pytest.raises(FloatingPointError):
-        trainer.save(tmp_path / "saved")
+        (tmp_path / "saved").write_bytes(trainer.checkpoint())
     assert list(tmp_path.iterdir()) == []
 
 

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from streams import Streams, assert_like_naive, make_shard, naive_samples
 
 from volery.common.replay import Window
-from volery.replay_server import log
-from volery.replay_server.log import Superseded
+from volery.common.storage import ClaimLost
 
 WINDOW = Window(n_step=3, discount=0.5, stack=2)
 
@@ -93,12 +92,12 @@ def test_a_shard_that_wakes_after_its_replacement_acknowledges_nothing(tmp_path)
     zombie, actor, other = make_shard(folder=tmp_path), Streams(), Streams(slot=1)
     zombie.insert(one_chunk(actor))
     successor = make_shard(folder=tmp_path, incarnation=2)
-    with pytest.raises(Superseded):
+    with pytest.raises(ClaimLost):
         zombie.insert(one_chunk(other))
     successor.insert(one_chunk(actor))
     assert successor.book.inserted == 8
     assert_same(make_shard(folder=tmp_path, incarnation=4), successor)
-    with pytest.raises(Superseded):
+    with pytest.raises(ClaimLost):
         make_shard(folder=tmp_path, incarnation=3)
 
 
@@ -130,15 +129,3 @@ def test_priorities_come_back_and_later_steps_count_as_new(tmp_path):
     successor.load_priorities(tmp_path / "priorities")
     priorities = successor.ring.tree.leaves[successor.ring.ready_serials() % successor.ring.size]
     np.testing.assert_allclose(priorities, [*range(11, 31), *[30] * 10], rtol=1e-5)
-
-
-def test_an_idle_log_is_forced_to_disk_in_time(tmp_path, monkeypatch):
-    shard, synced, now = make_shard(folder=tmp_path), [], [0.0]
-    monkeypatch.setattr(log.os, "fsync", synced.append)
-    monkeypatch.setattr(log.time, "monotonic", lambda: now[0])
-    shard.insert(one_chunk(Streams()))
-    shard.stats()
-    assert not synced
-    now[0] = log.SYNC_SECONDS
-    shard.stats()
-    assert len(synced) == 1

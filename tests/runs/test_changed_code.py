@@ -10,7 +10,7 @@ import pytest
 from inline import train_briefly
 
 import volery
-from volery.runs.policies import read_policy, write_policy
+from volery.runs.policies import encode_policy, read_policy
 from volery.runs.script import needed_by
 from volery.tools.sweep import sweep
 
@@ -64,9 +64,8 @@ def test_the_best_policy_does_not_keep_a_score_from_the_old_code(edit):
     edit("plant/rewards.py", "PRIZE = 100")
     train_briefly("run", "ppo", "edited_task:make", 128, eval={"every": 64, "episodes": 1})
     stale, weights = read_policy(best := Path("run/policy/best.safetensors"))
-    write_policy(
-        best, stale.model_copy(update={"mean_return": 100.0}), {name: np.zeros_like(weights[name]) for name in weights}
-    )
+    zeros = {name: np.zeros_like(weights[name]) for name in weights}
+    best.write_bytes(encode_policy(stale.model_copy(update={"mean_return": 100.0}), zeros))
     edit("edited_task.py", TASK.replace("prize=PRIZE, fee=PRIZE", "prize=1, fee=0"))
     volery.resume("run", steps=1024, eval={"episodes": 30})
     assert read_policy(best)[0].mean_return == 1

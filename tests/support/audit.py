@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from toy_envs import ends_in_terminal, episode_length, reward_of
 
+from volery.common.files import LocalStorage
 from volery.common.seeds import generator
 from volery.config.checks import checked
 from volery.config.stored import stored_config
@@ -30,12 +31,14 @@ def stored_shards(path, scratch):
     manifest = Manifest.read(folder)
     layouts = checked(stored_config(folder.config)).layouts(manifest.shards)
     copies = [
-        shutil.copytree(folder.shard_log(manifest.replay_generation, index), Path(tempfile.mkdtemp(dir=scratch), "log"))
+        shutil.copytree(
+            folder.shard_log(manifest.replay_generation, index).path, Path(tempfile.mkdtemp(dir=scratch), "log")
+        )
         for index in range(manifest.shards)
     ]
     last = 10**12
     shards = [
-        ReplayShard(layout, generator(0, ""), Log(copy, last), last)
+        ReplayShard(layout, generator(0, ""), Log(LocalStorage(copy), last), last)
         for layout, copy in zip(layouts, copies, strict=True)
     ]
     for shard in shards:

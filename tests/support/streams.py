@@ -6,6 +6,7 @@ from volery.actors.outcome import Outcome
 from volery.actors.router import Router
 from volery.actors.rows import RowWriter
 from volery.common.chunk import Chunk
+from volery.common.files import LocalStorage
 from volery.common.replay import Window
 from volery.common.spec import Field, Spec
 from volery.replay_server.config import Layout
@@ -19,10 +20,24 @@ SPEC = Spec(
 )
 
 
+class SyncingShard(ReplayShard):
+    """As its server would, it syncs before it answers."""
+
+    def insert(self, data):
+        return (super().insert(data), self.sync())[0]
+
+    def retire(self, slot, incarnation):
+        return (super().retire(slot, incarnation), self.sync())[0]
+
+    def save(self, path):
+        super().save(LocalStorage(path))
+        self.sync()
+
+
 def make_shard(capacity=1000, window=None, exponent=0.0, folder=None, incarnation=1, min_incarnation=0, seed=0):
-    log = Log(folder, incarnation) if folder else None
+    log = Log(LocalStorage(folder), incarnation) if folder else None
     layout = Layout(SPEC, window or Window(), capacity, exponent)
-    return ReplayShard(layout, np.random.default_rng(seed), log, min_incarnation)
+    return (SyncingShard if log else ReplayShard)(layout, np.random.default_rng(seed), log, min_incarnation)
 
 
 def observe(ids):

@@ -30,7 +30,7 @@ def made_up(folder, score, env="Arm-v0", seed=0, state="finished", rows=None, st
     ]
     (folder / "metrics.jsonl").write_text("\n".join([*lines, '{"time": 99, "env_st']))
     (folder / "starts.jsonl").write_text("\n".join(json.dumps({"time": time}) for time in starts))
-    Status(run_dir=folder, algorithm="sac", env=env, state=state, steps=200, replay_capacity=1).write()
+    Status(run_dir=folder, algorithm="sac", env=env, state=state, steps=200, replay_capacity=1).write(RunFolder(folder))
     return RunFolder(folder)
 
 

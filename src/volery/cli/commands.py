@@ -13,7 +13,7 @@ from volery.runs.folder import RunFolder, runs_root
 Command = Callable[[Options, Settings], int | None]
 """It may give an exit status."""
 
-TRAIN_FLAGS = ("--run-dir", "--preset", "--config", "--resume-if-present")
+TRAIN_FLAGS = ("--run-dir", "--preset", "--config", "--resume-if-present", "--trust-code")
 
 
 def count(text: str) -> int:
@@ -50,6 +50,7 @@ def train(options: Options, settings: Settings) -> None:
         preset=options.preset,
         config=options.config,
         resume_if_present=options.resume_if_present,
+        trust_code=options.trust_code,
     )
 
 
@@ -58,7 +59,7 @@ def resume(options: Options, settings: Settings) -> None:
 
     if options.dir is None or "run_dir" in settings:
         raise UserError("name the run folder first, as in: volery resume runs/my-run")
-    api.resume(options.dir, **settings)
+    api.resume(options.dir, trust_code=options.trust_code, **settings)
 
 
 def status(options: Options, _: Settings) -> None:

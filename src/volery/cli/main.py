@@ -1,6 +1,7 @@
 """The `volery` command. It exits with 0 when finished or stopped, 1 when a run failed, and 2 for wrong input."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
@@ -14,9 +15,9 @@ from volery.learner.algorithms import ALGORITHMS
 
 _OWN_FLAGS = {
     "train": ("--help", "--help-all", *commands.TRAIN_FLAGS),
-    "resume": ("--help",),
+    "resume": ("--help", "--trust-code"),
     "check": ("--help", "--algorithm", "--preset", "--config"),
-    "config": ("--help", "--help-all", "--preset", "--config"),
+    "config": ("--help", "--help-all", "--preset", "--config", "--trust-code"),
 }
 """For the commands on which every other flag is a config key."""
 _DASHBOARD = "a Ray cluster's dashboard, such as http://127.0.0.1:8265"
@@ -79,6 +80,10 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     export.add_argument("--out", metavar="FILE", required=True, help=".onnx, or .safetensors with a .json beside it")
     for command in evaluate, export, record:
         command.add_argument("--policy", type=str.lower, choices=("latest", "best"), default="latest")
+    for command in train, config, subparsers.choices["resume"], evaluate, export, record:
+        command.add_argument(
+            "--trust-code", action="store_true", help="let the run or policy that is opened run any code that it names"
+        )
     report = add("report", "Compare runs in one HTML page, with a table as CSV and LaTeX.", of_a_run=False)
     report.add_argument("dirs", metavar="DIR", nargs="+", help="a run folder, or a folder of them")
     report.add_argument("--out", metavar="FILE", default="report.html", help="default: report.html")
@@ -120,7 +125,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would raise it again
         return 128 + signal.SIGPIPE
     except (UserError, RunFailed) as error:
-        print("error: " + textwrap.indent(str(error), " " * 7).lstrip(), file=sys.stderr)
+        with contextlib.suppress(OSError):  # the terminal has been closed
+            print("error: " + textwrap.indent(str(error), " " * 7).lstrip(), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:  # before a run had begun, or in a command that only reads
         return 130

@@ -45,7 +45,7 @@ def config(options: Options, settings: Settings) -> None:
     named = _named(algorithm=options.algorithm, presets=options.preset)
     if named or settings or options.config:
         with contextlib.redirect_stdout(sys.stderr):
-            resolved = new_experiment(named | settings, options.config).config
+            resolved = new_experiment(named | settings, options.config, options.trust_code).config
         print(resolved.to_toml(), end="")
         return
     print("algorithms:")
@@ -67,7 +67,7 @@ def record(options: Options, _: Settings) -> None:
     folder = _to_play(options)
     from volery.tools.record import record
 
-    demos, mean_return = record(folder, options.policy, options.episodes, options.seed, options.out)
+    demos, mean_return = record(folder, options.policy, options.episodes, options.seed, options.out, options.trust_code)
     shown = _number(mean_return, mean_return)
     print(f"wrote {options.out}: {demos.steps:,} steps in {demos.episodes:,} episodes, mean return {shown}")
 
@@ -80,7 +80,7 @@ def evaluate(options: Options, _: Settings) -> None:
 
     video = None if options.video is None else output_path(options.video, *SUFFIXES)
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not part of the result
-        player = Player(folder, options.policy, options.max_episode_steps)
+        player = Player(folder, options.policy, options.max_episode_steps, options.trust_code)
         result = evaluate(player, options.episodes, options.seed, video)
     count, faults, cut = len(result["returns"]), result["faults"], result["cut_episodes"]
     if options.json:
@@ -112,7 +112,7 @@ def export(options: Options, _: Settings) -> None:
     folder = RunFolder.existing(options.dir)
     from volery.tools.export import export
 
-    description, done = export(folder, options.policy, options.out)
+    description, done = export(folder, options.policy, options.out, options.trust_code)
     for kind, ports in ("input", description.inputs), ("output", description.outputs):
         for port in ports:
             print(_row(kind, f"{port.name}: {port.dtype} [{', '.join(map(str, ['batch', *port.shape]))}]"))

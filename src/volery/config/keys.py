@@ -2,7 +2,6 @@
 
 import tomllib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -10,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from volery.common.errors import UserError
 from volery.common.settings import plain_key
+from volery.common.storage import Readable
 from volery.config.schema import Config
 from volery.learner.algorithm_config import AlgorithmConfig
 
@@ -59,7 +59,7 @@ def nest(flat: Flat) -> dict[str, Any]:
     return nested
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Readable) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_FILE_BYTES + 1)

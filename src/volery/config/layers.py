@@ -9,6 +9,8 @@ from pydantic import ValidationError
 
 from volery.common.errors import UserError, nearest
 from volery.common.imports import path_of
+from volery.common.secrets import masked, remember
+from volery.common.storage import Readable
 from volery.config import preset
 from volery.config.keys import Flat, fields, flatten, nest, read_toml, section
 from volery.config.schema import Config
@@ -24,9 +26,10 @@ _UNWRITTEN_IN_FORMAT_1 = {"pixels.smallest_image": 8, "algo.normalize_rewards": 
 """How a config of that format ran, before there were settings for it."""
 
 
-def given_layers(settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> Layers:
+def given_layers(settings: Mapping[str, Any], file: str | os.PathLike[str] | Readable | None = None) -> Layers:
     """The file, and then the flags."""
-    layers = [] if file is None else [(str(file), flatten(read_toml(Path(file).expanduser()), str(file)))]
+    source = Path(file).expanduser() if isinstance(file, str | os.PathLike) else file
+    layers = [] if source is None else [(str(file), flatten(read_toml(source), str(file)))]
     layers.append(("", flatten(settings, "the command")))
     return [(_FORMAT_1, _UNWRITTEN_IN_FORMAT_1), *layers] if merged(layers).get("format") == 1 else layers
 
@@ -63,6 +66,7 @@ def with_presets(settings: Mapping[str, Any], file: str | os.PathLike[str] | Non
 
 def validate(layers: Layers, *, skip_algo: bool = False) -> Config:
     values, given = merged(layers), given_keys(layers)
+    remember(values)
     origins = {key: f" in {origin}" if origin else "" for origin, layer in layers for key in layer}
     if "algorithm" not in values:
         raise UserError(f"no algorithm was given. Choose {', '.join(ALGORITHMS)}.")
@@ -98,7 +102,7 @@ def validate(layers: Layers, *, skip_algo: bool = False) -> Config:
             raise UserError(f"{name} needs --{key.replace('_', '-')}, which has no default.") from None
         if key.endswith(".per_key") and len(path) > 2:
             cause = f"at {'.'.join(path[2:])}: {cause.replace('Extra inputs are not permitted', 'no such setting')}"
-        raise UserError(f"{key}{origins[key]} is {values[key]!r:.100}, but {cause}.") from None
+        raise UserError(f"{key}{origins[key]} is {masked(values[key], key)!r:.100}, but {cause}.") from None
 
 
 def _is_supplied(origin: str) -> bool:

@@ -1,11 +1,11 @@
 """Telling whether settings describe a run that is already stored."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from volery.common.errors import UserError
 from volery.common.settings import OBSERVATION_SETTINGS
+from volery.common.storage import Readable
 from volery.config import preset
 from volery.config.keys import Flat, flatten
 from volery.config.layers import Layers, given_layers, merged, preset_names, validate
@@ -18,7 +18,7 @@ _NEW_DEFAULTS_IN_FORMAT_2 = (
 )
 
 
-def stored_config(file: Path, changes: Mapping[str, Any] | None = None) -> Config:
+def stored_config(file: Readable, changes: Mapping[str, Any] | None = None) -> Config:
     """A run's own config, which is complete, so no preset is applied again."""
     stored, config = validate(given_layers({}, file)), validate(given_layers(changes or {}, file))
     refuse_contradictions(stored, config)

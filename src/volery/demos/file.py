@@ -1,23 +1,21 @@
 """Volery's own file: one stream of rows, as `volery.common.chunk` describes them, in safetensors."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
+from volery.common import tensor_file
 from volery.common.errors import UserError
-from volery.common.files import write_atomically
 from volery.common.settings import Record
 from volery.common.spec import Columns, Field, Spec
+from volery.common.storage import Readable
 
 _METADATA_KEY = "volery_demonstrations"
 
 
 class _Header(Record):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     spec: Spec
     has_rewards: bool
 
@@ -41,25 +39,29 @@ class Demos:
     def steps(self) -> int:
         return len(self.rows["first"]) - self.episodes
 
-    def write(self, path: Path) -> None:
+    def encode(self) -> bytes:
         header = _Header(spec=self.spec, has_rewards=self.has_rewards).model_dump_json()
-        rows = {name: np.ascontiguousarray(column) for name, column in self.rows.items()}
-        write_atomically(path, safetensors.numpy.save(rows, {_METADATA_KEY: header}))
+        return tensor_file.encode(self.rows, {_METADATA_KEY: header})
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, file: Readable) -> Self:
         try:
-            with safetensors.safe_open(path, "np") as file:
-                header = _Header.model_validate_json((file.metadata() or {})[_METADATA_KEY])
-                rows = {name: file.get_tensor(name) for name in schema(header.spec)}
+            tensors, metadata = tensor_file.read(file)
+            header = _Header.model_validate_json(metadata[_METADATA_KEY])
+            tensor_file.require_checksum(metadata, header.format)
+            rows = {name: tensors[name] for name in schema(header.spec)}
             for name, field in schema(header.spec).items():
-                if (rows[name].shape, rows[name].dtype) != ((len(rows["first"]), *field.shape), field.dtype):
+                if (rows[name].shape, rows[name].dtype.name) != ((len(rows["first"]), *field.shape), field.dtype):
                     raise ValueError(f"its {name} has another shape or dtype than its header says")
             if not rows["first"][:1].any():
                 raise ValueError("it does not start with an episode")
-        except (OSError, KeyError, ValueError, TypeError, safetensors.SafetensorError) as error:
+        except (OSError, KeyError, ValueError, TypeError) as error:
             raise UserError(
                 f"it is not what `volery record` writes, or is damaged: {error}\n"
                 "Other demonstrations are a .npz or .npy file, a folder of .npy files, or a Minari dataset."
             ) from error
         return cls(header.spec, rows, header.has_rewards)
+
+
+def holds_demos(file: Readable) -> bool:
+    return _METADATA_KEY in tensor_file.metadata_of(file)

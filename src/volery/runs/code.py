@@ -7,10 +7,10 @@ import hashlib
 import importlib.util
 import inspect
 import sys
-import sysconfig
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from volery.common.imports import is_installed
 from volery.config.experiment import Experiment
 from volery.runs.script import called_name, is_main_guard, needed_by
 
@@ -63,13 +63,7 @@ def _own_file(name: str, packages: Collection[str]) -> Path | None:
     files = [file for base in bases for file in (base / "__init__.py", base.with_suffix(".py"))]
     files = files if bases or rest or not spec.origin else [Path(spec.origin)]
     file = next((file for file in files if file.suffix == ".py" and file.is_file()), None)
-    return file if file and (top in packages or not _is_installed(file)) else None
-
-
-def _is_installed(file: Path) -> bool:
-    return file.is_relative_to(sysconfig.get_path("purelib")) or bool(
-        {"site-packages", "dist-packages"} & {*file.parts}
-    )
+    return file if file and (top in packages or not is_installed(file)) else None
 
 
 @functools.lru_cache(maxsize=4096)

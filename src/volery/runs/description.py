@@ -1,5 +1,6 @@
 """What an export says about itself: all that a program without Volery needs to call it."""
 
+import hashlib
 from typing import Literal
 
 from pydantic import JsonValue
@@ -9,6 +10,13 @@ from volery.common.spec import Spec
 
 METADATA_KEY = "volery"
 ACTION, STATE, NEXT_STATE = "action", "state/", "next_state/"
+CHECKSUM_DIGITS = 64
+
+
+def sealed(model: bytes) -> bytes:
+    """An ONNX export ends with the SHA-256 of all before it, as the value of its last metadata key."""
+    content = model[:-CHECKSUM_DIGITS]
+    return content + hashlib.sha256(content).hexdigest().encode()
 
 
 class Port(Record):

@@ -6,19 +6,21 @@ import re
 import shlex
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from volery.common.errors import UserError
+from volery.common.files import LocalStorage
 from volery.common.ray_job import working_copy
+from volery.common.storage import Storage
 
 _DEEPEST = 4
-_SUBFOLDERS = ("checkpoints", "commands", "logs", "policy", "replay", "tensorboard")
-_FILES = (
-    *("augmentation.png", "config.toml", "demos.safetensors", "initial.safetensors"),
-    *("metrics.jsonl", "metrics.prom", "starts.jsonl", "status.json"),
-)
+_RESULTS = ("checkpoints", "policy", "replay", "tensorboard", "metrics.jsonl", "metrics.prom", "augmentation.png")
+"""Written only after the manifest."""
+_NAMES: tuple[str, ...] = (*_RESULTS, "commands", "logs", "config.toml", "demos.safetensors", "initial.safetensors")
+_NAMES += ("starts.jsonl", "status.json")
+OWN_NAMES = frozenset({*_NAMES, "leases", "manifest.json", "output.log", "sweep.toml"})
 
 
 def runs_root() -> Path:
@@ -26,7 +28,9 @@ def runs_root() -> Path:
     return Path(os.environ.get("VOLERY_RUNS") or ("~/volery-runs" if working_copy() else "runs")).expanduser().resolve()
 
 
-def refuse_if_temporary(path: Path) -> None:
+def refuse_if_unfit(path: Path) -> None:
+    if (name := os.fsencode(path).decode(errors="replace")) != str(path):
+        raise UserError(f"the name of {name} is not UTF-8, which logs and metrics need. Rename it, or choose another.")
     if (copy := working_copy()) and path.is_relative_to(copy):
         raise UserError(
             f"{path.relative_to(copy)} is inside the job's copy of the working directory, which Ray deletes.\n"
@@ -37,6 +41,15 @@ def refuse_if_temporary(path: Path) -> None:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    _claimed: Storage | None = field(default=None, compare=False)
+
+    @property
+    def storage(self) -> Storage:
+        return self._claimed or LocalStorage(self.path)
+
+    def claim(self, epoch: int) -> Self:
+        """The folder for the supervisor of this epoch and its roles. See `Storage.claim`."""
+        return replace(self, _claimed=self.storage.claim(self.leases.name, epoch))
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> Self:
@@ -46,6 +59,7 @@ class RunFolder:
     def existing(cls, path: str | os.PathLike[str]) -> Self:
         folder = cls.at(path)
         if not folder.holds_run:
+            folder.refuse_if_manifest_is_lost()
             cause = "has no manifest.json" if folder.path.exists() else "does not exist"
             raise UserError(f"{path} is not a run folder: it {cause}.")
         return folder
@@ -63,17 +77,24 @@ class RunFolder:
 
     @property
     def holds_run(self) -> bool:
-        return self.manifest.is_file()
+        return self.manifest.exists()
 
-    def refuse_strangers(self) -> None:
-        """A new run must not overwrite files that only happen to have its names."""
-        taken = [name for name in (*_FILES, *_SUBFOLDERS) if (self.path / name).exists()]
+    def refuse_if_manifest_is_lost(self) -> None:
+        """A start that was killed before its manifest leaves no result, and may be begun again."""
+        found = [each for name in _RESULTS if (each := self.storage / name).exists()]
+        results = [each for each in found if "." in each.name or each.iterdir()]
+        if results and (self.leases.exists() or self.starts.exists()) and not self.holds_run:
+            way_out = "Put it back from a copy, or leave this folder as it is and choose another --run-dir."
+            if self.policy("latest").exists():
+                way_out += f"\nA new run can start from its policy: --init-from {self}/policy/latest.safetensors"
+            raise UserError(f"{self} holds a run's {results[0].name}, but its manifest.json is missing.\n{way_out}")
+
+    def refuse_to_overwrite(self) -> None:
+        """A new run must not overwrite an old one, or files that only happen to have its names."""
+        self.refuse_if_manifest_is_lost()
+        taken = [name for name in _NAMES if (self.storage / name).exists()]
         if taken and not self.leases.exists():
             raise UserError(f"{self} has a {taken[0]} that the run would overwrite. Choose another --run-dir.")
-
-    def make_subfolders(self) -> None:
-        for name in _SUBFOLDERS:
-            (self.path / name).mkdir(exist_ok=True)
 
     def __str__(self) -> str:
         """As it would be typed in a command here."""
@@ -82,76 +103,80 @@ class RunFolder:
         return shlex.quote(f"./{text}" if text.startswith(("-", "~")) else text)  # or it is a flag, or a home
 
     @property
-    def augmentation(self) -> Path:
-        return self.path / "augmentation.png"
+    def augmentation(self) -> Storage:
+        return self.storage / "augmentation.png"
 
     @property
-    def config(self) -> Path:
-        return self.path / "config.toml"
+    def config(self) -> Storage:
+        return self.storage / "config.toml"
 
     @property
-    def demos(self) -> Path:
-        return self.path / "demos.safetensors"
+    def demos(self) -> Storage:
+        return self.storage / "demos.safetensors"
 
     @property
-    def initial(self) -> Path:
-        return self.path / "initial.safetensors"
+    def initial(self) -> Storage:
+        return self.storage / "initial.safetensors"
 
     @property
-    def manifest(self) -> Path:
-        return self.path / "manifest.json"
+    def manifest(self) -> Storage:
+        return self.storage / "manifest.json"
 
     @property
-    def status(self) -> Path:
-        return self.path / "status.json"
+    def status(self) -> Storage:
+        return self.storage / "status.json"
 
     @property
-    def starts(self) -> Path:
-        return self.path / "starts.jsonl"
+    def starts(self) -> Storage:
+        return self.storage / "starts.jsonl"
 
     @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
+    def metrics(self) -> Storage:
+        return self.storage / "metrics.jsonl"
 
     @property
-    def latest_metrics(self) -> Path:
-        return self.path / "metrics.prom"
+    def latest_metrics(self) -> Storage:
+        return self.storage / "metrics.prom"
 
     @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
+    def tensorboard(self) -> Storage:
+        return self.storage / "tensorboard"
 
     @property
-    def leases(self) -> Path:
-        return self.path / "leases"
+    def leases(self) -> Storage:
+        return self.storage / "leases"
 
     @property
-    def commands(self) -> Path:
-        return self.path / "commands"
+    def commands(self) -> Storage:
+        return self.storage / "commands"
 
     @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
+    def checkpoints(self) -> Storage:
+        return self.storage / "checkpoints"
 
     @property
-    def replay(self) -> Path:
-        return self.path / "replay"
+    def replay(self) -> Storage:
+        return self.storage / "replay"
 
-    def shard_log(self, generation: int, index: int) -> Path:
+    @property
+    def logs(self) -> Storage:
+        return self.storage / "logs"
+
+    def shard_log(self, generation: int, index: int) -> Storage:
         return self.replay / str(generation) / f"shard-{index}"
 
-    def policy(self, which: str) -> Path:
-        return self.path / "policy" / f"{which}.safetensors"
+    def policy(self, which: str) -> Storage:
+        return self.storage / "policy" / f"{which}.safetensors"
 
-    def log(self, name: str) -> Path:
-        return self.path / "logs" / f"{name}.log"
+    def log(self, name: str) -> Storage:
+        return self.logs / f"{name}.log"
 
 
 def run_folders(root: Path) -> Iterator[RunFolder]:
     """It, if it holds a run, or else those up to four folders below it."""
     for path, subfolders, _ in os.walk(root):
         folder = RunFolder(Path(path))
-        if holds_run := os.path.isfile(folder.manifest):  # noqa: PTH113 (a Path raises if it may not look)
+        if holds_run := os.path.isfile(folder.path / folder.manifest.name):  # noqa: PTH113 (a Path raises if it may not look)
             yield folder
         subfolders[:] = [] if holds_run or len(folder.path.relative_to(root).parts) >= _DEEPEST else sorted(subfolders)
 
@@ -163,15 +188,3 @@ def _created(path: Path) -> bool:
     except FileExistsError:
         return False
     return True
-
-
-def policy_file(path: str | os.PathLike[str], which: str) -> Path:
-    if which not in ("latest", "best"):
-        raise UserError(f"a run has a latest and a best policy, but none called {which!r}.")
-    if Path(path).expanduser().is_file():
-        return Path(path).expanduser()
-    folder = RunFolder.existing(path)
-    if not folder.policy(which).exists():
-        when = "each checkpoint" if which == "latest" else "an evaluation"
-        raise UserError(f"{folder} has no {which} policy. One is written after {when}.")
-    return folder.policy(which)

@@ -1,22 +1,29 @@
 """The run or policy that `init_from` names, and its weights, checked against the run that is to start from them."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-import safetensors.torch
 import torch
 
-from volery.common.errors import UserError
+from volery.common import tensor_file
+from volery.common.errors import RunFailed, UserError
+from volery.common.secrets import MASK
+from volery.common.settings import OBSERVATION_SETTINGS
 from volery.common.spec import Field, Spec
+from volery.common.storage import Storage
 from volery.config.experiment import Experiment
 from volery.config.keys import flatten
 from volery.config.pretrained import Pretrained
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.defaults import with_torch_defaults
+from volery.learner.batch import Tree
 from volery.learner.migration import WEIGHTS_FORMAT, read_weights
 from volery.learner.transfer import copy_policy, misfit, transferable
-from volery.runs.folder import RunFolder, policy_file
+from volery.runs.folder import RunFolder
 from volery.runs.manifest import LEARNER_FILE, Manifest
-from volery.runs.policies import algo_config, build_agent, read_policy
+from volery.runs.policies import algo_config, build_agent, open_policy
+from volery.runs.trust import named_by_env, named_by_policy, refuse_untrusted
 
 _UNSEEN_IN_SHAPES = (
     "activation",
@@ -32,9 +39,18 @@ _UNSEEN_IN_SHAPES = (
 _UNITS_OF_CRITICS = "normalize_rewards", "normalize_returns"
 
 
-def read_pretrained(source: str) -> Pretrained:
-    info, _ = read_policy(policy_file(source, "latest"))
-    observation = flatten(info.observation, source)
+def read_pretrained(source: str, given: Mapping[str, Any], trust_code: bool) -> Pretrained:
+    """`given` are the user's own settings, with dotted keys."""
+    info, _ = open_policy(source, "latest", trust_code=True)
+    stored = flatten(info.observation, source)
+    observation = {key: value for key, value in stored.items() if key.partition(".")[0] in OBSERVATION_SETTINGS}
+    wrappers = set() if "wrappers" in given else named_by_env(observation)
+    if not trust_code:
+        refuse_untrusted(Path(source).expanduser(), (info.code - named_by_policy(given)) | wrappers)
+    if secret := next((each for each in wrappers if MASK in each.arguments), None):
+        raise UserError(
+            f"--init-from {source} leaves out a secret of the wrapper {secret.path}.\nGive --wrappers again."
+        )
     return Pretrained(info.algorithm, algo_config(info), info.spec, observation, _checkpoint(source) is not None)
 
 
@@ -44,7 +60,7 @@ def initial_weights(experiment: Experiment, source: str) -> tuple[bytes, str]:
 
     From a run of the same algorithm the critics come too: new ones would undo the policy in its first updates.
     """
-    config, pretrained = experiment.config, read_pretrained(source)
+    config, pretrained = experiment.config, read_pretrained(source, {"wrappers": ()}, trust_code=True)
     if difference := _spaces_differ(pretrained.spec, experiment.spec):
         raise UserError(f"--init-from {source} does not fit {config.env}: {difference}.\nThe spaces must be alike.")
     with torch.random.fork_rng(devices=[]):
@@ -64,7 +80,7 @@ def initial_weights(experiment: Experiment, source: str) -> tuple[bytes, str]:
         must_agree += _UNITS_OF_CRITICS
         weights = {name: offered.get(name, tensor) for name, tensor in weights.items()}
     else:
-        what, policy = "the policy alone", build_agent(*read_policy(policy_file(source, "latest"))).policy
+        what, policy = "the policy alone", build_agent(*open_policy(source, "latest", trust_code=True)).policy
         reason = copy_policy(policy, algorithm.policy, pretrained.algorithm == config.algorithm)
         prefix = next(f"{name}." for name, part in algorithm.named_modules() if part is algorithm.policy)
         weights = {name: tensor for name, tensor in weights.items() if name.startswith(prefix)}
@@ -74,11 +90,21 @@ def initial_weights(experiment: Experiment, source: str) -> tuple[bytes, str]:
         trained = f"with {pretrained.algorithm}" + f" and {' '.join(flags)}" * bool(flags)
         way_out = "Leave those settings out, and they are carried over." if flags else "Go on with that algorithm."
         raise UserError(f"--init-from {source} does not fit this run: {reason}.\nIt was trained {trained}. {way_out}")
-    copies = {name: tensor.clone() for name, tensor in weights.items()}
-    return safetensors.torch.save(copies, {"format": str(WEIGHTS_FORMAT)}), what
+    arrays = {name: tensor.detach().numpy() for name, tensor in weights.items()}
+    return tensor_file.encode(arrays, {"format": str(WEIGHTS_FORMAT)}), what
 
 
-def _checkpoint(source: str) -> Path | None:
+def read_initial(folder: RunFolder) -> tuple[Tree, int]:
+    """What `initial_weights` gave, and its format."""
+    try:
+        arrays, metadata = tensor_file.read(folder.initial)
+        tensor_file.require_checksum(metadata, version := int(metadata["format"]))
+    except (OSError, KeyError, ValueError) as error:
+        raise RunFailed(f"{folder.initial} is missing or damaged: {error}\nRestore it from a copy.") from error
+    return {name: torch.tensor(array) for name, array in arrays.items()}, version
+
+
+def _checkpoint(source: str) -> Storage | None:
     if Path(source).expanduser().is_file():
         return None
     folder = RunFolder.existing(source)

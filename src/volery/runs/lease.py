@@ -1,6 +1,7 @@
 """Who supervises a run folder.
 
 Each supervisor takes the next *epoch* by creating `leases/<epoch>`, which only one can do, and keeps touching it.
+It then claims the folder, so that its predecessor and that one's roles can write nothing more.
 """
 
 import contextlib
@@ -11,13 +12,13 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import psutil
 
 from volery.common.errors import RunFailed, UserError
 from volery.common.settings import Record
+from volery.common.storage import ClaimLost, Storage
 from volery.runs.folder import RunFolder
 
 EXPIRY_SECONDS = 20.0
@@ -47,10 +48,10 @@ class Holder(Record):
 
 
 def _newest(folder: RunFolder) -> int:
-    return max((int(path.name) for path in folder.leases.glob("*") if path.name.isdigit()), default=0)
+    return max((int(path.name) for path in folder.leases.iterdir() if path.name.isdecimal()), default=0)
 
 
-def _holder(path: Path) -> Holder | None:
+def _holder(path: Storage) -> Holder | None:
     """None once the lease is given up, which empties its file."""
     try:
         return Holder.model_validate_json(path.read_bytes())
@@ -83,45 +84,55 @@ def _in_use(folder: RunFolder, holder: Holder) -> UserError:
 @dataclass(frozen=True)
 class Lease:
     folder: RunFolder
+    """With the claim."""
     epoch: int
 
     def check(self) -> None:
-        if not self.held:
-            raise RunFailed(f"{self.folder} was taken over by another supervisor, moved or deleted.")
+        self.folder.storage.check_claim()
 
     @property
     def held(self) -> bool:
-        return _newest(self.folder) == self.epoch
+        try:
+            self.check()
+        except ClaimLost:
+            return False
+        return True
 
 
 @contextlib.contextmanager
 def hold(folder: RunFolder, after_epoch: int = 0) -> Iterator[Lease]:
     """Take the lease, with an epoch above `after_epoch`, or raise UserError if a live supervisor has it."""
-    folder.leases.mkdir(parents=True, exist_ok=True)
     previous = _newest(folder)
-    holder = _outlast(folder, folder.leases / str(previous))
-    epoch = max(previous, after_epoch) + 1
-    if holder:
+    if holder := _outlast(folder, folder.leases / str(previous)):
         raise _in_use(folder, holder)
-    path = folder.leases / str(epoch)
+    may_wake = (holder := _holder(folder.leases / str(previous))) and holder.host != socket.gethostname()
+    epoch = max(previous, after_epoch) + 1
+    if not folder.leases.exists():  # the holder names the folder's inode
+        (folder.leases / str(previous)).create(b"")
+    if not (folder.leases / str(epoch)).create(Holder.this_process(folder).model_dump_json().encode()):
+        raise UserError(f"another supervisor has just taken {folder}.")
+    folder = folder.claim(epoch)
+    file, released = folder.leases / str(epoch), threading.Event()
+    threading.Thread(target=_renew, args=(file, released), daemon=True).start()
     try:
-        with path.open("x") as file:
-            file.write(Holder.this_process(folder).model_dump_json())
-    except FileExistsError:
-        raise UserError(f"another supervisor has just taken {folder}.") from None
-    (folder.leases / str(previous)).unlink(missing_ok=True)
-
-    released = threading.Event()
-    threading.Thread(target=_renew, args=(path, released), daemon=True).start()
-    try:
+        (folder.leases / str(previous)).delete()
+        if may_wake:
+            _detach_logs(folder)
         yield Lease(folder, epoch)
     finally:
         released.set()
-        with contextlib.suppress(OSError):
-            os.truncate(path, 0)
+        with contextlib.suppress(RunFailed):
+            file.write(b"", durable=False)
 
 
-def _outlast(folder: RunFolder, path: Path) -> Holder | None:
+def _detach_logs(folder: RunFolder) -> None:
+    """Replace each by a copy, so that what a frozen process was about to append goes nowhere."""
+    for file in folder.metrics, folder.starts, *folder.logs.iterdir(), *folder.tensorboard.iterdir():
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError), file.open("rb") as content:
+            file.write(content)
+
+
+def _outlast(folder: RunFolder, path: Storage) -> Holder | None:
     """The live holder, if any. Another host's clock may differ, so its lease is watched for renewal instead."""
     holder = _holder(path)
     if holder is None or holder.host == socket.gethostname():
@@ -137,8 +148,8 @@ def _outlast(folder: RunFolder, path: Path) -> Holder | None:
     return None
 
 
-def _renew(path: Path, released: threading.Event) -> None:
+def _renew(file: Storage, released: threading.Event) -> None:
     """In a thread, as an inline run's main thread can be inside a slow environment for long."""
     while not released.wait(EXPIRY_SECONDS / 10):
-        with contextlib.suppress(OSError):
-            os.utime(path)
+        with contextlib.suppress(RunFailed):
+            file.touch()

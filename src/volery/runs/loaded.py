@@ -1,6 +1,5 @@
 """A trained policy, as a user's program calls it."""
 
-import os
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,8 +9,8 @@ from volery.common import masks
 from volery.common.errors import UserError
 from volery.common.imports import import_module
 from volery.common.spec import Array, Columns, Spec, as_array, leaf_of
-from volery.runs.description import ACTION, METADATA_KEY, NEXT_STATE, STATE, Description
-from volery.runs.folder import policy_file
+from volery.common.tensor_file import CHECKSUM_KEY
+from volery.runs.description import ACTION, METADATA_KEY, NEXT_STATE, STATE, Description, sealed
 
 
 class _Engine(Protocol):
@@ -24,11 +23,11 @@ class _Engine(Protocol):
 
 
 class _InTorch:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, which: str, trust_code: bool) -> None:
         from volery.learner.networks.raw import RawPolicy
-        from volery.runs.policies import build_agent, read_policy
+        from volery.runs.policies import build_agent, open_policy
 
-        info, tensors = read_policy(path)
+        info, tensors = open_policy(path, which, trust_code)
         self.spec, self._agent = info.spec, build_agent(info, tensors)
         self.has_state, self.action_repeat = bool(RawPolicy(self._agent.policy, info.spec).state), info.action_repeat
 
@@ -40,10 +39,11 @@ class _InOnnx:
     def __init__(self, path: Path) -> None:
         runtime = import_module("onnxruntime", "an ONNX policy")
         try:
-            self._session = runtime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
-            description = Description.model_validate_json(
-                self._session.get_modelmeta().custom_metadata_map[METADATA_KEY]
-            )
+            self._session = runtime.InferenceSession(model := path.read_bytes(), providers=["CPUExecutionProvider"])
+            metadata = self._session.get_modelmeta().custom_metadata_map
+            description = Description.model_validate_json(metadata[METADATA_KEY])
+            if (description.format > 1 or CHECKSUM_KEY in metadata) and model != sealed(model):
+                raise ValueError("its content does not match its checksum")
         except Exception as error:  # onnxruntime's have no other base
             raise UserError(f"{path} is not an export of this Volery, or is damaged: {error}") from error
         self.spec, self._ports = description.spec, {port.name: port for port in description.inputs}
@@ -70,8 +70,9 @@ class _InOnnx:
 
 
 class LoadedPolicy:
-    def __init__(self, path: Path) -> None:
-        self._engine: _Engine = _InOnnx(path) if path.suffix.lower() == ".onnx" else _InTorch(path)
+    def __init__(self, path: Path, which: str = "latest", trust_code: bool = False) -> None:
+        is_onnx = path.suffix.lower() == ".onnx" and path.is_file()
+        self._engine: _Engine = _InOnnx(path) if is_onnx else _InTorch(path, which, trust_code)
         self.action_repeat = self._engine.action_repeat
         """How often to apply each action, as in training. None for a file of format 1 that is away from its run."""
         self._starting: Array | bool = False
@@ -120,7 +121,3 @@ class LoadedPolicy:
         if batch:
             return actions
         return actions[0] if spec.action_space.startswith("Discrete(") else actions[0, ...]
-
-
-def load_policy(path: str | os.PathLike[str], which: str) -> LoadedPolicy:
-    return LoadedPolicy(policy_file(path, which))

@@ -3,18 +3,18 @@
 import hashlib
 import json
 import logging
-from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from volery.common.errors import RunFailed, UserError
-from volery.common.files import write_atomically
 from volery.common.settings import Record
 from volery.common.spec import Spec
+from volery.common.storage import Storage
 from volery.runs.folder import RunFolder
 
 FORMAT = 2
+CHECKPOINT_NAME = r"^[0-9]+-[0-9]+$"
 LEARNER_FILE = "learner.safetensors"
 POLICY_FILE = "policy.safetensors"
 
@@ -25,24 +25,27 @@ def priorities_file(shard: int) -> str:
     return f"priorities-{shard}.safetensors"
 
 
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def checksum(file: Storage) -> str:
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 class Checkpoint(Record):
-    name: str
+    name: Annotated[str, Field(pattern=CHECKPOINT_NAME)]
     updates: int
     env_steps: int
     episodes: int
     replay_generation: int
-    files: dict[str, str]
+    files: dict[Annotated[str, Field(pattern=r"^[\w-]+\.safetensors$")], str]
     """Each file's SHA-256."""
 
-    def damage(self, folder: RunFolder) -> str | None:
+    def damage(self, folder: RunFolder, only: str | None = None) -> str | None:
         for name, expected in self.files.items():
             path = folder.checkpoints / self.name / name
-            if not path.is_file() or checksum(path) != expected:
+            if only in (None, name) and (not path.exists() or checksum(path) != expected):
                 return f"{name} is {'damaged' if path.exists() else 'missing'}"
         return None
 
@@ -80,7 +83,7 @@ class ManifestFile:
 
     def commit(self, **changes: Any) -> None:
         changed = self.current.model_copy(update=changes | {"format": FORMAT})
-        write_atomically(self.folder.manifest, changed.model_dump_json(indent=1).encode())
+        self.folder.manifest.write(changed.model_dump_json(indent=1).encode())
         self.current = changed
 
     def newest_intact(self) -> Checkpoint | None:

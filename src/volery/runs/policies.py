@@ -1,29 +1,35 @@
 """Policy files: weights in safetensors, with all that is needed to rebuild the policy in their metadata."""
 
 import contextlib
-import tomllib
+import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.numpy
 from pydantic import Field, JsonValue, ValidationError
 
+from volery.common import tensor_file
 from volery.common.agent import Weights
 from volery.common.errors import UserError
-from volery.common.files import write_atomically
 from volery.common.picture import SMALLEST_IMAGE
+from volery.common.secrets import masked
 from volery.common.settings import OBSERVATION_SETTINGS, Record
 from volery.common.spec import Columns, Spec
+from volery.common.storage import Readable, Storage
+from volery.config.keys import read_toml
 from volery.learner.agent import TorchAgent
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import config_type, find_algorithm
 from volery.learner.migration import WEIGHTS_FORMAT
 from volery.runs.description import METADATA_KEY, Description
 from volery.runs.folder import RunFolder
+from volery.runs.manifest import POLICY_FILE, Manifest
+from volery.runs.trust import Named, named_by_policy, refuse_untrusted
 
 _IN_A_RUN = "policy", "checkpoints"
+
+logger = logging.getLogger(__name__)
 
 
 class PolicyInfo(Record):
@@ -39,26 +45,63 @@ class PolicyInfo(Record):
     mean_return: float | None = None
     """On the episodes that choose the best policy."""
 
+    @property
+    def code(self) -> set[Named]:
+        return named_by_policy({"algorithm": self.algorithm} | {f"algo.{key}": each for key, each in self.algo.items()})
+
 
 def action_repeat_of(env: str, setting: int) -> int:
     """ALE repeats actions itself."""
     return 1 if env.rpartition(":")[2].startswith("ALE/") else setting
 
 
-def write_policy(path: Path, info: PolicyInfo, tensors: Columns) -> None:
-    write_atomically(path, safetensors.numpy.save(tensors, {METADATA_KEY: info.model_dump_json()}))
+def encode_policy(info: PolicyInfo, tensors: Columns) -> bytes:
+    """A policy file may be handed on, so it has no secret of the wrappers."""
+    info = info.model_copy(update={"observation": masked(info.observation)})
+    return tensor_file.encode(tensors, {METADATA_KEY: info.model_dump_json()})
 
 
-def read_policy(path: Path) -> tuple[PolicyInfo, Columns]:
+def holds_policy(file: Readable) -> bool:
+    return METADATA_KEY in tensor_file.metadata_of(file)
+
+
+def read_policy(file: Readable) -> tuple[PolicyInfo, Columns]:
+    """Nothing that it names is imported yet."""
     try:
-        with safetensors.safe_open(path, "np") as file:
-            info = PolicyInfo.model_validate_json((file.metadata() or {})[METADATA_KEY])
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
-    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
-        raise UserError(f"{path} is not a Volery policy, or is damaged: {error}") from error
+        tensors, metadata = tensor_file.read(file)
+        info = PolicyInfo.model_validate_json(metadata[METADATA_KEY])
+        tensor_file.require_checksum(metadata, info.format)
+    except (OSError, KeyError, ValueError) as error:
+        raise UserError(f"{file} is not a Volery policy, or is damaged: {error}") from error
     if info.format > WEIGHTS_FORMAT:
-        raise UserError(f"{path} has format {info.format}, which needs a newer Volery.")
-    return (info if info.observation else _with_settings_from_beside(info, path)), tensors
+        raise UserError(f"{file} has format {info.format}, which needs a newer Volery.")
+    return (info if info.observation else _with_settings_from_beside(info, Path(str(file)))), tensors
+
+
+def open_policy(path: str | os.PathLike[str], which: str, trust_code: bool) -> tuple[PolicyInfo, Columns]:
+    """Of a run folder or a file, once the code that `build_agent` would import is known to be allowed."""
+    if which not in ("latest", "best"):
+        raise UserError(f"a run has a latest and a best policy, but none called {which!r}.")
+    source = Path(path).expanduser()
+    info, tensors = read_policy(source) if source.is_file() else _of_run(RunFolder.existing(path), which)
+    if not trust_code:
+        refuse_untrusted(source, info.code)
+    return info, tensors
+
+
+def _of_run(folder: RunFolder, which: str) -> tuple[PolicyInfo, Columns]:
+    """The latest is a copy of the newest checkpoint's, which stands in for it if need be."""
+    try:
+        return read_policy(folder.policy(which))
+    except UserError as error:
+        for checkpoint in reversed(Manifest.read(folder).checkpoints if which == "latest" else ()):
+            if not checkpoint.damage(folder, only=POLICY_FILE):
+                logger.warning("%s. Using the policy of checkpoint %s.", error, checkpoint.name)
+                return read_policy(folder.checkpoints / checkpoint.name / POLICY_FILE)
+        if folder.policy(which).exists():
+            raise
+    when = "each checkpoint" if which == "latest" else "an evaluation"
+    raise UserError(f"{folder} has no {which} policy. One is written after {when}.")
 
 
 def _with_settings_from_beside(info: PolicyInfo, path: Path) -> PolicyInfo:
@@ -67,8 +110,8 @@ def _with_settings_from_beside(info: PolicyInfo, path: Path) -> PolicyInfo:
     observation: dict[str, Any] = {"pixels": pixels}
     repeat: JsonValue = None
     root = next((parent.parent for parent in list(path.resolve().parents)[:2] if parent.name in _IN_A_RUN), None)
-    if root and (folder := RunFolder(root)).config.is_file():
-        stored = tomllib.loads(folder.config.read_text(encoding="utf-8-sig"))
+    if root and (folder := RunFolder(root)).config.exists():
+        stored = read_toml(folder.config)
         observation = {key: stored[key] for key in OBSERVATION_SETTINGS if key in stored}
         observation["pixels"] = pixels | stored.get("pixels", {})
         repeat = action_repeat_of(stored["env"], stored.get("pixels", {}).get("action_repeat", 1))
@@ -83,12 +126,14 @@ def _with_settings_from_beside(info: PolicyInfo, path: Path) -> PolicyInfo:
 class BestPolicyFile:
     """A `volery.actors.evaluator.BestPolicy`."""
 
-    def __init__(self, path: Path, info: PolicyInfo) -> None:
-        self._path, self._info = path, info
+    def __init__(self, file: Storage, info: PolicyInfo) -> None:
+        self._file, self._info = file, info
 
     def read(self) -> Weights | None:
         try:
-            info, tensors = read_policy(self._path)
+            info, tensors = read_policy(self._file)
+            if info.code != self._info.code:  # it is another run's
+                return None
             migrated = build_agent(info, tensors).policy.state_dict()
         except UserError:  # there is none yet, or it is damaged
             return None
@@ -96,7 +141,7 @@ class BestPolicyFile:
 
     def write(self, weights: Weights, mean_return: float | None) -> None:
         info = self._info.model_copy(update={"updates": weights.updates, "mean_return": mean_return})
-        write_policy(self._path, info, weights.tensors)
+        self._file.write(encode_policy(info, weights.tensors))
 
 
 def algo_config(info: PolicyInfo) -> AlgorithmConfig:

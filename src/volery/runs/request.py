@@ -13,12 +13,12 @@ from volery.config import preset
 from volery.config.checks import checked
 from volery.config.experiment import Experiment
 from volery.config.keys import flatten
-from volery.config.layers import given_keys, given_layers, validate
-from volery.config.pretrained import Pretrained
+from volery.config.layers import given_keys, given_layers, merged, validate
 from volery.config.resolve import experiment_for, resolve
 from volery.config.schema import is_changeable
 from volery.config.stored import refuse_contradictions, stored_config
 from volery.runs.code import fingerprint
+from volery.runs.config_file import refuse_untrusted_config
 from volery.runs.folder import RunFolder
 from volery.runs.initial import read_pretrained
 from volery.runs.manifest import Manifest
@@ -28,14 +28,19 @@ from volery.runs.status import read_status
 File = str | os.PathLike[str] | None
 
 
-def new_experiment(settings: Mapping[str, Any], file: File = None) -> Experiment:
-    source = validate(given_layers(settings, file), skip_algo=True).init_from
-    return resolve(settings, file, pretrained=read_pretrained(source) if source else None)
+def new_experiment(settings: Mapping[str, Any], file: File = None, trust_code: bool = False) -> Experiment:
+    source = validate(given := given_layers(settings, file), skip_algo=True).init_from
+    return resolve(settings, file, pretrained=read_pretrained(source, merged(given), trust_code) if source else None)
 
 
-def repeated_experiment(settings: Mapping[str, Any], file: File, folder: RunFolder) -> Experiment:
+def repeated_experiment(
+    settings: Mapping[str, Any], file: File, folder: RunFolder, trust_code: bool = False
+) -> Experiment:
     """Of a command that finds its run in `folder`. Refuses one whose result would not be that command's."""
-    manifest, stored = Manifest.read(folder), stored_config(folder.config)
+    manifest = Manifest.read(folder)
+    if not trust_code:
+        refuse_untrusted_config(folder, merged(given_layers(settings, file)))
+    stored = stored_config(folder.config)
     experiment = resolve(settings, file, stored)
     refuse_contradictions(stored, experiment.config)
     has_begun = any(each.env_steps or each.updates for each in manifest.checkpoints) or _has_stored_steps(folder)
@@ -50,27 +55,29 @@ def repeated_experiment(settings: Mapping[str, Any], file: File, folder: RunFold
     return _with_stored_spaces(experiment, folder, manifest)
 
 
-def stored_experiment(folder: RunFolder, changes: Mapping[str, Any] | None = None) -> Experiment:
+def stored_experiment(
+    folder: RunFolder, changes: Mapping[str, Any] | None = None, trust_code: bool = False
+) -> Experiment:
     manifest = Manifest.read(folder)  # a newer format is the cause to name, before its config is misread
+    if not trust_code:
+        refuse_untrusted_config(folder, flatten(changes or {}, "the command"))
     return _with_stored_spaces(checked(stored_config(folder.config, changes)), folder, manifest)
 
 
-def job_name(settings: Mapping[str, Any], file: File = None) -> str:
+def job_name(settings: Mapping[str, Any], file: File = None, trust_code: bool = False) -> str:
     """A name that follows from the settings that make it this experiment, however they were written.
 
     Defaults and what presets hold are left out, so that a new release finds the same name.
     """
     draft = validate(given := given_layers(settings, file), skip_algo=True)
-    config = experiment_for(given, pretrained=_if_still_there(draft.init_from)).config
+    source = draft.init_from if draft.init_from and Path(draft.init_from).expanduser().exists() else None
+    pretrained = read_pretrained(source, merged(given), trust_code) if source else None
+    config = experiment_for(given, pretrained=pretrained).config
     values = flatten(config.model_dump(mode="json"), "")
     named = [*preset.matching(config.env, config.algorithm), *(name.lower() for name in draft.presets)]
     defining = {key: values[key] for key in given_keys(given) if key == "steps" or not is_changeable(key)}
     digest = hashlib.sha256(json.dumps(defining | {"presets": preset.in_order(named)}, sort_keys=True).encode())
     return f"{config.algorithm}-{config.env.rpartition(':')[2]}-{digest.hexdigest()[:8]}"
-
-
-def _if_still_there(source: str | None) -> Pretrained | None:
-    return read_pretrained(source) if source and Path(source).expanduser().exists() else None
 
 
 def _has_stored_steps(folder: RunFolder) -> bool:

@@ -3,13 +3,13 @@
 import contextlib
 import json
 import platform
-import re
 import sys
 import time
 from importlib import metadata
 from pathlib import Path
 
-from volery.common.files import writing
+from volery.common.secrets import masked_command
+from volery.common.storage import line_appender
 from volery.runs.code import Fingerprint, changed_modules
 from volery.runs.folder import RunFolder
 from volery.runs.status import Status
@@ -35,7 +35,7 @@ def record_start(folder: RunFolder, status: Status, code: Fingerprint, changed: 
     entry = {
         "format": 2,
         "time": time.time(),
-        "command": [Path(sys.argv[0]).name, *map(_without_password, sys.argv[1:])],
+        "command": [Path(sys.argv[0]).name, *masked_command(sys.argv[1:])],
         "python": platform.python_version(),
         "platform": platform.platform(),
         "versions": {name: next((d.version for d in metadata.distributions(name=name)), None) for name in _PACKAGES},
@@ -45,9 +45,5 @@ def record_start(folder: RunFolder, status: Status, code: Fingerprint, changed: 
         "code": code,
         "changed_code": changed,
     }
-    with writing(folder.starts), folder.starts.open("a") as file:
-        file.write(json.dumps(entry) + "\n")
-
-
-def _without_password(argument: str) -> str:
-    return re.sub(r"(?<=://).*(?=@)|(?<=password=)[^&]*", "***", argument)
+    with contextlib.closing(line_appender(folder.starts)) as file:
+        file.append(json.dumps(entry).encode() + b"\n", durable=True)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Literal
 
 from volery.common.errors import UserError
-from volery.common.files import write_atomically
 from volery.common.settings import Record
 from volery.runs.folder import RunFolder
 from volery.runs.lease import live_holder
@@ -68,9 +67,9 @@ class Status(Record):
         """How many of `steps` are done."""
         return self.updates if self.offline else self.env_steps
 
-    def write(self) -> None:
+    def write(self, folder: RunFolder) -> None:
         data = self.model_dump_json(indent=1, exclude={"run_dir"}).encode()  # a folder may be moved
-        write_atomically(RunFolder(self.run_dir).status, data, durable=not self.is_live)
+        folder.status.write(data, durable=not self.is_live)
 
 
 def read_status(folder: RunFolder) -> Status:

@@ -2,7 +2,6 @@
 
 import traceback
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, Self
 
 from volery.common.board import Store
@@ -10,6 +9,7 @@ from volery.common.errors import RunFailed, UserError, summary
 from volery.common.foreign import CalledExit
 from volery.common.replay import Shard
 from volery.common.roles import Finished, RoleName
+from volery.common.storage import Storage
 from volery.replay_server.config import Layout
 from volery.runs.folder import RunFolder
 
@@ -40,7 +40,7 @@ class Job:
 @dataclass(frozen=True)
 class RoleJob(Job):
     experiment: "Experiment"
-    checkpoint: Path | None = None
+    checkpoint: Storage | None = None
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class ShardJob(Job):
 
     layout: Layout
     seed: int
-    log: Path | None
-    priorities: Path | None
+    log: Storage | None
+    priorities: Storage | None
     min_incarnation: int
 
 

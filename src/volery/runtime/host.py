@@ -102,7 +102,7 @@ class Host:
             usage=Usage.now() if self._own_process else None,
             notes=tuple(self._notes),
         )
-        self.board.post(self._key, heartbeat.model_dump_json(serialize_as_any=True).encode())
+        self.board.post(self._key, heartbeat)
         try:
             self.board.sync()
         except StoreUnavailable:

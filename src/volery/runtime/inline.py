@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from volery.common.replay import Shard
 from volery.common.roles import Clock
 from volery.runtime.base import Ending, Location, RoleJob, ShardJob
 from volery.runtime.host import Host
-from volery.runtime.shard_server import ShardHandle, ShardServer, completed
+from volery.runtime.shard_server import ShardHandle, ShardServer
 
 _STEPS_PER_TURN = 32
 
@@ -90,7 +91,7 @@ class InlineRuntime:
         self.store.close()
 
     def connect(self, index: int, incarnation: int) -> Shard:
-        return ShardHandle(partial(completed, self._call, incarnation))
+        return ShardHandle(partial(self._call, incarnation))
 
     def advance(self, seconds: float) -> None:
         worked = False
@@ -125,10 +126,12 @@ class InlineRuntime:
                 place = "".join(traceback.format_stack(sys._current_frames()[thread], limit=3)).rstrip()
                 logger.warning("%s has not returned for %.0f s. It is at:\n%s", stepping[0], seconds, place)
 
-    def _call(self, incarnation: int, method: str, *arguments: Any) -> Any:
-        if (server := self._processes[incarnation].server) is None:
-            raise ConnectionError("the shard is gone")
-        return server.call(method, *arguments)
+    def _call(self, incarnation: int, method: str, *arguments: Any) -> Future[Any]:
+        if (process := self._processes.get(incarnation)) and process.server:
+            return process.server.call(method, *arguments)
+        gone: Future[Any] = Future()
+        gone.set_exception(ConnectionError("the shard is gone"))
+        return gone
 
 
 @contextlib.contextmanager

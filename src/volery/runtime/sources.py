@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from volery.common import seeds
+from volery.common.errors import RunFailed, UserError
 from volery.common.replay import BatchSource, Connect
 from volery.replay_server.client import ReplayClient
 from volery.replay_server.config import Layout
@@ -32,7 +33,10 @@ def batch_source(job: RoleJob, connect: Connect, updates: int) -> BatchSource:
     from volery.demos.file import Demos
     from volery.replay_server.demonstrations import Among, Beside, Demonstrations  # here, as they need a whole shard
 
-    demos = Demos.read(job.folder.demos)
+    try:
+        demos = Demos.read(job.folder.demos)
+    except UserError as error:
+        raise RunFailed(f"{job.folder.demos}: {str(error).splitlines()[0]}\nRestore it from a copy.") from error
     # Where the environment's reward is not learned from, a demonstrated step is worth 1.
     window = replace(needs.window, extras={}, reward=None if needs.window.reward is None else 1.0)
     demonstrations = Demonstrations(Layout(demos.spec, window, demos.steps), demos.rows, config.algo.batch_size, rng)

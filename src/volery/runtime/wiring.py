@@ -14,7 +14,6 @@ from volery.actors.trial import Trial
 from volery.common import machine, seeds
 from volery.common.agent import Weights
 from volery.common.board import Board
-from volery.common.files import write_atomically
 from volery.common.replay import Connect
 from volery.common.roles import Clock, Role
 from volery.common.settings import OBSERVATION_SETTINGS
@@ -24,8 +23,9 @@ from volery.learner.augment.preview import preview_png
 from volery.learner.feed import Feed
 from volery.learner.learner import Learner
 from volery.learner.trainer import Trainer
+from volery.runs.initial import read_initial
 from volery.runs.manifest import LEARNER_FILE, POLICY_FILE
-from volery.runs.policies import BestPolicyFile, PolicyInfo, action_repeat_of, write_policy
+from volery.runs.policies import BestPolicyFile, PolicyInfo, action_repeat_of, encode_policy
 from volery.runtime.base import RoleJob
 from volery.runtime.sources import batch_source, block_batches
 
@@ -89,10 +89,9 @@ def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
     if job.checkpoint:
         trainer.load(job.checkpoint / LEARNER_FILE)
     elif config.init_from:
-        trainer.start_from(job.folder.initial)
+        trainer.start_from(*read_initial(job.folder))
     if trainer.algorithm.policy.encoder.augment.is_random:
-        path = job.folder.augmentation
-        trainer.show_first_batch = lambda *views: write_atomically(path, preview_png(experiment.spec, *views))
+        trainer.show_first_batch = lambda *views: job.folder.augmentation.write(preview_png(experiment.spec, *views))
     backend = trainer.backend
     precision = "bf16" if backend.dtype == torch.bfloat16 else "fp32"
     logger.info("learner: on %s in %s, from update %s", backend.device, precision, f"{trainer.updates:,}")
@@ -101,9 +100,9 @@ def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
 
     def save_checkpoint(name: str) -> None:
         folder = job.folder.checkpoints / name
-        trainer.save(folder / LEARNER_FILE)
+        (folder / LEARNER_FILE).write(trainer.checkpoint())
         info = _policy_info(experiment, trainer.updates)
-        write_policy(folder / POLICY_FILE, info, trainer.policy_weights())
+        (folder / POLICY_FILE).write(encode_policy(info, trainer.policy_weights()))
 
     feed = Feed(batch_source(job, connect, trainer.updates), config.algo, backend.device, block_batches(job))
     return Learner(job.incarnation, trainer, feed, experiment.pacing, board, save_checkpoint)

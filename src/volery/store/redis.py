@@ -14,12 +14,22 @@ from volery.common.errors import RunFailed, UserError
 _TIMEOUT_SECONDS = 5
 _EXPIRY_SECONDS = 24 * 3600  # after the last exchange, so that a killed run's values do not stay for ever
 _LARGEST_VALUE_BYTES = 512 << 20
+_OPEN = "open"
+_DROP_UNLESS_OPEN = f"""
+if redis.call('hexists', KEYS[1], '{_OPEN}') == 1 then return 1 end
+redis.call('del', KEYS[1])
+return 0
+"""
 
 
 class RedisStore:
-    """All of a run's values are fields of one hash, so they expire, or are evicted, together."""
+    """All of a run's values are fields of one hash, so they expire, or are evicted, together.
 
-    def __init__(self, url: str, run_id: str) -> None:
+    Only the owner, who is the supervisor, brings the hash into being. So a role that outlives `close` leaves no key.
+    """
+
+    def __init__(self, url: str, run_id: str, is_owner: bool = True) -> None:
+        self._is_owner = is_owner
         self._key = f"volery:{run_id}"
         try:
             self._server = urlsplit(url).netloc.rpartition("@")[2] or urlsplit(url).path  # without the password
@@ -35,7 +45,7 @@ class RedisStore:
 
     def check(self) -> None:
         try:
-            self._client.ping()
+            self._client.eval("return 1", 0)
         except (redis.RedisError, TypeError) as error:
             raise UserError(
                 f"Redis at {self._server} cannot be used: {error}\n"
@@ -54,11 +64,17 @@ class RedisStore:
                 transaction.hdel(self._key, key)
             else:
                 transaction.hset(self._key, key, value)
+        if self._is_owner:
+            transaction.hset(self._key, _OPEN, b"")
+        else:
+            transaction.eval(_DROP_UNLESS_OPEN, 1, self._key)
         transaction.expire(self._key, _EXPIRY_SECONDS)
         try:
             replies = transaction.execute()
         except redis.RedisError as error:
             raise StoreUnavailable(f"Redis at {self._server}: {str(error)[:200]}") from error
+        if not self._is_owner and not replies[-2]:
+            raise StoreUnavailable(f"Redis at {self._server} does not hold this run")
         return list(replies[0]) if reads else []
 
     def close(self) -> None:

@@ -2,14 +2,22 @@
 
 import itertools
 import math
-import shutil
+import re
 import time
 from dataclasses import dataclass
 
-from volery.common.files import sync_folder, write_atomically, writing
+from volery.common.errors import RunFailed
 from volery.common.messages import LearnerReport
 from volery.config.experiment import Experiment
-from volery.runs.manifest import LEARNER_FILE, POLICY_FILE, Checkpoint, ManifestFile, checksum, priorities_file
+from volery.runs.manifest import (
+    CHECKPOINT_NAME,
+    LEARNER_FILE,
+    POLICY_FILE,
+    Checkpoint,
+    ManifestFile,
+    checksum,
+    priorities_file,
+)
 from volery.supervisor.shards import Broadcast, Shards
 
 
@@ -52,8 +60,6 @@ class Checkpointer:
         if is_last or (is_due and (env_steps, updates) != (self._saved_steps, self._saved_updates)):
             self._saved_steps, self._saved_updates = env_steps, updates
             self._pending = _Pending(next(self._names), is_last)
-            with writing(self._folder.checkpoints):
-                (self._folder.checkpoints / self._pending.name).mkdir()
 
     def abandon(self) -> None:
         """The learner has died. Its successor starts from older weights, which must not be saved under this name."""
@@ -81,14 +87,16 @@ class Checkpointer:
             POLICY_FILE,
             *(priorities_file(i) for i in range(current.shards) if self._with_priorities),
         ]
-        with writing(path):
+        try:
             files = {file: checksum(path / file) for file in names}
             policy = (path / POLICY_FILE).read_bytes()
-            sync_folder(self._folder.checkpoints)
+        except OSError as error:
+            self._folder.storage.check_claim()
+            raise RunFailed(f"cannot read the checkpoint {path}: {error.strerror}.") from error
         checkpoint = Checkpoint(name=name, replay_generation=current.replay_generation, files=files, **counts)
         kept = (*current.checkpoints, checkpoint)[-self._config.keep :]
         self._manifest.commit(checkpoints=kept)
-        write_atomically(self._folder.policy("latest"), policy)
-        for old in self._folder.checkpoints.glob("[0-9]*-[0-9]*"):  # those that were never committed too
-            if old.name not in {checkpoint.name for checkpoint in kept}:
-                shutil.rmtree(old, ignore_errors=True)
+        self._folder.policy("latest").write(policy)
+        for old in self._folder.checkpoints.iterdir():  # those that were never committed too
+            if re.fullmatch(CHECKPOINT_NAME, old.name) and old.name not in {checkpoint.name for checkpoint in kept}:
+                old.delete()

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 
 from volery.actors.config import MAX_ACTORS
 from volery.common.errors import RunFailed
-from volery.common.files import write_atomically
+from volery.common.secrets import hidden
 from volery.common.signals import StopSignals
+from volery.common.storage import ClaimLost
 from volery.config.experiment import Experiment
 from volery.config.sizing import learner_threads
 from volery.runs import commands
+from volery.runs.config_file import write_config
 from volery.runs.lease import Lease
 from volery.runs.manifest import ManifestFile
 from volery.runs.status import State, Status
@@ -56,15 +58,17 @@ def conduct(
             state = "stopped"
         except Exception as caught:
             state, error = "failed", caught
+            if not lease.held:  # and that is why a file was missing, or a role failed
+                error = ClaimLost(f"{manifest.folder} was taken over by another supervisor, moved or deleted.")
             logger.error("%s", error, exc_info=not isinstance(error, RunFailed))
 
-        message = None if error is None else str(error) or repr(error)
+        message = None if error is None else hidden(str(error) or repr(error))
         if lease.held and monitor:
             status = monitor.finish(state, message)
         elif lease.held:
             status = status.model_copy(update={"state": state, "error": message})
             with contextlib.suppress(RunFailed):
-                status.write()
+                status.write(manifest.folder)
         if monitor:
             monitor.close()
     if error:
@@ -127,4 +131,4 @@ def _supervise(supervisor: Supervisor, monitor: Monitor, runtime: Runtime, lease
 def _scale(supervisor: Supervisor, count: int) -> None:
     logger.info("scaling from %d actors to %d", supervisor.actor_count, count)
     supervisor.actor_count, scaled = count, supervisor.experiment.config.with_actors(count)
-    write_atomically(supervisor.manifest.folder.config, scaled.to_toml().encode())
+    write_config(supervisor.manifest.folder, scaled)

@@ -1,8 +1,7 @@
 """What each role is started with."""
 
-from pathlib import Path
-
 from volery.common.roles import INCARNATIONS_PER_EPOCH
+from volery.common.storage import Storage
 from volery.config.experiment import Experiment
 from volery.runs.manifest import ManifestFile, priorities_file
 from volery.runtime.base import RoleJob, ShardJob
@@ -33,7 +32,7 @@ def shard_job(index: int, incarnation: int, experiment: Experiment, manifest: Ma
     )
 
 
-def _priorities(index: int, log: Path, manifest: ManifestFile) -> Path | None:
+def _priorities(index: int, log: Storage, manifest: ManifestFile) -> Storage | None:
     """The newest that were saved for this log: in a checkpoint, or else beside the log when it was dealt out."""
     checkpoint = manifest.newest_intact()
     saved = checkpoint and checkpoint.replay_generation == manifest.current.replay_generation

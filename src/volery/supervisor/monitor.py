@@ -7,7 +7,7 @@ import time
 from statistics import fmean
 
 from volery.common.errors import RunFailed
-from volery.common.files import write_atomically
+from volery.common.secrets import hidden
 from volery.runs.status import CLOSING, RoleStatus, State, Status
 from volery.supervisor import bottleneck
 from volery.supervisor.bottleneck import Verdict
@@ -108,12 +108,12 @@ class Monitor:
             del changes["env_steps"], changes["replay_steps"]
         self.status = self.status.model_copy(update=changes | ({} if live else {"metrics_url": None}))
         self._publish()
-        self.status.write()
+        self.status.write(self._supervisor.manifest.folder)
 
     def _publish(self) -> None:
         self._exporter.publish(self.status.run_dir.name, self._readings.take(self.status, never_falling=True))
         # Written each time, so that after a kill the next supervisor's counters start no lower than any scrape saw.
-        write_atomically(self._supervisor.manifest.folder.latest_metrics, self._exporter.text(), durable=False)
+        self._supervisor.manifest.folder.latest_metrics.write(self._exporter.text(), durable=False)
 
     def _verdict(self, measured: Verdict) -> Verdict:
         is_placed = all(member.location for member in self._supervisor.crew.of("learner"))
@@ -136,9 +136,8 @@ class Monitor:
         evaluation = self._supervisor.tally.evaluation
         is_new, self._evaluation, self._recorded_at = evaluation != self._evaluation, evaluation, time.monotonic()
         readings = self._readings.take(self.status, never_falling=False)
-        self._history.write(
-            self.status.position, [r for r in readings if is_new or not r.metric.name.startswith("eval_")]
-        )
+        readings = [each for each in readings if is_new or not each.metric.name.startswith("eval_")]
+        self._history.write(self.status.position, readings, durable=is_new or not self.status.is_live)
 
 
 def _role_status(member: Member, live: bool) -> RoleStatus:
@@ -158,5 +157,5 @@ def _role_status(member: Member, live: bool) -> RoleStatus:
         pid=location.pid if location else None,
         restarts=member.restarts,
         waiting_on=waiting_on,
-        last_fault=member.last_fault,
+        last_fault=member.last_fault and hidden(member.last_fault),
     )

@@ -1,7 +1,6 @@
 """Making the stored replay fit a run that is being resumed."""
 
 import logging
-import shutil
 
 from volery.common import seeds
 from volery.common.roles import INCARNATIONS_PER_EPOCH
@@ -43,6 +42,7 @@ def _reshard(experiment: Experiment, manifest: ManifestFile, epoch: int) -> None
         if index == 0:
             target.count_evicted(evicted)
         target.save(path / priorities_file(index) if experiment.config.algo.prioritized else None)
+        target.sync()
         target.close()
     for source in sources:
         source.close()
@@ -51,4 +51,4 @@ def _reshard(experiment: Experiment, manifest: ManifestFile, epoch: int) -> None
 def _remove_other_generations(manifest: ManifestFile) -> None:
     for path in manifest.folder.replay.iterdir():
         if path.name.isdigit() and int(path.name) != manifest.current.replay_generation:
-            shutil.rmtree(path, ignore_errors=True)
+            path.delete()

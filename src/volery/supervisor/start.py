@@ -3,27 +3,31 @@
 import contextlib
 import json
 import logging
+import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from volery.common.errors import UserError
-from volery.common.files import write_atomically
 from volery.common.roles import INCARNATIONS_PER_EPOCH
+from volery.common.storage import Storage, WriteFailed
 from volery.config.checks import check_machine
 from volery.config.experiment import Experiment
+from volery.config.keys import flatten
 from volery.config.stored import stored_config
 from volery.demos.file import Demos
 from volery.demos.load import load_demos
 from volery.runs import commands, lease
 from volery.runs.code import fingerprint
-from volery.runs.folder import RunFolder, refuse_if_temporary, runs_root
+from volery.runs.config_file import write_config
+from volery.runs.folder import RunFolder, refuse_if_unfit, runs_root
 from volery.runs.initial import initial_weights
 from volery.runs.manifest import Manifest, ManifestFile
 from volery.runs.starts import changed_code, record_start
 from volery.runs.status import Status, read_status
+from volery.runs.trust import named_by, remember_trusted
 from volery.supervisor.announce import announce_end
 from volery.supervisor.conduct import conduct
-from volery.telemetry.logs import file_handler, logging_to
+from volery.telemetry.logs import FileHandler, logging_to
 from volery.telemetry.prometheus import Exporter
 from volery.telemetry.terminal import ConsoleHandler
 
@@ -44,14 +48,15 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
         if folder and previous and previous.state == "finished" and previous.position == config.steps:
             if not changed and (stored := stored_config(folder.config)).eval == config.eval:
                 if stored.to_toml() != config.to_toml():
-                    with _as_bad_input(folder), lease.hold(folder, _last_epoch(folder)):
-                        write_atomically(folder.config, config.to_toml().encode())
+                    with _as_bad_input(folder), lease.hold(folder, _last_epoch(folder)) as held:
+                        write_config(held.folder, config)
                     logger.info("the changed settings are stored, and apply once the run is given more --steps")
                 announce_end(previous)
                 return previous
             previous = previous.model_copy(update=_UNSCORED)
+        refuse_if_unfit(folder.path if folder else runs_root())
         if folder:
-            refuse_if_temporary(folder.path)
+            folder.refuse_if_manifest_is_lost()
             lease.refuse_if_held(folder)
         check_machine(experiment)
         is_new = not (folder and folder.holds_run)
@@ -69,12 +74,13 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
                 stack.enter_context(joined_cluster(experiment, folder.path if folder else runs_root()))
             folder = folder or RunFolder.fresh(config.algorithm, config.env)
             if not folder.holds_run:
-                folder.refuse_strangers()
+                folder.refuse_to_overwrite()
             held = stack.enter_context(lease.hold(folder, _last_epoch(folder)))
-            if folder.holds_run and not may_resume:  # another run got here first
+            if folder.holds_run and (is_new or not may_resume):  # another run got here first
                 raise _already_holds(folder)
-            folder.make_subfolders()
-        stack.enter_context(logging_to(file_handler(folder.log("supervisor"))))
+        folder = held.folder
+        remember_trusted(named_by(flatten(config.model_dump(mode="json"), "")))
+        stack.enter_context(logging_to(FileHandler(folder.log("supervisor"))))
         for command in commands.STOP, commands.SCALE:  # left for an earlier supervisor
             commands.take(folder, command)
 
@@ -89,7 +95,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
             metrics_url=exporter.url,
             **(previous.model_dump(include=carried) if previous else {}),
         )
-        status.write()
+        status.write(folder)
         record_start(folder, status, code, changed if status.position else [])
         if changed and status.position:
             logger.warning(
@@ -97,12 +103,12 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
                 ", ".join(changed),
                 f"{status.position:,}",
             )
-        write_atomically(folder.config, config.to_toml().encode())
+        write_config(folder, config)
         if demos:
-            demos.write(folder.demos)
+            folder.demos.write(demos.encode())
             logger.info("demonstrations: %s steps in %s episodes", f"{demos.steps:,}", f"{demos.episodes:,}")
         if initial:
-            write_atomically(folder.initial, initial[0])
+            folder.initial.write(initial[0])
             logger.info("starting from %s: %s", config.init_from, initial[1])
             settings = ", ".join(f"{key} = {json.dumps(value)}" for key, value in experiment.carried.items())
             logger.info("settings carried over: %s", settings or "none that differ from this run's own")
@@ -142,19 +148,21 @@ def _previous_status(experiment: Experiment, folder: RunFolder) -> Status | None
 
 def _last_epoch(folder: RunFolder) -> int:
     """The logs know it too, in case a copy of the folder left out leases/."""
-    epochs = [int(path.stem) // INCARNATIONS_PER_EPOCH for path in folder.replay.glob("*/*/[0-9]*.owner")]
-    epochs += [int(path.name.partition("-")[0]) for path in folder.checkpoints.glob("[0-9]*-[0-9]*")]
-    return max(epochs, default=0)
+
+    def highest(files: Iterable[Storage]) -> int:
+        return max((int(found[0]) for file in files if (found := re.match("[0-9]+", file.name))), default=0)
+
+    logs = (file for generation in folder.replay.iterdir() for log in generation.iterdir() for file in log.iterdir())
+    return max(highest(logs) // INCARNATIONS_PER_EPOCH, highest(folder.checkpoints.iterdir()))
 
 
 @contextlib.contextmanager
 def _as_bad_input(folder: RunFolder | None) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise UserError(
-            f"the run folder {folder or f'under {runs_root()}'} cannot be written: {error.strerror}."
-        ) from error
+    except (OSError, WriteFailed) as error:
+        cause = getattr(error.__cause__ if isinstance(error, WriteFailed) else error, "strerror", error)
+        raise UserError(f"the run folder {folder or f'under {runs_root()}'} cannot be written: {cause}.") from error
 
 
 def _already_holds(folder: RunFolder) -> UserError:

@@ -232,7 +232,7 @@ class Supervisor:
             checkpoint=self.checkpointer.requested,
             evaluation=self._evaluations.request if self._evaluations else None,
         )
-        self._board.post(PLAN_KEY, plan)
+        self._board.post(PLAN_KEY, plan, with_others=True)  # a grant must not be used with an older plan's weights
         self._post_grants()
 
     def _post_grants(self) -> None:

@@ -1,16 +1,16 @@
 """Writing readings to metrics.jsonl and to TensorBoard's event files."""
 
-import contextlib
 import json
+import socket
+import struct
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
-from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
 
-from volery.common.files import writing
+from volery.common.storage import Storage, line_appender
 from volery.telemetry.table import Reading
 
 FORMAT = 2
@@ -19,25 +19,23 @@ FORMAT = 2
 class History:
     """Writes as it is called, without SummaryWriter's thread, so that a kill loses nothing and a full disk is seen."""
 
-    def __init__(self, lines: Path, events: Path, epoch: int) -> None:
-        self._lines, self._events_folder = lines, events
-        with writing(lines), lines.open("ab+") as file:
-            file.seek(max(0, file.tell() - 1))
-            if file.read(1) not in (b"", b"\n"):  # a lost machine or a full disk cut the last line short
-                file.write(b"\n")
-        with writing(events):
-            self._events = EventsWriter(str(events / "events"), f".{epoch}")
+    def __init__(self, lines: Storage, events: Storage, epoch: int) -> None:
+        self._lines = line_appender(lines)
+        self._events = (events / f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{epoch}").appender()
+        self._write_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
-    def write(self, env_steps: int, readings: Sequence[Reading]) -> None:
+    def write(self, env_steps: int, readings: Sequence[Reading], durable: bool = False) -> None:
         known = [(r.metric, suffix, value) for r in readings for suffix, value in r.series().items()]
         row = {"format": FORMAT, "time": round(time.time(), 3)} | {m.name + end: value for m, end, value in known}
-        with writing(self._lines), self._lines.open("a") as file:
-            file.write(json.dumps(row) + "\n")
+        self._lines.append(json.dumps(row).encode() + b"\n", durable=durable)
         scalars = [Summary.Value(tag=m.tag + end, simple_value=value) for m, end, value in known if m.tag]
-        with writing(self._events_folder):
-            self._events.write_event(Event(wall_time=time.time(), step=env_steps, summary=Summary(value=scalars)))
-            self._events.flush()
+        self._write_event(Event(wall_time=time.time(), step=env_steps, summary=Summary(value=scalars)))
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # every write was flushed, and has reported this already
-            self._events.close()
+        self._lines.close()
+        self._events.close()
+
+    def _write_event(self, event: Event) -> None:
+        """As a TFRecord. The library's own writer takes only a path."""
+        parts = struct.pack("<Q", event.ByteSize()), event.SerializeToString()
+        self._events.append(b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))

@@ -3,23 +3,28 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 
-from volery.common.files import writing
+from volery.common.errors import RunFailed
+from volery.common.secrets import LogFormatter
+from volery.common.storage import Storage
 
 _LOGGER = logging.getLogger("volery")
 
 
-class _FileHandler(logging.FileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported once, by the write that ends the run, and not by every message about it."""
+class FileHandler(logging.Handler):
+    def __init__(self, file: Storage) -> None:
+        super().__init__()
+        self.setFormatter(LogFormatter())
+        self._file = file.appender()
 
+    def emit(self, record: logging.LogRecord) -> None:
+        # A full disk is reported once, by the write that ends the run, and not by every message about it.
+        with contextlib.suppress(RunFailed):
+            self._file.append(f"{self.format(record)}\n".encode(errors="backslashreplace"))
 
-def file_handler(path: Path) -> logging.Handler:
-    with writing(path):
-        handler = _FileHandler(path, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    return handler
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
 
 @contextlib.contextmanager
@@ -34,5 +39,4 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
         _LOGGER.removeHandler(handler)
         _LOGGER.setLevel(level)
         _LOGGER.propagate = propagate
-        with contextlib.suppress(OSError):
-            handler.close()
+        handler.close()

@@ -1,7 +1,6 @@
 """Readings in Prometheus's format: served by a run, and left in its folder."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily
@@ -10,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from volery.common.errors import UserError
+from volery.common.storage import Readable
 from volery.telemetry.table import Reading
 
 PREFIX = "volery_"
@@ -64,9 +64,9 @@ def families(run: str, readings: Iterable[Reading]) -> Iterator[Family]:
         yield family
 
 
-def read_families(path: Path) -> list[Family]:
+def read_families(path: Readable) -> list[Family]:
     """Nothing, if the file is missing or damaged: it is only a copy of what was served."""
     try:
-        return list(text_string_to_metric_families(path.read_text(encoding="utf-8")))
+        return list(text_string_to_metric_families(path.read_bytes().decode()))
     except (OSError, ValueError):
         return []

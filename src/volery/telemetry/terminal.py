@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 from datetime import timedelta
 
 from rich.console import Console, RenderableType
@@ -15,6 +16,8 @@ from rich.table import Table
 from rich.text import Text
 
 from volery.common.episode import EPISODE_LIMIT
+from volery.common.secrets import hidden
+from volery.common.signals import leave_closed_terminal
 from volery.runs.status import Status
 
 _LINE_EVERY_SECONDS = 10.0
@@ -71,15 +74,26 @@ class Display:
 
     def show(self, status: Status) -> None:
         if self._live:
-            self._live.start()
-            self._live.update(_panel(status), refresh=True)
+            with _even_if_closed():
+                self._live.start()
+                self._live.update(_panel(status), refresh=True)
         elif time.monotonic() - self._printed_at >= _LINE_EVERY_SECONDS:
             self._printed_at = time.monotonic()
             say(" | ".join(f"{name} {value}" for name, value in facts(status).items()))
 
     def close(self) -> None:
         if self._live:
-            self._live.stop()
+            with _even_if_closed():
+                self._live.stop()
+
+
+@contextlib.contextmanager
+def _even_if_closed() -> Iterator[None]:
+    """A closed terminal or pipe is no reason to lose a run."""
+    try:
+        yield
+    except OSError:
+        leave_closed_terminal()
 
 
 def _panel(status: Status) -> RenderableType:
@@ -94,8 +108,8 @@ def _panel(status: Status) -> RenderableType:
 
 def say(message: str, *, is_problem: bool = False) -> None:
     """The streams are looked up each time, because the live panel replaces them to keep lines above itself."""
-    with contextlib.suppress(OSError):  # a closed terminal or pipe is no reason to lose a run
-        print(message, file=sys.stderr if is_problem else sys.stdout, flush=True)
+    with _even_if_closed():
+        print(hidden(message), file=sys.stderr if is_problem else sys.stdout, flush=True)
 
 
 class ConsoleHandler(logging.Handler):

@@ -12,8 +12,8 @@ from volery.actors.outcome import Envs
 from volery.actors.trial import Trial
 from volery.common.episode import success_rate
 from volery.runs.code import fingerprint
-from volery.runs.folder import RunFolder, policy_file
-from volery.runs.policies import build_agent, read_policy
+from volery.runs.folder import RunFolder
+from volery.runs.policies import build_agent, open_policy
 from volery.runs.request import stored_experiment
 from volery.runs.starts import changed_code
 from volery.telemetry.terminal import say
@@ -21,10 +21,12 @@ from volery.tools.video import filmed
 
 
 class Player:
-    def __init__(self, folder: RunFolder, which: str, max_episode_steps: int | None = None) -> None:
-        self.info, tensors = read_policy(policy_file(folder.path, which))
+    def __init__(
+        self, folder: RunFolder, which: str, max_episode_steps: int | None = None, trust_code: bool = False
+    ) -> None:
+        self.info, tensors = open_policy(folder.path, which, trust_code)
         limit = {} if max_episode_steps is None else {"eval.max_episode_steps": max_episode_steps}
-        self.experiment = stored_experiment(folder, limit)
+        self.experiment = stored_experiment(folder, limit, trust_code)
         if changed := changed_code(folder, fingerprint(self.experiment)):
             say(f"warning: the code of {', '.join(changed)} has changed since {folder} was trained", is_problem=True)
         torch.set_num_threads(1)  # beside a live run, more threads would spend their time waiting for one another

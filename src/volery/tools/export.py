@@ -18,17 +18,21 @@ from volery.actors.images import DEFAULT_SIZE
 from volery.common.errors import RunFailed, UserError
 from volery.common.files import write_atomically
 from volery.common.imports import import_module
+from volery.common.secrets import MASK, is_ambiguous, masked
 from volery.common.spec import NO_LIMIT, Array, Field, Spec
+from volery.common.tensor_file import CHECKSUM_KEY
 from volery.config.schema import Config
 from volery.config.stored import stored_config
 from volery.learner.backend.defaults import with_torch_defaults
 from volery.learner.networks.encoders import Moments
 from volery.learner.networks.raw import RawPolicy
-from volery.runs.description import ACTION, METADATA_KEY, NEXT_STATE, STATE, Description, Port
-from volery.runs.folder import RunFolder, policy_file
+from volery.runs.config_file import refuse_untrusted_config
+from volery.runs.description import ACTION, CHECKSUM_DIGITS, METADATA_KEY, NEXT_STATE, STATE, Description, Port, sealed
+from volery.runs.folder import RunFolder
 from volery.runs.loaded import LoadedPolicy
-from volery.runs.policies import PolicyInfo, build_agent, read_policy, write_policy
-from volery.tools.outputs import output_path
+from volery.runs.policies import PolicyInfo, build_agent, encode_policy, holds_policy, open_policy
+from volery.runs.trust import named_by_policy
+from volery.tools.outputs import output_path, refuse_if_irreplaceable
 
 TOLERANCE = 1e-4
 """Of the action range."""
@@ -37,38 +41,43 @@ _TRIAL_BATCHES = 1, 3, 16
 
 
 @with_torch_defaults
-def export(folder: RunFolder, which: str, out: str) -> tuple[Description, list[str]]:
+def export(folder: RunFolder, which: str, out: str, trust_code: bool = False) -> tuple[Description, list[str]]:
     """Gives what was done, in words. Neither the environment nor Ray is needed."""
     path = output_path(out, ".onnx", ".safetensors")
-    if path.is_relative_to(folder.path) and path.parent != folder.path:
-        raise UserError(f"{out} is among the run's own files. Choose another --out.")
-    source = policy_file(folder.path, which)
-    info, tensors = read_policy(source)
+    info, tensors = open_policy(folder.path, which, trust_code)
+    if not trust_code:
+        refuse_untrusted_config(folder, {}, named_by_policy)
     policy = RawPolicy(build_agent(info, tensors).policy, info.spec).eval()
-    description = _describe(info, policy, stored_config(folder.config))
+    # A setting such as teacher_key may name an observation, without which the policy would act differently.
+    algo = {key: masked(value, "" if is_ambiguous(key) else key) for key, value in info.algo.items()}
+    handed_on = info.model_copy(update={"algo": algo})
+    description = _describe(handed_on, policy, stored_config(folder.config))
     if path.suffix.lower() == ".safetensors":
-        _refuse_stranger(path, read_policy)
-        _refuse_stranger(
-            beside := path.with_suffix(".json"), lambda at: Description.model_validate_json(at.read_bytes())
-        )
-        write_policy(path, info, tensors)
+        refuse_if_irreplaceable(beside := path.with_suffix(".json"))
+        _refuse_stranger(path, holds_policy)
+        _refuse_stranger(beside, _holds_description)
+        write_atomically(path, encode_policy(handed_on, tensors))
         write_atomically(beside, description.model_dump_json(indent=1).encode())
         return description, [f"wrote {path}", f"wrote {beside}"]
     with tempfile.TemporaryDirectory() as scratch:  # with a copy of the policy, as a live run replaces its file
-        write_policy(copy := Path(scratch, "policy.safetensors"), info, tensors)
+        (copy := Path(scratch, "policy.safetensors")).write_bytes(encode_policy(info, tensors))
         (trial := Path(scratch, "policy.onnx")).write_bytes(model := _to_onnx(policy, description))
-        verdict = _compare(LoadedPolicy(copy), LoadedPolicy(trial), info.spec, policy.policy.encoder.statistics())
+        expected = LoadedPolicy(copy, trust_code=True)
+        verdict = _compare(expected, LoadedPolicy(trial), info.spec, policy.policy.encoder.statistics())
     write_atomically(path, model)
     return description, [f"wrote {path}", verdict]
 
 
-def _refuse_stranger(path: Path, read: Callable[[Path], object]) -> None:
-    """Only an earlier export may be overwritten, and not, say, demonstrations."""
+def _refuse_stranger(path: Path, is_export: Callable[[Path], bool]) -> None:
+    if path.exists() and not is_export(path):
+        raise UserError(f"the export would overwrite {path}, which is something else. Choose another --out.")
+
+
+def _holds_description(path: Path) -> bool:
     try:
-        if path.exists():
-            read(path)
-    except (OSError, ValidationError, UserError) as error:
-        raise UserError(f"the export would overwrite {path}, which is something else. Choose another --out.") from error
+        return bool(Description.model_validate_json(path.read_bytes()))
+    except (OSError, ValidationError):
+        return False
 
 
 def _describe(info: PolicyInfo, policy: RawPolicy, config: Config) -> Description:
@@ -95,16 +104,16 @@ def _describe(info: PolicyInfo, policy: RawPolicy, config: Config) -> Descriptio
 
 def _outside(config: Config) -> dict[str, JsonValue]:
     pixels = config.pixels
-    found: dict[str, JsonValue] = {"env": config.env, "env_kwargs": config.env_kwargs}
-    found |= {"wrappers": list(config.wrappers), "action_repeat": pixels.action_repeat}
+    found: dict[str, JsonValue] = {"env": config.env, "env_kwargs": dict.fromkeys(config.env_kwargs, MASK)}
+    found |= {"wrappers": masked(list(config.wrappers)), "action_repeat": pixels.action_repeat}
     if pixels.render:
         size = pixels.size or DEFAULT_SIZE
         found["observation"] = f"render() in rgb_array mode; MuJoCo is made with a width and height of {size}"
     if config.env.rpartition(":")[2].startswith("ALE/"):
         found["action_repeat"] = 1
         found["observation"] = (
-            "One frame from ale_py.vector_env.AtariVectorEnv, made with the arguments under ale and env_kwargs. It "
-            "repeats each action, takes the brighter of the last two frames, and resizes by area."
+            "One frame from ale_py.vector_env.AtariVectorEnv, made with the arguments under ale and the run's "
+            "env_kwargs. It repeats each action, takes the brighter of the last two frames, and resizes by area."
         )
         found["ale"] = ale_arguments(pixels, config.atari)
     return found
@@ -136,7 +145,9 @@ def _to_onnx(policy: RawPolicy, description: Description) -> bytes:
     for node in model.graph.node:  # stack traces, with this machine's paths
         node.ClearField("metadata_props")
     model.metadata_props.add(key=METADATA_KEY, value=description.model_dump_json())
-    return bytes(model.SerializeToString())
+    last = type(model)()  # protobuf joins messages that follow one another
+    last.metadata_props.add(key=CHECKSUM_KEY, value="0" * CHECKSUM_DIGITS)
+    return sealed(model.SerializeToString() + last.SerializeToString())
 
 
 @contextlib.contextmanager

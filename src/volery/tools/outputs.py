@@ -1,8 +1,11 @@
 """Where a command writes its result."""
 
+import os
 from pathlib import Path
 
 from volery.common.errors import UserError
+from volery.demos.file import holds_demos
+from volery.runs.folder import OWN_NAMES, RunFolder
 
 
 def output_path(text: str, *suffixes: str) -> Path:
@@ -12,8 +15,22 @@ def output_path(text: str, *suffixes: str) -> Path:
         raise UserError(f"{text} is a folder. Name a file.")
     if suffixes and path.suffix.lower() not in suffixes:
         raise UserError(f"{text} must be a file whose name ends in {' or '.join(suffixes)}.")
+    refuse_if_irreplaceable(Path(text).expanduser())
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"{text} cannot be written: {error.strerror}.") from error
     return path
+
+
+def refuse_if_irreplaceable(path: Path) -> None:
+    """Either end of a link may be a run's."""
+    for each in path.resolve(), path.parent.resolve() / path.name, Path(os.path.abspath(path)):  # noqa: PTH100
+        for part in each, *each.parents:
+            folder = RunFolder(part.parent)
+            if part.name.lower() in OWN_NAMES and (
+                folder.starts.exists() or (folder.holds_run and folder.config.exists())
+            ):
+                raise UserError(f"{path} is among the files of the run {folder}. Choose another place.")
+    if path.is_file() and holds_demos(path):
+        raise UserError(f"{path} holds recorded demonstrations. Choose another name, or delete it first.")

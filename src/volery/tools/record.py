@@ -10,6 +10,7 @@ from volery.actors.outcome import Envs, Outcome
 from volery.actors.rows import RowWriter, select
 from volery.common.chunk import concatenate
 from volery.common.errors import RunFailed, UserError
+from volery.common.files import write_atomically
 from volery.common.spec import Array, Columns, Spec
 from volery.demos.file import Demos, schema
 from volery.runs.folder import RunFolder
@@ -37,17 +38,16 @@ class _Recorded:
         return outcome
 
 
-def record(folder: RunFolder, which: str, episodes: int, seed: int, out: str) -> tuple[Demos, float]:
+def record(
+    folder: RunFolder, which: str, episodes: int, seed: int, out: str, trust_code: bool = False
+) -> tuple[Demos, float]:
     """And their mean return. They are the episodes that `eval` plays."""
     path = output_path(out)
     if path.suffix.lower() in (".npy", ".npz"):
         raise UserError(f"{out} would not be a NumPy file, but safetensors. Give it another ending.")
-    try:
-        if path.exists():
-            Demos.read(path)
-    except UserError as error:
-        raise UserError(f"{out} exists, and is something else. Choose another --out.") from error
-    player = Player(folder, which)
+    if path.exists() and path.stat().st_size:
+        raise UserError(f"{out} exists, and is something else. Choose another --out.")
+    player = Player(folder, which, trust_code=trust_code)
     spec = player.experiment.spec
     with contextlib.closing(envs := _Recorded(make_envs(player.experiment.source, spec, 1), spec)):
         if envs.count > 1:
@@ -57,5 +57,6 @@ def record(folder: RunFolder, which: str, episodes: int, seed: int, out: str) ->
         raise RunFailed(f"nothing was recorded, as a bad step cut an episode short: {trial.faults[0]}.")
     rows = concatenate(envs.parts)
     rows["truncated"] |= np.roll(rows["first"], -1) & ~rows["first"] & ~rows["terminated"]  # where it was cut off
-    (demos := Demos(spec, {name: rows[name] for name in schema(spec)})).write(path)
+    demos = Demos(spec, {name: rows[name] for name in schema(spec)})
+    write_atomically(output_path(out), demos.encode())  # checked again, as recording takes long
     return demos, fmean(trial.returns)

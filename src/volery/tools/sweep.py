@@ -20,7 +20,7 @@ from volery.config.keys import Flat
 from volery.config.layers import given_layers, validate, with_presets
 from volery.config.resolve import experiment_for
 from volery.config.stored import stored_config
-from volery.runs.folder import RunFolder, refuse_if_temporary, runs_root
+from volery.runs.folder import RunFolder, refuse_if_unfit, runs_root
 from volery.runs.lease import live_holder
 from volery.runs.request import new_experiment, repeated_experiment
 from volery.runs.status import Status, read_status
@@ -84,7 +84,7 @@ class _Run:
 def sweep(file: Path, folder: str | None, parallel: int) -> None:
     """Raises RunFailed at the end if any run failed. A signal stops the runs, and starts no more."""
     root = RunFolder.at(folder).path if folder else runs_root() / file.stem
-    refuse_if_temporary(root)
+    refuse_if_unfit(root)
     runs = _checked_runs(file, root)
     queue = deque(sorted((run for run in runs if not run.is_finished), key=lambda run: not run.is_busy))
     say(

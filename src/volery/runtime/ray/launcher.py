@@ -10,6 +10,7 @@ import os
 import secrets
 import site
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -90,6 +91,7 @@ def ray_session(address: str | None, runtime_env: dict[str, Any] | None = None) 
                     log_to_driver=False,
                     logging_level=logging.ERROR,
                     _temp_dir=str(scratch),
+                    job_config=_job_config(),
                 )
             else:
                 ray.init(address=address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR)
@@ -108,6 +110,19 @@ def ray_session(address: str | None, runtime_env: dict[str, Any] | None = None) 
             stack.enter_context(janitor(scratch, set(psutil.Process().children(recursive=True)) - earlier))
         stack.callback(ray.shutdown)
         yield scratch is not None
+
+
+def _job_config() -> Any:
+    """Ray lets its workers import from the working directory. They should only if this process does."""
+    from ray.job_config import JobConfig
+
+    class SamePath(JobConfig):
+        def _serialize(self) -> Any:
+            here = {os.path.abspath(entry) for entry in sys.path}  # noqa: PTH100 (as Ray writes them)
+            self._py_driver_sys_path = [entry for entry in self._py_driver_sys_path if entry in here]
+            return super()._serialize()
+
+    return SamePath()
 
 
 def _refuse_if_unreachable(address: str) -> None:

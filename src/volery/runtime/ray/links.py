@@ -53,12 +53,12 @@ class Links:
     """A Redis URL, or the handle of the embedded store's actor."""
     _shards: dict[int, tuple[int, Any]] = field(default_factory=dict)
 
-    def open_store(self) -> Store:
+    def open_store(self, is_owner: bool = False) -> Store:
         if not isinstance(self.store, str):
             return HostedStore(self.store)
         from volery.store.redis import RedisStore
 
-        return RedisStore(self.store, self.run_id)
+        return RedisStore(self.store, self.run_id, is_owner)
 
     def actor_name(self, incarnation: int) -> str:
         return f"volery-{self.run_id}-{incarnation}"

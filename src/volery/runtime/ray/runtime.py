@@ -16,7 +16,7 @@ from volery.runtime.ray.head import Head
 from volery.runtime.ray.links import Links, MemoryStoreActor
 from volery.runtime.ray.process import RayProcess, live_nodes
 from volery.runtime.ray.seating import Seating
-from volery.runtime.ray.worker import Worker
+from volery.runtime.ray.worker import ShardWorker, Worker
 
 _ARRANGE_EVERY_SECONDS = 0.25
 
@@ -28,13 +28,13 @@ class RayRuntime:
         self._experiment = experiment
         self._is_private = is_private
         self._head = Head(is_private)
-        self._worker = ray.remote(Worker)
+        self._worker, self._shard_worker = ray.remote(Worker), ray.remote(ShardWorker)
         self._seating = Seating(experiment, self._start)
         self._arranged_at = 0.0
         store = experiment.config.redis or self._head.ask(self._start_store)
         self._for_workers = Links(run_id, store)
         self._links = Links(run_id, store)
-        self.store = self._links.open_store()
+        self.store = self._links.open_store(is_owner=True)
 
     def launch(self, job: RoleJob | ShardJob) -> RayProcess:
         claim = {} if self._is_private else claim_of(job.role, self._experiment, live_nodes())
@@ -56,6 +56,9 @@ class RayRuntime:
         time.sleep(seconds)
 
     def close(self) -> None:
+        if self._experiment.config.redis:  # which is there, even if Ray is not
+            self.store.close()
+            return
         with contextlib.suppress(RuntimeDied):
             self._head.ask(self.store.close)
 
@@ -82,7 +85,8 @@ class RayRuntime:
             environment["HOME"] = str(Path.home())
         elif job.role == "learner" and not options["num_gpus"]:  # Ray hides no GPU from an actor that claims none
             environment["CUDA_VISIBLE_DEVICES"] = ""
-        actor = self._head.ask(self._worker.options(**options).remote)
+        worker = self._shard_worker if job.role == "shard" else self._worker
+        actor = self._head.ask(worker.options(**options).remote)
         self._head.ask(lambda: process.start(actor, self._for_workers, environment))
         if job.role == "shard":
             self._links.remember(job.index, job.incarnation, actor)

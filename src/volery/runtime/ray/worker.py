@@ -1,5 +1,7 @@
 """What runs inside each Ray actor."""
 
+import asyncio
+import contextlib
 import faulthandler
 import logging
 import os
@@ -9,15 +11,15 @@ import time
 from collections.abc import Mapping
 from concurrent import futures
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ray
 
 from volery.common import garbage
 from volery.common.errors import RunFailed
-from volery.common.files import writing
-from volery.runtime.base import Ending, Location, RoleJob, ShardJob
+from volery.common.secrets import LogFormatter, hidden, remember
+from volery.common.storage import Storage
+from volery.runtime.base import Ending, Job, Location, RoleJob, ShardJob
 from volery.runtime.patience import LONGEST_PAUSE_SECONDS
 from volery.runtime.ray.links import Links
 from volery.runtime.shard_server import ShardServer
@@ -28,13 +30,12 @@ class Worker:
 
     def __init__(self) -> None:
         garbage.collect_seldom()
-        self._server: ShardServer | None = None
         self._ending: Ending | None = None
 
     def locate(self) -> tuple[Location, str]:
         return Location(socket.gethostname(), os.getpid()), ray.get_runtime_context().get_node_id()
 
-    def start(self, job: RoleJob | ShardJob, links: Links, environment: Mapping[str, str]) -> Ending | None:
+    def start(self, job: Job, links: Links, environment: Mapping[str, str]) -> Ending | None:
         """A shard returns once it can serve. Any other role runs here until it ends."""
         try:
             os.environ.update(environment)
@@ -43,22 +44,37 @@ class Worker:
                     f"{socket.gethostname()} does not have {job.folder.path}. Every node needs it at the same path."
                 )
             _send_output_to(job.folder.log(job.name))
-            if isinstance(job, ShardJob):
-                self._server = ShardServer(job, own_process=True)
-                garbage.settle()
-                return None
-            _run(job, links)
+            self._host(job, links)
         except Exception as error:  # noqa: BLE001
             self._ending = Ending.of(error)
         return self._ending
 
     def check(self) -> Ending | None:
+        return self._ending
+
+    def _host(self, job: Job, links: Links) -> None:
+        assert isinstance(job, RoleJob)
+        _run(job, links)
+
+
+class ShardWorker(Worker):
+    """Ray runs it in an event loop, where an answer can wait for the disk while other calls are served."""
+
+    _server: ShardServer | None = None
+
+    def check(self) -> Ending | None:
         return self._server.ending if self._server else self._ending
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def _host(self, job: Job, links: Links) -> None:
+        assert isinstance(job, ShardJob)
+        self._server = ShardServer(job, own_process=True)
+        garbage.settle()
+
+    async def call(self, method: str, *arguments: Any) -> Any:
         if self._server is None:
             raise ConnectionError("the shard did not start")
-        return self._server.call(method, *arguments)
+        reply = self._server.call(method, *arguments)
+        return reply.result() if reply.done() else await asyncio.wrap_future(reply)
 
 
 class _Notes(logging.Handler):
@@ -70,17 +86,18 @@ class _Notes(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if len(self.messages) < 8:
-            self.messages.append((record.levelno, record.getMessage()[:500]))
+            self.messages.append((record.levelno, hidden(record.getMessage())[:500]))
 
 
-def _send_output_to(path: Path) -> None:
+def _send_output_to(log: Storage) -> None:
     """Whatever this process prints, the trace of a crash included."""
-    with writing(path), path.open("ab") as file:
+    with contextlib.closing(log.appender()) as file:
         for stream in sys.stdout, sys.stderr:
             stream.flush()
             os.dup2(file.fileno(), stream.fileno())
     faulthandler.enable(all_threads=False)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+    (handler := logging.StreamHandler()).setFormatter(LogFormatter())
+    logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("volery").setLevel(logging.INFO)
 
 
@@ -90,6 +107,7 @@ def _run(job: RoleJob, links: Links) -> None:
     from volery.config.sizing import learner_threads
     from volery.runtime.host import Host
 
+    remember(job.experiment.config.model_dump(mode="json"))
     torch.set_num_threads(learner_threads(job.experiment) if job.role == "learner" else 1)
     if job.role == "evaluator":
         os.nice(5)  # it takes no core that training wants

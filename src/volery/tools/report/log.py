@@ -1,11 +1,13 @@
 """What only logs/supervisor.log says of a run whose records have format 1."""
 
 import contextlib
+import io
 import re
 from dataclasses import dataclass, field
 from datetime import datetime
-from pathlib import Path
 from typing import Self
+
+from volery.common.storage import Readable
 
 _LINE = re.compile(r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}) [A-Z]+ (.*)")
 _START = re.compile(r"\S+ on .+ for (\d[\d,]*) steps, seed \d+$")
@@ -33,9 +35,12 @@ class SupervisorLog:
     starts: list[LoggedStart]
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Readable) -> Self:
         starts: list[LoggedStart] = []
-        with contextlib.suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
+        with (
+            contextlib.suppress(OSError),
+            io.TextIOWrapper(path.open("rb"), encoding="utf-8", errors="replace") as file,
+        ):
             for line in filter(None, map(_LINE.match, file)):
                 with contextlib.suppress(ValueError):
                     _take(starts, datetime.fromisoformat(f"{line[1]}+00:00").timestamp(), line[2])

@@ -7,13 +7,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from volery.common.errors import UserError
+from volery.common.secrets import masked
 from volery.common.spec import Array
+from volery.common.storage import Readable
 from volery.config.keys import Flat, flatten, read_toml
 from volery.runs.folder import RunFolder
 from volery.runs.status import read_status
@@ -114,7 +115,7 @@ def _settings(folder: RunFolder) -> Flat:
     for key in "env_kwargs", "wrappers":  # stored as JSON text
         with contextlib.suppress(KeyError, TypeError, ValueError):
             settings[key] = json.loads(settings[key])
-    return settings
+    return {key: masked(value, key) for key, value in settings.items()}
 
 
 def _pictures(folder: RunFolder) -> frozenset[str]:
@@ -166,7 +167,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def _lines(path: Path) -> Iterator[Row]:
+def _lines(path: Readable) -> Iterator[Row]:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with contextlib.suppress(ValueError):  # a kill cut it short

@@ -1,0 +1,73 @@
+"""Safetensors files with a checksum, which format 1 lacked."""
+
+import hashlib
+import json
+import struct
+from typing import IO
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from volery.common.spec import Columns
+from volery.common.storage import Readable
+
+CHECKSUM_KEY = "sha256"
+_HEADER_SIZE = struct.Struct("<Q")
+_LARGEST_HEADER_BYTES = 100_000_000  # the library's own limit
+
+Metadata = dict[str, str]
+
+
+def encode(tensors: Columns, metadata: Metadata) -> bytes:
+    plain = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    return safetensors.numpy.save(plain, metadata | {CHECKSUM_KEY: _checksum(plain, metadata)})
+
+
+def read(file: Readable) -> tuple[Columns, Metadata]:
+    """Raises OSError, or ValueError if it is damaged. Call `require_checksum` once the format is known."""
+    with file.open("rb") as stream:
+        metadata = _metadata(stream)
+        stream.seek(0)
+        try:
+            tensors = safetensors.numpy.load(stream.read())
+        except (safetensors.SafetensorError, KeyError) as error:
+            raise ValueError(str(error)) from error
+    if CHECKSUM_KEY in metadata and metadata[CHECKSUM_KEY] != _checksum(tensors, metadata):
+        raise ValueError("its content does not match its checksum")
+    return tensors, metadata
+
+
+def require_checksum(metadata: Metadata, version: int) -> None:
+    if version > 1 and CHECKSUM_KEY not in metadata:
+        raise ValueError("its checksum is missing")
+
+
+def metadata_of(file: Readable) -> Metadata:
+    """Unchecked, and empty for a file of any other kind."""
+    try:
+        with file.open("rb") as stream:
+            return _metadata(stream)
+    except (OSError, ValueError):
+        return {}
+
+
+def _metadata(stream: IO[bytes]) -> Metadata:
+    """The library reads it only from a path."""
+    try:
+        (size,) = _HEADER_SIZE.unpack(stream.read(_HEADER_SIZE.size))
+        if size > _LARGEST_HEADER_BYTES:
+            raise ValueError
+        return dict(json.loads(stream.read(size)).get("__metadata__", {}))
+    except (struct.error, ValueError, AttributeError, TypeError, RecursionError):
+        raise ValueError("it has no safetensors header") from None
+
+
+def _checksum(tensors: Columns, metadata: Metadata) -> str:
+    """Of the content, as the order of a file's parts is up to the library."""
+    forms = {name: [tensor.dtype.name, tensor.shape] for name, tensor in tensors.items()}
+    described = {key: value for key, value in metadata.items() if key != CHECKSUM_KEY}
+    digest = hashlib.sha256(json.dumps([described, forms], sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,89 @@
+"""Importing the user's modules from the working directory, and never Volery's dependencies.
+
+This is imported before anything that a file there could stand in for, so its own imports wait until they are needed.
+"""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_named: set[str] = set()
+_dependencies: set[str] = set()
+
+EXTRAS = {"ale_py": "atari", "envpool": "envpool", "imageio_ffmpeg": "video", "jinja2": "report", "minari": "minari"}
+EXTRAS |= {"matplotlib": "report", "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx"}
+"""By module, the extra that installs it."""
+
+
+class _OwnModulesOnly:
+    """Finds what Python's finder for the folder would, except for the standard library and Volery's dependencies."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._finder = sys.path_hooks[-1](folder)
+
+    def find_spec(self, name: str, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = self._finder.find_spec(name, target)
+        return None if spec and "." not in name and self._is_library(name) else spec
+
+    def invalidate_caches(self) -> None:
+        self._finder = sys.path_hooks[-1](self._folder)
+
+    def _is_library(self, name: str) -> bool:
+        if name in sys.stdlib_module_names:
+            return name not in _named
+        import pkgutil
+
+        others = [entry for entry in sys.path if os.path.abspath(entry) != self._folder]  # noqa: PTH100
+        finders = filter(None, map(pkgutil.get_importer, others))
+        is_installed = any(not isinstance(each, _OwnModulesOnly) and each.find_spec(name) for each in finders)
+        return name in _dependency_modules() if is_installed else name in EXTRAS
+
+
+def screen(folder: str) -> None:
+    """Whoever has put it on `sys.path`: Python does for -m and -c, and Ray for its workers."""
+    if not isinstance(sys.path_importer_cache.get(folder), _OwnModulesOnly):
+        sys.path_importer_cache[folder] = _OwnModulesOnly(folder)
+
+
+def screen_current() -> None:
+    try:  # noqa: SIM105
+        screen(os.getcwd())  # noqa: PTH109
+    except (OSError, ImportError):  # it has been deleted
+        pass
+
+
+def make_importable(folder: str, module: str) -> None:
+    """A module that the user names may have the name of a standard one, such as `wave`."""
+    _named.add(module.partition(".")[0])
+    screen(folder)
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+
+
+def _dependency_modules() -> set[str]:
+    """Of the packages that Volery and its extras need, however indirectly. Asked only when two modules share a name."""
+    if _dependencies:
+        return _dependencies
+    _dependencies.add("packaging")  # which the next lines import
+    import contextlib
+    from importlib import metadata
+
+    from packaging.requirements import Requirement
+    from packaging.utils import canonicalize_name
+
+    queue, needed = [("volery", extra) for extra in {"mujoco", "render", *EXTRAS.values()}], set()
+    while queue:
+        if (wanted := queue.pop()) not in needed:
+            needed.add(wanted)
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                for each in map(Requirement, metadata.requires(wanted[0]) or ()):
+                    if not each.marker or each.marker.evaluate({"extra": wanted[1]}):
+                        queue += [(canonicalize_name(each.name), extra) for extra in each.extras or [""]]
+    names = {name for name, _ in needed} - {"volery"}
+    for module, packages in metadata.packages_distributions().items():
+        if names.intersection(map(canonicalize_name, packages)):
+            _dependencies.add(module)
+    _dependencies.difference_update({"benchmarks", "docs", "examples", "scripts", "test", "tests", "tools"})  # strays
+    return _dependencies
