@@ -10,6 +10,7 @@ import signal
 import psutil
 import pytest
 from audit import all_samples, assert_each_step_once, assert_exact, step_ids, stored_shards
+from power_cut import Disk
 from processes import SUPPORT, TINY, counting, is_gone, volery, wait_until
 
 import volery as api
@@ -130,13 +131,16 @@ def test_every_way_of_ending_the_supervisor_resumes_with_any_layout(start, tmp_p
     assert held < set(step_ids(finish_and_audit(folder, len(held) + 50, tmp_path)))
 
 
-def test_lost_acknowledgements_and_kills_after_the_ring_has_wrapped(start, tmp_path):
-    run = begin(start, tmp_path / "run", "--env", "lossy:Counting-v0", "--replay.capacity", 400, "--eval.every", 0)
+def test_lost_acknowledgements_and_a_power_cut_after_the_ring_has_wrapped(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(SUPPORT))
+    disk, settings = Disk(tmp_path / "disk"), ("--env", "lossy:Counting-v0", "--replay.capacity", 400)
+    run = begin(start, tmp_path / "run", *settings, "--eval.every", 0, env=disk.environment())
     run.wait_for(lambda now: now.env_steps > 1200, "the ring has wrapped twice")
     run.wait_for_replacement(run.signal_role(signal.SIGKILL, "shard"), "shard")
     run.wait_for_progress()
     run.signal_role(signal.SIGKILL, "supervisor")
     steps = run.finish(exit_status=-signal.SIGKILL).env_steps
+    disk.cut(run.folder)
 
     config = run.folder / "config.toml"
     config.write_text(config.read_text().replace("lossy:", "toy_envs:"))  # which this process must not import

@@ -1,5 +1,7 @@
 """One suite for both stores."""
 
+import contextlib
+
 import pytest
 from processes import free_port
 
@@ -73,7 +75,50 @@ def test_runs_that_share_a_redis_are_apart_and_clean_up(redis_server):
     assert second.exchange(["key"], {}) == [None]
     assert 0 < redis_server.client().ttl("volery:a") <= 24 * 3600
     first.close()
+    assert redis_server.client().keys() == [b"volery:b"]
+
+
+def test_a_role_that_outlives_the_run_leaves_no_key(redis_server):
+    supervisor, role = RedisStore(redis_server.url, "a"), RedisStore(redis_server.url, "a", is_owner=False)
+    supervisor.exchange([], {})
+    role.exchange([], {"weights": b"1"})
+    assert supervisor.exchange(["weights"], {}) == [b"1"]
+    supervisor.close()
+    with pytest.raises(StoreUnavailable):
+        role.exchange([], {"weights": b"2"})
     assert redis_server.client().keys() == []
+
+
+def test_a_redis_that_restarts_from_an_older_snapshot_is_not_believed_and_is_brought_forward(redis_server):
+    store = RedisStore(redis_server.url, "a")
+    writer, reader, newcomer = (Board(store, name) for name in ("writer", "reader", "newcomer"))
+
+    def post(steps):
+        writer.post("plan", Grant(steps=steps), with_others=True)
+        writer.post("grant", Grant(steps=steps))
+        writer.post("large", b"%d" % steps)
+        writer.sync()
+
+    def seen(board, key):
+        board.watch(key, Grant)
+        board.sync()
+        return board.watch(key, Grant).steps
+
+    post(1)
+    redis_server.client().save()
+    post(2)
+    assert seen(reader, "grant") == 2
+    redis_server.kill()
+    redis_server.start()
+    with contextlib.suppress(StoreUnavailable):
+        store.exchange([], {})  # so that no board meets the broken connection, and all go by what they read
+    assert store.exchange(["large"], {}) == [b"1"]
+    assert seen(reader, "grant") == 2
+    writer.post("another", Grant(steps=3))
+    writer.sync()
+    assert (seen(newcomer, "another"), seen(newcomer, "plan")) == (3, 2), "no grant stands beside an older plan"
+    writer.sync()
+    assert (seen(newcomer, "grant"), store.exchange(["large"], {})) == (2, [b"2"])
 
 
 def test_an_unusable_redis_is_named_without_its_password(redis_server):

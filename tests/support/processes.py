@@ -85,7 +85,7 @@ class RedisServer:
 
     def _answers(self):
         with contextlib.suppress(redis.ConnectionError):
-            return self.client().ping()
+            return self.client().ping()  # while it loads a snapshot, that is a ConnectionError too
 
 
 def command_environment():
