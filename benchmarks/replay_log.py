@@ -83,8 +83,9 @@ def reload_seconds(chunk_steps: int) -> tuple[float, float]:
 
 
 def main() -> None:
-    share = cpu_share()
-    print(f"\nthe log took {share:.2%} of the run's CPU time")
+    print(f"\ninline, writing and syncing the log took {sync_share():.2%} of the run's time")
+    mean, error = statistics.fmean(ratios := rate_ratios()), statistics.stdev(ratios) / len(ratios) ** 0.5
+    print(f"on Ray, the rate with syncs is {mean:.3f} ± {error:.3f} of that without")
     for chunk_steps in 64, 16:
         seconds, size = reload_seconds(chunk_steps)
         print(f"1M steps in chunks of {chunk_steps}: loaded in {seconds:.1f} s, from {size:.0f} bytes a step")

@@ -40,7 +40,8 @@ def project(trained, tmp_path, monkeypatch):
 
 
 def edit(old, new, file="sent/run/config.toml"):
-    assert old in (text := Path(file).read_text())
+    text = Path(file).read_text()
+    assert old in text
     Path(file).write_text(text.replace(old, new))
 
 
