@@ -37,9 +37,9 @@ from volery.runs.status import Status, read_status
 
 ROLES = ("actor", "shard", "learner", "evaluator", "supervisor")
 CASES = {
-    "sac": "sac",
+    "sac": "sac --algo.width 64 --algo.batch-size 64",
     "rainbow": "dqn --preset rainbow --algo.warmup-steps 1000 --algo.width 64",
-    "ppo": "ppo --algo.round-steps 500",
+    "ppo": "ppo --algo.round-steps 250",
 }
 
 

@@ -34,6 +34,7 @@ class Recorded(gym.Wrapper):
         return self._obs, info
 
     def step(self, action):
+        time.sleep(0.005)  # or the roles that live take the CPU from the one that is being replaced
         obs, reward, *rest = self.env.step(action)
         with self._path.open("ab") as file:
             file.write(STEP.pack(*self._obs, *np.ravel(action)))

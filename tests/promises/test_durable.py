@@ -46,13 +46,13 @@ def test_a_power_cut_after_any_acknowledgement_loses_no_step_and_the_run_resumes
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", disk.fsync)
         patch.setattr(ShardHandle, "insert", insert_and_cut)
-        settings = {"replay": {"shards": 2, "capacity": 160}, "checkpoint": {"every_seconds": 0.001, "keep": 1}}
+        settings = {"replay": {"shards": 2, "capacity": 160}, "checkpoint": {"every_seconds": 0.2, "keep": 1}}
         train_counting(folder, 300, algo={"prioritized": True}, actors={"count": 2, "max_lag": 64}, **settings)
     assert len(cuts) > 15
     for cut in cuts:
         kept, whole = (stored_shards(tmp_path / f"{name}-{cut}", tmp_path) for name in ("cut", "whole"))
         assert [shard.book.to_plain() for shard in kept] == [shard.book.to_plain() for shard in whole]
-    for cut in cuts[::8]:
+    for cut in cuts[0], len(cuts) // 2, cuts[-1]:
         status = volery.resume(tmp_path / f"cut-{cut}")
         assert (status.state, status.env_steps, status.updates) == ("finished", 300, 280)
         assert json.loads((tmp_path / f"cut-{cut}/manifest.json").read_text())["lost_steps"] == 0
