@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ MASK = "***"
 
 _ALWAYS = re.compile(r"secret|passw(or)?d|passphrase|credential|(api|access|private|license|licence)_?key|(^|_)pwd?$")
 _IF_TEXT = re.compile(r"(token|(^|_)(auth|authorization|bearer|cookies?|jwt|pass))$")
+_OF_A_LOGIN = re.compile(r"^token$|(^|_)((access|api|auth|hf)_token|auth|authorization|bearer|cookies?|jwt)$")
 _KEY = re.compile(r"(^|_)key$")
 _KEY_OF_A_TABLE = re.compile(
     r"(^|_)(action|camera|cost|done|feature|goal|image|info|input|intervention|mask|obs|observation|output|per|pixels?"
@@ -38,18 +39,18 @@ def is_secret(name: str, value: JsonValue) -> bool:
 
 
 def is_ambiguous(name: str) -> bool:
-    """It counts as a secret's only because it ends in `key` or the like."""
-    return not re.search(r"(^|_)(auth|access|api|hf)_token$", _words(name)) and not _ALWAYS.search(_words(name))
+    """Whether a secret's name could as well be a setting's, as `door_key` or `start_token` could."""
+    return not (_ALWAYS.search(words := _words(name)) or _OF_A_LOGIN.search(words))
 
 
-def masked(value: JsonValue, name: str = "") -> JsonValue:
+def masked(value: JsonValue, name: str = "", mask: Callable[[str, JsonValue], str] = lambda *_: MASK) -> JsonValue:
     """A copy without the values whose names mark a secret, and without the passwords in URLs."""
     if is_secret(name, value):
-        return MASK
+        return mask(name, value)
     if isinstance(value, dict):
-        return {key: masked(each, key) for key, each in value.items()}
+        return {key: masked(each, key, mask) for key, each in value.items()}
     if isinstance(value, list):
-        return [masked(each) for each in value]
+        return [masked(each, "", mask) for each in value]
     if not isinstance(value, str):
         return value
     if (table := _as_table(value)) is not None:

@@ -219,3 +219,13 @@ def test_names_that_do_not():
     plain = {"obs_key": "a", "keyboard": "b", "max_tokens": 5, "pad_token": 0, "use_auth": True, "author": "c"}
     plain |= {"url": "https://host/a@b?level=1", "per_key": {"a": 1}, "passes": 3, "monkey": "d"}
     assert secrets.masked(plain) == plain
+
+
+def test_a_report_tells_runs_apart_by_a_value_that_may_be_no_secret():
+    for seed, colour in enumerate(["crimson", "turquoise"]):
+        shutil.copytree("sent/run", f"runs/{seed}")
+        edit('env_kwargs = "{}"', f"env_kwargs = '{json.dumps({'door_key': colour})}'", f"runs/{seed}/config.toml")
+        edit("seed = 0", f"seed = {seed}", f"runs/{seed}/config.toml")
+    assert main(["report", "runs"]) == 0
+    table = Path("report.csv").read_text()
+    assert (len(table.splitlines()), "crimson" in table) == (3, False)

@@ -10,9 +10,10 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from pydantic import JsonValue
 
 from volery.common.errors import UserError
-from volery.common.secrets import masked
+from volery.common.secrets import MASK, hidden, is_ambiguous, masked, remember
 from volery.common.spec import Array
 from volery.common.storage import Readable
 from volery.config.keys import Flat, flatten, read_toml
@@ -26,6 +27,7 @@ Row = dict[str, Any]
 
 _OF_AN_EVALUATION = frozenset({"eval_return", "eval_env_steps", "eval_episodes", "eval_bad_episodes"})
 _ROUNDING_SECONDS, _WARNING_SECONDS = 0.001, 10.0
+_NUMBERS: dict[str, int] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +57,7 @@ class Run:
             return next((int(row.get(axis, 0)) for row in reversed(rows) if row["time"] < time), None)
 
         return cls(
-            name,
+            hidden(name),
             settings,
             status.state,
             _timed_rows(rows, sorted(start["time"] for start in starts)),
@@ -115,7 +117,15 @@ def _settings(folder: RunFolder) -> Flat:
     for key in "env_kwargs", "wrappers":  # stored as JSON text
         with contextlib.suppress(KeyError, TypeError, ValueError):
             settings[key] = json.loads(settings[key])
-    return {key: masked(value, key) for key, value in settings.items()}
+    remember(settings)
+    return {key: masked(value, key, _mask) for key, value in settings.items()}
+
+
+def _mask(name: str, value: JsonValue) -> str:
+    """A new password leaves the task the same. Another `door_key` may not, so such values are told apart."""
+    if not is_ambiguous(name):
+        return MASK
+    return f"{MASK} #{_NUMBERS.setdefault(json.dumps(value, sort_keys=True, default=str), len(_NUMBERS) + 1)}"
 
 
 def _pictures(folder: RunFolder) -> frozenset[str]:
