@@ -4,6 +4,7 @@ python benchmarks/replay_log.py
 """
 
 import os
+import statistics
 import sys
 import tempfile
 import time
