@@ -39,7 +39,7 @@ ROLES = ("actor", "shard", "learner", "evaluator", "supervisor")
 CASES = {
     "sac": "sac --algo.width 64 --algo.batch-size 64",
     "rainbow": "dqn --preset rainbow --algo.warmup-steps 1000 --algo.width 64",
-    "ppo": "ppo --algo.round-steps 250",
+    "ppo": "ppo --algo.round-steps 256",
 }
 
 

@@ -9,6 +9,13 @@ def send(folder: RunFolder, command: str, argument: int = 0) -> None:
     (folder.commands / command).write(str(argument).encode(), durable=False)
 
 
+def clear(folder: RunFolder) -> None:
+    """Drop those left for an earlier supervisor. It also makes their folder, which must not belong to a sender."""
+    for command in STOP, SCALE:
+        send(folder, command)
+        take(folder, command)
+
+
 def is_pending(folder: RunFolder, command: str) -> bool:
     return (folder.commands / command).exists()
 

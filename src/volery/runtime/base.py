@@ -9,7 +9,7 @@ from volery.common.errors import RunFailed, UserError, summary
 from volery.common.foreign import CalledExit
 from volery.common.replay import Shard
 from volery.common.roles import Finished, RoleName
-from volery.common.storage import Storage
+from volery.common.storage import ClaimLost, Storage
 from volery.replay_server.config import Layout
 from volery.runs.folder import RunFolder
 
@@ -68,7 +68,8 @@ class Ending:
             return cls("finished", "it ended by itself")
         if isinstance(error, CalledExit):  # a crash like any other
             return cls("error", str(error).partition("\n")[0], "".join(traceback.format_exception(error)))
-        if isinstance(error, RunFailed | UserError):
+        # A shard whose log was deleted starts a new one. If the run's claim is lost, the supervisor knows that itself.
+        if isinstance(error, RunFailed | UserError) and not isinstance(error, ClaimLost):
             return cls("fatal", str(error))
         kind: Cause = "non_finite" if isinstance(error, FloatingPointError) else "error"
         return cls(kind, summary(error), "".join(traceback.format_exception(error)))

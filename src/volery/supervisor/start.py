@@ -81,8 +81,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
         folder = held.folder
         remember_trusted(named_by(flatten(config.model_dump(mode="json"), "")))
         stack.enter_context(logging_to(FileHandler(folder.log("supervisor"))))
-        for command in commands.STOP, commands.SCALE:  # left for an earlier supervisor
-            commands.take(folder, command)
+        commands.clear(folder)
 
         carried = {"env_steps", "updates", "replay_steps", "episode_return", "success_rate", "bad_steps", *_UNSCORED}
         status = Status(
