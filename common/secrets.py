@@ -1,0 +1,107 @@
+"""Keeping passwords and keys out of what Volery shows, logs and hands on. A secret is known by its name."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from pydantic import JsonValue
+
+MASK = "***"
+
+_ALWAYS = re.compile(r"secret|passw(or)?d|passphrase|credential|(api|access|private|license|licence)_?key|(^|_)pwd?$")
+_IF_TEXT = re.compile(r"(token|(^|_)(auth|authorization|bearer|cookies?|jwt|pass))$")
+_KEY = re.compile(r"(^|_)key$")
+_KEY_OF_A_TABLE = re.compile(
+    r"(^|_)(action|camera|cost|done|feature|goal|image|info|input|intervention|mask|obs|observation|output|pixels?"
+    r"|render|reward|sensor|sort|state|success|task)_key$"
+)
+_IN_A_URL = re.compile(r"(?<=://)[^\s/]+(?=@)|(?<=://:)[^\s@]+(?=@)")
+_IN_A_PAIR = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;]+)")
+_SHORTEST_IN_TEXT = 4  # a shorter one would be found in every number and word
+
+_known: set[str] = set()
+
+
+def is_secret(name: str, value: JsonValue) -> bool:
+    """`api_key`, `dbPassword` and `token` are. `obs_key`, `max_tokens` and a switch such as `use_auth` are not."""
+    words = _words(name)
+    if value is None or isinstance(value, bool) or value == "":
+        return False
+    is_key = _KEY.search(words) and not _KEY_OF_A_TABLE.search(words)
+    return bool(_ALWAYS.search(words) or (not isinstance(value, int | float) and (is_key or _IF_TEXT.search(words))))
+
+
+def masked(value: JsonValue, name: str = "") -> JsonValue:
+    """A copy without the values whose names mark a secret, and without the passwords in URLs."""
+    if is_secret(name, value):
+        return MASK
+    if isinstance(value, dict):
+        return {key: masked(each, key) for key, each in value.items()}
+    if isinstance(value, list):
+        return [masked(each) for each in value]
+    if not isinstance(value, str):
+        return value
+    if (table := _as_table(value)) is not None:
+        return value if masked(table) == table else json.dumps(masked(table))
+    return _IN_A_PAIR.sub(_masked_pair, _IN_A_URL.sub(MASK, value))
+
+
+def masked_argument(text: str) -> str:
+    """One argument of a command, which may be JSON, a URL or `--flag=value`."""
+    flag, equals, value = text.partition("=") if text.startswith("--") else ("", "", text)
+    return flag + equals + str(masked(value, flag))
+
+
+def masked_command(arguments: list[str]) -> list[str]:
+    flags = [each if each.startswith("--") and "=" not in each else "" for each in ("", *arguments)]
+    return [
+        MASK if is_secret(flag, each) and not each.startswith("--") else masked_argument(each)
+        for flag, each in zip(flags, arguments, strict=False)
+    ]
+
+
+def remember(settings: JsonValue) -> None:
+    """From now on `hidden` masks the secrets among these, wherever this process quotes them."""
+    for secret in _secrets(settings):
+        if len(secret) >= _SHORTEST_IN_TEXT:
+            _known.update({secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]})
+
+
+def hidden(text: str) -> str:
+    """Errors from an environment, and from Gymnasium, quote the arguments that they were given."""
+    for secret in sorted(_known, key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return text
+
+
+def _secrets(value: JsonValue, name: str = "", is_inside: bool = False) -> Iterator[str]:
+    is_inside = is_inside or is_secret(name, value)
+    if isinstance(value, str) and (table := _as_table(value)) is not None:
+        value = table
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from _secrets(each, key, is_inside)
+    elif isinstance(value, list):
+        for each in value:
+            yield from _secrets(each, "", is_inside)
+    elif is_inside and value is not None and not isinstance(value, bool):
+        yield str(value)
+    elif isinstance(value, str):
+        yield from (login.partition(":")[2] or login for login in _IN_A_URL.findall(value))
+        yield from (each for key, each in _IN_A_PAIR.findall(value) if is_secret(key, each))
+
+
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).lower()
+
+
+def _masked_pair(pair: re.Match[str]) -> str:
+    return f"{pair[1]}={MASK}" if is_secret(pair[1], pair[2]) else pair[0]
+
+
+def _as_table(text: str) -> JsonValue:
+    try:
+        table: JsonValue = json.loads(text) if text.lstrip().startswith(("{", "[")) else None
+    except (ValueError, RecursionError):
+        return None
+    return table
