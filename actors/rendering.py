@@ -1,7 +1,11 @@
 """Rendered frames as the observation, also on a machine without a screen."""
 
+import contextlib
+import ctypes
+import importlib.util
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -16,6 +20,23 @@ def choose_mujoco_gl() -> None:
     """Call before the environment's module is imported, as that is when MuJoCo reads it. The user's choice stands."""
     if not machine.has_screen() and "MUJOCO_GL" not in os.environ and (backend := machine.headless_gl()):
         os.environ["MUJOCO_GL"] = backend
+    _keep_triton_apart_from_osmesa()
+
+
+def _keep_triton_apart_from_osmesa() -> None:
+    """Each has its own LLVM, and PyOpenGL makes OSMesa's global. Triton would call into that one, and crash.
+
+    CUDA builds of torch import Triton at any time, as for an optimiser or an export. So its library is loaded now,
+    bound to its own symbols, which works whether or not OSMesa is there already.
+    """
+    wanted = {os.environ.get(name, "").strip().lower() for name in ("MUJOCO_GL", "PYOPENGL_PLATFORM")}
+    if "osmesa" in wanted and (triton := importlib.util.find_spec("triton")) and triton.origin:
+        for library in Path(triton.origin).parent.glob("_C/libtriton*.so"):
+            with contextlib.suppress(OSError):  # then torch cannot load it either
+                ctypes.CDLL(str(library), getattr(os, "RTLD_DEEPBIND", 0))
+
+
+_keep_triton_apart_from_osmesa()  # if the user chose OSMesa, importing any MuJoCo environment loads it
 
 
 def require_gl() -> None:
