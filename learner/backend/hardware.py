@@ -1,23 +1,85 @@
 """Choosing the device and the precision."""
 
 import functools
+import logging
 import os
+import re
+import warnings
+from pathlib import Path
 
 import torch
 
 from volery.common.errors import UserError
 
+NVIDIA_DEVICE = Path("/dev/nvidiactl")
+_OLDEST_DRIVER = {"12": 525, "13": 580}
+"""By CUDA's major version."""
+
+logger = logging.getLogger(__name__)
+
 
 def resolve_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        return torch.device("cpu" if _cuda_problem(0) else "cuda")
     device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UserError(
-            f"learner.device is {name}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs.\n"
-            "Use --learner.device cpu, or install a CUDA build of torch on a machine with a GPU."
-        )
+    if device.type == "cuda" and (problem := _cuda_problem(device.index or 0)):
+        raise UserError(f"learner.device is {name}, but {problem}\nTo train without a GPU, use --learner.device cpu.")
     return device
+
+
+def prepare_device(name: str) -> torch.device:
+    """For the process that will train on it."""
+    device = resolve_device(name)
+    if name == "auto" and device.type == "cpu" and _has_nvidia_gpu():
+        logger.warning("training on the CPU, although there is an NVIDIA GPU: %s", _cuda_problem(0))
+    if device.index is not None:
+        torch.cuda.set_device(device)
+    # On CUDA, torch 2.13 hands [B, M, 1] @ [B, 1, N] to Triton, which fails without a C compiler. The critics' backward
+    # pass has that product. TORCH_DISABLE_NATIVE_JIT would do the same as this, but only before torch is imported.
+    if native := getattr(torch.backends, "python_native", None):
+        native.triton.disable()
+    return device
+
+
+def _has_nvidia_gpu() -> bool:
+    """One that has not been hidden on purpose."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and (NVIDIA_DEVICE.exists() or torch.cuda.device_count() > 0)
+
+
+def _cuda_problem(index: int) -> str | None:
+    """Why that GPU cannot be used, with the way out. A count of GPUs does not tell: it ignores the driver's age."""
+    build = f"torch {torch.__version__}"
+    if not torch.backends.cuda.is_built():
+        return f"{build} was built without CUDA, and sees no GPUs. Install a CUDA build of torch to use one."
+    with warnings.catch_warnings(action="ignore"):  # torch's own, of the same causes
+        if not torch.cuda.is_available():
+            return f"{build} can use no GPUs: {_start_error()}"
+        if index >= (count := torch.cuda.device_count()):
+            return f"{build} sees {count} GPUs. They are numbered from 0."
+        major, minor = torch.cuda.get_device_capability(index)
+    oldest = min(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))), default=0)
+    if 10 * major + minor < oldest:
+        return (
+            f"{build} needs compute capability {oldest / 10} or later, and the GPU has {major}.{minor}. "
+            "Install a build of torch for an older CUDA."
+        )
+    return None
+
+
+def _start_error() -> str:
+    try:
+        torch.cuda.init()
+        cause = "it finds no GPU"
+    except RuntimeError as error:
+        cause = re.split(r"\.\s", str(error).strip())[0].rstrip(".")
+    cuda = torch.version.cuda or ""
+    if driver := _OLDEST_DRIVER.get(cuda.partition(".")[0]):
+        return (
+            f"{cause}. It needs a GPU with NVIDIA's driver {driver} or later, for CUDA {cuda}. "
+            "With an older driver, install a build of torch for an older CUDA."
+        )
+    return f"{cause}."
 
 
 def resolve_precision(name: str, device: torch.device) -> torch.dtype:
