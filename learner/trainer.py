@@ -18,7 +18,7 @@ from volery.learner.algorithms.base import Algorithm, Needs
 from volery.learner.backend import capture
 from volery.learner.backend.backend import Backend, Progress
 from volery.learner.backend.defaults import with_torch_defaults
-from volery.learner.backend.hardware import resolve_device, resolve_precision
+from volery.learner.backend.hardware import prepare_device, resolve_precision
 from volery.learner.backend.target import Target
 from volery.learner.batch import Batch, Tree, Update
 from volery.learner.config import LearnerConfig
@@ -44,9 +44,7 @@ class Trainer:
     def __init__(
         self, algorithm: type[Algorithm], config: AlgorithmConfig, spec: Spec, learner: LearnerConfig, seed: int
     ) -> None:
-        device = resolve_device(learner.device)
-        if device.index is not None:
-            torch.cuda.set_device(device)
+        device = prepare_device(learner.device)
         torch.manual_seed(seed)
         needs = algorithm.needs(config, spec)
         self._new_algorithm = partial(algorithm, config, spec)
