@@ -46,6 +46,12 @@ WRONG_TOKEN = (
 )
 
 
+def import_ray() -> None:
+    """For code that needs Ray before a session. Ray reads some of its settings when it is imported."""
+    with _environment(_NO_REPORTS):
+        import ray  # noqa: F401
+
+
 @contextlib.contextmanager
 def private_environment() -> Iterator[Path]:
     """The environment for starting a local Ray, and a scratch folder for it."""
