@@ -4,14 +4,17 @@ import shlex
 from collections.abc import Sequence
 
 from volery.common.board import REDIS_VARIABLE
+from volery.common.errors import UserError
+from volery.common.secrets import masked_command
 from volery.runtime.ray.jobs import Jobs
 from volery.telemetry.terminal import say
 
 
 def submit(address: str, arguments: Sequence[str], *, detach: bool) -> int:
     """Run `volery ARGUMENTS` as a Ray job with a copy of the working directory. Gives its exit status."""
+    _refuse_secrets(arguments)
     jobs = Jobs(address)
-    job = jobs.submit(*_without_redis(arguments), working_dir=True)
+    job = jobs.submit(arguments, working_dir=True)
     at = f"--address {shlex.quote(address)} {job}"
     commands = f"  follow it  ray job logs --follow {at}\n  stop it    ray job stop {at}"
     say(f"submitted {job}\n{commands}")
@@ -25,16 +28,20 @@ def submit(address: str, arguments: Sequence[str], *, detach: bool) -> int:
 def ask(address: str, arguments: Sequence[str]) -> int:
     """The same for a short command about a run folder there, of which only its own output is shown."""
     jobs = Jobs(address)
-    return jobs.follow(jobs.submit(arguments, {}, working_dir=False), say)
+    return jobs.follow(jobs.submit(arguments, working_dir=False), say)
 
 
-def _without_redis(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Ray writes a job's command into its log, so a URL with a password goes in the environment."""
-    kept, variables, rest = [], {}, iter(arguments)
-    for argument in rest:
-        flag, has_value, value = argument.partition("=")
-        if flag.lower() == "--redis":
-            variables[REDIS_VARIABLE] = value if has_value else next(rest, "")
-        else:
-            kept.append(argument)
-    return kept, variables
+def _refuse_secrets(arguments: Sequence[str]) -> None:
+    """Ray shows a job's command, and its environment too, in the job list."""
+    shown = masked_command(list(arguments))
+    for place, (given, masked) in enumerate(zip(arguments, shown, strict=True)):
+        if given != masked:
+            is_value = place > 0 and not given.startswith("--") and arguments[place - 1].startswith("--")
+            words = shown[place - is_value : place + 1]
+            way_out = (
+                f"Leave it out, and put the URL in {REDIS_VARIABLE} where the cluster's head is started."
+                if words[0].partition("=")[0].lower() == "--redis"
+                else "Have your code read it from an environment variable of the cluster's nodes, "
+                "or give the setting in a file with --config, which is uploaded but not shown."
+            )
+            raise UserError(f"{' '.join(words)} holds a secret, which Ray's job list and logs would show.\n{way_out}")

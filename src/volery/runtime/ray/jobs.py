@@ -5,7 +5,7 @@ import logging
 import os
 import shlex
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from urllib.parse import urlsplit
 
@@ -45,10 +45,10 @@ class Jobs:
         if theirs.split(".")[:2] != ours.split(".")[:2]:
             raise UserError(f"the cluster has Ray {theirs}, but this Volery needs Ray {ours}. Install that there.")
 
-    def submit(self, arguments: Sequence[str], variables: Mapping[str, str], *, working_dir: bool) -> str:
+    def submit(self, arguments: Sequence[str], *, working_dir: bool) -> str:
         """Gives the job's id."""
-        variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS), **variables}
-        entrypoint = "exec " + shlex.join(["python", "-P", "-m", "volery", *arguments])
+        variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS)}
+        entrypoint = "exec " + shlex.join(["python3", "-P", "-m", "volery", *arguments])  # Ubuntu has no `python`
         with shipment(working_dir=working_dir) as runtime_env:
             try:
                 job: str = self._client.submit_job(
