@@ -1,6 +1,7 @@
 """Finding the keys, passwords and credentials among the files that Ray would upload."""
 
 import logging
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,7 +48,7 @@ def secret_files(root: Path, excludes: Sequence[str]) -> list[Path]:
                 found.append(path)
 
     (quiet := logging.Logger(__name__)).disabled = True
-    _dir_travel(root, [is_ignored], look, not ray_constants.env_bool("RAY_RUNTIME_ENV_IGNORE_GITIGNORE", False), quiet)
+    _dir_travel(root, [is_ignored], look, os.environ.get("RAY_RUNTIME_ENV_IGNORE_GITIGNORE") != "1", quiet)
     return found
 
 
