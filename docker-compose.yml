@@ -3,7 +3,17 @@
 # docs/deployment.md lists the VOLERY_ variables, with which this file needs no edits.
 name: volery
 
-x-user: &user ${VOLERY_UID:-1000}:${VOLERY_GID:-1000}
+# Without VOLERY_UID a container starts as root, and its entrypoint becomes the owner of the runs folder.
+x-user: &user ${VOLERY_UID:-0}:${VOLERY_GID:-${VOLERY_UID:-0}}
+x-ids: &ids
+  VOLERY_UID: ${VOLERY_UID:-}
+  VOLERY_GID: ${VOLERY_GID:-}
+
+# SELinux would deny a container the mounted folders. Mounting them with `z` would relabel the user's files instead.
+x-security: &security [label=disable]
+
+# Docker hands every container the proxy in its client's config. These talk only within the stack.
+x-no-proxy: &no-proxy {http_proxy: "", HTTP_PROXY: ""}
 
 x-checks: &checks {interval: 5s, timeout: 15s, retries: 6, start_period: 120s}
 
@@ -14,6 +24,7 @@ x-light: &light
     dockerfile: deploy/Dockerfile
     args: {SYSTEM_PACKAGES: "", REQUIREMENTS: prometheus-client psutil pydantic}
   init: true
+  security_opt: *security
 
 x-node: &node
   build:
@@ -26,8 +37,10 @@ x-node: &node
       TORCH_INDEX: ${VOLERY_TORCH_INDEX:-}
   init: true
   user: *user
+  security_opt: *security
   shm_size: 1gb
   environment: &node-environment
+    <<: *ids
     RAY_AUTH_TOKEN_PATH: /secrets/ray-token
     VOLERY_GPU_COMMAND: docker compose -f docker-compose.yml -f deploy/gpu.yml up
   volumes:
@@ -41,21 +54,43 @@ services:
     command: [setup]
     user: "0:0"
     network_mode: none
-    environment: {VOLERY_USER: *user}
+    environment: *ids
     volumes:
+      - ${VOLERY_PROJECT:-./deploy/project}:/project:ro
       - ${VOLERY_RUNS:-./runs}:/runs
+      - ./deploy/prometheus:/monitoring-source/prometheus:ro
+      - ./deploy/grafana:/monitoring-source/grafana:ro
+      - monitoring:/monitoring
       - secrets:/secrets
+
+  choose-job:
+    <<: *light
+    command: [choose-job]
+    user: "0:0"
+    network_mode: none
+    environment:
+      <<: *ids
+      # Without a value, so that one that is not set can be told from one that is empty.
+      VOLERY_JOB:
+      VOLERY_PROJECT:
+      VOLERY_RUNS:
+    volumes:
+      - ${VOLERY_PROJECT:-./deploy/project}:/project:ro
+      - ${VOLERY_RUNS:-./runs}:/runs:ro
+      - secrets:/secrets
+    depends_on:
+      setup: {condition: service_completed_successfully}
 
   redis:
     image: redis:8.2.1-alpine
     command: [redis-server, /secrets/redis.conf]
-    user: *user
+    user: "65534:65534"
     volumes: [secrets:/secrets:ro]
     depends_on:
       setup: {condition: service_completed_successfully}
     healthcheck:
       <<: *checks
-      test: [CMD-SHELL, "REDISCLI_AUTH=$$(cat /secrets/redis-password) redis-cli ping | grep -q PONG"]
+      test: [CMD-SHELL, "REDISCLI_AUTH=$$(sed -n 's/^requirepass //p' /secrets/redis.conf) redis-cli ping | grep -q PONG"]
     restart: unless-stopped
 
   head:
@@ -89,8 +124,9 @@ services:
     command: [job]
     environment:
       <<: *node-environment
-      VOLERY_JOB: ${VOLERY_JOB:-}
+      VOLERY_JOB: ${VOLERY_JOB:-} # unread: Compose replaces the container when it changes
     depends_on:
+      choose-job: {condition: service_completed_successfully}
       worker: {condition: service_healthy}
     restart: on-failure:5
     stop_grace_period: 60s
@@ -107,6 +143,7 @@ services:
     <<: *light
     command: [metrics, /runs, --host, 0.0.0.0]
     user: *user
+    environment: *ids
     volumes: ["${VOLERY_RUNS:-./runs}:/runs:ro"]
     depends_on:
       setup: {condition: service_completed_successfully}
@@ -117,12 +154,13 @@ services:
 
   prometheus:
     image: prom/prometheus:v3.5.0
-    command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
+    command: [--config.file=/monitoring/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
     ports: ["127.0.0.1:${VOLERY_PROMETHEUS_PORT:-9090}:9090"]
     volumes:
-      - ./deploy/prometheus:/etc/prometheus:ro
+      - monitoring:/monitoring:ro
       - prometheus:/prometheus
     environment:
+      <<: *no-proxy
       VOLERY_METRICS: ${VOLERY_METRICS:-} # unread: Compose replaces a container for this, and not for a changed config
     configs: [{source: targets, target: /etc/volery/targets.yml}]
     depends_on:
@@ -136,7 +174,9 @@ services:
     image: grafana/grafana:12.3.1
     ports: ["127.0.0.1:${VOLERY_GRAFANA_PORT:-3000}:3000"]
     environment:
-      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/volery.json
+      <<: *no-proxy
+      GF_PATHS_PROVISIONING: /monitoring/grafana/provisioning
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /monitoring/grafana/dashboards/volery.json
       # Whoever reaches the port may look, and there is no account to guess the password of.
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
@@ -152,9 +192,7 @@ services:
       GF_PLUGINS_PLUGIN_ADMIN_ENABLED: "false"
       GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
       GF_SECURITY_DISABLE_GRAVATAR: "true"
-    volumes:
-      - ./deploy/grafana/provisioning:/etc/grafana/provisioning:ro
-      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
+    volumes: [monitoring:/monitoring:ro]
     depends_on:
       prometheus: {condition: service_healthy}
     healthcheck:
@@ -169,4 +207,5 @@ configs:
 
 volumes:
   secrets:
+  monitoring:
   prometheus:

@@ -11,6 +11,18 @@ RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $SYSTEM_PACKAGES $APT_PACKAGES \
     && rm -rf /var/lib/apt/lists/*
 
+# Ubuntu has only python3, and jobs are often submitted as `python ...`.
+RUN command -v python || ln -s "$(command -v python3)" /usr/local/bin/python
+
+# EGL finds NVIDIA's driver only through a vendor file, which not every runtime mounts. Without a driver it is ignored.
+RUN mkdir -p /etc/glvnd/egl_vendor.d \
+    && echo '{"file_format_version": "1.0.0", "ICD": {"library_path": "libEGL_nvidia.so.0"}}' \
+        > /etc/glvnd/egl_vendor.d/10_nvidia.json
+# GKE mounts the driver at /usr/local/nvidia. NVIDIA's own runtime mounts its EGL only for `graphics`.
+ENV PATH=${PATH}:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+${LD_LIBRARY_PATH}:}/usr/local/nvidia/lib64 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility,graphics
+
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PIP_BREAK_SYSTEM_PACKAGES=1
 
 # Dependencies have a layer of their own, which an empty package with Volery's metadata pulls in.
@@ -34,12 +46,14 @@ COPY actors src/volery/actors
 COPY common src/volery/common
 COPY learner src/volery/learner
 COPY replay_server src/volery/replay_server
-RUN python3 -m pip install --no-deps .
+# COPY keeps modes, and a checkout made with umask 077 is closed to every other user.
+RUN chmod -R a+rX . && python3 -m pip install --no-deps .
 
 # Any user id may use this home. Without the file in it, a Ray head asks cloud metadata addresses where it is.
 RUN mkdir -p /home/volery /project /runs && chmod 1777 /home/volery /project /runs \
     && echo '{}' > /home/volery/ray_bootstrap_config.yaml
-ENV HOME=/home/volery USER=volery VOLERY_RUNS=/runs PYTHONUNBUFFERED=1 \
+# There is no C compiler, which torch's Triton kernels would need, in an environment's process too.
+ENV HOME=/home/volery USER=volery VOLERY_RUNS=/runs PYTHONUNBUFFERED=1 TORCH_DISABLE_NATIVE_JIT=1 \
     RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled RAY_ENABLE_UV_RUN_RUNTIME_ENV=0 \
     RAY_process_group_cleanup_enabled=1 RAY_worker_niceness=0 RAY_JOB_STOP_WAIT_TIME_S=45

@@ -1,8 +1,8 @@
 # docker compose -f docker-compose.yml -f deploy/gpu.yml up
-# Needs the NVIDIA Container Toolkit. Every node sees the GPU, as a supervisor renders one frame to learn its shape.
+# Needs the NVIDIA Container Toolkit and driver 580 or later. Without a GPU that torch can use, the job fails.
+# Every node sees the GPU, as a supervisor renders one frame to learn its shape.
 x-gpu: &gpu
   environment: &gpu-environment
-    NVIDIA_DRIVER_CAPABILITIES: compute,utility,graphics
     MUJOCO_GL: egl
     VOLERY_GPU_COMMAND: ""
   deploy:

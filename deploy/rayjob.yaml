@@ -1,6 +1,6 @@
 # kubectl apply -f deploy/rayjob.yaml, with KubeRay 1.5.1 or later.
 # First push the image (docker build --file deploy/Dockerfile .) and put its name below, and make the claim
-# volery-runs: ReadWriteMany storage that user 1000 can write.
+# volery-runs: ReadWriteMany storage that user 1000 can write. The GPU's node needs NVIDIA's driver 580 or later.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -17,6 +17,8 @@ spec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}
     enableInTreeAutoscaling: true
+    # Ray's default, but KubeRay sets the pods up for it only when told.
+    autoscalerOptions: {version: v2}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:

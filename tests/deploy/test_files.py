@@ -6,6 +6,7 @@ import runpy
 import shlex
 import subprocess
 from importlib import metadata
+from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -48,15 +49,28 @@ def train_config(flags):
     return validate(with_presets({"algorithm": "sac", "env": "Pendulum-v1"} | given))
 
 
-def test_compose_publishes_to_loopback_only_pins_its_images_and_needs_root_only_to_set_up():
+def test_compose_publishes_to_loopback_only_and_pins_its_images():
     services = compose_config()["services"]
     ports = {name: port for name, service in services.items() for port in service.get("ports", ())}
     assert {name: port["host_ip"] for name, port in ports.items()} == dict.fromkeys(
         ["head", "prometheus", "grafana"], "127.0.0.1"
     )
     assert all(re.search(r":v?\d+\.\d+\.\d", service["image"]) for service in services.values() if "image" in service)
-    assert [name for name, service in services.items() if service.get("user", "").startswith("0:")] == ["setup"]
     assert "job" not in json.dumps([services[name]["depends_on"] for name in ("grafana", "prometheus", "metrics")])
+
+
+def test_with_a_user_given_only_the_one_off_services_start_as_root():
+    users = {name: service.get("user") for name, service in compose_config(VOLERY_UID="1234")["services"].items()}
+    assert {name for name, user in users.items() if user == "0:0"} == {"setup", "choose-job"}
+    assert {users[name] for name in ("head", "worker", "job", "volery", "metrics")} == {"1234:1234"}
+
+
+def test_selinux_a_private_checkout_and_a_proxy_stop_no_service():
+    for name, service in compose_config("deploy/gpu.yml")["services"].items():
+        if any(volume["type"] == "bind" for volume in service["volumes"]):
+            assert ("build" in service, service["security_opt"]) == (True, ["label=disable"]), name
+        if "wget" in service.get("healthcheck", {}).get("test", ()):
+            assert service["environment"]["http_proxy"] == service["environment"]["HTTP_PROXY"] == "", name
 
 
 def test_the_gpu_file_gives_workers_a_gpu_and_the_roles_shares_of_it():
@@ -111,10 +125,17 @@ def test_the_dashboard_is_current_and_fits_grafana_s_own_classes():
 
 def test_grafana_opens_on_the_dashboard_and_finds_prometheus():
     services = compose_config()["services"]
-    mounts = {volume["target"]: volume["source"] for volume in services["grafana"]["volumes"]}
+    (mount,), environment = services["grafana"]["volumes"], services["grafana"]["environment"]
+    copied = {volume["target"]: volume["source"] for volume in services["setup"]["volumes"]}
+    assert copied[mount["target"]] == mount["source"]
+
+    def original(path):
+        return Path(path.replace(f"{mount['target']}/grafana", copied["/monitoring-source/grafana"]))
+
+    assert original(environment["GF_PATHS_PROVISIONING"]) == DEPLOY / "grafana" / "provisioning"
     (provider,) = load("grafana/provisioning/dashboards/volery.yml")["providers"]
-    folder, _, name = services["grafana"]["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"].rpartition("/")
-    assert (folder, f"{mounts[folder]}/{name}") == (provider["options"]["path"], str(DASHBOARD))
+    assert original(provider["options"]["path"]) == DASHBOARD.parent
+    assert original(environment["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]) == DASHBOARD
     (source,) = load("grafana/provisioning/datasources/prometheus.yml")["datasources"]
     assert source["url"] == f"http://prometheus:{services['prometheus']['ports'][0]['target']}"
 
@@ -147,6 +168,7 @@ class Cluster(Strict):
     rayVersion: str
     authOptions: dict[Literal["mode"], Literal["token", "disabled"]]
     enableInTreeAutoscaling: bool
+    autoscalerOptions: dict[Literal["version"], Literal["v1", "v2"]]
     headGroupSpec: HeadGroup
     workerGroupSpecs: list[WorkerGroup]
 
@@ -166,7 +188,9 @@ def test_the_ray_job_fits_kuberay_s_schema_and_retries_into_a_resume():
     cluster, command = spec.rayClusterSpec, shlex.split(spec.entrypoint)
     assert (cluster.rayVersion, cluster.authOptions["mode"]) == (metadata.version("ray"), "token")
     assert (spec.backoffLimit > 0, "--resume-if-present" in command) == (True, True)
-    assert train_config(command[3:]).autoscaling == cluster.enableInTreeAutoscaling
+    config = train_config(command[3:])
+    assert (config.autoscaling, cluster.autoscalerOptions["version"]) == (cluster.enableInTreeAutoscaling, "v2")
+    assert config.learner.device == "cuda", "so that it fails without a GPU that works"
     pods = [group.template["spec"] for group in (cluster.headGroupSpec, *cluster.workerGroupSpecs)]
     assert all(
         each["volumeMounts"] == [{"name": "runs", "mountPath": "/runs"}] for pod in pods for each in pod["containers"]

@@ -12,7 +12,7 @@ import pytest
 from audit import all_samples, assert_each_step_once, stored_shards
 from image import ROOT
 from processes import SUPPORT, TINY, require_program, wait_until
-from stack import Stack
+from stack import OWNER, Stack
 
 from volery.runs.folder import RunFolder
 from volery.runs.status import read_status
@@ -53,7 +53,12 @@ def new_laptop(stack):
     laptop = stack.create("volery")
     shutil.copytree(ROOT / "deploy" / "project", laptop.tmp / "work")
     (laptop.tmp / "work" / "mars.py").write_text(OWN_ENV)
+    (laptop.tmp / "work" / ".env").write_text("API_KEY=made-up")
     return laptop
+
+
+def ray_job(container, command, *arguments):
+    return container.run("/usr/bin/env", "ray", "job", command, "--address", DASHBOARD, *arguments, no_proxy="head")
 
 
 def status(path):
@@ -82,6 +87,7 @@ def test_the_stack(stack):
     stack.up("prometheus", "job")
     (run,) = wait_until(lambda: [path.parent for path in stack.runs.glob("*/manifest.json")], "the job has a folder")
     it_trains_on_both_workers(stack, run)
+    the_image_can_find_nvidia_s_driver(stack)
     laptop = new_laptop(stack)
     wrong_secrets_and_unfit_jobs_are_refused(stack, laptop)
     a_submitted_job_runs_beside_it(stack, laptop, run)
@@ -99,12 +105,19 @@ def it_trains_on_both_workers(stack, run):
     now, workers = wait_for_progress(run), {worker.name for worker in stack.of("worker")}
     assert {role.host for role in now.roles[1:]} == workers
     assert {role.host for role in now.roles if role.role == "shard"} == workers
-    assert (run / "status.json").stat().st_uid == 1000
+    assert {(path.stat().st_uid, path.stat().st_gid) for path in (stack.runs, run / "status.json")} == {(OWNER, OWNER)}
     assert (
         "to use an NVIDIA GPU: docker compose -f docker-compose.yml -f deploy/gpu.yml up" in stack.of("job")[0].output
     )
     ping = stack.of("redis")[0].run("/usr/bin/env", "redis-cli", "ping")
     assert "NOAUTH" in ping.stdout + ping.stderr
+
+
+def the_image_can_find_nvidia_s_driver(stack):
+    script = "echo $LD_LIBRARY_PATH $NVIDIA_DRIVER_CAPABILITIES; cat /etc/glvnd/egl_vendor.d/10_nvidia.json"
+    variables, vendor = stack.of("worker")[0].run("/bin/sh", "-c", script).stdout.splitlines()
+    assert variables == "/usr/local/nvidia/lib64 compute,utility,graphics"
+    assert json.loads(vendor)["ICD"] == {"library_path": "libEGL_nvidia.so.0"}
 
 
 def wrong_secrets_and_unfit_jobs_are_refused(stack, laptop):
@@ -128,8 +141,7 @@ def wrong_secrets_and_unfit_jobs_are_refused(stack, laptop):
 def a_submitted_job_runs_beside_it(stack, laptop, run):
     settings = ("--run-dir", "/runs/mars", "--steps", "1e6", "--actors.count", 1, "--eval.every", 0, *SMALL)
     settings += ("--env-kwargs", '{"delay": 0.05}')
-    password = (stack.folder / "volume-secrets" / "redis-password").read_text()
-    train = ("ddpg", "--env", "mars:make", "--redis", f"redis://:{password}@redis:6379", *settings)
+    train = ("ddpg", "--env", "mars:make", *settings)
     done = laptop.run("submit", "--address", DASHBOARD, "--detach", "--", *train, workdir="/tmp/work")
     job = re.search(r"submitted (\S+)", done.stdout + done.stderr)[1]
     wait_for_progress(mars := stack.runs / "mars")
@@ -140,7 +152,7 @@ def a_submitted_job_runs_beside_it(stack, laptop, run):
     wait_for(mars, lambda now: sum(role.role == "actor" for role in now.roles) == 2, "it is scaled")
     asked = laptop.run("status", "/runs/mars", "--json", "--address", DASHBOARD)
     assert (json.loads(asked.stdout)["state"], "INFO" in asked.stderr) == ("running", False)
-    assert laptop.run("/usr/bin/env", "ray", "job", "stop", "--address", DASHBOARD, job).returncode == 0
+    assert ray_job(laptop, "stop", job).returncode == 0
     stopped = wait_for(mars, lambda now: not now.is_live, "it has ended")
     assert stopped.state == "stopped"
 
@@ -178,6 +190,7 @@ def it_resumes_after_down_and_up(stack, run):
     stack.down()
     before = status(run)
     assert (job.process.returncode, before.state) == (0, "stopped")
+    stack.configure()  # without VOLERY_JOB
     stack.up("prometheus", "job")
     assert wait_for_progress(run).env_steps > before.env_steps
     assert sorted(path.name for path in stack.runs.iterdir()) == ["mars", run.name]
@@ -226,7 +239,7 @@ def a_sweep_is_interrupted_and_repeated(stack, laptop):
     wait_for(first, lambda now: now.is_live, "the first has started")
     assert not second.exists(), "a queued run holds nothing"
     wait_for(second, lambda now: now.is_live, "the second has started")
-    assert laptop.run("/usr/bin/env", "ray", "job", "stop", "--address", DASHBOARD, job).returncode == 0
+    assert ray_job(laptop, "stop", job).returncode == 0
     assert (status(first).state, wait_for(second, lambda now: not now.is_live, "it ends").state) == (
         "finished",
         "stopped",
@@ -242,3 +255,5 @@ def no_secret_was_shown(stack):
     assert len(job_logs) >= 5
     for path in [*stack.runs.rglob("*"), *stack.folder.glob("*.log"), *job_logs]:
         assert path.is_dir() or not any(secret in path.read_bytes() for secret in secrets), path
+    uploads = {path.name for path in stack.folder.glob("*/ray/session_2*/runtime_resources/working_dir_files/*/*")}
+    assert ("mars.py" in uploads, ".env" in uploads) == (True, False)

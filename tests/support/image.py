@@ -75,7 +75,7 @@ class Image:
                     name, _, default = shlex.split(text)[0].partition("=")
                     arguments[name] = given.get(name, default)
                 case ["ENV", text]:
-                    self.environment |= dict(pair.split("=", 1) for pair in shlex.split(text))
+                    self.environment |= self._expand(text)
                 case ["WORKDIR", text]:
                     self.workdir = text
                     (self.root / self.workdir.lstrip("/")).mkdir(parents=True, exist_ok=True)
@@ -93,6 +93,11 @@ class Image:
                 case words:
                     assert not words or words[0] in ("#", "FROM", "CMD"), f"this test does not know: {line}"
         assert set(given) <= set(arguments)
+
+    def _expand(self, text):
+        """ENV's variables are written as in a shell."""
+        pairs = subprocess.check_output(["/bin/sh", "-c", f"printf '%s\\n' {text}"], env=self.environment, text=True)
+        return dict(pair.split("=", 1) for pair in pairs.splitlines())
 
     def _copy(self, context, source, target, ignored):
         def left_out(folder, names):

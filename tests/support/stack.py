@@ -1,13 +1,15 @@
 """docker-compose.yml without Docker: each service's own command, user, mounts and health check, as real processes.
 
 Every container has its own network, process ids, host name and /tmp. The networks meet at one bridge, and no route
-leads out. Redis and Prometheus are this machine's, and Grafana is left out.
+leads out. Redis and Prometheus are this machine's, and Grafana is left out. The host is awkward: its user's id is not
+1000, the checkout was made with umask 077, and Docker's client config names a proxy, at which nothing listens.
 """
 
 import contextlib
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import urllib.parse
 from pathlib import Path
@@ -17,14 +19,33 @@ from image import ROOT, Image
 from processes import require_program, wait_until
 
 _FOREIGN = {"redis": {}, "prom/prometheus": {"user": "65534:65534", "entrypoint": ["prometheus"]}}
+_PROXY = dict.fromkeys(["http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY"], "http://192.0.2.1:3128")
+OWNER = 1234
 
 
-def compose_config(*files, **variables):
+def compose_config(*files, checkout=ROOT, **variables):
     require_program("docker-compose")
-    files = [f"--file={ROOT / file}" for file in ("docker-compose.yml", *files)]
+    files = [f"--file={checkout / file}" for file in ("docker-compose.yml", *files)]
     command = ["docker-compose", *files, f"--env-file={os.devnull}", "--profile=*", "config", "--format=json"]
     text = subprocess.check_output(command, env={"PATH": os.environ["PATH"], **variables}, text=True)
     return json.loads(text.replace("$$", "$"))
+
+
+def environment_of(service):
+    """A variable without a value is not set."""
+    return {name: value for name, value in service.get("environment", {}).items() if value is not None}
+
+
+def _private_checkout(folder):
+    wanted = {"actors", "common", "deploy", "learner", "replay_server", "src"}
+
+    def left_out(at, names):
+        is_top = at == str(ROOT)
+        return [name for name in names if name not in wanted and Path(at, name).is_dir()] if is_top else ["__pycache__"]
+
+    shutil.copytree(ROOT, folder, symlinks=True, ignore=left_out)
+    subprocess.run(["chmod", "-R", "go=", folder], check=True)
+    return folder
 
 
 class Network:
@@ -107,14 +128,14 @@ class Container:
         mounts = [("--ro-bind", stack.hosts, "/etc/hosts")]
         for volume in settings.get("volumes", ()):
             source = Path(volume["source"]) if volume["type"] == "bind" else stack.volume(volume["source"], self._image)
-            source.mkdir(exist_ok=True)
+            source.mkdir(0o755, exist_ok=True)
             mounts.append(("--ro-bind" if volume.get("read_only") else "--bind", source, volume["target"]))
         for config in settings.get("configs", ()):
             path = self._image.root / config["target"].lstrip("/")
             if not path.exists():
                 path.parent.mkdir(exist_ok=True)
                 path.write_text(stack.config["configs"][config["source"]]["content"])
-        environment = self._image.environment | settings.get("environment", {}) | stack.variables | dict(variables)
+        environment = self._image.environment | _PROXY | environment_of(settings) | stack.variables | dict(variables)
         return [
             *(*self._network.enter, *self._image.sandbox(self.tmp), *itertools.chain(*mounts)),
             *("--unshare-uts", "--hostname", self.name, "--chdir", workdir or self._image.workdir),
@@ -135,7 +156,9 @@ class Stack:
 
     def __init__(self, folder, **variables):
         self.folder, self.runs, self.project = folder, folder / "runs", folder / "project"
-        self.project.mkdir()
+        self.project.mkdir(0o700)
+        os.chown(self.project, OWNER, OWNER)
+        self._checkout = _private_checkout(folder / "checkout")
         self.configure(**variables)
         self.hosts = folder / "hosts"
         self.hosts.write_text("127.0.0.1 localhost\n")
@@ -144,7 +167,8 @@ class Stack:
         self.containers, self.removed, self._images, self._numbers = [], [], {}, itertools.count(2)
 
     def configure(self, **variables):
-        self.config = compose_config(VOLERY_RUNS=str(self.runs), VOLERY_PROJECT=str(self.project), **variables)
+        folders = {"VOLERY_RUNS": str(self.runs), "VOLERY_PROJECT": str(self.project)}
+        self.config = compose_config(checkout=self._checkout, **folders, **variables)
 
     def image(self, settings):
         key = json.dumps(settings.get("build") or settings["image"])

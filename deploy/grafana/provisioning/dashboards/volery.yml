@@ -2,4 +2,4 @@ apiVersion: 1
 providers:
   - name: Volery
     type: file
-    options: {path: /etc/grafana/dashboards}
+    options: {path: /monitoring/grafana/dashboards}
