@@ -1,23 +1,30 @@
 """Keeping passwords and keys out of what Volery shows, logs and hands on. A secret is known by its name."""
 
-import json
-import re
-from collections.abc import Iterator
+from __future__ import annotations
 
-from pydantic import JsonValue
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import JsonValue
 
 MASK = "***"
 
 _ALWAYS = re.compile(r"secret|passw(or)?d|passphrase|credential|(api|access|private|license|licence)_?key|(^|_)pwd?$")
 _IF_TEXT = re.compile(r"(token|(^|_)(auth|authorization|bearer|cookies?|jwt|pass))$")
+_OF_A_LOGIN = re.compile(r"^token$|(^|_)((access|api|auth|hf)_token|auth|authorization|bearer|cookies?|jwt)$")
 _KEY = re.compile(r"(^|_)key$")
 _KEY_OF_A_TABLE = re.compile(
-    r"(^|_)(action|camera|cost|done|feature|goal|image|info|input|intervention|mask|obs|observation|output|pixels?"
+    r"(^|_)(action|camera|cost|done|feature|goal|image|info|input|intervention|mask|obs|observation|output|per|pixels?"
     r"|render|reward|sensor|sort|state|success|task)_key$"
 )
 _IN_A_URL = re.compile(r"(?<=://)[^\s/]+(?=@)|(?<=://:)[^\s@]+(?=@)")
 _IN_A_PAIR = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;]+)")
 _SHORTEST_IN_TEXT = 4  # a shorter one would be found in every number and word
+_LONGEST_IN_A_WORD = 7
 
 _known: set[str] = set()
 
@@ -31,14 +38,19 @@ def is_secret(name: str, value: JsonValue) -> bool:
     return bool(_ALWAYS.search(words) or (not isinstance(value, int | float) and (is_key or _IF_TEXT.search(words))))
 
 
-def masked(value: JsonValue, name: str = "") -> JsonValue:
+def is_ambiguous(name: str) -> bool:
+    """Whether a secret's name could as well be a setting's, as `door_key` or `start_token` could."""
+    return not (_ALWAYS.search(words := _words(name)) or _OF_A_LOGIN.search(words))
+
+
+def masked(value: JsonValue, name: str = "", mask: Callable[[str, JsonValue], str] = lambda *_: MASK) -> JsonValue:
     """A copy without the values whose names mark a secret, and without the passwords in URLs."""
     if is_secret(name, value):
-        return MASK
+        return mask(name, value)
     if isinstance(value, dict):
-        return {key: masked(each, key) for key, each in value.items()}
+        return {key: masked(each, key, mask) for key, each in value.items()}
     if isinstance(value, list):
-        return [masked(each) for each in value]
+        return [masked(each, "", mask) for each in value]
     if not isinstance(value, str):
         return value
     if (table := _as_table(value)) is not None:
@@ -70,8 +82,17 @@ def remember(settings: JsonValue) -> None:
 def hidden(text: str) -> str:
     """Errors from an environment, and from Gymnasium, quote the arguments that they were given."""
     for secret in sorted(_known, key=len, reverse=True):
-        text = text.replace(secret, MASK)
+        pattern = re.escape(secret)  # a short one may be part of any word
+        text = re.sub(pattern if len(secret) > _LONGEST_IN_A_WORD else rf"(?<!\w){pattern}(?!\w)", MASK, text)
     return text
+
+
+class LogFormatter(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s")
+
+    def format(self, record: logging.LogRecord) -> str:
+        return hidden(super().format(record))
 
 
 def _secrets(value: JsonValue, name: str = "", is_inside: bool = False) -> Iterator[str]:
