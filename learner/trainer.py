@@ -27,12 +27,12 @@ from volery.learner.networks.encoders import Encoder
 from volery.learner.transfer import adopt
 
 _RNG = "rng."
-_MOST_TAPED = 5e8  # samples × parameters. A larger update is nearly all arithmetic, and a tape would only hold memory.
+MOST_TAPED = 5e8  # samples × parameters. A larger update is nearly all arithmetic, and a tape would only hold memory.
 
 logger = logging.getLogger(__name__)
 
 
-def _precision(name: str, device: torch.device, needs: Needs, spec: Spec) -> torch.dtype:
+def precision_for(name: str, device: torch.device, needs: Needs, spec: Spec) -> torch.dtype:
     """A round's probabilities are compared with the actors' fp32 ones, and its small networks gain nothing by bf16."""
     return resolve_precision("fp32" if name == "auto" and needs.round_steps and not spec.images else name, device)
 
@@ -50,14 +50,14 @@ class Trainer:
         torch.manual_seed(seed)
         needs = algorithm.needs(config, spec)
         self._new_algorithm = partial(algorithm, config, spec)
-        self.backend = Backend(device, _precision(learner.precision, device, needs, spec))
+        self.backend = Backend(device, precision_for(learner.precision, device, needs, spec))
         self.algorithm = self._new_algorithm(self.backend)
         self.updates = 0
         self.execute: capture.Execute = capture.eager
         self.show_first_batch: Callable[[Tree, Tree], None] | None = None
         """Is given its observations before and after augmentation."""
         samples = needs.round_steps or config.batch_size
-        is_small = not spec.images and samples * sum(map(torch.numel, self.algorithm.parameters())) <= _MOST_TAPED
+        is_small = not spec.images and samples * sum(map(torch.numel, self.algorithm.parameters())) <= MOST_TAPED
         self._wants_capture = learner.capture and (device.type == "cuda" or is_small)
         self._chooses_precision = learner.precision == "auto"
         self._period = needs.period
