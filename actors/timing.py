@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -24,15 +25,20 @@ from volery.common.spec import Spec
 _STEPPING_SECONDS, _MOST_STEPS, _LONGEST_SECONDS = 0.2, 500, 20
 _INTERRUPTING_SECONDS = 2
 _CLOSING_SECONDS = 600  # a robot that has moved must be parked
-_RESULT, _CLOSING = "seconds", "closing"
+_RESULT, _CLOSING = "result", "closing"
 _SOURCE = TypeAdapter(EnvSource)
 
 
 def step_seconds(source: EnvSource) -> float | None:
     """None if it could not be timed."""
+    return None if (text := in_own_process(__name__, source)) is None else float(text)
+
+
+def in_own_process(module: str, source: EnvSource, *arguments: str) -> str | None:
+    """What `module`, run as a script, gives to `serve`. None if it hung or failed."""
     with tempfile.TemporaryDirectory() as scratch:
         result, closing = Path(scratch, _RESULT), Path(scratch, _CLOSING)
-        command = [sys.executable, "-P", "-m", __name__, _SOURCE.dump_json(source).decode(), scratch]
+        command = [sys.executable, "-P", "-m", module, _SOURCE.dump_json(source).decode(), scratch, *arguments]
         quiet, env = subprocess.DEVNULL, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with subprocess.Popen(command, env=env, stdin=quiet, stdout=quiet, stderr=quiet) as process:
             try:
@@ -46,7 +52,7 @@ def step_seconds(source: EnvSource) -> float | None:
             finally:
                 if process.poll() is None:
                     _end(psutil.Process(process.pid))
-        return float(result.read_text()) if result.exists() else None
+        return result.read_text() if result.exists() else None
 
 
 def _wait(process: subprocess.Popen[bytes], seconds: float) -> None:
@@ -71,12 +77,14 @@ def _measure(envs: Envs, spec: Spec) -> float:
     return seconds / steps / envs.count
 
 
-def _main(source: EnvSource, scratch: Path) -> None:
+def serve(measure: Callable[[EnvSource, Envs, Spec], str]) -> None:
+    """The other end of `in_own_process`. `measure` gets the source, its environment and their spec."""
+    source, scratch = _SOURCE.validate_json(sys.argv[1]), Path(sys.argv[2])
     env = source.make(1)
     with StopSignals(interrupting=True):
         try:
             spec = describe(*single_spaces(env), source.pixels)
-            write_atomically(scratch / _RESULT, str(_measure(as_envs(env, spec), spec)).encode(), durable=False)
+            write_atomically(scratch / _RESULT, measure(source, as_envs(env, spec), spec).encode(), durable=False)
         finally:
             (scratch / _CLOSING).touch()
             env.close()
@@ -84,4 +92,4 @@ def _main(source: EnvSource, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    _main(_SOURCE.validate_json(sys.argv[1]), Path(sys.argv[2]))
+    serve(lambda _, envs, spec: str(_measure(envs, spec)))
