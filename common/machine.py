@@ -1,12 +1,14 @@
 """The memory, cores and screen of this process. The only module with Linux-only calls."""
 
+import contextlib
 import ctypes
 import ctypes.util
 import math
 import os
 import platform
+import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -14,12 +16,46 @@ import psutil
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MEMORY_FILES = ("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+"""In cgroups v2 and v1: the limit, the usage, and the prefix of the statistics that include the groups below."""
 
 
 def memory_bytes() -> int:
-    """What is free for a new run: the machine's available memory, or less under a container's limit."""
-    limits = (int(text) for text in _cgroup_values("memory.max", "memory.limit_in_bytes") if text.isdigit())
-    return min([psutil.virtual_memory().available, *limits])
+    """What is free for a new run: the machine's available memory, or what is left under a container's limit."""
+    return max(0, min([psutil.virtual_memory().available, *_left_in_cgroups()]))
+
+
+def address_space_bytes() -> int | None:
+    """What this process may still map, if `ulimit -v` or `ulimit -d` limits that. Its children inherit the limits."""
+    if sys.platform != "linux":
+        return None
+    used = psutil.Process().memory_info()
+    limits = (
+        (resource.getrlimit(resource.RLIMIT_AS)[0], used.vms),
+        (resource.getrlimit(resource.RLIMIT_DATA)[0], used.data),
+    )
+    return min((max(0, limit - taken) for limit, taken in limits if limit != resource.RLIM_INFINITY), default=None)
+
+
+def process_memory_bytes() -> int:
+    """What this process alone can still take."""
+    free, unmapped = memory_bytes(), address_space_bytes()
+    return free if unmapped is None else min(free, unmapped)
+
+
+def growth_meter() -> Callable[[], int]:
+    """Gives the memory that this process, and any children that it starts, have taken since now."""
+    own = psutil.Process()
+    before, earlier = own.memory_info().rss, set(own.children(recursive=True))
+
+    def grown() -> int:
+        total = own.memory_info().rss - before
+        for child in set(own.children(recursive=True)) - earlier:
+            with contextlib.suppress(psutil.Error):
+                total += child.memory_full_info().uss
+        return max(0, total)
+
+    return grown
 
 
 def resident_bytes() -> int:
@@ -28,7 +64,7 @@ def resident_bytes() -> int:
 
 def cores() -> int:
     visible = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    quotas = (text.split() for text in _cgroup_values("cpu.max"))
+    quotas = (path.read_text().split() for path in _cgroup_files("cpu.max"))
     return min([visible, *(math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit())])
 
 
@@ -50,14 +86,30 @@ def headless_gl() -> str | None:
     return next((library.lower() for library in libraries if ctypes.util.find_library(library)), None)
 
 
-def _cgroup_values(*names: str) -> Iterator[str]:
-    """The named files of each cgroup that holds this process, and of its ancestors, whose limits apply too."""
+def _left_in_cgroups() -> Iterator[int]:
+    """Cached files count as free, as the kernel drops them before it kills anything."""
+    for limit_file, usage_file, prefix in _MEMORY_FILES:
+        for path in _cgroup_files(limit_file):
+            if (limit := _text(path)).isdigit():
+                stats = dict(line.split() for line in _text(path.with_name("memory.stat")).splitlines())
+                cached = sum(int(stats.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+                yield int(limit) - max(0, int(_text(path.with_name(usage_file)) or 0) - cached)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _cgroup_files(name: str) -> Iterator[Path]:
+    """That file of each cgroup that holds this process, and of its ancestors, whose limits apply too."""
     if not CGROUP_MEMBERSHIP.exists():
         return
     for line in CGROUP_MEMBERSHIP.read_text().splitlines():
         _, controller, group = line.split(":", 2)
         relative = Path(group.lstrip("/"))
         for folder in (relative, *relative.parents):
-            for name in names:
-                if (path := CGROUP_ROOT / controller / folder / name).exists():
-                    yield path.read_text().strip()
+            if (path := CGROUP_ROOT / controller / folder / name).exists():
+                yield path
