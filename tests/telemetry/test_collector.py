@@ -6,6 +6,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import volery
+from volery.telemetry import prometheus
 from volery.telemetry.collector import FolderCollector
 
 
@@ -51,3 +52,37 @@ def test_the_age_of_samples(tmp_path):
     train_counting(tmp_path, 1000, actors={"max_lag": 8}, replay={"capacity": 200})
     # The last 200 steps were taken from 0 to 200 updates ago, by weights that were up to 8 older still.
     assert 80 < scrape(tmp_path)[tmp_path.name, "sample_age_updates"] < 130
+
+
+def test_odd_folders_hide_no_other_run(tmp_path):
+    train_counting(good := tmp_path / "z", 100)
+    alone = scrape(tmp_path)
+    names = os.fsdecode(b"caf\xe9"), "pipe", "nested", "clash", "lease"
+    _, pipe, nested, clash, lease = (shutil.copytree(good, tmp_path / name) for name in names)
+    (pipe / "status.json").unlink()
+    os.mkfifo(pipe / "status.json")
+    (nested / "status.json").write_text("[" * 100_000)
+    (clash / "metrics.prom").write_text("# TYPE volery_env_steps_total gauge\nvolery_env_steps_total 1\nup 1\n")
+    (lease / "leases" / "99").mkdir()
+
+    found = scrape(tmp_path)
+    assert {key: value for key, value in found.items() if key[0] == "z"} == alone
+    assert found["caf\\xe9", "env_steps_total"] == 100
+    assert {key[1] for key in found if key[0] == "clash"} == {"state"}
+
+
+def test_runs_with_the_same_metrics_are_parsed_once_and_keep_their_own_values(tmp_path, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(
+        prometheus,
+        "text_string_to_metric_families",
+        lambda text: parsed.append(text) or text_string_to_metric_families(text),
+    )
+    for value, name in enumerate(["a", r"b\" 7", "c"]):
+        (file := tmp_path / "metrics.prom").write_text(
+            f'# TYPE volery_odd gauge\nvolery_odd{{key="x y",run="{name}"}} {value}\nvolery_odd{{run="{name}"}} -Inf\n'
+        )
+        (family,) = prometheus.read_families(file, "r")
+        samples = [(sample.labels, sample.value) for sample in family.samples]
+        assert samples == [({"key": "x y", "run": "r"}, value), ({"run": "r"}, float("-inf"))]
+    assert len(parsed) == 1

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import re
 import tracemalloc
 from html.parser import HTMLParser
@@ -170,3 +171,21 @@ def test_runs_that_take_no_steps_are_drawn_against_their_updates():
         return re.findall("<!-- (updates|env steps) -->", curves([("red", [Run("bc", {}, "finished", rows)])]))
 
     assert (label(0), label(5)) == (["updates"], ["env steps"])
+
+
+def test_a_report_leaves_out_what_it_cannot_read(tmp_path, capsys):
+    latin_1 = os.fsdecode(b"caf\xe9")
+    made_up(tmp_path / "runs" / latin_1, 1)
+    made_up(tmp_path / "runs" / f"{latin_1}-stopped", 1, seed=1, state="stopped")
+    rows = {"text": {"env_steps": "many"}, "list": {"updates": []}, "return": {"episode_return": {}}}
+    for seed, (name, row) in enumerate(rows.items(), 2):
+        folder = made_up(tmp_path / "runs" / name, 50, seed=seed).path
+        (folder / "metrics.jsonl").write_text(json.dumps({"time": 1} | row))
+    (made_up(tmp_path / "runs" / "nested", 50, seed=8).path / "status.json").write_text("[" * 100_000)
+    (pipe := made_up(tmp_path / "runs" / "pipe", 50, seed=9).path / "metrics.jsonl").unlink()
+    os.mkfifo(pipe)
+
+    assert len(report(tmp_path)) == 1
+    printed = "".join(capsys.readouterr())
+    assert [name for name in (*rows, "nested", "pipe") if f"{name} is left out" not in printed] == []
+    assert printed.count("is left out") == 5

@@ -9,7 +9,7 @@ from typing import get_args
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
-from volery.common.errors import UserError
+from volery.common.odd_files import printable, refuse_special_files
 from volery.runs.folder import RunFolder, run_folders
 from volery.runs.status import State, read_status
 from volery.telemetry.prometheus import PREFIX, families, read_families
@@ -17,6 +17,8 @@ from volery.telemetry.table import METRICS, STATE, Reading
 
 _ENDED_SECONDS = 24 * 3600
 _ONLY_LIVE = {PREFIX + metric.name for metric in METRICS if metric.live}
+_COUNTERS = {PREFIX + metric.name for metric in METRICS if metric.counter}
+_LARGEST_STATUS_BYTES = 16 << 20
 
 
 def state_reading(state: State) -> Reading:
@@ -32,20 +34,28 @@ class FolderCollector(Collector):
     def collect(self) -> Iterator[Family]:
         merged: dict[str, Family] = {}
         for folder in run_folders(self._root):
-            run = str(folder.path.relative_to(self._root)) if folder.path != self._root else folder.path.name
-            with contextlib.suppress(OSError, UserError):  # it is being made, moved or deleted
+            run = printable(folder.path.relative_to(self._root) if folder.path != self._root else folder.path.name)
+            with contextlib.suppress(Exception):  # it is being made, moved or deleted, or is damaged in any way
                 for family in _families(folder, run):
-                    samples = [sample._replace(labels=sample.labels | {"run": run}) for sample in family.samples]
-                    merged.setdefault(family.name, Family(family.name, family.documentation, family.type))
-                    merged[family.name].samples += samples
+                    if (first := merged.setdefault(family.name, family)) is not family:
+                        first.samples += family.samples
         return iter(merged.values())
 
 
 def _families(folder: RunFolder, run: str) -> list[Family]:
     """The state is not taken from the file, as a supervisor that was killed could not say so."""
-    if time.time() - folder.status.stat().st_mtime > _ENDED_SECONDS:
+    written = folder.status.stat()
+    if time.time() - written.st_mtime > _ENDED_SECONDS or written.st_size > _LARGEST_STATUS_BYTES:
         return []
+    refuse_special_files(folder.path, folder.path / "leases")
     status = read_status(folder)
     (state,) = families(run, [state_reading(status.state)])
     left_out = {state.name} if status.is_live else {state.name, *_ONLY_LIVE}
-    return [state, *(family for family in read_families(folder.latest_metrics) if family.name not in left_out)]
+    stored = read_families(folder.latest_metrics, run)
+    return [state, *(family for family in stored if family.name not in left_out and _is_ours(family))]
+
+
+def _is_ours(family: Family) -> bool:
+    """Any other could clash with the same metric of the other runs."""
+    kind = "counter" if family.name.removesuffix("_total") in _COUNTERS else "gauge"
+    return family.name.startswith(PREFIX) and family.type == kind

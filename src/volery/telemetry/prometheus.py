@@ -1,18 +1,28 @@
 """Readings in Prometheus's format: served by a run, and left in its folder."""
 
+import copy
+import functools
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from typing import IO, Literal, Protocol
 
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from volery.common.errors import UserError
 from volery.telemetry.table import Reading
 
 PREFIX = "volery_"
+_LARGEST_FILE_BYTES = 4 << 20
+_RUN_LABEL = re.compile(r'\brun="[^"\\]*(?:\\.[^"\\]*)*"')
+
+
+class File(Protocol):
+    def open(self, mode: Literal["rb"], /) -> IO[bytes]: ...
 
 
 class Server:
@@ -64,9 +74,24 @@ def families(run: str, readings: Iterable[Reading]) -> Iterator[Family]:
         yield family
 
 
-def read_families(path: Path) -> list[Family]:
-    """Nothing, if the file is missing or damaged: it is only a copy of what was served."""
+def read_families(file: File, run: str = "") -> list[Family]:
+    """With `run` as that label. Nothing, if the file is missing or damaged: it is only a copy of what was served."""
     try:
-        return list(text_string_to_metric_families(path.read_text(encoding="utf-8")))
-    except (OSError, ValueError):
+        with file.open("rb") as opened:
+            lines = opened.read(_LARGEST_FILE_BYTES).decode().split("\n")[:-1]
+        series = [(line, "") if line.startswith("#") else line.rpartition(" ")[::2] for line in lines]
+        values = iter([float(value) for _, value in series if value])
+        outline = "".join(f"{text} 0\n" if value else f"{text}\n" for text, value in series)
+        found = []
+        for like in _parsed(_RUN_LABEL.sub('run=""', outline)):
+            found.append(family := copy.copy(like))
+            family.samples = [Sample(each.name, each.labels | {"run": run}, next(values)) for each in like.samples]
+    except (OSError, ValueError, LookupError, StopIteration):
         return []
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(outline: str) -> list[Family]:
+    """The parser is slow, and most runs' files differ only in the run's name and the values."""
+    return list(text_string_to_metric_families(outline))

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from volery.common.errors import UserError
+from volery.common.errors import UserError, summary
 from volery.common.files import write_atomically
 from volery.common.imports import import_module
+from volery.common.odd_files import printable, refuse_special_files
 from volery.runs.folder import RunFolder, run_folders
 from volery.tools.outputs import output_path
 from volery.tools.report.duplicates import without_duplicates
@@ -18,6 +19,11 @@ from volery.tools.report.settings import comparable, differing, grouped, shown
 from volery.tools.report.variants import variants
 
 _COLOURS = "#1f77b4 #e8710a #2ca02c #d62728 #9467bd #8c564b #e377c2 #5f6368 #a0a11b #17becf"
+_NUMBERS = {
+    *("seconds", "env_steps", "updates", "episode_return"),
+    *("eval_env_steps", "eval_updates", "eval_bad_episodes", "eval_cut_episodes"),
+}
+_LARGEST_COUNT = 1e18
 
 
 def report(roots: Sequence[str], out: str) -> tuple[list[Path], list[str]]:
@@ -56,16 +62,35 @@ def _read(roots: Sequence[str]) -> tuple[list[Run], list[str]]:
         base = RunFolder.at(root).path
         if not (found := list(run_folders(base))):
             raise UserError(f"{root} {'holds no run folder' if base.exists() else 'does not exist'}.")
-        folders |= {folder.path: str(root / folder.path.relative_to(base)) for folder in found}
+        folders |= {folder.path: printable(root / folder.path.relative_to(base)) for folder in found}
     runs, unread = [], []
     for path, name in folders.items():
         try:
-            runs.append(Run.read(RunFolder(path), name))
+            runs.append(_checked_run(path, name))
         except (UserError, OSError) as error:
-            unread.append(f"{name} is left out: {error}")
+            unread.append(printable(f"{name} is left out: {error}"))
+        except Exception as error:  # noqa: BLE001 (a file may hold anything)
+            unread.append(printable(f"{name} is left out: its files are damaged. {summary(error)}"))
     if not runs:
         raise UserError("\n".join(unread))
     return runs, unread
+
+
+def _checked_run(path: Path, name: str) -> Run:
+    """What is wrong with one run must show here, before it is drawn together with the others."""
+    refuse_special_files(path, path / "leases", path / "logs")
+    run = Run.read(RunFolder(path), name)
+    for row in run.rows:
+        for key in row.keys() & _NUMBERS:
+            if not _is_usable(key, row[key]):
+                raise UserError(f"its metrics.jsonl is damaged: {key} is {row[key]!r:.40}.")
+    return run
+
+
+def _is_usable(key: str, value: object) -> bool:
+    if key == "episode_return":  # which may be missing, or not finite
+        return value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < _LARGEST_COUNT)
+    return isinstance(value, int | float) and 0 <= value < _LARGEST_COUNT
 
 
 def _page(by_label: dict[str, list[Run]], scores: Scores) -> str:
