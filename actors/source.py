@@ -4,7 +4,8 @@ import contextlib
 import copy
 import inspect
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from volery.actors.name import EnvName
 from volery.actors.rendering import choose_mujoco_gl, make_rendered, require_gl
 from volery.actors.spaces import describe
 from volery.actors.wrappers import Entry, guarded, layers, refuse_normalizing, time_limit, wrap
+from volery.common import machine
 from volery.common.errors import UserError, nearest, summary
 from volery.common.foreign import CalledExit, Guard
 from volery.common.spec import Spec
@@ -45,6 +47,21 @@ class EnvFacts:
     """Its id, if it has one, however it was made."""
     classes: tuple[str, ...] = ()
     """The import paths of it and its wrappers."""
+    first_bytes: int = 0
+    """The memory that making it took, with all that it imported and started."""
+
+
+_PROBED: ContextVar[dict[str, EnvFacts] | None] = ContextVar("probed", default=None)
+
+
+@contextlib.contextmanager
+def probing_once() -> Iterator[None]:
+    """For checking many configs, as a simulator may take long to start."""
+    token = _PROBED.set({})
+    try:
+        yield
+    finally:
+        _PROBED.reset(token)
 
 
 @dataclass(frozen=True)
@@ -101,6 +118,23 @@ class EnvSource:
         return replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"}).make(1)
 
     def probe(self) -> EnvFacts:
+        """Inside `probing_once`, an environment that has been probed is not made again."""
+        if (known := _PROBED.get()) is None:
+            return self._probe()
+        if (facts := known.get(key := self.recipe)) is None:
+            facts = known[key] = self._probe()
+        return replace(facts, spec=describe(*facts.spaces, self.pixels))
+
+    @property
+    def recipe(self) -> str:
+        """The same for sources that make the same environment. The other settings only change how it is read."""
+        pixels = self.pixels
+        images = (pixels.size, pixels.grey, pixels.per_key) if pixels.render or self.name.is_atari else None
+        made_by = self.id, self.kwargs, self.wrappers, self.action_mask, self.atari, self.directory
+        return repr((*made_by, pixels.render, pixels.action_repeat, images))
+
+    def _probe(self) -> EnvFacts:
+        grown = machine.growth_meter()
         try:
             env = self.make(1)
         except (UserError, CalledExit):
@@ -116,6 +150,7 @@ class EnvSource:
                 single_spaces(env),
                 inner.task if isinstance(inner, pool.Pool) else self.name.registered or getattr(inner.spec, "id", None),
                 tuple({f"{type(layer).__module__}:{type(layer).__qualname__}" for layer in layers(env)}),
+                grown(),
             )
         finally:
             env.close()

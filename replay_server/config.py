@@ -1,5 +1,6 @@
 """Replay's settings, and the sizes that follow from them."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
@@ -18,6 +19,8 @@ _STEPS_PER_SPARE_ROW = 16
 _ASSUMED_COMPRESSION = 3
 _POINTER_BYTES = 8
 _DEFAULT_BYTES = 8 * 10**9
+GROWTH = 1.25
+"""Of a ring that has run out of rows."""
 
 
 class ReplayConfig(ClaimConfig):
@@ -59,6 +62,8 @@ class Layout:
     compress: bool = False
     expected_steps: int | None = None
     """Its share of the whole run, if that is known. No memory is set aside for more."""
+    episode_steps: float | None = None
+    """The mean length of an episode, if that is known. It changes only the projected size."""
 
     @property
     def schema(self) -> Schema:
@@ -67,8 +72,7 @@ class Layout:
     @property
     def rows(self) -> int:
         """Resets and context take rows too. A ring grows if episodes are too short for this margin."""
-        steps = min(self.capacity, self.expected_steps or self.capacity)
-        return steps + steps // _STEPS_PER_SPARE_ROW + 64
+        return self._steps + self._steps // _STEPS_PER_SPARE_ROW + 64
 
     @property
     def row_bytes(self) -> int:
@@ -86,5 +90,26 @@ class Layout:
     @property
     def bytes(self) -> int:
         """When it is full. With compression, an estimate."""
-        packed = sum(field.nbytes for field in self.packed.values()) // _ASSUMED_COMPRESSION
-        return self.rows * (self.unpacked_row_bytes + packed)
+        rows = self.rows if self._filled_rows <= self.rows else math.ceil(GROWTH * self._filled_rows)
+        return rows * self._kept_row_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        """While a ring grows, it holds its rows twice."""
+        copied, size = 0, self.rows
+        while size < self._filled_rows:
+            copied, size = size, math.ceil(GROWTH * size)
+        return max(size, 2 * copied) * self._kept_row_bytes
+
+    @property
+    def _steps(self) -> int:
+        return min(self.capacity, self.expected_steps or self.capacity)
+
+    @property
+    def _filled_rows(self) -> int:
+        """Each episode has a row for its reset."""
+        return self._steps + math.ceil(self._steps / (self.episode_steps or math.inf))
+
+    @property
+    def _kept_row_bytes(self) -> int:
+        return self.unpacked_row_bytes + sum(field.nbytes for field in self.packed.values()) // _ASSUMED_COMPRESSION

@@ -4,11 +4,9 @@ import numpy as np
 
 from volery.common.spec import Array, Columns
 from volery.replay_server import links
-from volery.replay_server.config import Layout
+from volery.replay_server.config import GROWTH, Layout
 from volery.replay_server.packed import PackedFrames
 from volery.replay_server.sum_tree import SumTree
-
-_GROWTH = 1.25
 
 
 class Ring:
@@ -33,7 +31,7 @@ class Ring:
         """Add one actor's rows. `tails` is where its streams left off; see `links.append`."""
         window, count = self.layout.window, len(rows["env"])
         if (needed := self.end - self.oldest + count) > self.size:
-            self._grow(int(needed * _GROWTH))
+            self._grow(int(needed * GROWTH))
         start = self.end % self.size
         fitting = min(count, self.size - start)
         for name, column in self.columns.items():

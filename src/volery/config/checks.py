@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-import torch
-
 from volery.actors.config import AtariConfig
 from volery.actors.source import EnvFacts, EnvSource
-from volery.common import machine
 from volery.common.errors import UserError, summary
 from volery.common.replay import INFO
 from volery.common.spec import Spec
 from volery.config.experiment import Experiment
+from volery.config.memory.allocations import TooLarge, dry_build
+from volery.config.memory.refusal import check_memory
 from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
 from volery.learner.algorithms.base import Needs
@@ -31,21 +30,16 @@ def checked(config: Config, facts: EnvFacts | None = None) -> Experiment:
     source = _with_rewards_from_info(source, needs)
     _check_capacity(config, needs)
     _check_runtime(config, source.name.is_importable)
-    return Experiment(config, source, facts.spec, facts.time_limit, needs, facts.registered, facts.classes)
+    return Experiment(
+        config, source, facts.spec, facts.time_limit, needs, facts.registered, facts.classes, facts.first_bytes
+    )
 
 
 def check_machine(experiment: Experiment) -> None:
     """Refuse what this machine cannot run. On a cluster, others do the running."""
-    config, needed = experiment.config, experiment.replay_bytes
-    if config.cluster:
-        return
-    resolve_device(config.learner.device)
-    if needed > (free := machine.memory_bytes()):
-        fitting = int(0.8 * min(config.replay.capacity, config.steps) * free / needed)
-        raise UserError(
-            f"replay.capacity {config.replay.capacity:,} needs {needed / 1e9:,.1f} GB of memory, "
-            f"but {free / 1e9:,.1f} GB is available.\nLower it to {fitting:,} or less."
-        )
+    if not experiment.config.cluster:
+        resolve_device(experiment.config.learner.device)
+        check_memory(experiment)
 
 
 @with_torch_defaults
@@ -64,8 +58,9 @@ def _needs(config: Config, spec: Spec) -> Needs:
 def _try_policy(config: Config, spec: Spec) -> None:
     """So that what it cannot take is refused before the run starts."""
     try:
-        with torch.random.fork_rng(devices=[]):
-            policy = find_algorithm(config.algorithm).make_policy(config.algo, spec)
+        policy = dry_build(lambda: find_algorithm(config.algorithm).make_policy(config.algo, spec))
+    except TooLarge:  # `check_memory` names the setting
+        return
     except UserError:
         raise
     except Exception as error:

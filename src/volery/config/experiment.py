@@ -27,7 +27,8 @@ class Experiment:
     needs: Needs
     registered_env: str | None = None
     env_classes: tuple[str, ...] = ()
-    """As in `EnvFacts`."""
+    first_env_bytes: int = 0
+    """These three as in `EnvFacts`."""
     carried: Flat = field(default_factory=dict)
     """The settings that `init_from` has changed."""
 
@@ -54,7 +55,9 @@ class Experiment:
         lag = default_lag if config.actors.max_lag is None else config.actors.max_lag
         return Pacing(config.steps, config.algo.warmup_steps, ratio, lag, config.actors.free_running)
 
-    def layouts(self, shards: int | None = None) -> list[Layout]:
+    def layouts(self, shards: int | None = None, episode_steps: float | None = None) -> list[Layout]:
+        """By default, episodes are taken to last until their time limit."""
+        length = episode_steps or self.time_limit
         algo, replay = self.config.algo, self.config.replay
         exponent = algo.priority_exponent if algo.prioritized else 0.0
         new_priority = algo.new_priority if algo.prioritized else None
@@ -62,13 +65,18 @@ class Experiment:
         shares = [max(share, 2 * (self.needs.round_steps or 0)) for share in shares]  # any one may get a whole round
         expected = math.ceil(self.config.steps / len(shares))
         return [
-            Layout(self.spec, self.needs.stored, share, exponent, new_priority, replay.compress, expected)
+            Layout(self.spec, self.needs.stored, share, exponent, new_priority, replay.compress, expected, length)
             for share in shares
         ]
 
     @property
     def replay_bytes(self) -> int:
         return sum(layout.bytes for layout in self.layouts())
+
+    @property
+    def most_replay_bytes(self) -> int:
+        """If every episode has one step."""
+        return sum(layout.bytes for layout in self.layouts(episode_steps=1))
 
     @property
     def evaluation_rules(self) -> Rules:

@@ -3,6 +3,7 @@
 import logging
 import time
 
+from volery.common import machine
 from volery.common.errors import RunFailed
 from volery.runs.status import Status
 from volery.supervisor.supervisor import Supervisor
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 class Watch:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._watches_size = self._watches_info = True
+        self._judged_steps, self._watches_info = _STEPS_TO_JUDGE_SIZE, True
         self._progress, self._stalled_since = (-1, 0.0), time.monotonic()
 
     def look(self, status: Status) -> None:
@@ -26,14 +27,20 @@ class Watch:
         self.check_info_keys()
 
     def _check_replay_size(self) -> None:
-        """The size was only projected, and the memory checked for that."""
+        """Its size was only projected: episodes may be shorter than they seemed, and images compress less."""
         shards, experiment = self._supervisor.shards, self._supervisor.experiment
-        if self._watches_size and shards.held > _STEPS_TO_JUDGE_SIZE:
-            self._watches_size = False
-            steps = min(experiment.config.replay.capacity, experiment.config.steps)
-            full = sum(stats.bytes for stats in shards.stats if stats) / shards.held * steps
-            if full > 1.1 * experiment.replay_bytes + 1e6:
-                logger.warning("replay will take about %s MB when full, more than was projected", f"{full / 1e6:,.0f}")
+        steps = min(experiment.config.replay.capacity, experiment.config.steps)
+        if not self._judged_steps < shards.held < steps or experiment.config.cluster:
+            return
+        self._judged_steps = 2 * shards.held
+        taken = sum(stats.bytes for stats in shards.stats if stats)
+        full = taken / shards.held * steps
+        if full > 1.1 * experiment.replay_bytes + 1e6 and full - taken > (free := machine.memory_bytes()):
+            fitting = int(0.5 * (free + taken) * shards.held / taken)  # a ring that grows holds its rows twice
+            raise RunFailed(
+                f"replay would take about {full / 1e9:,.1f} GB when full, more than was projected, and only "
+                f"{free / 1e9:,.1f} GB more is available.\nStart a run with replay.capacity {fitting:,} or less."
+            )
 
     def check_info_keys(self) -> None:
         tally = self._supervisor.tally

@@ -21,6 +21,7 @@ from volery.config.doubts import doubts
 from volery.config.experiment import Experiment
 from volery.config.keys import Flat
 from volery.config.layers import given_layers, merged, validate, with_presets
+from volery.config.memory.refusal import check_memory
 from volery.config.resolve import experiment_for
 from volery.config.schema import Config
 from volery.config.treatment import treatments
@@ -71,6 +72,11 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
     usual = config.algorithm if chosen else "dqn" if spec.action.discrete else "sac"
     if usual in refusals:
         yield Finding.of(refusals[usual])
+    elif usual in fitting and not config.cluster:
+        try:
+            check_memory(fitting[usual])
+        except UserError as error:
+            yield Finding.of(str(error))
 
 
 def _second(source: EnvSource) -> Env | AnyVectorEnv:

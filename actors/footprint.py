@@ -1,0 +1,61 @@
+"""The memory of each further environment, and the length of its episodes: measured in a process of its own."""
+
+import contextlib
+import sys
+import time
+
+from volery.actors.envs import make_envs
+from volery.actors.outcome import Envs
+from volery.actors.source import EnvSource
+from volery.actors.timing import in_own_process, serve
+from volery.common import machine, seeds
+from volery.common.masks import random_actions
+from volery.common.settings import Record
+from volery.common.spec import Spec
+
+_SECONDS, _MOST_STEPS, _FEWEST_EPISODES = 0.5, 2_000, 2
+_CLEAR_BYTES, _MOST_ENVS = 32 << 20, 512
+
+
+class Footprint(Record):
+    env_bytes: int = 0
+    episode_steps: float | None = None
+    """The mean, with random actions, if enough episodes ended."""
+
+
+def measure_footprint(source: EnvSource, envs_per_actor: int) -> Footprint:
+    """Nothing is counted for an environment that hangs or fails, which is for the actors to report."""
+    text = in_own_process(__name__, source, str(envs_per_actor))
+    return Footprint.model_validate_json(text) if text else Footprint()
+
+
+def _episode_steps(envs: Envs, spec: Spec) -> float | None:
+    rng, deadline = seeds.generator(0, "footprint"), time.monotonic() + _SECONDS
+    outcome, steps, episodes = envs.reset(list(range(envs.count))), 0, 0
+    while steps < _MOST_STEPS and time.monotonic() < deadline:
+        outcome = envs.step(random_actions(spec.action, outcome.obs, rng))
+        steps, episodes = steps + int(outcome.stepped.sum()), episodes + int(outcome.began.sum())
+    return steps / episodes if steps and episodes >= _FEWEST_EPISODES else None
+
+
+def _env_bytes(source: EnvSource, spec: Spec, envs_per_actor: int) -> int:
+    """More and more are made as an actor would, until their memory stands out from the noise."""
+    grown, deadline, made = machine.growth_meter(), time.monotonic() + _SECONDS, 0
+    with contextlib.ExitStack() as opened:
+        while not made or (made < _MOST_ENVS and grown() < _CLEAR_BYTES and time.monotonic() < deadline):
+            envs = make_envs(source, spec, min(envs_per_actor, made or 1), training=True, first_index=1 + made)
+            opened.callback(envs.close)
+            envs.reset(list(range(envs.count)))
+            made += envs.count
+        return grown() // made
+
+
+def _measure(source: EnvSource, envs: Envs, spec: Spec) -> str:
+    episode_steps = _episode_steps(envs, spec)
+    return Footprint(
+        env_bytes=_env_bytes(source, spec, int(sys.argv[3])), episode_steps=episode_steps
+    ).model_dump_json()
+
+
+if __name__ == "__main__":
+    serve(_measure)

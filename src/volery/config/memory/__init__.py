@@ -1,0 +1,1 @@
+"""Estimating the memory that a run needs, and refusing one that cannot fit."""

@@ -1,0 +1,188 @@
+"""The memory that a run will take at its peak, beyond what the process that starts it holds already.
+
+The numbers of copies follow the code that makes them. `benchmarks/memory.py` compares the sums with real runs.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from volery.actors.footprint import Footprint, measure_footprint
+from volery.config.experiment import Experiment
+from volery.config.memory.allocations import TooLarge
+from volery.config.memory.networks import (
+    Activations,
+    Networks,
+    batch_samples,
+    batch_schema,
+    measure_networks,
+    trace_update,
+)
+from volery.learner.backend.hardware import resolve_device
+from volery.learner.trainer import MOST_TAPED, precision_for
+
+Parts = Counter[str]
+"""Bytes, by what they hold: networks, batches, replay, environments or processes."""
+
+_MB = 10**6
+_INLINE_BYTES = 150 * _MB
+"""What one process takes for its compiled kernels and their compiler."""
+_RAY_BYTES, _TORCH_ROLE_BYTES, _SHARD_BYTES = 420 * _MB, 195 * _MB, 100 * _MB
+"""Ray's own processes, and a worker with what it imports. Libraries that they share are not counted."""
+_ROLE_BYTES, _MODULE_BYTES = 50_000, 4_000
+_MAPPED_BYTES = 400 * _MB
+"""Address space that a process reserves and does not use, for libraries and threads."""
+
+_STATE_COPIES_IN_A_CHECKPOINT, _STATE_COPIES_IN_A_CAPTURE = 3, 5
+_OBSERVATION_COPIES = 6
+_ROUGH_MARGIN = 6
+
+
+@dataclass(frozen=True)
+class Estimate:
+    parts: Parts
+    """Over all processes."""
+    address_space_bytes: int
+    """Of the largest process."""
+    gpu_bytes: int = 0
+    too_many_tensors: bool = False
+    """The networks were not counted to the end."""
+
+    @property
+    def bytes(self) -> int:
+        return self.parts.total()
+
+
+class Estimator:
+    """Remembers its measurements, for experiments that share a network or an environment."""
+
+    def __init__(self) -> None:
+        self._networks: dict[str, Networks | TooLarge] = {}
+        self._activations: dict[str, Activations | None] = {}
+        self._footprints: dict[tuple[str, int], Footprint] = {}
+
+    def upper_bound(self, experiment: Experiment) -> Estimate:
+        """Quick, as it runs no update and makes no environment. Most runs fit even by this."""
+        if isinstance(networks := self._networks_of(experiment), TooLarge):
+            return _uncounted(networks)
+        rough = _rough_activations(experiment, networks, _ROUGH_MARGIN)
+        return _estimate(
+            experiment, networks, rough, Footprint(env_bytes=_first_env_bound(experiment), episode_steps=1)
+        )
+
+    def estimate(self, experiment: Experiment, footprint: Footprint | None = None) -> Estimate:
+        if isinstance(networks := self._networks_of(experiment), TooLarge):
+            return _uncounted(networks)
+        if (key := _learner_key(experiment)) not in self._activations:
+            self._activations[key] = trace_update(experiment, _precision(experiment))
+        activations = self._activations[key] or _rough_activations(experiment, networks, 1)
+        return _estimate(experiment, networks, activations, footprint or self.footprint(experiment))
+
+    def footprint(self, experiment: Experiment) -> Footprint:
+        if (key := (experiment.source.recipe, experiment.config.actors.envs)) not in self._footprints:
+            self._footprints[key] = measure_footprint(experiment.source, key[1])
+        return self._footprints[key]
+
+    def _networks_of(self, experiment: Experiment) -> Networks | TooLarge:
+        if (key := _learner_key(experiment)) not in self._networks:
+            try:
+                self._networks[key] = measure_networks(experiment)
+            except TooLarge as error:
+                self._networks[key] = TooLarge(error.counted_bytes, error.too_many_tensors)  # without its frames
+        return self._networks[key]
+
+
+def _learner_key(experiment: Experiment) -> str:
+    config = experiment.config
+    return repr((config.algorithm, config.algo, config.learner, experiment.spec))
+
+
+def _first_env_bound(experiment: Experiment) -> int:
+    """The first may have been made in memory that the process had freed."""
+    return experiment.first_env_bytes + _MB
+
+
+def _precision(experiment: Experiment) -> torch.dtype:
+    learner = experiment.config.learner
+    return precision_for(learner.precision, resolve_device(learner.device), experiment.needs, experiment.spec)
+
+
+def _uncounted(error: TooLarge) -> Estimate:
+    size = error.counted_bytes
+    return Estimate(Parts(networks=size), size, too_many_tensors=error.too_many_tensors)
+
+
+def _rough_activations(experiment: Experiment, networks: Networks, margin: int) -> Activations:
+    passes = batch_samples(experiment) * (1 + experiment.needs.window.sequence)
+    size = margin * (networks.trained_bytes + passes * networks.sample_bytes)
+    return Activations(size, margin * size)
+
+
+def _estimate(experiment: Experiment, networks: Networks, activations: Activations, footprint: Footprint) -> Estimate:
+    config = experiment.config
+    learner, gpu_bytes = _learner(experiment, networks, activations)
+    actor = _actor(experiment, networks, footprint, config.actors.envs)
+    evaluator = _actor(experiment, networks, footprint, experiment.evaluation_envs(config.eval.episodes))
+    layouts = [] if experiment.is_offline else experiment.layouts(episode_steps=footprint.episode_steps)
+    shards = [Parts(replay=layout.peak_bytes) for layout in layouts]
+    # The store holds the published weights, and actors take a copy of them to load.
+    store, loading = Parts(networks=networks.policy_bytes), Parts(networks=2 * networks.policy_bytes)
+    players = [(actor, 0 if experiment.is_offline else config.actors.count), (evaluator, int(bool(config.eval.every)))]
+
+    if config.runtime == "inline":
+        roles = [(learner + store + Parts(processes=_INLINE_BYTES), 1), *players, *((shard, 1) for shard in shards)]
+        parts = _summed(roles)
+        return Estimate(parts, parts.total() + _MAPPED_BYTES, gpu_bytes)
+    imported = max(0, experiment.first_env_bytes - footprint.env_bytes)
+    worker = loading + Parts(processes=_TORCH_ROLE_BYTES, environments=imported)
+    roles = [
+        (learner + Parts(processes=_TORCH_ROLE_BYTES + _INLINE_BYTES // 3), 1),
+        *((player + worker, count) for player, count in players),
+        *((shard + Parts(processes=_SHARD_BYTES), 1) for shard in shards),
+        (store + store + Parts(processes=_RAY_BYTES), 1),
+    ]
+    return Estimate(_summed(roles), max(role.total() for role, count in roles if count), gpu_bytes)
+
+
+def _summed(roles: list[tuple[Parts, int]]) -> Parts:
+    return sum((Parts({part: size * count for part, size in role.items()}) for role, count in roles), Parts())
+
+
+def _learner(experiment: Experiment, networks: Networks, activations: Activations) -> tuple[Parts, int]:
+    """On the host, and on its GPU. An update, a fetch and a checkpoint take turns, so only the largest counts."""
+    config, samples, state = experiment.config, batch_samples(experiment), networks.state_bytes
+    held = state + networks.trained_bytes  # and the gradient
+    if _precision(experiment) != torch.float32:
+        held += networks.weights_bytes // 2
+    batch = samples * sum(column.nbytes for column in batch_schema(experiment).values())
+    # A block of batches is gathered, joined and, for a round, put in order, while the last one is still in use.
+    queued, fetching = (batch, 2 * batch) if experiment.needs.round_steps else (4 * batch, 2 * batch)
+    fetching += batch * 2 * (config.runtime == "ray")
+    gradients = min(networks.trained_bytes, activations.peak_bytes)
+    update = Parts(networks=gradients, batches=activations.peak_bytes - gradients)
+    checkpoint = Parts(networks=_STATE_COPIES_IN_A_CHECKPOINT * state)
+    capture = Parts(networks=_STATE_COPIES_IN_A_CAPTURE * state) + update
+    is_captured = config.learner.capture and bool(vars(experiment.algorithm).get("capturable"))
+
+    if resolve_device(config.learner.device).type == "cuda":
+        on_gpu = held + queued + (capture if is_captured else update).total()
+        return max(checkpoint, Parts(batches=queued + fetching), key=Parts.total), on_gpu
+    resident, turns = Parts(networks=held, batches=queued), [update, checkpoint, Parts(batches=fetching)]
+    if is_captured and not experiment.spec.images and samples * networks.weights_bytes / 4 <= MOST_TAPED:
+        resident += Parts(batches=activations.total_bytes)
+        turns.append(capture)
+    return resident + max(turns, key=Parts.total), 0
+
+
+def _actor(experiment: Experiment, networks: Networks, footprint: Footprint, envs: int) -> Parts:
+    """Or the evaluator. Its environments' last rows are on their way to replay."""
+    spec, is_inline = experiment.spec, experiment.config.runtime == "inline"
+    frames = spec.stack * sum(leaf.nbytes for leaf in spec.observation.values())
+    rows = _OBSERVATION_COPIES * experiment.layouts()[0].row_bytes
+    acting = networks.acting_bytes // (experiment.config.actors.count if is_inline else 1)  # there, they take turns
+    return Parts(
+        networks=networks.policy_bytes + networks.policy_modules * _MODULE_BYTES,
+        environments=envs * (footprint.env_bytes + frames + rows + acting),
+        processes=_ROLE_BYTES,
+    )

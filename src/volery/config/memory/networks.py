@@ -1,0 +1,183 @@
+"""The sizes of an algorithm's networks, batches and activations. Nothing here knows any one algorithm."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from volery.common.chunk import Schema, stored_schema
+from volery.common.spec import Field as Column
+from volery.config.experiment import Experiment
+from volery.config.memory.allocations import META, Allocations, TooLarge, counting, dry_build
+from volery.learner.backend.backend import Backend, ModuleT
+from volery.learner.backend.defaults import with_torch_defaults
+from volery.learner.backend.optimizer import Optimizer
+from volery.learner.backend.target import Target
+from volery.learner.batch import Batch
+from volery.learner.networks.policy import Policy
+
+_MOST_PLANNED = 100_000
+_FLOAT = Column(dtype="float32")
+
+
+@dataclass(frozen=True)
+class Networks:
+    policy_bytes: int = 0
+    trained_bytes: int = 0
+    """Of the parameters that have an optimiser."""
+    weights_bytes: int = 0
+    """Of all networks, targets included."""
+    policy_modules: int = 0
+    acting_bytes: int = 0
+    """The activations of the policy for one observation."""
+    sample_bytes: int = 0
+    """Those of all networks for one sample, roughly."""
+
+    @property
+    def state_bytes(self) -> int:
+        """What a checkpoint holds: the weights and Adam's two moments."""
+        return self.weights_bytes + 2 * self.trained_bytes
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Of one update, with its gradients."""
+
+    peak_bytes: int
+    total_bytes: int
+    """If none were freed, as in a recording."""
+
+
+class _Uncopied(Target):
+    def __init__(self, source: nn.Module) -> None:
+        nn.Module.__init__(self)
+        self.network = source
+
+    def follow(self, tau: float) -> None:
+        pass
+
+
+class _CountingBackend(Backend):
+    """Notes what the real one would copy."""
+
+    def __init__(self) -> None:
+        self.device, self.dtype, self.fuse = torch.device("cpu"), torch.float32, False
+        self._scalars, self._values, self._flats = [], [], []
+        self.trained_bytes = self.target_bytes = 0
+
+    def place(self, module: ModuleT) -> ModuleT:
+        return module
+
+    def optimizer(self, module: nn.Module, *_: Any, **__: Any) -> Optimizer:
+        self.trained_bytes += _bytes(module.parameters())
+        return Optimizer()
+
+    def target(self, module: nn.Module) -> Target:
+        self.target_bytes += _bytes(_tensors(module))
+        return _Uncopied(module)
+
+
+@with_torch_defaults
+def measure_networks(experiment: Experiment) -> Networks:
+    """Quick. Raises TooLarge. A mistake in the user's algorithm is left for the learner to report."""
+    algo, spec = experiment.config.algo, experiment.spec
+
+    def build() -> Networks:
+        algorithm = experiment.algorithm(algo, spec, backend := _CountingBackend())
+        weights_bytes = _bytes(_tensors(algorithm)) + backend.target_bytes
+        return _of(experiment, algorithm.policy, algorithm, weights_bytes, backend.trained_bytes)
+
+    def build_policy() -> Networks:
+        policy = experiment.algorithm.make_policy(algo, spec)
+        return _of(experiment, policy, policy, _bytes(_tensors(policy)), _bytes(policy.parameters()))
+
+    for attempt in build, build_policy:
+        with contextlib.suppress(Exception, SystemExit):
+            return dry_build(attempt)
+    return Networks()
+
+
+def _of(experiment: Experiment, policy: Policy, whole: nn.Module, weights_bytes: int, trained_bytes: int) -> Networks:
+    encoded = _encoder_bytes(experiment, policy)
+    return Networks(
+        _bytes(_tensors(policy)),
+        trained_bytes,
+        weights_bytes,
+        sum(1 for _ in policy.modules()),
+        encoded + 2 * max(_layer_outputs(policy), default=0),
+        encoded + 2 * sum(_layer_outputs(whole)),
+    )
+
+
+def _layer_outputs(module: nn.Module) -> list[int]:
+    """The bytes that each dense layer, or ensemble of them, gives for one sample."""
+    return [weight.nbytes // max(1, weight.shape[-1]) for weight in module.parameters() if weight.dim() in (2, 3)]
+
+
+def _encoder_bytes(experiment: Experiment, policy: Policy) -> int:
+    """All that it makes for one observation."""
+    with contextlib.suppress(Exception), torch.no_grad():
+        obs = {name: _zeros(leaf, 2) for name, leaf in _stacked(experiment).items()}
+        with Allocations() as allocations:
+            policy.encoder.eval().perceive(obs, None)
+        return int(allocations.total_bytes) // 2
+    return 0
+
+
+@with_torch_defaults
+def trace_update(experiment: Experiment, dtype: torch.dtype) -> Activations | None:
+    """Runs each step of an update on the meta device, which takes seconds. None if it does not work there."""
+    samples = batch_samples(experiment)
+    with contextlib.suppress(Exception, SystemExit, TooLarge), counting(Allocations()) as allocations:
+        algorithm = experiment.algorithm(experiment.config.algo, experiment.spec, Backend(META, dtype))
+        batch = Batch({name: _zeros(column, samples, META) for name, column in batch_schema(experiment).items()})
+        plans = itertools.chain.from_iterable(map(algorithm.plan, range(experiment.needs.period)))
+        allocations.peak_bytes = allocations.total_bytes = before = allocations.live_bytes
+        batch = algorithm.augmented(batch)
+        for step in dict.fromkeys(itertools.islice(plans, _MOST_PLANNED)):
+            step(batch)
+        return Activations(allocations.peak_bytes - before, allocations.total_bytes - before)
+    return None
+
+
+def batch_samples(experiment: Experiment) -> int:
+    return experiment.needs.round_steps or experiment.config.algo.batch_size
+
+
+def batch_schema(experiment: Experiment) -> Schema:
+    """One sample, as `volery.replay_server.gather` and the batch sources make it."""
+    needs, spec, observations = experiment.needs, experiment.spec, _stacked(experiment)
+    window, flag = needs.window, Column(dtype="bool")
+    schema = observations | {f"next_{name}": leaf for name, leaf in observations.items()}
+    schema |= {"action": spec.action, "reward": _FLOAT, "discount": _FLOAT}
+    if needs.demonstrations == "beside":
+        schema |= {f"demo_{name}": column for name, column in schema.items()}
+    if window.sequence:
+        for name, column in (stored_schema(spec) | dict(window.extras) | {"mask": flag}).items():
+            schema[f"sequence_{name}"] = _repeated(column, window.sequence + window.stack * (name in observations))
+    return schema | dict(window.extras) | {"weight": _FLOAT} | ({"continues": flag} if needs.round_steps else {})
+
+
+def _stacked(experiment: Experiment) -> Schema:
+    spec = experiment.spec
+    return {name: _repeated(leaf, spec.stack) if spec.stack > 1 else leaf for name, leaf in spec.observation.items()}
+
+
+def _repeated(column: Column, count: int) -> Column:
+    return Column(shape=(count, *column.shape), dtype=column.dtype)
+
+
+def _zeros(column: Column, count: int, device: torch.device | None = None) -> Tensor:
+    return torch.zeros(count, *column.shape, dtype=getattr(torch, column.dtype), device=device)
+
+
+def _tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
