@@ -20,7 +20,8 @@ def announce_start(experiment: Experiment, status: Status) -> None:
     logger.info("  actors   %d x %d envs, %s runtime", config.actors.count, config.actors.envs, config.runtime)
     for line in treatments(experiment.spec, config.algo.normalize_observations):
         logger.info("  input    %s", line)
-    size = f"{math.ceil(experiment.replay_bytes / 1e6):,} MB"
+    usual, most = (math.ceil(size / 1e6) for size in (experiment.replay_bytes, experiment.most_replay_bytes))
+    size = f"{usual:,} MB" if usual == most else f"about {usual:,} MB; with very short episodes {most:,} MB"
     logger.info("  replay   %d x %s steps, %s at most", replay.shards, f"{replay.capacity // replay.shards:,}", size)
     logger.info("  folder   %s", RunFolder(status.run_dir))
     logger.info("  metrics  %s", status.metrics_url)
