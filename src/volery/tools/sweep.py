@@ -12,16 +12,22 @@ from pathlib import Path
 
 import tomli_w
 
+from volery.actors.source import probing_once
 from volery.common.errors import RunFailed, UserError
 from volery.common.files import write_atomically, writing
+from volery.common.odd_files import printable, refuse_special_files
 from volery.common.signals import StopSignals
+from volery.config.experiment import Experiment
 from volery.config.grid import read_grid
 from volery.config.keys import Flat
 from volery.config.layers import given_layers, validate, with_presets
+from volery.config.memory.estimate import Estimator
+from volery.config.memory.refusal import check_memory, check_memory_together
 from volery.config.resolve import experiment_for
 from volery.config.stored import stored_config
 from volery.runs.folder import RunFolder, refuse_if_temporary, runs_root
 from volery.runs.lease import live_holder
+from volery.runs.manifest import Manifest
 from volery.runs.request import new_experiment, repeated_experiment
 from volery.runs.status import Status, read_status
 from volery.telemetry.terminal import facts, say
@@ -38,6 +44,8 @@ class _Run:
     needs_scoring: bool = False
     """It is stored with other settings for its evaluation."""
     process: subprocess.Popen[bytes] | None = None
+    damage: str | None = None
+    """Why its folder cannot be used. It counts as failed, and the others go on."""
 
     @property
     def name(self) -> str:
@@ -46,8 +54,8 @@ class _Run:
     @property
     def status(self) -> Status | None:
         try:
-            return read_status(self.folder)
-        except UserError:
+            return None if self.damage else read_status(self.folder)
+        except (UserError, OSError, RecursionError):
             return None
 
     @property
@@ -58,6 +66,8 @@ class _Run:
     @property
     def is_busy(self) -> bool:
         """A run that another command has started, such as a sweep that was killed, is waited for."""
+        if self.damage:
+            return False
         if self.process and self.process.poll() is None:
             return True
         is_held = live_holder(self.folder) is not None
@@ -72,34 +82,36 @@ class _Run:
     def start(self) -> None:
         file = self.folder.path / "sweep.toml"
         command = [sys.executable, "-P", "-m", "volery", "train", f"--config={file}", f"--run-dir={self.folder.path}"]
-        with writing(self.folder.path):
-            self.folder.path.mkdir(parents=True, exist_ok=True)
-            write_atomically(file, tomli_w.dumps(self.settings).encode())
-            with self.output.open("ab") as output:
-                self.process = subprocess.Popen(
-                    [*command, "--resume-if-present"], stdin=subprocess.DEVNULL, stdout=output, stderr=output
-                )
+        try:
+            with writing(self.folder.path):
+                self.folder.path.mkdir(parents=True, exist_ok=True)
+                write_atomically(file, tomli_w.dumps(self.settings).encode())
+                with self.output.open("ab") as output:
+                    self.process = subprocess.Popen(
+                        [*command, "--resume-if-present"], stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                    )
+        except RunFailed as error:
+            self.damage = str(error)
 
 
 def sweep(file: Path, folder: str | None, parallel: int) -> None:
     """Raises RunFailed at the end if any run failed. A signal stops the runs, and starts no more."""
     root = RunFolder.at(folder).path if folder else runs_root() / file.stem
     refuse_if_temporary(root)
-    runs = _checked_runs(file, root)
+    runs = _checked_runs(file, root, parallel)
     queue = deque(sorted((run for run in runs if not run.is_finished), key=lambda run: not run.is_busy))
-    say(
-        f"{len(runs):,} runs in {root}: {len(runs) - len(queue):,} finished, {len(queue):,} to do, {parallel} at a time"
-    )
+    counts = f"{len(runs) - len(queue):,} finished, {len(queue):,} to do, {parallel} at a time"
+    say(f"{len(runs):,} runs in {printable(root)}: {counts}")
     outcomes, active = Counter(finished=len(runs) - len(queue)), list[_Run]()
     with StopSignals() as signals:
         while (queue or active) and not signals.received:
             while queue and len(active) < parallel:
                 active.append(run := queue.popleft())
-                say(
-                    f"{'waiting for' if run.is_busy else 'resuming' if run.folder.holds_run else 'starting'} {run.name}"
-                )
+                if not run.damage:
+                    doing = "waiting for" if run.is_busy else "resuming" if run.folder.holds_run else "starting"
+                    say(f"{doing} {run.name}")
             for run in [run for run in active if not run.is_busy]:
-                if run.process or run.is_finished:
+                if run.process or run.damage or run.is_finished:
                     active.remove(run)
                     outcomes[_conclude(run)] += 1
                 else:
@@ -119,9 +131,10 @@ def submit_sweep(address: str, file: Path, folder: str | None, parallel: int) ->
 
     if not file.resolve().is_relative_to(Path.cwd()):
         raise UserError(f"{file} must be inside the working directory, which is what the cluster gets.")
-    for name, settings in read_grid(file).items():
-        with _about(name):
-            _check_for_cluster(settings)
+    with probing_once():
+        for name, settings in read_grid(file).items():
+            with _about(name):
+                _check_for_cluster(settings)
     arguments = ["sweep", f"./{file.resolve().relative_to(Path.cwd())}", f"--parallel={parallel}"]
     return submit(address, [*arguments, f"--dir={folder}"] if folder else arguments, detach=True)
 
@@ -138,23 +151,42 @@ def _check_for_cluster(settings: Flat) -> None:
         experiment_for(given_layers(settings), facts)
 
 
-def _checked_runs(file: Path, root: Path) -> list[_Run]:
+@probing_once()
+def _checked_runs(file: Path, root: Path, parallel: int) -> list[_Run]:
     """A mistake in the last run is found before the first starts."""
-    runs, probed = [], set()
+    runs, to_start, estimator = [], [], Estimator()
+    new: dict[str, Experiment] = {}
     for name, settings in read_grid(file).items():
-        folder, needs_scoring = RunFolder(root / name), False
         with _about(name):
             config = validate(with_presets(settings), skip_algo=True)
             if "redis" in settings:
                 raise UserError("its Redis URL would be stored with the run. Give it in VOLERY_REDIS instead.")
-            if folder.holds_run:
-                wanted = repeated_experiment(settings, None, folder).config
-                needs_scoring = wanted.eval != stored_config(folder.config).eval
-            elif (unseeded := json.dumps(settings | {"seed": 0}, default=str)) not in probed:
-                new_experiment({"actors.count": 1} | settings)  # which needs no timing
-                probed.add(unseeded)
-        runs.append(_Run(folder, settings, config.steps, needs_scoring))
+            folder = RunFolder(root / name)
+            runs.append(run := _Run(folder, settings, config.steps, damage=_damage(folder)))
+            if not run.damage and folder.holds_run:
+                experiment = repeated_experiment(settings, None, folder)
+                run.needs_scoring = experiment.config.eval != stored_config(folder.config).eval
+            else:
+                if (unseeded := json.dumps(settings | {"seed": 0}, default=str)) not in new:
+                    new[unseeded] = new_experiment({"actors.count": 1} | settings)  # which needs no timing
+                experiment = new[unseeded]
+            if not (experiment.config.cluster or run.damage or run.is_finished or run.is_busy):
+                check_memory(experiment, estimator)
+                to_start.append(experiment)
+    check_memory_together(to_start, parallel, estimator)
     return runs
+
+
+def _damage(folder: RunFolder) -> str | None:
+    try:
+        refuse_special_files(folder.path, folder.path / "leases")
+        live_holder(folder)
+        if folder.holds_run:
+            Manifest.read(folder)
+            stored_config(folder.config)
+    except (UserError, OSError, ValueError, RecursionError) as error:
+        return str(error)
+    return None
 
 
 @contextlib.contextmanager
@@ -178,6 +210,9 @@ def _conclude(run: _Run, interrupted: bool = False) -> str:
     if run.is_finished and (status := run.status):
         say(f"finished {run.name}: return {facts(status)['return']}, eval {facts(status)['eval']}")
         return "finished"
+    if run.damage:
+        say(printable(f"failed {run.name}: {run.damage}\n  Repair or delete {run.folder.path}"), is_problem=True)
+        return "failed"
     if interrupted or (run.process and run.process.returncode == 0):
         say(f"stopped {run.name}")
         return "stopped"
@@ -186,5 +221,5 @@ def _conclude(run: _Run, interrupted: bool = False) -> str:
         cause = run.output.read_text(errors="replace").rpartition("error: ")[2].partition("\n")[0]
     else:
         cause = status.error.partition("\n")[0] if status and status.error else "it did not start"
-    say(f"failed {run.name}: {cause}\n  see {run.output}", is_problem=True)
+    say(printable(f"failed {run.name}: {cause}\n  see {run.output}"), is_problem=True)
     return "failed"
