@@ -6,6 +6,8 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import volery
+from volery.runs.status import Status, read_status
+from volery.telemetry import collector as collecting
 from volery.telemetry import prometheus
 from volery.telemetry.collector import FolderCollector
 
@@ -86,3 +88,16 @@ def test_runs_with_the_same_metrics_are_parsed_once_and_keep_their_own_values(tm
         samples = [(sample.labels, sample.value) for sample in family.samples]
         assert samples == [({"key": "x y", "run": "r"}, value), ({"run": "r"}, float("-inf"))]
     assert len(parsed) == 1
+
+
+def test_an_ended_run_is_read_again_only_when_it_changes(tmp_path, monkeypatch):
+    status = Status(run_dir=tmp_path, algorithm="sac", env="Arm-v0", state="stopped", steps=1, replay_capacity=1)
+    status.write()
+    (tmp_path / "manifest.json").touch()
+    reads, collector = [], FolderCollector(tmp_path)
+    monkeypatch.setattr(collecting, "read_status", lambda folder: reads.append(folder) or read_status(folder))
+    first = generate_latest(collector)
+    assert (generate_latest(collector), len(reads)) == (first, 1)
+    status.model_copy(update={"state": "finished"}).write()
+    assert b'state="stopped"} 1' in first
+    assert b'state="finished"} 1' in generate_latest(collector)

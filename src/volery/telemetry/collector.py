@@ -20,6 +20,9 @@ _ONLY_LIVE = {PREFIX + metric.name for metric in METRICS if metric.live}
 _COUNTERS = {PREFIX + metric.name for metric in METRICS if metric.counter}
 _LARGEST_STATUS_BYTES = 16 << 20
 
+_Version = tuple[Path, int, int, int]
+"""A run's folder, and the times and size by which a change to its files shows."""
+
 
 def state_reading(state: State) -> Reading:
     return Reading(STATE, {(each,): each == state for each in get_args(State)})
@@ -30,29 +33,44 @@ class FolderCollector(Collector):
 
     def __init__(self, root: Path) -> None:
         self._root = root
+        self._ended: dict[_Version, list[Family]] = {}
+        """What the last scrape read from runs that had ended."""
 
     def collect(self) -> Iterator[Family]:
         merged: dict[str, Family] = {}
+        ended: dict[_Version, list[Family]] = {}
         for folder in run_folders(self._root):
-            run = printable(folder.path.relative_to(self._root) if folder.path != self._root else folder.path.name)
             with contextlib.suppress(Exception):  # it is being made, moved or deleted, or is damaged in any way
-                for family in _families(folder, run):
-                    if (first := merged.setdefault(family.name, family)) is not family:
-                        first.samples += family.samples
+                for family in self._families(folder, ended):
+                    if family.name not in merged:
+                        merged[family.name] = Family(family.name, family.documentation, family.type)
+                    merged[family.name].samples += family.samples
+        self._ended = ended
         return iter(merged.values())
 
+    def _families(self, folder: RunFolder, ended: dict[_Version, list[Family]]) -> list[Family]:
+        written = folder.status.stat()
+        if time.time() - written.st_mtime > _ENDED_SECONDS or written.st_size > _LARGEST_STATUS_BYTES:
+            return []
+        metrics_ns = folder.latest_metrics.stat().st_mtime_ns if folder.latest_metrics.exists() else 0
+        version = folder.path, written.st_mtime_ns, written.st_size, metrics_ns
+        if (found := self._ended.get(version)) is None:
+            run = folder.path.relative_to(self._root) if folder.path != self._root else folder.path.name
+            found, is_live = _read(folder, printable(run))
+            if is_live:
+                return found
+        ended[version] = found
+        return found
 
-def _families(folder: RunFolder, run: str) -> list[Family]:
-    """The state is not taken from the file, as a supervisor that was killed could not say so."""
-    written = folder.status.stat()
-    if time.time() - written.st_mtime > _ENDED_SECONDS or written.st_size > _LARGEST_STATUS_BYTES:
-        return []
+
+def _read(folder: RunFolder, run: str) -> tuple[list[Family], bool]:
+    """And whether it is live. The state is not taken from the file, as a killed supervisor could not say so."""
     refuse_special_files(folder.path, folder.path / "leases")
     status = read_status(folder)
     (state,) = families(run, [state_reading(status.state)])
     left_out = {state.name} if status.is_live else {state.name, *_ONLY_LIVE}
     stored = read_families(folder.latest_metrics, run)
-    return [state, *(family for family in stored if family.name not in left_out and _is_ours(family))]
+    return [state, *(family for family in stored if family.name not in left_out and _is_ours(family))], status.is_live
 
 
 def _is_ours(family: Family) -> bool:

@@ -1,6 +1,5 @@
 """Readings in Prometheus's format: served by a run, and left in its folder."""
 
-import copy
 import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -84,7 +83,7 @@ def read_families(file: File, run: str = "") -> list[Family]:
         outline = "".join(f"{text} 0\n" if value else f"{text}\n" for text, value in series)
         found = []
         for like in _parsed(_RUN_LABEL.sub('run=""', outline)):
-            found.append(family := copy.copy(like))
+            found.append(family := Family(like.name, like.documentation, like.type))
             family.samples = [Sample(each.name, each.labels | {"run": run}, next(values)) for each in like.samples]
     except (OSError, ValueError, LookupError, StopIteration):
         return []
