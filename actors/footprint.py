@@ -4,6 +4,8 @@ import contextlib
 import sys
 import time
 
+import psutil
+
 from volery.actors.envs import make_envs
 from volery.actors.outcome import Envs
 from volery.actors.source import EnvSource
@@ -13,12 +15,14 @@ from volery.common.masks import random_actions
 from volery.common.settings import Record
 from volery.common.spec import Spec
 
-_SECONDS, _MOST_STEPS, _FEWEST_EPISODES = 0.5, 2_000, 2
+_SECONDS, _FEWEST_STEPS, _MOST_STEPS, _FEWEST_EPISODES = 0.5, 4, 2_000, 2
 _CLEAR_BYTES, _MOST_ENVS = 32 << 20, 512
 
 
 class Footprint(Record):
     env_bytes: int = 0
+    reserved_bytes: int = 0
+    """The address space that each maps beyond that, as MuJoCo does for its arena."""
     episode_steps: float | None = None
     """The mean, with random actions, if enough episodes ended."""
 
@@ -32,29 +36,31 @@ def measure_footprint(source: EnvSource, envs_per_actor: int) -> Footprint:
 def _episode_steps(envs: Envs, spec: Spec) -> float | None:
     rng, deadline = seeds.generator(0, "footprint"), time.monotonic() + _SECONDS
     outcome, steps, episodes = envs.reset(list(range(envs.count))), 0, 0
-    while steps < _MOST_STEPS and time.monotonic() < deadline:
+    for taken in range(_MOST_STEPS):
+        if taken >= _FEWEST_STEPS and time.monotonic() > deadline:
+            break
         outcome = envs.step(random_actions(spec.action, outcome.obs, rng))
         steps, episodes = steps + int(outcome.stepped.sum()), episodes + int(outcome.began.sum())
     return steps / episodes if steps and episodes >= _FEWEST_EPISODES else None
 
 
-def _env_bytes(source: EnvSource, spec: Spec, envs_per_actor: int) -> int:
+def _env_bytes(source: EnvSource, spec: Spec, envs_per_actor: int) -> tuple[int, int]:
     """More and more are made as an actor would, until their memory stands out from the noise."""
     grown, deadline, made = machine.growth_meter(), time.monotonic() + _SECONDS, 0
+    mapped = psutil.Process().memory_info().vms
     with contextlib.ExitStack() as opened:
         while not made or (made < _MOST_ENVS and grown() < _CLEAR_BYTES and time.monotonic() < deadline):
             envs = make_envs(source, spec, min(envs_per_actor, made or 1), training=True, first_index=1 + made)
             opened.callback(envs.close)
             envs.reset(list(range(envs.count)))
             made += envs.count
-        return grown() // made
+        return grown() // made, max(0, psutil.Process().memory_info().vms - mapped - grown()) // made
 
 
 def _measure(source: EnvSource, envs: Envs, spec: Spec) -> str:
     episode_steps = _episode_steps(envs, spec)
-    return Footprint(
-        env_bytes=_env_bytes(source, spec, int(sys.argv[3])), episode_steps=episode_steps
-    ).model_dump_json()
+    used, reserved = _env_bytes(source, spec, int(sys.argv[3]))
+    return Footprint(env_bytes=used, reserved_bytes=reserved, episode_steps=episode_steps).model_dump_json()
 
 
 if __name__ == "__main__":

@@ -131,6 +131,7 @@ def test_a_learner_on_a_gpu_keeps_its_activations_there(monkeypatch):
 def test_an_environment_s_memory_and_episodes_are_measured():
     found = measure_footprint(experiment(HEAVY | {"env_kwargs": {"megabytes": 40, "episode_steps": 2}}).source, 4)
     assert (found.env_bytes, found.episode_steps) == (pytest.approx(40e6, rel=0.1), pytest.approx(2, rel=0.1))
+    assert found.reserved_bytes == pytest.approx(80e6, rel=0.1)
 
 
 def test_short_episodes_decide_whether_replay_fits(monkeypatch):

@@ -12,6 +12,7 @@ class Heavy(gym.Env):
     def __init__(self, megabytes=0, episode_steps=1, features=1000):
         self.observation_space = gym.spaces.Box(0, 1, (features,))
         self._ballast, self._episode_steps = np.ones(megabytes * 10**6, np.uint8), episode_steps
+        self._untouched = np.zeros(2 * megabytes * 10**6, np.uint8)
 
     def reset(self, *, seed=None, options=None):
         self._steps = 0

@@ -30,13 +30,13 @@ _INLINE_BYTES = 150 * _MB
 """What one process takes for its compiled kernels and their compiler."""
 _RAY_BYTES, _TORCH_ROLE_BYTES, _SHARD_BYTES = 420 * _MB, 195 * _MB, 100 * _MB
 """Ray's own processes, and a worker with what it imports. Libraries that they share are not counted."""
-_ROLE_BYTES, _MODULE_BYTES = 50_000, 4_000
+_ROLE_BYTES, _MODULE_BYTES = 20_000, 2_000
 _MAPPED_BYTES = 400 * _MB
 """Address space that a process reserves and does not use, for libraries and threads."""
 
 _STATE_COPIES_IN_A_CHECKPOINT, _STATE_COPIES_IN_A_CAPTURE = 3, 5
 _OBSERVATION_COPIES = 6
-_ROUGH_MARGIN = 6
+_ROUGH_MARGIN, _MOST_RESERVED_BYTES = 6, 32 * _MB
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,9 @@ class Estimator:
         if isinstance(networks := self._networks_of(experiment), TooLarge):
             return _uncounted(networks)
         rough = _rough_activations(experiment, networks, _ROUGH_MARGIN)
-        return _estimate(
-            experiment, networks, rough, Footprint(env_bytes=_first_env_bound(experiment), episode_steps=1)
-        )
+        env_bytes = experiment.first_env_bytes + _MB  # the first may have been made in memory that had been freed
+        most = Footprint(env_bytes=env_bytes, reserved_bytes=_MOST_RESERVED_BYTES, episode_steps=1)
+        return _estimate(experiment, networks, rough, most)
 
     def estimate(self, experiment: Experiment, footprint: Footprint | None = None) -> Estimate:
         if isinstance(networks := self._networks_of(experiment), TooLarge):
@@ -96,11 +96,6 @@ class Estimator:
 def _learner_key(experiment: Experiment) -> str:
     config = experiment.config
     return repr((config.algorithm, config.algo, config.learner, experiment.spec))
-
-
-def _first_env_bound(experiment: Experiment) -> int:
-    """The first may have been made in memory that the process had freed."""
-    return experiment.first_env_bytes + _MB
 
 
 def _precision(experiment: Experiment) -> torch.dtype:
@@ -130,10 +125,12 @@ def _estimate(experiment: Experiment, networks: Networks, activations: Activatio
     store, loading = Parts(networks=networks.policy_bytes), Parts(networks=2 * networks.policy_bytes)
     players = [(actor, 0 if experiment.is_offline else config.actors.count), (evaluator, int(bool(config.eval.every)))]
 
+    reserved = config.actors.envs * footprint.reserved_bytes
+
     if config.runtime == "inline":
         roles = [(learner + store + Parts(processes=_INLINE_BYTES), 1), *players, *((shard, 1) for shard in shards)]
         parts = _summed(roles)
-        return Estimate(parts, parts.total() + _MAPPED_BYTES, gpu_bytes)
+        return Estimate(parts, parts.total() + _MAPPED_BYTES + config.actors.count * reserved, gpu_bytes)
     imported = max(0, experiment.first_env_bytes - footprint.env_bytes)
     worker = loading + Parts(processes=_TORCH_ROLE_BYTES, environments=imported)
     roles = [
@@ -142,7 +139,8 @@ def _estimate(experiment: Experiment, networks: Networks, activations: Activatio
         *((shard + Parts(processes=_SHARD_BYTES), 1) for shard in shards),
         (store + store + Parts(processes=_RAY_BYTES), 1),
     ]
-    return Estimate(_summed(roles), max(role.total() for role, count in roles if count), gpu_bytes)
+    largest = max((actor + worker).total() + reserved, *(role.total() for role, count in roles if count))
+    return Estimate(_summed(roles), largest, gpu_bytes)
 
 
 def _summed(roles: list[tuple[Parts, int]]) -> Parts:
