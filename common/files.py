@@ -113,6 +113,9 @@ class LocalStorage:
         # With a random part, as a folder may be deleted and a new run begun in its place.
         own = self / claims / f"{number}.{secrets.token_hex(4)}{_OWNER}"
         own.create(b"")
+        for folder in self.path.parents:  # whoever made these folders may not have synced them
+            with contextlib.suppress(OSError):
+                _sync(folder)
         claimed = replace(self, _claims=(*self._claims, _Claim(self.path, own.path)))
         with self._writing():
             others = [each for each in own.path.parent.glob(f"[0-9]*{_OWNER}") if each != own.path]

@@ -13,6 +13,7 @@ from processes import volery as command
 import volery
 from volery.cli.main import main
 from volery.common import secrets
+from volery.config.grid import read_grid
 from volery.runs.policies import encode_policy, read_policy
 
 MARKER = "open('ran', 'w').close()\n"
@@ -229,3 +230,8 @@ def test_a_report_tells_runs_apart_by_a_value_that_may_be_no_secret():
     assert main(["report", "runs"]) == 0
     table = Path("report.csv").read_text()
     assert (len(table.splitlines()), "crimson" in table) == (3, False)
+
+
+def test_a_sweep_names_no_folder_after_a_secret():
+    Path("sweep.toml").write_text('[grid]\nenv_kwargs.api_key = ["SECRET-1", "SECRET-2"]')
+    assert ["SECRET" in name for name in read_grid(Path("sweep.toml"))] == [False, False]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from volery.common.errors import UserError
+from volery.common.secrets import masked
 from volery.config.keys import Flat, flatten, read_toml
 
 MAX_RUNS = 10_000
@@ -67,7 +68,8 @@ def _merged(shared: Flat, point: Flat, file: Path) -> Flat:
 
 def _name(point: Flat) -> str:
     exact = ",".join(f"{key}={_text(value)}" for key, value in point.items())
-    safe = re.sub(r"[^\w.,=+-]+", "-", exact, flags=re.ASCII)[:_LONGEST_NAME]
+    shown = ",".join(f"{key}={_text(masked(value, key))}" for key, value in point.items())
+    safe = re.sub(r"[^\w.,=+-]+", "-", shown, flags=re.ASCII)[:_LONGEST_NAME]
     return exact if safe == exact else f"{safe}-{hashlib.sha256(exact.encode()).hexdigest()[:6]}"
 
 
