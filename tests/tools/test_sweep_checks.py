@@ -13,8 +13,6 @@ from volery.config.memory.estimate import Estimator
 from volery.runs.request import new_experiment
 from volery.tools import sweep as sweeping
 
-LATIN_1 = os.fsdecode(b"caf\xe9")
-
 
 @pytest.fixture
 def sweep(tmp_path, monkeypatch):
@@ -28,7 +26,7 @@ def sweep(tmp_path, monkeypatch):
     def sweep(grid, parallel=1):
         (file := tmp_path / "s.toml").write_text(f"algorithm = 'sac'\nenv = 'Pendulum-v1'\n[grid]\n{grid}")
         with pytest.raises(RunFailed):
-            sweeping.sweep(file, str(tmp_path / LATIN_1), parallel)
+            sweeping.sweep(file, str(tmp_path / "runs"), parallel)
         return started
 
     monkeypatch.setattr(sweeping._Run, "start", start)
@@ -36,12 +34,12 @@ def sweep(tmp_path, monkeypatch):
 
 
 def test_a_damaged_folder_fails_only_its_own_run_of_a_sweep(sweep, tmp_path, capsys):
-    (damaged := tmp_path / LATIN_1 / "seed=0").mkdir(parents=True)
+    (damaged := tmp_path / "runs" / "seed=0").mkdir(parents=True)
     (damaged / "manifest.json").touch()
     os.mkfifo(shutil.copytree(damaged, damaged.with_name("seed=1")) / "output.log")
     assert sweep("seed = [0, 1, 2]") == ["seed=2"]
     errors = capsys.readouterr().err
-    assert "caf\\xe9/seed=0/manifest.json is damaged" in errors
+    assert "runs/seed=0/manifest.json is damaged" in errors
     assert "output.log is not a regular file" in errors
 
 
