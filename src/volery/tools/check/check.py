@@ -72,7 +72,7 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
     usual = config.algorithm if chosen else "dqn" if spec.action.discrete else "sac"
     if usual in refusals:
         yield Finding.of(refusals[usual])
-    elif usual in fitting and not config.cluster:
+    elif chosen and not config.cluster:
         try:
             check_memory(fitting[usual])
         except UserError as error:
