@@ -27,9 +27,9 @@ class Footprint(Record):
     """The mean, with random actions, if enough episodes ended."""
 
 
-def measure_footprint(source: EnvSource, envs_per_actor: int) -> Footprint:
+def measure_footprint(source: EnvSource, envs_per_actor: int, total_envs: int) -> Footprint:
     """Nothing is counted for an environment that hangs or fails, which is for the actors to report."""
-    text = in_own_process(__name__, source, str(envs_per_actor))
+    text = in_own_process(__name__, source, str(envs_per_actor), str(total_envs))
     return Footprint.model_validate_json(text) if text else Footprint()
 
 
@@ -44,13 +44,15 @@ def _episode_steps(envs: Envs, spec: Spec) -> float | None:
     return steps / episodes if steps and episodes >= _FEWEST_EPISODES else None
 
 
-def _env_bytes(source: EnvSource, spec: Spec, envs_per_actor: int) -> tuple[int, int]:
-    """More and more are made as an actor would, until their memory stands out from the noise."""
+def _env_bytes(source: EnvSource, spec: Spec, envs_per_actor: int, total_envs: int) -> tuple[int, int]:
+    """More are made as an actor would, until their memory stands out from the noise or the run has no more."""
     grown, deadline, made = machine.growth_meter(), time.monotonic() + _SECONDS, 0
-    mapped = psutil.Process().memory_info().vms
+    mapped, most = psutil.Process().memory_info().vms, min(_MOST_ENVS, total_envs)
     with contextlib.ExitStack() as opened:
-        while not made or (made < _MOST_ENVS and grown() < _CLEAR_BYTES and time.monotonic() < deadline):
-            envs = make_envs(source, spec, min(envs_per_actor, made or 1), training=True, first_index=1 + made)
+        while not made or (made < most and grown() < _CLEAR_BYTES and time.monotonic() < deadline):
+            envs = make_envs(
+                source, spec, min(envs_per_actor, made or 1, most - made), training=True, first_index=1 + made
+            )
             opened.callback(envs.close)
             envs.reset(list(range(envs.count)))
             made += envs.count
@@ -59,7 +61,7 @@ def _env_bytes(source: EnvSource, spec: Spec, envs_per_actor: int) -> tuple[int,
 
 def _measure(source: EnvSource, envs: Envs, spec: Spec) -> str:
     episode_steps = _episode_steps(envs, spec)
-    used, reserved = _env_bytes(source, spec, int(sys.argv[2]))
+    used, reserved = _env_bytes(source, spec, int(sys.argv[2]), int(sys.argv[3]))
     return Footprint(env_bytes=used, reserved_bytes=reserved, episode_steps=episode_steps).model_dump_json()
 
 

@@ -101,7 +101,8 @@ class LocalStorage:
     def appender(self) -> "_Appender":
         with self._writing():
             _make_folder(self.path.parent)
-            file = self.path.open("ab", buffering=0)
+            # In a folder from someone else, a link could lead to any of the user's files.
+            file = os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o666), "ab", 0)
             _sync(self.path.parent)
         return _Appender(self, file)
 

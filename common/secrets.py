@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,13 +14,14 @@ if TYPE_CHECKING:
 MASK = "***"
 
 _ALWAYS = re.compile(r"secret|passw(or)?d|passphrase|credential|(api|access|private|license|licence)_?key|(^|_)pwd?$")
-_IF_TEXT = re.compile(r"(token|(^|_)(auth|authorization|bearer|cookies?|jwt|pass))$")
-_OF_A_LOGIN = re.compile(r"^token$|(^|_)((access|api|auth|hf)_token|auth|authorization|bearer|cookies?|jwt)$")
+_IF_TEXT = re.compile(r"token$|(^|_)(auth|authorization|bearer|cookies?|jwt)(_|$)|(^|_)pass$")
+_OF_A_LOGIN = re.compile(r"^token$|(^|_)((access|api|auth|hf)_token|auth|authorization|bearer|cookies?|jwt)(_|$)")
 _KEY = re.compile(r"(^|_)key$")
 _KEY_OF_A_TABLE = re.compile(
     r"(^|_)(action|camera|cost|done|feature|goal|image|info|input|intervention|mask|obs|observation|output|per|pixels?"
     r"|render|reward|sensor|sort|state|success|task)_key$"
 )
+_PLAIN_WORD = re.compile(r"[a-z]{1,12}([_/.][a-z]{1,12}){0,3}")
 _IN_A_URL = re.compile(r"(?<=://)[^\s/]+(?=@)|(?<=://:)[^\s@]+(?=@)")
 _IN_A_PAIR = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;]+)")
 _SHORTEST_IN_TEXT = 4  # a shorter one would be found in every number and word
@@ -30,12 +31,15 @@ _known: set[str] = set()
 
 
 def is_secret(name: str, value: JsonValue) -> bool:
-    """`api_key`, `dbPassword` and `token` are. `obs_key`, `max_tokens` and a switch such as `use_auth` are not."""
+    """`api_key`, `dbPassword` and `token` are. `obs_key`, `max_tokens` and a `key` that is a word are not."""
     words = _words(name)
     if value is None or isinstance(value, bool) or value == "":
         return False
-    is_key = _KEY.search(words) and not _KEY_OF_A_TABLE.search(words)
-    return bool(_ALWAYS.search(words) or (not isinstance(value, int | float) and (is_key or _IF_TEXT.search(words))))
+    if _ALWAYS.search(words):
+        return True
+    if isinstance(value, int | float) or (is_ambiguous(name) and _PLAIN_WORD.fullmatch(str(value))):
+        return False
+    return bool(_IF_TEXT.search(words) or (_KEY.search(words) and not _KEY_OF_A_TABLE.search(words)))
 
 
 def is_ambiguous(name: str) -> bool:
@@ -50,7 +54,7 @@ def masked(value: JsonValue, name: str = "", mask: Callable[[str, JsonValue], st
     if isinstance(value, dict):
         return {key: masked(each, key, mask) for key, each in value.items()}
     if isinstance(value, list):
-        return [masked(each, "", mask) for each in value]
+        return [masked(each, flag, mask) for flag, each in _with_flags(value)]
     if not isinstance(value, str):
         return value
     if (table := _as_table(value)) is not None:
@@ -65,11 +69,7 @@ def masked_argument(text: str) -> str:
 
 
 def masked_command(arguments: list[str]) -> list[str]:
-    flags = [each if each.startswith("--") and "=" not in each else "" for each in ("", *arguments)]
-    return [
-        MASK if is_secret(flag, each) and not each.startswith("--") else masked_argument(each)
-        for flag, each in zip(flags, arguments, strict=False)
-    ]
+    return [MASK if is_secret(flag, each) else masked_argument(str(each)) for flag, each in _with_flags(arguments)]
 
 
 def remember(settings: JsonValue) -> None:
@@ -103,13 +103,22 @@ def _secrets(value: JsonValue, name: str = "", is_inside: bool = False) -> Itera
         for key, each in value.items():
             yield from _secrets(each, key, is_inside)
     elif isinstance(value, list):
-        for each in value:
-            yield from _secrets(each, "", is_inside)
+        for flag, each in _with_flags(value):
+            yield from _secrets(each, flag, is_inside)
     elif is_inside and value is not None and not isinstance(value, bool):
         yield str(value)
     elif isinstance(value, str):
         yield from (login.partition(":")[2] or login for login in _IN_A_URL.findall(value))
         yield from (each for key, each in _IN_A_PAIR.findall(value) if is_secret(key, each))
+
+
+def _with_flags(items: Sequence[JsonValue]) -> Iterator[tuple[str, JsonValue]]:
+    """In a command's arguments, a value's name is the flag before it."""
+    flag = ""
+    for item in items:
+        is_flag = isinstance(item, str) and item.startswith("--")
+        yield "" if is_flag else flag, item
+        flag = str(item) if is_flag and "=" not in str(item) else ""
 
 
 def _words(name: str) -> str:

@@ -2,6 +2,7 @@
 
 This is imported before anything that a file there could stand in for, so its own imports wait until they are needed.
 """
+# ruff: noqa: PTH
 
 import os
 import sys
@@ -22,10 +23,16 @@ class _OwnModulesOnly:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._finder = sys.path_hooks[-1](folder)
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        self.is_open = not is_in_run_folder(folder) or os.path.dirname(os.path.abspath(script or os.sep)) == folder
+        """A run folder may be anybody's, and libraries try to import modules that are not installed."""
 
     def find_spec(self, name: str, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = self._finder.find_spec(name, target)
-        return None if spec and "." not in name and self._is_library(name) else spec
+        if spec is None or "." in name:
+            return spec
+        self.is_open |= name in _named
+        return spec if self.is_open and not self._is_library(name) else None
 
     def invalidate_caches(self) -> None:
         self._finder = sys.path_hooks[-1](self._folder)
@@ -35,21 +42,27 @@ class _OwnModulesOnly:
             return name not in _named
         import pkgutil
 
-        others = [entry for entry in sys.path if os.path.abspath(entry) != self._folder]  # noqa: PTH100
+        others = [entry for entry in sys.path if os.path.abspath(entry) != self._folder]
         finders = filter(None, map(pkgutil.get_importer, others))
         is_installed = any(not isinstance(each, _OwnModulesOnly) and each.find_spec(name) for each in finders)
         return name in _dependency_modules() if is_installed else name in EXTRAS
 
 
-def screen(folder: str) -> None:
+def screen(folder: str) -> _OwnModulesOnly:
     """Whoever has put it on `sys.path`: Python does for -m and -c, and Ray for its workers."""
-    if not isinstance(sys.path_importer_cache.get(folder), _OwnModulesOnly):
-        sys.path_importer_cache[folder] = _OwnModulesOnly(folder)
+    if not isinstance(finder := sys.path_importer_cache.get(folder), _OwnModulesOnly):
+        sys.path_importer_cache[folder] = finder = _OwnModulesOnly(folder)
+    return finder
+
+
+def is_in_run_folder(path: str) -> bool:
+    holds_run = all(os.path.isfile(os.path.join(path, name)) for name in ("manifest.json", "config.toml"))
+    return holds_run or (os.path.dirname(path) != path and is_in_run_folder(os.path.dirname(path)))
 
 
 def screen_current() -> None:
     try:  # noqa: SIM105
-        screen(os.getcwd())  # noqa: PTH109
+        screen(os.getcwd())
     except (OSError, ImportError):  # it has been deleted
         pass
 
@@ -57,8 +70,8 @@ def screen_current() -> None:
 def make_importable(folder: str, module: str) -> None:
     """A module that the user names may have the name of a standard one, such as `wave`."""
     _named.add(module.partition(".")[0])
-    screen(folder)
-    if folder not in sys.path:
+    finder = screen(folder)
+    if (finder.find_spec(module.partition(".")[0]) or finder.is_open) and folder not in sys.path:
         sys.path.insert(0, folder)
 
 

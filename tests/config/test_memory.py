@@ -74,6 +74,10 @@ def test_a_large_network_that_cannot_run_without_data_is_still_counted_and_accep
     check_memory(run)
 
 
+def test_a_part_that_the_user_s_network_caches_keeps_its_weights(tmp_path):
+    assert train_counting(tmp_path, 22, algo={"network": "large_network:Cached"}).updates == 2
+
+
 def test_an_ordinary_run_is_neither_traced_nor_measured_and_no_random_stream_moves(monkeypatch):
     monkeypatch.delattr(estimate, "trace_update")
     monkeypatch.delattr(estimate, "measure_footprint")
@@ -129,7 +133,7 @@ def test_a_learner_on_a_gpu_keeps_its_activations_there(monkeypatch):
 
 @pytest.mark.slow
 def test_an_environment_s_memory_and_episodes_are_measured():
-    found = measure_footprint(experiment(HEAVY | {"env_kwargs": {"megabytes": 40, "episode_steps": 2}}).source, 4)
+    found = measure_footprint(experiment(HEAVY | {"env_kwargs": {"megabytes": 40, "episode_steps": 2}}).source, 4, 8)
     assert (found.env_bytes, found.episode_steps) == (pytest.approx(40e6, rel=0.1), pytest.approx(2, rel=0.1))
     assert found.reserved_bytes == pytest.approx(80e6, rel=0.1)
 
@@ -154,12 +158,15 @@ def test_a_ring_stays_within_its_projected_size(length):
     assert 0.79 * layout.bytes < ring.bytes <= layout.bytes <= run.most_replay_bytes
 
 
-def test_replay_that_outgrows_its_projection_and_the_memory_ends_the_run():
+def test_replay_that_outgrows_its_projection_and_the_memory_ends_the_run(caplog):
     run = experiment(HEAVY | {"steps": 10**6, "replay.capacity": 600_000})
     shards = SimpleNamespace(held=3000, stats=[SimpleNamespace(bytes=3000 * run.layouts()[0].row_bytes)])
     Watch(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
     shards.stats[0].bytes *= 2
-    with pytest.raises(RunFailed, match=r"replay would take about 4.9 GB(?s:.*)replay.capacity 24\d,\d+ or less"):
+    Watch(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
+    assert "replay would take about 4.9 GB" in caplog.text, "memory may be free again by the time it is needed"
+    shards.held, shards.stats[0].bytes = 100 * shards.held, 100 * shards.stats[0].bytes
+    with pytest.raises(RunFailed, match=r"replay would take about 4.9 GB(?s:.*)replay.capacity 39\d,\d+ or less"):
         Watch(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
 
 

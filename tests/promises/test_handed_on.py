@@ -84,10 +84,12 @@ def assert_refused(capsys, *lines):
         ("unrelated:Any-v0", {}),
         ("sent.run.inside:make", {}),
         ("sent.beside:make", {}),
+        ("gym.inside:make", {}),
     ],
 )
 def test_a_config_calls_nothing_on_its_own_word(env, kwargs, capsys):
-    for file in "sent/run/inside.py", "sent/beside.py":
+    shutil.copytree("sent/run", "gym")
+    for file in "sent/run/inside.py", "sent/beside.py", "gym/inside.py":
         Path(file).write_text(MARKER + FACTORY)
     Path("mine.py").write_text("from os import mkdir")
     install("unrelated", MARKER)
@@ -107,7 +109,28 @@ def test_nor_as_a_wrapper_an_algorithm_or_a_network(capsys):
     ):
         edit(old, new)
         assert_refused(capsys, "eval sent/run", "resume sent/run", f"train dqn {again} --resume-if-present")
+        Path("sweep.toml").write_text("algorithm = 'dqn'\nenv = 'CartPole-v1'\n[grid]\nseed = [0]")
+        shutil.copytree("sent/run", "swept/seed=0", dirs_exist_ok=True)
+        assert_refused(capsys, "sweep sweep.toml --dir swept")
         Path("sent/run/config.toml").write_text(original)
+    rewrite_policy(algo={"Network": "sent.run.inside:X"})
+    assert_refused(capsys, "eval sent/run")
+
+
+def test_a_resume_contacts_nobody_and_changes_nothing_outside_on_the_folder_s_word():
+    edit("format = 2", 'format = 2\nredis = "not a URL"\naddress = "nor this"\nmetrics_host = "nor this"')
+    mine = [Path("mine/2024/results.csv"), Path("mine/2024-05/results.csv")]
+    for name, file in zip(("replay", "checkpoints"), mine, strict=True):
+        file.parent.mkdir(parents=True)
+        file.write_text("mine")
+        shutil.copytree(f"sent/run/{name}", "mine", dirs_exist_ok=True)
+        shutil.rmtree(f"sent/run/{name}")
+        Path("sent/run", name).symlink_to(Path("mine").resolve())
+    assert volery.resume("sent/run", steps=70).state == "finished"
+    Path("sent/run/logs/supervisor.log").unlink()
+    Path("sent/run/logs/supervisor.log").symlink_to(mine[0].resolve())
+    assert main(["resume", "sent/run", "--steps", "80"]) == 1
+    assert [file.read_text() for file in mine] == ["mine", "mine"]
 
 
 @pytest.mark.parametrize("path", ["sent.run.inside:X", "cleanup:X", "this:X", "unrelated:X"])
@@ -166,6 +189,10 @@ def test_dependencies_never_come_from_the_working_directory(monkeypatch):
         assert (result.returncode, Path("ran").exists()) == (0, False), result.stderr
     subprocess.run([sys.executable, "-c", "import volery; volery.load_policy('sent/run')"], check=True)
     assert not Path("ran").exists()
+    for name in "dill", "pynvml", "colorama":  # which torch and others try, and which are not installed
+        Path(f"sent/run/{name}.py").write_text(MARKER)
+    subprocess.run([sys.executable, "-c", "import volery; volery.load_policy('.')"], check=True, cwd="sent/run")
+    assert not Path("sent/run/ran").exists()
 
 
 SIMULATOR = """
@@ -200,6 +227,7 @@ def test_a_secret_stays_in_the_config(monkeypatch, capsys):
         assert main(line.split()) == 0
     Path("expired").touch()
     assert main(["resume", "runs/0", "--steps", "30", "--recovery.max-repeats", "2"]) == 1
+    assert main(["eval", "runs/1"]) == 1
     assert main(["check", "CartPole-v1", "--env-kwargs", '{"token": "SECRET-unknown"}']) == 2
     assert main(["train", "dqn", "--env", "CartPole-v1", "--init-from", "runs/1"]) == 2
     said = "".join(capsys.readouterr())
@@ -211,27 +239,53 @@ def test_a_secret_stays_in_the_config(monkeypatch, capsys):
     assert len(Path("report.csv").read_text().splitlines()) == 2, "a new key makes no new variant"
 
 
-@pytest.mark.parametrize("name", ["key", "apiKey", "OPENAI_API_KEY", "wandb-key", "db_password", "hf_token", "auth"])
+@pytest.mark.parametrize(
+    "name", ["key", "apiKey", "OPENAI_API_KEY", "wandb-key", "db_password", "hf_token", "auth_header"]
+)
 def test_names_that_mark_a_secret(name):
-    assert secrets.masked({"a": [{name: "x"}]}) == {"a": [{name: "***"}]}
+    assert secrets.masked({"a": [{name: "x7Gh"}]}) == {"a": [{name: "***"}]}
+    assert secrets.masked(["--level", "3", f"--{name}", "x7Gh"]) == ["--level", "3", f"--{name}", "***"]
 
 
 def test_names_that_do_not():
     plain = {"obs_key": "a", "keyboard": "b", "max_tokens": 5, "pad_token": 0, "use_auth": True, "author": "c"}
-    plain |= {"url": "https://host/a@b?level=1", "per_key": {"a": 1}, "passes": 3, "monkey": "d"}
+    plain |= {"url": "https://host/a@b?level=1", "per_key": {"a": 1}, "passes": 3, "monkey": "d", "key": "position"}
     assert secrets.masked(plain) == plain
 
 
 def test_a_report_tells_runs_apart_by_a_value_that_may_be_no_secret():
-    for seed, colour in enumerate(["crimson", "turquoise"]):
+    for seed, colour in enumerate(["Crimson7", "Turquoise7"]):
         shutil.copytree("sent/run", f"runs/{seed}")
         edit('env_kwargs = "{}"', f"env_kwargs = '{json.dumps({'door_key': colour})}'", f"runs/{seed}/config.toml")
         edit("seed = 0", f"seed = {seed}", f"runs/{seed}/config.toml")
     assert main(["report", "runs"]) == 0
     table = Path("report.csv").read_text()
-    assert (len(table.splitlines()), "crimson" in table) == (3, False)
+    assert (len(table.splitlines()), "Crimson" in table) == (3, False)
 
 
 def test_a_sweep_names_no_folder_after_a_secret():
     Path("sweep.toml").write_text('[grid]\nenv_kwargs.api_key = ["SECRET-1", "SECRET-2"]')
     assert ["SECRET" in name for name in read_grid(Path("sweep.toml"))] == [False, False]
+
+
+NETWORK = """
+import torch, volery
+class Net(torch.nn.Module):
+    class Config(volery.Settings):
+        wandb_key: str = ""
+        is_picky: bool = False
+    def __init__(self, config, shapes):
+        super().__init__()
+        assert not config.is_picky or config.wandb_key.startswith("SECRET")
+    def forward(self, obs):
+        return obs["obs"]
+"""
+
+
+@pytest.mark.parametrize(("is_picky", "status"), [(False, 0), (True, 2)])
+def test_an_export_holds_no_secret_of_a_network_or_is_refused(is_picky, status):
+    Path("logged.py").write_text(NETWORK)
+    algo = {"network": "logged:Net", "wandb_key": "SECRET-1", "is_picky": is_picky}
+    train_briefly("own", "dqn", "CartPole-v1", 8, algo, eval={"every": 0})
+    assert main(["export", "own", "--out", "out/p.safetensors"]) == status
+    assert [b"SECRET" in path.read_bytes() for path in Path("out").iterdir()] == [False] * (2 - status)

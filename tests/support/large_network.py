@@ -1,5 +1,6 @@
 """A user's network of any size."""
 
+import functools
 import random
 
 import numpy as np
@@ -25,3 +26,17 @@ class Own(nn.Module):
     def forward(self, obs):
         features = self.layers(obs["obs"])
         return features * float(torch.isfinite(features).all()) if self.reads_values else features
+
+
+@functools.cache
+def backbone():
+    return nn.Sequential(nn.Linear(6, 2100), nn.Linear(2100, 2100), nn.Linear(2100, 4)).requires_grad_(False)
+
+
+class Cached(nn.Module):
+    def __init__(self, config, shapes):
+        super().__init__()
+        self.backbone = backbone()
+
+    def forward(self, obs):
+        return self.backbone(obs["obs"])

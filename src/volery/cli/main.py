@@ -6,11 +6,13 @@ import os
 import signal
 import sys
 import textwrap
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
 from volery.cli import commands, settings
 from volery.common.errors import RunFailed, UserError, nearest
+from volery.common.secrets import hidden
 from volery.learner.algorithms import ALGORITHMS
 
 _OWN_FLAGS = {
@@ -130,3 +132,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:  # before a run had begun, or in a command that only reads
         return 130
+    except Exception:  # noqa: BLE001 (as from the user's environment, whose message may quote a key)
+        print(hidden(traceback.format_exc()), end="", file=sys.stderr)
+        return 1

@@ -58,7 +58,9 @@ def _needs(config: Config, spec: Spec) -> Needs:
 def _try_policy(config: Config, spec: Spec) -> None:
     """So that what it cannot take is refused before the run starts."""
     try:
-        policy = dry_build(lambda: find_algorithm(config.algorithm).make_policy(config.algo, spec))
+        policy = dry_build(
+            lambda: find_algorithm(config.algorithm).make_policy(config.algo, spec), config.has_own_model
+        )
     except TooLarge:  # `check_memory` names the setting
         return
     except UserError:

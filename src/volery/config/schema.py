@@ -103,6 +103,11 @@ class Config(Settings):
         return {split_path(path)[0] for path in paths}
 
     @property
+    def has_own_model(self) -> bool:
+        """Its algorithm or network is the user's."""
+        return ":" in self.algorithm or bool(self.algo.network)
+
+    @property
     def cluster(self) -> str | None:
         """The address of the Ray cluster to join, if any."""
         return self.address or (job_address() if self.runtime == "ray" else None)

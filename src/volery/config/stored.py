@@ -11,6 +11,7 @@ from volery.config.keys import Flat, flatten
 from volery.config.layers import Layers, given_layers, merged, preset_names, validate
 from volery.config.schema import Config, is_changeable
 
+_NOT_STORED = {name for name, field in Config.model_fields.items() if field.exclude}
 _ALWAYS_KEPT = "format", "actors.count", "replay.capacity"
 _NEW_DEFAULTS_IN_FORMAT_2 = (
     *("algo.normalize_observations", "algo.normalize_rewards", "algo.temperature", "algo.value_min", "algo.value_max"),
@@ -19,8 +20,10 @@ _NEW_DEFAULTS_IN_FORMAT_2 = (
 
 
 def stored_config(file: Readable, changes: Mapping[str, Any] | None = None) -> Config:
-    """A run's own config, which is complete, so no preset is applied again."""
-    stored, config = validate(given_layers({}, file)), validate(given_layers(changes or {}, file))
+    """A run's own config, which is complete, so no preset is applied again. It has no say in whom the run contacts."""
+    *layers, given = given_layers(changes or {}, file)
+    layers = [(origin, {key: layer[key] for key in layer if key not in _NOT_STORED}) for origin, layer in layers]
+    stored, config = validate(layers), validate([*layers, given])
     refuse_contradictions(stored, config)
     if config.presets != stored.presets:
         raise UserError("a resume cannot apply presets.\nGive the settings themselves, or start a new run.")

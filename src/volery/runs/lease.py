@@ -127,7 +127,9 @@ def hold(folder: RunFolder, after_epoch: int = 0) -> Iterator[Lease]:
 
 def _detach_logs(folder: RunFolder) -> None:
     """Replace each by a copy, so that what a frozen process was about to append goes nowhere."""
-    for file in folder.metrics, folder.starts, *folder.logs.iterdir(), *folder.tensorboard.iterdir():
+    logs = [file for file in folder.logs.iterdir() if file.name.endswith(".log")]
+    events = [file for file in folder.tensorboard.iterdir() if file.name.startswith("events.")]
+    for file in folder.metrics, folder.starts, *logs, *events:
         with contextlib.suppress(FileNotFoundError, IsADirectoryError), file.open("rb") as content:
             file.write(content)
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, JsonValue, ValidationError
+from pydantic import Field, JsonValue, ValidationError, field_validator
 
 from volery.common import tensor_file
 from volery.common.agent import Weights
 from volery.common.errors import UserError
 from volery.common.picture import SMALLEST_IMAGE
 from volery.common.secrets import masked
-from volery.common.settings import OBSERVATION_SETTINGS, Record
+from volery.common.settings import OBSERVATION_SETTINGS, Record, plain_key
 from volery.common.spec import Columns, Spec
 from volery.common.storage import Readable, Storage
 from volery.config.keys import read_toml
@@ -44,6 +44,13 @@ class PolicyInfo(Record):
     updates: int = 0
     mean_return: float | None = None
     """On the episodes that choose the best policy."""
+
+    @field_validator("algo")
+    @classmethod
+    def _with_plain_keys(cls, algo: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        """Settings would read `Network` as `network`, so `code` must find it too."""
+        paths = {key: plain_key(key) for key in algo if plain_key(key) in ("learner", "network")}
+        return {paths.get(key, key): value for key, value in algo.items()}
 
     @property
     def code(self) -> set[Named]:

@@ -23,7 +23,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from volery.common.errors import UserError
 from volery.common.imports import import_module, is_installed, path_of, split_path
-from volery.common.working_directory import EXTRAS, make_importable
+from volery.common.working_directory import EXTRAS, is_in_run_folder, make_importable
 
 _BASES = {"gym", "gymnasium", "volery"}
 
@@ -100,14 +100,15 @@ def _against_importing(named: Named, specs: list[ModuleSpec], source: Path) -> s
         return None
     if "__main__" in named.module.split(".") or _is_standard(specs[0]):
         return "is not part of your project"
-    if not _is_own(specs):
-        is_known = named.module in sys.modules or top in {*_BASES, *EXTRAS} or _is_built_on_ours(top)
-        return None if is_known else "is neither in your project nor in a package for Gymnasium or Volery"
     if named.module in sys.modules:
         return None
-    holds_source = top not in sys.modules and any(source.is_relative_to(place) for place in _places(specs[:1]))
-    if holds_source or any(_is_run(folder) for place in places for folder in (place, *place.parents)):
-        return "came with it"
+    if any(map(is_installed, places)) or top == "volery":
+        is_known = top in {*_BASES, *EXTRAS} or _is_built_on_ours(top)
+        return None if is_known else "is neither in your project nor in a package for Gymnasium or Volery"
+    if any(is_in_run_folder(str(place)) for place in places):
+        return "lies in a run folder"
+    if top not in sys.modules and any(source.is_relative_to(place) for place in _places(specs[:1])):
+        return f"may have come with it, as both are in the folder {top}"
     is_script = named.kind != "environment" and places[-1].suffix == ".py"  # of which importing may set anything off
     mention = rb"\b%b\b|import \*" % re.escape(split_path(named.path)[1].encode())
     return "does not define it" if is_script and not re.search(mention, places[-1].read_bytes()) else None
@@ -161,12 +162,8 @@ def _is_standard(spec: ModuleSpec) -> bool:
 
 
 def _is_own(specs: list[ModuleSpec]) -> bool:
-    is_library = specs[0].name in _BASES or _is_standard(specs[0])
+    is_library = specs[0].name in ("gymnasium", "volery") or _is_standard(specs[0])
     return not is_library and not any(map(is_installed, _places(specs)))
-
-
-def _is_run(folder: Path) -> bool:
-    return (folder / "manifest.json").is_file() and (folder / "config.toml").is_file()
 
 
 def _is_built_on_ours(top: str) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from volery.common.errors import RunFailed
 from volery.common.messages import LearnerReport
+from volery.common.storage import Storage
 from volery.config.experiment import Experiment
 from volery.runs.manifest import (
     CHECKPOINT_NAME,
@@ -98,5 +99,12 @@ class Checkpointer:
         self._manifest.commit(checkpoints=kept)
         self._folder.policy("latest").write(policy)
         for old in self._folder.checkpoints.iterdir():  # those that were never committed too
-            if re.fullmatch(CHECKPOINT_NAME, old.name) and old.name not in {checkpoint.name for checkpoint in kept}:
+            if _is_checkpoint(old) and old.name not in {checkpoint.name for checkpoint in kept}:
                 old.delete()
+
+
+def _is_checkpoint(folder: Storage) -> bool:
+    """Its name alone does not tell: checkpoints/ may be a link to where a 2024-05 holds other things."""
+    files = [file.name for file in folder.iterdir()]
+    is_ours = all(name.startswith((LEARNER_FILE, POLICY_FILE, "priorities-", ".")) for name in files)
+    return bool(re.fullmatch(CHECKPOINT_NAME, folder.name) and files and is_ours)

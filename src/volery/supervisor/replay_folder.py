@@ -50,5 +50,11 @@ def _reshard(experiment: Experiment, manifest: ManifestFile, epoch: int) -> None
 
 def _remove_other_generations(manifest: ManifestFile) -> None:
     for path in manifest.folder.replay.iterdir():
-        if path.name.isdigit() and int(path.name) != manifest.current.replay_generation:
+        is_ours = all(log.name.startswith(("shard-", ".")) for log in path.iterdir())  # replay/ may be a link
+        if (
+            path.name.isdecimal()
+            and int(path.name) != manifest.current.replay_generation
+            and is_ours
+            and path.iterdir()
+        ):
             path.delete()

@@ -35,12 +35,17 @@ class Watch:
         self._judged_steps = 2 * shards.held
         taken = sum(stats.bytes for stats in shards.stats if stats)
         full = taken / shards.held * steps
-        if full > 1.1 * experiment.replay_bytes + 1e6 and full - taken > (free := machine.memory_bytes()):
-            fitting = int(0.5 * (free + taken) * shards.held / taken)  # a ring that grows holds its rows twice
-            raise RunFailed(
-                f"replay would take about {full / 1e9:,.1f} GB when full, more than was projected, and only "
-                f"{free / 1e9:,.1f} GB more is available.\nStart a run with replay.capacity {fitting:,} or less."
-            )
+        if full <= 1.1 * experiment.replay_bytes + 1e6 or full - taken <= (free := machine.memory_bytes()):
+            return
+        fitting = int(0.5 * (free + taken) * shards.held / taken)  # a ring that grows holds its rows twice
+        message = (
+            f"replay would take about {full / 1e9:,.1f} GB when full, more than was projected, and only "
+            f"{free / 1e9:,.1f} GB more is available.\nFree some memory and resume, or start a run with "
+            f"replay.capacity {fitting:,} or less."
+        )
+        if 2 * taken > free:  # it would not last until the next look
+            raise RunFailed(message)
+        logger.warning("%s", message)
 
     def check_info_keys(self) -> None:
         tally = self._supervisor.tally

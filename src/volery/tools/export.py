@@ -18,7 +18,7 @@ from volery.actors.images import DEFAULT_SIZE
 from volery.common.errors import RunFailed, UserError
 from volery.common.files import write_atomically
 from volery.common.imports import import_module
-from volery.common.secrets import MASK, is_ambiguous, masked
+from volery.common.secrets import MASK, masked
 from volery.common.spec import NO_LIMIT, Array, Field, Spec
 from volery.common.tensor_file import CHECKSUM_KEY
 from volery.config.schema import Config
@@ -48,14 +48,18 @@ def export(folder: RunFolder, which: str, out: str, trust_code: bool = False) ->
     if not trust_code:
         refuse_untrusted_config(folder, {}, named_by_policy)
     policy = RawPolicy(build_agent(info, tensors).policy, info.spec).eval()
-    # A setting such as teacher_key may name an observation, without which the policy would act differently.
-    algo = {key: masked(value, "" if is_ambiguous(key) else key) for key, value in info.algo.items()}
+    parts = {str(key) for leaf in info.spec.observation.values() for key in leaf.path}
+    algo = {key: value if str(value) in parts else masked(value, key) for key, value in info.algo.items()}
     handed_on = info.model_copy(update={"algo": algo})
     description = _describe(handed_on, policy, stored_config(folder.config))
     if path.suffix.lower() == ".safetensors":
         refuse_if_irreplaceable(beside := path.with_suffix(".json"))
         _refuse_stranger(path, holds_policy)
         _refuse_stranger(beside, _holds_description)
+        if hidden := [f"algo.{key}" for key in algo if algo[key] != info.algo[key]]:
+            _refuse_if_needed(
+                hidden, encode_policy(info, tensors), encode_policy(handed_on, tensors), info.spec, policy
+            )
         write_atomically(path, encode_policy(handed_on, tensors))
         write_atomically(beside, description.model_dump_json(indent=1).encode())
         return description, [f"wrote {path}", f"wrote {beside}"]
@@ -66,6 +70,20 @@ def export(folder: RunFolder, which: str, out: str, trust_code: bool = False) ->
         verdict = _compare(expected, LoadedPolicy(trial), info.spec, policy.policy.encoder.statistics())
     write_atomically(path, model)
     return description, [f"wrote {path}", verdict]
+
+
+def _refuse_if_needed(secrets: list[str], whole: bytes, without: bytes, spec: Spec, policy: RawPolicy) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, data in ("whole", whole), ("without", without):
+            Path(scratch, name).write_bytes(data)
+        try:
+            first, second = (LoadedPolicy(Path(scratch, name), trust_code=True) for name in ("whole", "without"))
+            _compare(first, second, spec, policy.policy.encoder.statistics())
+        except (UserError, RunFailed) as error:
+            raise UserError(
+                f"an export leaves out secrets, but the policy needs {' or '.join(secrets)}.\n"
+                "Export it as .onnx, which needs no settings."
+            ) from error
 
 
 def _refuse_stranger(path: Path, is_export: Callable[[Path], bool]) -> None:

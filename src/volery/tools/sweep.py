@@ -20,7 +20,7 @@ from volery.common.secrets import masked
 from volery.common.signals import StopSignals
 from volery.config.experiment import Experiment
 from volery.config.grid import read_grid
-from volery.config.keys import Flat
+from volery.config.keys import Flat, read_toml
 from volery.config.layers import given_layers, validate, with_presets
 from volery.config.memory.estimate import Estimator
 from volery.config.memory.refusal import check_memory, check_memory_together
@@ -184,7 +184,7 @@ def _damage(folder: RunFolder) -> str | None:
         live_holder(folder)
         if folder.holds_run:
             Manifest.read(folder)
-            stored_config(folder.config)
+            read_toml(folder.config)
     except (UserError, OSError, ValueError, RecursionError) as error:
         return str(error)
     return None

@@ -60,7 +60,7 @@ class Estimator:
     def __init__(self) -> None:
         self._networks: dict[str, Networks | TooLarge] = {}
         self._activations: dict[str, Activations | None] = {}
-        self._footprints: dict[tuple[str, int], Footprint] = {}
+        self._footprints: dict[tuple[str, int, int], Footprint] = {}
 
     def upper_bound(self, experiment: Experiment) -> Estimate:
         """Quick, as it runs no update and makes no environment. Most runs fit even by this."""
@@ -80,8 +80,9 @@ class Estimator:
         return _estimate(experiment, networks, activations, footprint or self.footprint(experiment))
 
     def footprint(self, experiment: Experiment) -> Footprint:
-        if (key := (experiment.source.recipe, experiment.config.actors.envs)) not in self._footprints:
-            self._footprints[key] = measure_footprint(experiment.source, key[1])
+        key = experiment.source.recipe, experiment.config.actors.envs, experiment.total_envs
+        if key not in self._footprints:
+            self._footprints[key] = measure_footprint(experiment.source, *key[1:])
         return self._footprints[key]
 
     def _networks_of(self, experiment: Experiment) -> Networks | TooLarge:

@@ -97,7 +97,7 @@ def measure_networks(experiment: Experiment) -> Networks:
 
     for attempt in build, build_policy:
         with contextlib.suppress(Exception, SystemExit):
-            return dry_build(attempt)
+            return dry_build(attempt, experiment.config.has_own_model)
     return Networks()
 
 
@@ -131,6 +131,8 @@ def _encoder_bytes(experiment: Experiment, policy: Policy) -> int:
 @with_torch_defaults
 def trace_update(experiment: Experiment, dtype: torch.dtype) -> Activations | None:
     """Runs each step of an update on the meta device, which takes seconds. None if it does not work there."""
+    if experiment.config.has_own_model:  # a module that it has cached would be left there
+        return None
     samples = batch_samples(experiment)
     with contextlib.suppress(Exception, SystemExit, TooLarge), counting(Allocations()) as allocations:
         algorithm = experiment.algorithm(experiment.config.algo, experiment.spec, Backend(META, dtype))

@@ -11,11 +11,12 @@ import time
 from collections.abc import Mapping
 from concurrent import futures
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
 
-from volery.common import garbage
+from volery.common import garbage, working_directory
 from volery.common.errors import RunFailed
 from volery.common.secrets import LogFormatter, hidden, remember
 from volery.common.storage import Storage
@@ -30,6 +31,7 @@ class Worker:
 
     def __init__(self) -> None:
         garbage.collect_seldom()
+        working_directory.screen(str(Path.cwd())).is_open = True  # it is on the path only if the supervisor uses it
         self._ending: Ending | None = None
 
     def locate(self) -> tuple[Location, str]:
