@@ -2,7 +2,6 @@
 
 This is imported before anything that a file there could stand in for, so its own imports wait until they are needed.
 """
-# ruff: noqa: PTH
 
 import os
 import sys

@@ -40,6 +40,7 @@ class Allocations(TorchDispatchMode):
         """With `real_bytes` every tensor is real, and TooLarge is raised before they would take more than that."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.live_bytes = self.peak_bytes = self.total_bytes = 0
+        self.used_meta = False
         self._real_bytes = real_bytes
         self._live: set[int] = set()
 
@@ -63,6 +64,7 @@ class Allocations(TorchDispatchMode):
         given = {id(tensor.untyped_storage()) for tensor in inputs if tensor.layout == torch.strided}
         for output in tree_leaves(result):
             if isinstance(output, Tensor) and output.layout == torch.strided:
+                self.used_meta |= output.is_meta
                 if (key := id(storage := output.untyped_storage())) not in given and key not in self._live:
                     self._add(storage)
         return result
@@ -121,10 +123,20 @@ def counting(allocations: Allocations) -> Iterator[Allocations]:
 
 
 def dry_build(build: Callable[[], T], runs_users_code: bool) -> T:
-    """What `build` makes, for its shapes only.
+    """What `build` makes, for its shapes only. Code that needs its large tensors' values gets them, if they fit.
 
-    The user's code may read its tensors, or cache them for the real build, so it gets real ones as far as they fit.
+    The user's code always does, as it may cache a part for the real build.
     """
-    limit = machine.process_memory_bytes() // _FEWEST_COPIES if runs_users_code else None
+    allocations = Allocations()
+    try:
+        if not runs_users_code:
+            with counting(allocations):
+                return build()
+    except Exception:
+        if not allocations.used_meta:
+            raise
+    limit = machine.process_memory_bytes() // _FEWEST_COPIES
+    if allocations.peak_bytes > limit:
+        raise TooLarge(_FEWEST_COPIES * allocations.peak_bytes)
     with counting(Allocations(limit)):
         return build()
