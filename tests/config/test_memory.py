@@ -158,15 +158,16 @@ def test_a_ring_stays_within_its_projected_size(length):
     assert 0.79 * layout.bytes < ring.bytes <= layout.bytes <= run.most_replay_bytes
 
 
-def test_replay_that_outgrows_its_projection_and_the_memory_ends_the_run(caplog):
+def test_replay_that_outgrows_its_projection_and_the_memory_ends_the_run(caplog, monkeypatch):
     run = experiment(HEAVY | {"steps": 10**6, "replay.capacity": 600_000})
     shards = SimpleNamespace(held=3000, stats=[SimpleNamespace(bytes=3000 * run.layouts()[0].row_bytes)])
     Watch(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
     shards.stats[0].bytes *= 2
     Watch(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
     assert "replay would take about 4.9 GB" in caplog.text, "memory may be free again by the time it is needed"
-    shards.held, shards.stats[0].bytes = 100 * shards.held, 100 * shards.stats[0].bytes
-    with pytest.raises(RunFailed, match=r"replay would take about 4.9 GB(?s:.*)replay.capacity 39\d,\d+ or less"):
+    shards.held, shards.stats[0].bytes = 90 * shards.held, 90 * shards.stats[0].bytes
+    monkeypatch.setattr(machine, "memory_bytes", lambda: 2 * GB)
+    with pytest.raises(RunFailed, match=r"replay would take about 4.9 GB(?s:.*)replay.capacity 2\d\d,\d+ or less"):
         Watch(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
 
 
