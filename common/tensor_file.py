@@ -21,7 +21,13 @@ Metadata = dict[str, str]
 
 def encode(tensors: Columns, metadata: Metadata) -> bytes:
     plain = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    return safetensors.numpy.save(plain, metadata | {CHECKSUM_KEY: _checksum(plain, metadata)})
+    data = memoryview(safetensors.numpy.save(plain))
+    end = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(data)[0]
+    # The library would write the metadata in a random order, and the same weights must give the same bytes.
+    described = {"__metadata__": metadata | {CHECKSUM_KEY: _checksum(plain, metadata)}}
+    header = json.dumps(described | json.loads(bytes(data[_HEADER_SIZE.size : end])), separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join([_HEADER_SIZE.pack(len(header)), header, data[end:]])
 
 
 def read(file: Readable) -> tuple[Columns, Metadata]:

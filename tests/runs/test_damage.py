@@ -133,3 +133,8 @@ def test_an_export_replaces_an_earlier_one_and_may_lie_in_its_run():
 def test_a_folder_name_that_is_not_utf_8_is_refused():
     with pytest.raises(volery.UserError, match="is not UTF-8"):
         volery.train("dqn", "CartPole-v1", steps=10, run_dir=os.fsdecode(b"caf\xe9"), **QUICK)
+
+
+def test_the_same_content_gives_the_same_bytes():
+    tensors, metadata = tensor_file.read(Path("p.safetensors"))
+    assert len({tensor_file.encode(tensors, metadata) for _ in range(20)}) == 1
