@@ -6,6 +6,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import volery
+from volery.runs.folder import RunFolder
 from volery.runs.status import Status, read_status
 from volery.telemetry import collector as collecting
 from volery.telemetry import prometheus
@@ -92,12 +93,12 @@ def test_runs_with_the_same_metrics_are_parsed_once_and_keep_their_own_values(tm
 
 def test_an_ended_run_is_read_again_only_when_it_changes(tmp_path, monkeypatch):
     status = Status(run_dir=tmp_path, algorithm="sac", env="Arm-v0", state="stopped", steps=1, replay_capacity=1)
-    status.write()
+    status.write(RunFolder(tmp_path))
     (tmp_path / "manifest.json").touch()
     reads, collector = [], FolderCollector(tmp_path)
     monkeypatch.setattr(collecting, "read_status", lambda folder: reads.append(folder) or read_status(folder))
     first = generate_latest(collector)
     assert (generate_latest(collector), len(reads)) == (first, 1)
-    status.model_copy(update={"state": "finished"}).write()
+    status.model_copy(update={"state": "finished"}).write(RunFolder(tmp_path))
     assert b'state="stopped"} 1' in first
     assert b'state="finished"} 1' in generate_latest(collector)

@@ -12,6 +12,7 @@ from pydantic import Field, JsonValue, ValidationError, field_validator
 from volery.common import tensor_file
 from volery.common.agent import Weights
 from volery.common.errors import UserError
+from volery.common.files import write_atomically
 from volery.common.picture import SMALLEST_IMAGE
 from volery.common.secrets import masked
 from volery.common.settings import OBSERVATION_SETTINGS, Record, plain_key
@@ -66,6 +67,11 @@ def encode_policy(info: PolicyInfo, tensors: Columns) -> bytes:
     """A policy file may be handed on, so it has no secret of the wrappers."""
     info = info.model_copy(update={"observation": masked(info.observation)})
     return tensor_file.encode(tensors, {METADATA_KEY: info.model_dump_json()})
+
+
+def write_policy(path: Path, info: PolicyInfo, tensors: Columns) -> None:
+    """Outside a run."""
+    write_atomically(path, encode_policy(info, tensors))
 
 
 def holds_policy(file: Readable) -> bool:

@@ -30,7 +30,7 @@ from volery.runs.config_file import refuse_untrusted_config
 from volery.runs.description import ACTION, CHECKSUM_DIGITS, METADATA_KEY, NEXT_STATE, STATE, Description, Port, sealed
 from volery.runs.folder import RunFolder
 from volery.runs.loaded import LoadedPolicy
-from volery.runs.policies import PolicyInfo, build_agent, encode_policy, holds_policy, open_policy
+from volery.runs.policies import PolicyInfo, build_agent, encode_policy, holds_policy, open_policy, write_policy
 from volery.runs.trust import named_by_policy
 from volery.tools.outputs import output_path, refuse_if_irreplaceable
 
@@ -60,11 +60,11 @@ def export(folder: RunFolder, which: str, out: str, trust_code: bool = False) ->
             _refuse_if_needed(
                 hidden, encode_policy(info, tensors), encode_policy(handed_on, tensors), info.spec, policy
             )
-        write_atomically(path, encode_policy(handed_on, tensors))
+        write_policy(path, handed_on, tensors)
         write_atomically(beside, description.model_dump_json(indent=1).encode())
         return description, [f"wrote {path}", f"wrote {beside}"]
     with tempfile.TemporaryDirectory() as scratch:  # with a copy of the policy, as a live run replaces its file
-        (copy := Path(scratch, "policy.safetensors")).write_bytes(encode_policy(info, tensors))
+        write_policy(copy := Path(scratch, "policy.safetensors"), info, tensors)
         (trial := Path(scratch, "policy.onnx")).write_bytes(model := _to_onnx(policy, description))
         expected = LoadedPolicy(copy, trust_code=True)
         verdict = _compare(expected, LoadedPolicy(trial), info.spec, policy.policy.encoder.statistics())
