@@ -153,7 +153,8 @@ def test_closing_the_terminal_stops_the_run_with_a_checkpoint(runtime, tmp_path)
         "import gymnasium\nclass Chatty(gymnasium.ActionWrapper):\n"
         "    def action(self, action): return print(end='.', flush=True) or action\n"
     )
-    command = ["setsid", "--ctty", "--wait", sys.executable, "-m", "volery", "train", "ddpg", *map(str, settings)]
+    command = ["env", "--default-signal=HUP", "setsid", "--ctty"]  # the tests themselves may run under nohup
+    command += [sys.executable, "-m", "volery", "train", "ddpg", *map(str, settings)]
     env = command_environment() | {"TERM": "xterm"}
     with subprocess.Popen(command, stdin=inside, stdout=inside, stderr=inside, cwd=tmp_path, env=env) as process:
 
@@ -169,6 +170,9 @@ def test_closing_the_terminal_stops_the_run_with_a_checkpoint(runtime, tmp_path)
         finally:
             os.close(inside)
             os.close(terminal)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(240)
+            process.kill()
     status, manifest = (json.loads((tmp_path / "run" / name).read_text()) for name in ("status.json", "manifest.json"))
     assert (process.returncode, status["state"], status["error"]) == (0, "stopped", None)
     assert manifest["checkpoints"][-1]["updates"] == status["updates"] > 0

@@ -113,7 +113,7 @@ def test_safetensors_with_a_description_and_no_ray(tmp_path, capsys):
     trained(tmp_path / "run", "sac", wrappers="users_envs:Paid")
     (tmp_path / "taken.json").write_text('{"mine": 1}')
     assert main(["record", str(tmp_path / "run"), "--episodes", "1", "--out", str(tmp_path / "demos.safetensors")]) == 0
-    refusals = dict.fromkeys(["taken.safetensors", "demos.safetensors"], "something else")
+    refusals = {"taken.safetensors": "something else", "demos.safetensors": "recorded demonstrations"}
     for name, words in (refusals | {"policy.pt": "ends in .onnx or .safetensors"}).items():
         assert main(["export", str(tmp_path / "run"), "--out", str(tmp_path / name)]) == 2
         assert words in capsys.readouterr().err
