@@ -28,7 +28,6 @@ def test_what_ray_shards_serve_while_their_rings_wrap(prioritized, n_step, tmp_p
     }
     experiment = resolve({"algorithm": "ddpg", "env": "toy_envs:Counting-v0", "steps": 10**6, "algo": algo} | layout)
     folder = RunFolder.at(tmp_path)
-    folder.make_subfolders()
     manifest = ManifestFile(folder, Manifest(spec=experiment.spec, shards=2, warmup_steps=20))
     manifest.commit()
     blocks = []

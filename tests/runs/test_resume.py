@@ -112,8 +112,8 @@ def test_only_the_last_checkpoints_are_kept(tmp_path):
 @pytest.mark.parametrize("log", [True, False])
 def test_without_its_replay_a_run_says_so_and_refills_with_no_burst(log, tmp_path, capsys):
     train_counting(tmp_path, 400, algo={"warmup_steps": 100, "prioritized": True}, replay={"log": log})
-    assert any((tmp_path / "replay").iterdir()) == log
-    shutil.rmtree(tmp_path / "replay")
+    assert (tmp_path / "replay").exists() == log
+    shutil.rmtree(tmp_path / "replay", ignore_errors=True)
     status = volery.resume(tmp_path, steps=480)
     assert "lacks 400 steps that the run had stored: refilling with 100 steps" in capsys.readouterr().err
     assert (status.env_steps, status.replay_steps, status.updates) == (480, 80, 300)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from concurrent.futures import Future
 
 import pytest
 import safetensors.numpy
@@ -76,7 +77,7 @@ def test_random_kills_lost_replies_and_emptied_stores(seed, tmp_path, monkeypatc
     def lossy_call(runtime, incarnation, *arguments):
         reply = call(runtime, incarnation, *arguments)
         if rng.random() < 0.1:
-            raise ConnectionError("the reply was lost")
+            (reply := Future()).set_exception(ConnectionError("the reply was lost"))
         return reply
 
     monkeypatch.setattr(InlineRuntime, "advance", stormy_advance)

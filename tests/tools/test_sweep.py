@@ -79,7 +79,7 @@ def test_a_sweep_is_interrupted_repeated_and_outlasts_a_failure(start, tmp_path)
     file.write_text(file.read_text().replace("{fault = 'nan', every = 1}, ", ""))
     second = volery("sweep", file, cwd=tmp_path)
     assert (second.returncode, second.stdout.splitlines()[-1]) == (0, "2 finished, 0 failed, 0 left"), second.stderr
-    assert [len(run.starts.read_text().splitlines()) for run in (quick, slow)] == [1, 2]
+    assert [len(run.starts.read_bytes().splitlines()) for run in (quick, slow)] == [1, 2]
     assert read_status(slow).updates == 40
 
     file.write_text(file.read_text().replace("width = 16", "width = 32"))
