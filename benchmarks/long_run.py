@@ -21,7 +21,7 @@ SMOOTHED_GAMES = 10
 
 
 def by_start(folder: RunFolder, rows: list[Row]) -> list[list[Row]]:
-    starts = [json.loads(line)["time"] for line in folder.starts.read_text().splitlines()]
+    starts = [json.loads(line)["time"] for line in folder.starts.read_bytes().splitlines()]
     return [list(part) for _, part in itertools.groupby(rows, lambda row: bisect.bisect(starts, row["time"]))]
 
 

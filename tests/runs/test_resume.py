@@ -147,7 +147,7 @@ import os, pathlib, signal, sys, volery
 replace, count = pathlib.Path.replace, 0
 def fatal(self, target):
     global count
-    count += pathlib.Path(target).name not in ("status.json", "metrics.prom")
+    count += pathlib.Path(target).name not in ("status.json", "metrics.prom", "stop", "scale", "2")  # 2 is the lease
     if count == int(sys.argv[2]):
         os.kill(os.getpid(), signal.SIGKILL)
     return replace(self, target)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,6 @@ from volery.common.secrets import masked
 from volery.common.settings import OBSERVATION_SETTINGS, Record, plain_key
 from volery.common.spec import Columns, Spec
 from volery.common.storage import Readable, Storage
-from volery.config.keys import read_toml
 from volery.learner.agent import TorchAgent
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import config_type, find_algorithm
@@ -124,7 +124,7 @@ def _with_settings_from_beside(info: PolicyInfo, path: Path) -> PolicyInfo:
     repeat: JsonValue = None
     root = next((parent.parent for parent in list(path.resolve().parents)[:2] if parent.name in _IN_A_RUN), None)
     if root and (folder := RunFolder(root)).config.exists():
-        stored = read_toml(folder.config)
+        stored = tomllib.loads(folder.config.read_bytes().decode("utf-8-sig"))
         observation = {key: stored[key] for key in OBSERVATION_SETTINGS if key in stored}
         observation["pixels"] = pixels | stored.get("pixels", {})
         repeat = action_repeat_of(stored["env"], stored.get("pixels", {}).get("action_repeat", 1))
