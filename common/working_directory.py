@@ -5,7 +5,7 @@ This is imported before anything that a file there could stand in for, so its ow
 
 import os
 import sys
-from importlib.machinery import ModuleSpec
+from importlib import machinery
 from types import ModuleType
 
 _named: set[str] = set()
@@ -16,25 +16,27 @@ EXTRAS |= {"matplotlib": "report", "onnx": "onnx", "onnxruntime": "onnx", "onnxs
 """By module, the extra that installs it."""
 
 
-class _OwnModulesOnly:
+class _OwnModulesOnly(machinery.FileFinder):
     """Finds what Python's finder for the folder would, except for the standard library and Volery's dependencies."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._finder = sys.path_hooks[-1](folder)
+        super().__init__(
+            folder,
+            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+            (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+        )
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         self.is_open = not is_in_run_folder(folder) or os.path.dirname(os.path.abspath(script or os.sep)) == folder
         """A run folder may be anybody's, and libraries try to import modules that are not installed."""
 
-    def find_spec(self, name: str, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = self._finder.find_spec(name, target)
+    def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
+        spec = super().find_spec(name, target)
         if spec is None or "." in name:
             return spec
         self.is_open |= name in _named
         return spec if self.is_open and not self._is_library(name) else None
-
-    def invalidate_caches(self) -> None:
-        self._finder = sys.path_hooks[-1](self._folder)
 
     def _is_library(self, name: str) -> bool:
         if name in sys.stdlib_module_names:
@@ -62,7 +64,7 @@ def is_in_run_folder(path: str) -> bool:
 def screen_current() -> None:
     try:  # noqa: SIM105
         screen(os.getcwd())
-    except (OSError, ImportError):  # it has been deleted
+    except OSError:  # it has been deleted
         pass
 
 

@@ -1,5 +1,5 @@
 from collections import Counter
-from functools import partial
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from volery.common.roles import Waiting
 from volery.learner.feed import importance_weights
 from volery.replay_server.client import ReplayClient
 from volery.replay_server.sum_tree import SumTree
-from volery.runtime.shard_server import ShardHandle, completed
+from volery.runtime.shard_server import ShardHandle
 
 
 def filled(sizes, exponent=0.0):
@@ -25,7 +25,11 @@ def filled(sizes, exponent=0.0):
 
 def client_of(shards, batch_size=100):
     def connect(index, _):
-        return ShardHandle(partial(completed, lambda method, *arguments: getattr(shards[index], method)(*arguments)))
+        def call(method, *arguments):
+            (reply := Future()).set_result(getattr(shards[index], method)(*arguments))
+            return reply
+
+        return ShardHandle(call)
 
     return ReplayClient(connect, len(shards), batch_size, np.random.default_rng(0))
 
