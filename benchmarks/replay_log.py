@@ -68,9 +68,8 @@ def reload_seconds(chunk_steps: int) -> tuple[float, float]:
         shard = ReplayShard(layout, rng, Log(LocalStorage(Path(name)), 1))
         for sequence, start in enumerate(range(0, 1_000_001, chunk_steps)):
             rows = {column: field.zeros(chunk_steps) for column, field in (layout.schema | PLACEMENT).items()}
-            rows |= {
-                column: rng.standard_normal(rows[column].shape, np.float32) for column in ("obs", "action", "reward")
-            }
+            for column in "obs", "action", "reward":
+                rows[column][:] = rng.standard_normal(rows[column].shape)
             index = np.arange(start, start + chunk_steps)
             rows |= {"index": index, "first": index == 0, "counted": index > 0}
             assert shard.insert(Chunk(0, 1, sequence, rows).encode()) is None
