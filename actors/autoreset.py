@@ -78,11 +78,11 @@ class FinalObservationCheck:
 
     def add(self, truncated: Array, before: Columns, final: Columns, after_reset: Columns) -> None:
         for env in () if self._is_cleared else np.flatnonzero(truncated):
-            is_unmoved, is_first = (
+            is_unmoved, is_reset_obs = (
                 all(np.array_equal(final[name][env], other[name][env]) for name in final)
                 for other in (before, after_reset)
             )
-            self._is_cleared |= not is_first
+            self._is_cleared |= not is_reset_obs
             self._suspects += not is_unmoved
         if self._suspects >= _SUSPECT_ENDS and not self._is_cleared:
             raise UserError(

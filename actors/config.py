@@ -5,13 +5,13 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from volery.common.chunk import MAX_ENVS
-from volery.common.claim import ClaimConfig
-from volery.common.settings import Count, FromJson, PositiveCount, Settings, Share
+from volery.common.cluster import ResourceConfig
+from volery.common.settings import Count, FromJson, PositiveCount, Settings, UnitInterval
 
 MAX_ACTORS = 4096
 
 
-class ActorsConfig(ClaimConfig):
+class ActorsConfig(ResourceConfig):
     count: Annotated[PositiveCount, Field(le=MAX_ACTORS)] = 2
     """Processes that step environments. By default, on Ray, as many as keep the learner busy and have a core, going by
     a short trial of the environment; but 2 where their number changes what is learned, as in rounds."""
@@ -63,7 +63,7 @@ class PixelsConfig(Settings):
 
 
 class AtariConfig(Settings):
-    sticky_actions: Share = 0.25
+    sticky_actions: UnitInterval = 0.25
     """The chance, at each frame, that the game keeps the previous action."""
     max_noops: Annotated[Count, Field(le=1000)] = 30
     """A game starts after a random number of idle frames, up to this."""
@@ -73,7 +73,7 @@ class AtariConfig(Settings):
     """In training, a lost life is a terminal and clears the stack. The game goes on, and is reported whole."""
 
 
-class EvalConfig(ClaimConfig):
+class EvalConfig(ResourceConfig):
     every: Count = 10_000
     """Env steps between evaluations. One more follows the last update. 0 turns evaluation off."""
     episodes: Annotated[PositiveCount, Field(le=100_000)] = 10
@@ -81,5 +81,5 @@ class EvalConfig(ClaimConfig):
     max_episode_steps: PositiveCount | None = None
     """Where an evaluation episode is cut off. By default the environment's own time limit; without one, 10,000,
     and the score is then marked."""
-    epsilon: Share = 0.0
+    epsilon: UnitInterval = 0.0
     """The chance of a random action, which frees a deterministic policy from a loop."""

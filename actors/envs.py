@@ -1,32 +1,124 @@
-"""Several environments behind one interface, whether they come singly or as a vector env."""
+"""Several environments behind one interface: single ones stepped in a loop, or a vector env."""
 
 import contextlib
+from typing import Any
 
 from gymnasium.vector import VectorEnv
 
-from volery.actors.env_list import EnvList
+from volery.actors.env_factory import AnyVectorEnv, Env, EnvFactory
 from volery.actors.info import InfoReader
-from volery.actors.outcome import Envs
-from volery.actors.source import AnyVectorEnv, Env, EnvSource
-from volery.actors.vector_adapter import VectorAdapter
-from volery.common.spec import Spec
+from volery.actors.masks import check_masks, with_final_mask
+from volery.actors.step_result import (
+    BatchedEnvs,
+    InvalidStep,
+    PrecisionCheck,
+    StepResult,
+    empty_result,
+    validate_flags,
+    validate_info,
+    validate_obs,
+    validate_reward,
+)
+from volery.actors.vector_adapter import VectorEnvAdapter
+from volery.common.errors import UserError
+from volery.common.spec import Array, Spec
+
+_OLD_API = (
+    "the environment has the old Gym API.\n"
+    "It needs reset(self, *, seed=None, options=None), which returns (observation, info), and a step() that returns\n"
+    "(observation, reward, terminated, truncated, info)."
+)
 
 
-def make_envs(source: EnvSource, spec: Spec, count: int, training: bool = False, first_index: int = 0) -> Envs:
+class SerialEnvs:
+    """An environment that gives a bad number is reset, and the others go on undisturbed."""
+
+    def __init__(self, envs: list[Env], spec: Spec, info: InfoReader | None = None) -> None:
+        self._info, self._rounding = info or InfoReader(), PrecisionCheck(spec)
+        self.count = len(envs)
+        self._envs = envs
+        self._spec = spec
+        self._unreset: set[int] = set()  # those whose last reset gave a bad observation
+
+    def reset(self, seeds: list[int]) -> StepResult:
+        result = empty_result(self._spec, self.count)
+        for index, seed in enumerate(seeds):
+            self._reset(index, result, seed)
+        return check_masks(self._spec, result)
+
+    def step(self, actions: Array) -> StepResult:
+        result = empty_result(self._spec, self.count)
+        for index, env in enumerate(self._envs):
+            if index in self._unreset:
+                continue
+            # A copy, so that an environment which changes its action in place does not change what is stored.
+            returned: tuple[Any, ...] = env.step(actions[index].copy())
+            if len(returned) == 4:
+                raise UserError(_OLD_API)
+            observation, reward, terminated, truncated, info = returned
+            if terminated or truncated:
+                observation = with_final_mask(self._spec, observation)
+            try:
+                if terminated or truncated:
+                    validate_flags("terminated", terminated)
+                    validate_flags("truncated", truncated)
+                result.reward[index] = validate_reward(reward)
+                for name, value in validate_obs(self._spec, observation).items():
+                    result.final_obs[name][index] = value
+                result.info += validate_info(self._info.of_one(info, index)) if info else ()
+            except InvalidStep as problem:
+                result.problems[index] = str(problem)
+            else:
+                self._rounding.add(observation)
+                result.stepped[index] = True
+                result.terminated[index], result.truncated[index] = bool(terminated), bool(truncated)
+        over = (result.terminated | result.truncated | ~result.stepped).nonzero()[0]
+        if len(over):
+            result.obs = {name: value.copy() for name, value in result.final_obs.items()}
+            for index in over.tolist():
+                self._reset(index, result)
+        return check_masks(self._spec, result)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:  # one that raises must not leave the others open
+            for env in reversed(self._envs):
+                stack.callback(env.close)
+
+    def _reset(self, index: int, result: StepResult, seed: int | None = None) -> None:
+        try:
+            returned = self._envs[index].reset(seed=seed)
+        except TypeError as error:
+            if str(error).endswith(("keyword argument 'seed'", "keyword argument 'options'")):
+                raise UserError(_OLD_API) from error
+            raise
+        if not (isinstance(returned, tuple) and len(returned) == 2):
+            raise UserError(_OLD_API)
+        try:
+            for name, value in validate_obs(self._spec, returned[0]).items():
+                result.obs[name][index] = value
+        except InvalidStep as problem:
+            result.problems[index] = f"{problem} after a reset"
+            self._unreset.add(index)
+        else:
+            result.is_first[index] = True
+            self._unreset.discard(index)
+
+
+def make_envs(source: EnvFactory, spec: Spec, count: int, training: bool = False, first_index: int = 0) -> BatchedEnvs:
     info = InfoReader(source.info_keys, source.reward_keys if training else ())
     with contextlib.ExitStack() as opened:
         first = source.make(count, training, first_index)
         opened.callback(first.close)
         if isinstance(first, VectorEnv):
             lives_end_episodes = training and source.name.is_atari and source.atari.life_ends_episode
-            envs: Envs = VectorAdapter(first, spec, info, lives_end_episodes)
+            envs: BatchedEnvs = VectorEnvAdapter(first, spec, info, lives_end_episodes)
         else:
             indices = range(first_index + 1, first_index + count)
             rest = [opened.enter_context(contextlib.closing(source.make(count, index=index))) for index in indices]
-            envs = EnvList([first, *(env for env in rest if not isinstance(env, VectorEnv))], spec, info)
+            envs = SerialEnvs([first, *(env for env in rest if not isinstance(env, VectorEnv))], spec, info)
         opened.pop_all()
     return envs
 
 
-def as_envs(env: Env | AnyVectorEnv, spec: Spec, info: InfoReader | None = None) -> Envs:
-    return VectorAdapter(env, spec, info) if isinstance(env, VectorEnv) else EnvList([env], spec, info)
+def as_envs(env: Env | AnyVectorEnv, spec: Spec, info: InfoReader | None = None) -> BatchedEnvs:
+    return VectorEnvAdapter(env, spec, info) if isinstance(env, VectorEnv) else SerialEnvs([env], spec, info)

@@ -1,17 +1,105 @@
-"""The evaluator: scores the published weights, in an environment of its own."""
+"""The evaluator: scores the published weights with deterministic actions, in environments of its own."""
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Protocol
 
-from volery.actors.outcome import Envs
-from volery.actors.trial import Trial
-from volery.common.agent import Weights
-from volery.common.board import Board
-from volery.common.episode import success_rate
-from volery.common.messages import PLAN_KEY, Evaluation, EvaluationRequest, EvaluatorReport, Grant, Plan, grant_key
-from volery.common.roles import Finished, Waiting
+import numpy as np
+
+from volery.actors.episodes import EpisodeTracker
+from volery.actors.step_result import BatchedEnvs, StepResult
+from volery.actors.writer import select_rows
+from volery.common.agent import Agent, Weights
+from volery.common.messages import (
+    CONTROL_KEY,
+    ControlState,
+    EvaluationRequest,
+    EvaluationResult,
+    EvaluatorReport,
+    StepQuota,
+    quota_key,
+)
+from volery.common.metrics import EpisodeStats, success_rate
+from volery.common.roles import RoleFinished, Waiting, seeded_rng
+from volery.common.spec import Array, ArraySpec, random_actions
+from volery.common.store import StoreClient
+
+
+@dataclass(frozen=True)
+class EvaluationSettings:
+    """How evaluation episodes are played."""
+
+    env_id: str
+    action: ArraySpec
+    max_steps: int
+    epsilon: float = 0.0
+    has_default_limit: bool = False
+    """Neither the environment nor the user chose `max_steps`, so an episode that is cut off there is counted."""
+
+
+class Evaluation:
+    """A fixed number of episodes, played in waves of one for each env, so that short ones are not favoured.
+
+    Episode i starts from the seed `seed + i`.
+    """
+
+    def __init__(self, settings: EvaluationSettings, envs: BatchedEnvs, agent: Agent, episodes: int, seed: int) -> None:
+        self.episodes = [EpisodeStats(0.0, 0, {})] * episodes
+        self.faults: list[str] = []
+        """For each episode that a bad number cut short, whose return is therefore no score."""
+        self.cut_off = 0
+        self._settings = settings
+        self._envs = envs
+        self._agent = agent
+        self._seed = seed
+        self._started = 0
+        self._result: StepResult
+        self._playing: dict[int, int] = {}  # env: episode
+
+    @property
+    def returns(self) -> list[float]:
+        return [episode.total_reward for episode in self.episodes]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [episode.length for episode in self.episodes]
+
+    @property
+    def finished(self) -> bool:
+        return self._started >= len(self.episodes) and not self._playing
+
+    def step(self) -> None:
+        if self._playing:
+            self._result = self._envs.step(self._actions())
+            sound = self._result.stepped
+        else:
+            wave = range(self._started, self._started + self._envs.count)
+            self._started = wave.stop
+            self._playing = {env: episode for env, episode in enumerate(wave) if episode < len(self.episodes)}
+            self._episodes = EpisodeTracker(f"evaluation: {self._settings.env_id}", self._envs.count)
+            self._rng = seeded_rng(self._seed + wave.start, "evaluation")  # not the env's own stream
+            self._result = self._envs.reset([self._seed + episode for episode in wave])
+            sound = self._result.is_first
+        over = self._episodes.add(self._result)
+        for env in np.flatnonzero(self._episodes.lengths >= self._settings.max_steps).tolist():
+            over.append((env, self._episodes.end(env)))
+            self.cut_off += self._settings.has_default_limit and env in self._playing
+        for env, episode in over:
+            if (number := self._playing.pop(env, None)) is not None:
+                self.episodes[number] = episode
+        for env in np.flatnonzero(~sound).tolist() if self._result.problems else ():
+            if self._playing.pop(env, None) is not None:
+                self.faults.append(str(self._episodes.last_bad_step))
+
+    def _actions(self) -> Array:
+        actions = self._agent.act(self._result.obs, self._result.is_first, None)
+        if self._settings.epsilon:
+            random = self._rng.random(len(actions)) < self._settings.epsilon
+            actions[random] = random_actions(self._settings.action, select_rows(self._result.obs, random), self._rng)
+        return actions
+
 
 TEST_SEED = 0
 """Of the first episode of every run's closing evaluation, and of `volery eval`."""
@@ -29,35 +117,40 @@ class Evaluator:
     """Takes the newest request with the newest weights, so it skips ahead when it falls behind. Nobody waits for it."""
 
     def __init__(
-        self, incarnation: int, envs: Envs, new_trial: Callable[[Weights, int], Trial], best: BestPolicy, board: Board
+        self,
+        incarnation: int,
+        envs: BatchedEnvs,
+        new_evaluation: Callable[[Weights, int], Evaluation],
+        best: BestPolicy,
+        store: StoreClient,
     ) -> None:
         self._incarnation = incarnation
         self._envs = envs
-        self._new_trial = new_trial
+        self._new_evaluation = new_evaluation
         self._best = best
         self._best_return: float | None = None
-        self._board = board
-        self._running: tuple[EvaluationRequest, Iterator[Evaluation | None]] | None = None
-        self._latest: Evaluation | None = None
+        self._store = store
+        self._running: tuple[EvaluationRequest, Iterator[EvaluationResult | None]] | None = None
+        self._latest: EvaluationResult | None = None
         self._caught_up = False
 
     def step(self) -> Waiting | None:
-        plan = self._board.watch(PLAN_KEY, Plan)
-        if (grant := self._board.watch(grant_key(self._incarnation), Grant)) and grant.dismissed:
-            raise Finished
-        if plan is None:
+        control = self._store.watch(CONTROL_KEY, ControlState)
+        if (quota := self._store.watch(quota_key(self._incarnation), StepQuota)) and quota.stop_requested:
+            raise RoleFinished
+        if control is None:
             return Waiting("supervisor")
-        request = plan.evaluation
+        request = control.evaluation
         if self._running and request and request.final and not self._running[0].final:
             self._running = None
         if self._running:
             if result := next(self._running[1]):
-                self._running, self._latest, self._board.urgent = None, result, True
+                self._running, self._latest, self._store.needs_sync = None, result, True
             return None
         if request is None or (self._latest and self._latest.request == request):
             self._caught_up = True
-        elif plan.weights and (weights := Weights.fetch(self._board, plan.weights)):
-            self._running = request, self._evaluate(request, weights, plan.env_steps)
+        elif control.weights and (weights := Weights.fetch(self._store, control.weights)):
+            self._running = request, self._evaluate(request, weights, control.env_steps)
             return None
         return Waiting("learner")
 
@@ -67,40 +160,42 @@ class Evaluator:
     def close(self) -> None:
         self._envs.close()
 
-    def _evaluate(self, request: EvaluationRequest, weights: Weights, env_steps: int) -> Iterator[Evaluation | None]:
+    def _evaluate(
+        self, request: EvaluationRequest, weights: Weights, env_steps: int
+    ) -> Iterator[EvaluationResult | None]:
         """Yields None after each step, and the result at the end."""
         if self._best_return is None and (stored := self._best.read()):
             # Scored again, as the environment or the evaluation's settings may have changed since.
-            yield from _played(trial := self._new_trial(stored, VALIDATION_SEED))
+            yield from _played(evaluation := self._new_evaluation(stored, VALIDATION_SEED))
             self._best_return = -math.inf
-            self._keep_if_best(stored, trial)
+            self._keep_if_best(stored, evaluation)
         if self._best_return is not None or not request.final:
-            yield from _played(trial := self._new_trial(weights, VALIDATION_SEED))
-            self._keep_if_best(weights, trial)
+            yield from _played(evaluation := self._new_evaluation(weights, VALIDATION_SEED))
+            self._keep_if_best(weights, evaluation)
         if request.final:
-            yield from _played(trial := self._new_trial(weights, TEST_SEED))
-            if self._best_return is None and not trial.faults:
+            yield from _played(evaluation := self._new_evaluation(weights, TEST_SEED))
+            if self._best_return is None and not evaluation.faults:
                 self._best.write(weights, None)
-        yield Evaluation(
+        yield EvaluationResult(
             request=request,
             env_steps=env_steps,
             updates=weights.updates,
-            returns=tuple(trial.returns),
-            lengths=tuple(trial.lengths),
-            success_rate=None if trial.faults else success_rate(trial.episodes),
-            faults=len(trial.faults),
-            cut_off=trial.cut_off,
+            returns=tuple(evaluation.returns),
+            lengths=tuple(evaluation.lengths),
+            success_rate=None if evaluation.faults else success_rate(evaluation.episodes),
+            faults=len(evaluation.faults),
+            cut_off=evaluation.cut_off,
         )
 
-    def _keep_if_best(self, weights: Weights, trial: Trial) -> None:
-        if trial.faults:  # where rewards are negative, wrecking the simulator would score well
+    def _keep_if_best(self, weights: Weights, evaluation: Evaluation) -> None:
+        if evaluation.faults:  # where rewards are negative, wrecking the simulator would score well
             return
-        if self._best_return is None or fmean(trial.returns) > self._best_return:
-            self._best_return = fmean(trial.returns)
+        if self._best_return is None or fmean(evaluation.returns) > self._best_return:
+            self._best_return = fmean(evaluation.returns)
             self._best.write(weights, self._best_return)
 
 
-def _played(trial: Trial) -> Iterator[None]:
-    while not trial.finished:
-        trial.step()
+def _played(evaluation: Evaluation) -> Iterator[None]:
+    while not evaluation.finished:
+        evaluation.step()
         yield

@@ -6,20 +6,20 @@ import time
 
 import psutil
 
+from volery.actors.env_factory import EnvFactory
 from volery.actors.envs import make_envs
-from volery.actors.outcome import Envs
-from volery.actors.source import EnvSource
+from volery.actors.step_result import BatchedEnvs
 from volery.actors.timing import in_own_process, serve
-from volery.common import machine, seeds
-from volery.common.masks import random_actions
+from volery.common import machine
+from volery.common.roles import seeded_rng
 from volery.common.settings import Record
-from volery.common.spec import Spec
+from volery.common.spec import Spec, random_actions
 
 _SECONDS, _FEWEST_STEPS, _MOST_STEPS, _FEWEST_EPISODES = 0.5, 4, 2_000, 2
 _CLEAR_BYTES, _MOST_ENVS = 32 << 20, 512
 
 
-class Footprint(Record):
+class EnvFootprint(Record):
     env_bytes: int = 0
     reserved_bytes: int = 0
     """The address space that each maps beyond that, as MuJoCo does for its arena."""
@@ -27,24 +27,24 @@ class Footprint(Record):
     """The mean, with random actions, if enough episodes ended."""
 
 
-def measure_footprint(source: EnvSource, envs_per_actor: int, total_envs: int) -> Footprint:
+def measure_footprint(source: EnvFactory, envs_per_actor: int, total_envs: int) -> EnvFootprint:
     """Nothing is counted for an environment that hangs or fails, which is for the actors to report."""
     text = in_own_process(__name__, source, str(envs_per_actor), str(total_envs))
-    return Footprint.model_validate_json(text) if text else Footprint()
+    return EnvFootprint.model_validate_json(text) if text else EnvFootprint()
 
 
-def _episode_steps(envs: Envs, spec: Spec) -> float | None:
-    rng, deadline = seeds.generator(0, "footprint"), time.monotonic() + _SECONDS
-    outcome, steps, episodes = envs.reset(list(range(envs.count))), 0, 0
+def _episode_steps(envs: BatchedEnvs, spec: Spec) -> float | None:
+    rng, deadline = seeded_rng(0, "footprint"), time.monotonic() + _SECONDS
+    result, steps, episodes = envs.reset(list(range(envs.count))), 0, 0
     for taken in range(_MOST_STEPS):
         if taken >= _FEWEST_STEPS and time.monotonic() > deadline:
             break
-        outcome = envs.step(random_actions(spec.action, outcome.obs, rng))
-        steps, episodes = steps + int(outcome.stepped.sum()), episodes + int(outcome.began.sum())
+        result = envs.step(random_actions(spec.action, result.obs, rng))
+        steps, episodes = steps + int(result.stepped.sum()), episodes + int(result.is_first.sum())
     return steps / episodes if steps and episodes >= _FEWEST_EPISODES else None
 
 
-def _env_bytes(source: EnvSource, spec: Spec, envs_per_actor: int, total_envs: int) -> tuple[int, int]:
+def _env_bytes(source: EnvFactory, spec: Spec, envs_per_actor: int, total_envs: int) -> tuple[int, int]:
     """More are made as an actor would, until their memory stands out from the noise or the run has no more."""
     grown, deadline, made = machine.growth_meter(), time.monotonic() + _SECONDS, 0
     mapped, most = psutil.Process().memory_info().vms, min(_MOST_ENVS, total_envs)
@@ -59,10 +59,10 @@ def _env_bytes(source: EnvSource, spec: Spec, envs_per_actor: int, total_envs: i
         return grown() // made, max(0, psutil.Process().memory_info().vms - mapped - grown()) // made
 
 
-def _measure(source: EnvSource, envs: Envs, spec: Spec) -> str:
+def _measure(source: EnvFactory, envs: BatchedEnvs, spec: Spec) -> str:
     episode_steps = _episode_steps(envs, spec)
     used, reserved = _env_bytes(source, spec, int(sys.argv[2]), int(sys.argv[3]))
-    return Footprint(env_bytes=used, reserved_bytes=reserved, episode_steps=episode_steps).model_dump_json()
+    return EnvFootprint(env_bytes=used, reserved_bytes=reserved, episode_steps=episode_steps).model_dump_json()
 
 
 if __name__ == "__main__":

@@ -7,20 +7,20 @@ from gymnasium import Space, spaces
 
 from volery.actors.config import ImageConfig
 from volery.common.errors import UserError
-from volery.common.picture import SMALLEST_IMAGE, Picture
-from volery.common.spec import NO_LIMIT, Field
+from volery.common.image import SMALLEST_IMAGE, ImageSpec
+from volery.common.spec import NO_LIMIT, ArraySpec
 
 DEFAULT_SIZE = 84
 _SMALLEST_TABLE, _LARGEST_KEPT = 32, 128
 _OF_BRIGHTNESS = (0, 255), (0, 1), (-1, 1)
 
 
-def usual_stack(image: Field) -> int:
+def usual_stack(image: ArraySpec) -> int:
     """An image with more planes than one frame has is taken to be a stack already."""
     return {(True, 3): 3, (False, 1): 4}.get((image.colour, image.shape[0]), 1)
 
 
-def image_field(space: Space[Any], name: str, config: ImageConfig) -> Field | None:
+def image_field(space: Space[Any], name: str, config: ImageConfig) -> ArraySpec | None:
     """See WHAT_AN_IMAGE_IS. A fourth axis in front is the environment's own stack."""
     if config.image is False or not isinstance(space, spaces.Box) or not 2 <= len(shape := space.shape) <= 4:
         return None
@@ -43,7 +43,7 @@ def image_field(space: Space[Any], name: str, config: ImageConfig) -> Field | No
     colour = raw_colour and not config.grey
     if config.size or max(height, width) > _LARGEST_KEPT:
         height = width = config.size or DEFAULT_SIZE
-    picture = Picture(
+    picture = ImageSpec(
         raw_shape=shape,
         channels_last=channels_last,
         black=black,
@@ -52,7 +52,7 @@ def image_field(space: Space[Any], name: str, config: ImageConfig) -> Field | No
         colour=colour,
         strict=not config.range,
     )
-    return Field(
+    return ArraySpec(
         shape=(planes // 3 if raw_colour and not colour else planes, height, width),
         dtype="float16" if is_depth else "uint8",
         picture=picture,

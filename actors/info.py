@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from volery.common.episode import SUCCESS_KEY
 from volery.common.errors import UserError
+from volery.common.metrics import SUCCESS_KEY
 from volery.common.spec import Array, as_array
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 _PATIENCE_STEPS, _LIKENESS = 200, 0.8
 
-Entry = tuple[int, str, float]
+InfoEntry = tuple[int, str, float]
 """An env, a key and its value."""
 
 
@@ -25,14 +25,14 @@ class InfoReader:
         self._rewards = rewards
         self._unseen, self._seen, self._calls = set(rewards), set[Any](), 0
 
-    def of_one(self, info: Any, env: int) -> Iterator[Entry]:
+    def of_one(self, info: Any, env: int) -> Iterator[InfoEntry]:
         if self._unseen:
             self._refuse_misspelt(info)
         for key in self._keys if info else ():
             if key in info:
                 yield from self._entry(env, key, info[key])
 
-    def of_many(self, info: Any, envs: Array) -> Iterator[Entry]:
+    def of_many(self, info: Any, envs: Array) -> Iterator[InfoEntry]:
         """From a vector env's, for the members in the mask `envs`. Gymnasium marks those with a key under `_key`."""
         if self._unseen:
             self._refuse_misspelt(info)
@@ -53,15 +53,15 @@ class InfoReader:
                     "If the name is right, give it as 0 in the steps that have no such reward."
                 )
 
-    def _entry(self, env: int, key: str, value: Any) -> Iterator[Entry]:
-        found = number(value)
+    def _entry(self, env: int, key: str, value: Any) -> Iterator[InfoEntry]:
+        found = as_number(value)
         if key in self._rewards and (found is None or abs(found) > LARGEST_REWARD):
             raise ValueError(f"the reward info[{key!r}] is {value!r:.60}")
         if found is not None:
             yield env, key, found
 
 
-def number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     """None unless it is a single finite one."""
     array = as_array(value) if isinstance(value, int | float) or hasattr(value, "__array__") else None
     if array is None or array.size != 1 or array.dtype.kind not in "biuf":

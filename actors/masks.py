@@ -7,11 +7,10 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from volery.actors.outcome import Outcome
 from volery.actors.spaces import action_field
+from volery.actors.step_result import StepResult
 from volery.common.errors import UserError
-from volery.common.masks import COLUMN, KEY, empty_parts
-from volery.common.spec import Array, Spec, as_array
+from volery.common.spec import MASK_COLUMN, MASK_KEY, Array, Spec, as_array, empty_mask_parts
 
 _METHOD = "action_masks"
 _ONES_AND_ZEROS = "Give 1 for each action that is allowed, and 0 for the rest."
@@ -33,7 +32,7 @@ def refuse_unseen_mask(env: gym.Env[Any, Any] | VectorEnv[Any, Any, Any], source
     if isinstance(env, gym.Env):
         if source == "auto" and _observes_mask(env) and not env.has_wrapper_attr(_METHOD):
             raise UserError(
-                f"pixels.render replaces the observation, and its {KEY} with it.\n"
+                f"pixels.render replaces the observation, and its {MASK_KEY} with it.\n"
                 f"Give the mask by a method {_METHOD}() or in info, or go without it: --action-mask none."
             )
         return
@@ -42,36 +41,36 @@ def refuse_unseen_mask(env: gym.Env[Any, Any] | VectorEnv[Any, Any, Any], source
     has_method = in_members or hasattr(env, _METHOD) or hasattr(inner, _METHOD)
     if source == "info" or (source == "auto" and has_method and not _observes_mask(env)):
         raise UserError(
-            f"a vector env's mask must be in its observation, under {KEY}.\n"
+            f"a vector env's mask must be in its observation, under {MASK_KEY}.\n"
             "Put it there, return one environment from the factory, or go without it: --action-mask none."
         )
 
 
 def with_final_mask(spec: Spec, observation: Any) -> Any:
     """A game that is over need not say what is allowed."""
-    if COLUMN in spec.observation and isinstance(observation, dict) and _is_absent(observation.get(KEY)):
-        return observation | {KEY: np.ones(spec.observation[COLUMN].shape, np.int8)}
+    if MASK_COLUMN in spec.observation and isinstance(observation, dict) and _is_absent(observation.get(MASK_KEY)):
+        return observation | {MASK_KEY: np.ones(spec.observation[MASK_COLUMN].shape, np.int8)}
     return observation
 
 
-def check_masks(spec: Spec, outcome: Outcome) -> Outcome:
+def check_masks(spec: Spec, result: StepResult) -> StepResult:
     """Refuses a mask that leaves no action to take. At a time limit, which bootstraps, it allows all instead."""
-    if COLUMN not in spec.observation or not spec.action.discrete:
-        return outcome
-    ended = outcome.terminated | outcome.truncated
-    masks = outcome.obs[COLUMN]
-    in_play = outcome.began | (outcome.stepped & ~ended)
+    if MASK_COLUMN not in spec.observation or not spec.action.discrete:
+        return result
+    ended = result.terminated | result.truncated
+    masks = result.obs[MASK_COLUMN]
+    in_play = result.is_first | (result.stepped & ~ended)
     if masks.dtype.kind in "if" and masks.min() < 0 and (masks[in_play] < 0).any():
-        raise UserError(f"the {KEY} holds {masks.min()}.\n{_ONES_AND_ZEROS}")
-    if empty_parts(masks, spec.action)[in_play].any():
+        raise UserError(f"the {MASK_KEY} holds {masks.min()}.\n{_ONES_AND_ZEROS}")
+    if empty_mask_parts(masks, spec.action)[in_play].any():
         raise UserError(
-            f"the environment's {KEY} allows no action, but its episode has not ended.\n"
+            f"the environment's {MASK_KEY} allows no action, but its episode has not ended.\n"
             "Return terminated when no move is left, or allow one that does nothing, in every part of the action."
         )
-    if (cut := outcome.truncated & ~outcome.terminated).any():
-        final = outcome.reached[COLUMN]
-        final[(empty_parts(final, spec.action) & cut[:, None]).reshape(final.shape)] = 1
-    return outcome
+    if (cut := result.truncated & ~result.terminated).any():
+        final = result.final_obs[MASK_COLUMN]
+        final[(empty_mask_parts(final, spec.action) & cut[:, None]).reshape(final.shape)] = 1
+    return result
 
 
 def _is_absent(mask: Any) -> bool:
@@ -86,7 +85,7 @@ def _flat(mask: Any) -> Array:
 
 def _observes_mask(env: object) -> bool:
     space = getattr(env, "observation_space", None)
-    return isinstance(space, spaces.Dict) and KEY in space.spaces
+    return isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
 
 
 class _Masked(gym.Wrapper[Any, Any, Any, Any]):
@@ -97,7 +96,7 @@ class _Masked(gym.Wrapper[Any, Any, Any, Any]):
         self._from_info, self._size = from_info, sum(action.choices)
         inner = env.observation_space
         parts = dict(inner.spaces) if isinstance(inner, spaces.Dict) else {"observation": inner}
-        self.observation_space = spaces.Dict(parts | {KEY: spaces.MultiBinary(self._size)})
+        self.observation_space = spaces.Dict(parts | {MASK_KEY: spaces.MultiBinary(self._size)})
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         observation, info = self.env.reset(seed=seed, options=options)
@@ -108,18 +107,18 @@ class _Masked(gym.Wrapper[Any, Any, Any, Any]):
         return self._joined(observation, info, terminated, truncated), reward, terminated, truncated, info
 
     def _joined(self, observation: Any, info: dict[str, Any], terminated: bool, truncated: bool) -> dict[str, Any]:
-        mask = info.get(KEY) if self._from_info else None if terminated else self._from_method(truncated)
+        mask = info.get(MASK_KEY) if self._from_info else None if terminated else self._from_method(truncated)
         if _is_absent(mask) and not (terminated or truncated):
-            cause = f"action_mask is info, but the environment's info has no {KEY}, only {list(info)}"
+            cause = f"action_mask is info, but the environment's info has no {MASK_KEY}, only {list(info)}"
             raise UserError(
-                f"{cause if self._from_info and KEY not in info else f'the {KEY} is {mask!r}'}.\n"
+                f"{cause if self._from_info and MASK_KEY not in info else f'the {MASK_KEY} is {mask!r}'}.\n"
                 "It is needed after each reset, and after each step that does not end the episode."
             )
         flat = np.ones(self._size) if _is_absent(mask) else _flat(mask)
         if flat.dtype.kind != "f" or not (flat >= 0).all():
-            raise UserError(f"the {KEY} is {mask!r:.100}.\n{_ONES_AND_ZEROS}")
+            raise UserError(f"the {MASK_KEY} is {mask!r:.100}.\n{_ONES_AND_ZEROS}")
         parts = observation if isinstance(self.env.observation_space, spaces.Dict) else {"observation": observation}
-        return {**parts, KEY: (flat != 0).astype(np.int8)}
+        return {**parts, MASK_KEY: (flat != 0).astype(np.int8)}
 
     def _from_method(self, truncated: bool) -> Any:
         """A game that is over may well raise."""

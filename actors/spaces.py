@@ -8,18 +8,17 @@ from gymnasium import Space, spaces
 
 from volery.actors.config import ImageConfig, PixelsConfig
 from volery.actors.images import DEFAULT_SIZE, image_field, usual_stack
-from volery.common import masks
 from volery.common.errors import UserError
-from volery.common.picture import WHAT_AN_IMAGE_IS, Picture
-from volery.common.spec import Field, Spec, by_column, plain_part
+from volery.common.image import IMAGE_HELP, ImageSpec
+from volery.common.spec import MASK_COLUMN, ArraySpec, Spec, keys_to_columns, normalize_dict_key
 
 Path = tuple[str | int, ...]
 
 
-def describe(observation_space: Space[Any], action_space: Space[Any], pixels: PixelsConfig) -> Spec:
+def spec_from_spaces(observation_space: Space[Any], action_space: Space[Any], pixels: PixelsConfig) -> Spec:
     parts = [(column_name("obs", path), path, space) for path, space in leaf_spaces(observation_space)]
     parts = [part for part in parts if 0 not in (part[2].shape or ())]  # as with no obstacles: there is nothing to see
-    own = by_column(pixels.per_key, [name for name, _, _ in parts], "pixels.per_key")
+    own = keys_to_columns(pixels.per_key, [name for name, _, _ in parts], "pixels.per_key")
     leaves = [(name, _observed(space, path, pixels, own.get(name))) for name, path, space in parts]
     if not leaves or len(dict(leaves)) < len(leaves):
         raise UserError(
@@ -39,7 +38,7 @@ def describe(observation_space: Space[Any], action_space: Space[Any], pixels: Pi
     if not images and (pixels.size or pixels.grey):
         raise UserError(
             f"pixels.{'size' if pixels.size else 'grey'} is set, but there is no image in {observation_space}.\n"
-            f"{WHAT_AN_IMAGE_IS}\n--pixels.render makes one from the rendered frames."
+            f"{IMAGE_HELP}\n--pixels.render makes one from the rendered frames."
         )
     if (action := action_field(action_space)).discrete:
         _check_mask(dict(leaves), sum(action.choices), pixels)
@@ -51,32 +50,32 @@ def describe(observation_space: Space[Any], action_space: Space[Any], pixels: Pi
     )
 
 
-def _is_small(picture: Picture, pixels: PixelsConfig) -> bool:
+def _is_small(picture: ImageSpec, pixels: PixelsConfig) -> bool:
     return min(picture.raw_size) < pixels.smallest_image
 
 
-def _check_mask(leaves: dict[str, Field], choices: int, pixels: PixelsConfig) -> None:
+def _check_mask(leaves: dict[str, ArraySpec], choices: int, pixels: PixelsConfig) -> None:
     form = f"Give one array, with a flag for each choice of each part of the action in turn: {choices} in all."
-    if any(name.startswith(f"{masks.COLUMN}/") for name in leaves):
-        raise UserError(f"{masks.COLUMN} has parts of its own.\n{form}")
-    if (mask := leaves.get(masks.COLUMN)) and mask.size != choices:
-        raise UserError(f"{masks.COLUMN} has {mask.size} numbers.\n{form}")
+    if any(name.startswith(f"{MASK_COLUMN}/") for name in leaves):
+        raise UserError(f"{MASK_COLUMN} has parts of its own.\n{form}")
+    if (mask := leaves.get(MASK_COLUMN)) and mask.size != choices:
+        raise UserError(f"{MASK_COLUMN} has {mask.size} numbers.\n{form}")
     if mask and pixels.action_repeat > 1:
         raise UserError(
             "a repeated action may have become forbidden by the action mask. Give --pixels.action-repeat 1."
         )
 
 
-def action_field(space: Space[Any]) -> Field:
+def action_field(space: Space[Any]) -> ArraySpec:
     return _field(space, "action", ())
 
 
-def _observed(space: Space[Any], path: Path, pixels: PixelsConfig, own: ImageConfig | None) -> Field:
+def _observed(space: Space[Any], path: Path, pixels: PixelsConfig, own: ImageConfig | None) -> ArraySpec:
     name, size = column_name("obs", path), pixels.size or (DEFAULT_SIZE if pixels.render else None)
     config = ImageConfig(**{"size": size, "grey": pixels.grey} | (own.model_dump(exclude_none=True) if own else {}))
     image = image_field(space, name, config)
     if own and own.image is not False and not image:
-        raise UserError(f"pixels.per_key has settings for {name}, but {space} is not an image.\n{WHAT_AN_IMAGE_IS}")
+        raise UserError(f"pixels.per_key has settings for {name}, but {space} is not an image.\n{IMAGE_HELP}")
     if not image:
         return _field(space, "obs", path)
     raw_dtype = None if image.dtype == space.dtype else str(space.dtype)
@@ -84,7 +83,7 @@ def _observed(space: Space[Any], path: Path, pixels: PixelsConfig, own: ImageCon
 
 
 def _plain(path: Path) -> Path:
-    keys = [plain_part(key) for key in path]
+    keys = [normalize_dict_key(key) for key in path]
     if None in keys:
         raise UserError(
             f"the observation has the key {path[keys.index(None)]!r}, which cannot be stored with a policy.\n"
@@ -105,12 +104,12 @@ def leaf_spaces(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Spac
         yield path, space
 
 
-def _field(space: Space[Any], root: str, path: Path) -> Field:
+def _field(space: Space[Any], root: str, path: Path) -> ArraySpec:
     low: Any
     high: Any
     match space:
         case spaces.Box() | spaces.MultiBinary() if root == "obs":
-            return Field(shape=space.shape, dtype=str(space.dtype), path=_plain(path))
+            return ArraySpec(shape=space.shape, dtype=str(space.dtype), path=_plain(path))
         case spaces.Box():
             low, high = space.low, space.high
         case spaces.MultiBinary():
@@ -124,7 +123,7 @@ def _field(space: Space[Any], root: str, path: Path) -> Field:
                 f"{column_name(root, path)} is a {type(space).__name__} space, which Volery cannot use there.\n"
                 "Wrap the environment so that it is a Box, Discrete, MultiDiscrete or MultiBinary."
             )
-    return Field(
+    return ArraySpec(
         shape=space.shape,
         dtype=str(space.dtype),
         path=_plain(path),

@@ -12,29 +12,28 @@ from pathlib import Path
 import psutil
 from pydantic import TypeAdapter
 
+from volery.actors.env_factory import EnvFactory, single_spaces
 from volery.actors.envs import as_envs
-from volery.actors.outcome import Envs
-from volery.actors.source import EnvSource, single_spaces
-from volery.actors.spaces import describe
-from volery.common import seeds
+from volery.actors.spaces import spec_from_spaces
+from volery.actors.step_result import BatchedEnvs
 from volery.common.files import write_atomically
-from volery.common.masks import random_actions
+from volery.common.roles import seeded_rng
 from volery.common.signals import StopSignals
-from volery.common.spec import Spec
+from volery.common.spec import Spec, random_actions
 
 _STEPPING_SECONDS, _MOST_STEPS, _LONGEST_SECONDS = 0.2, 500, 20
 _INTERRUPTING_SECONDS = 2
 _CLOSING_SECONDS = 600  # a robot that has moved must be parked
 _SOURCE_FILE, _RESULT, _CLOSING = "source.json", "result", "closing"
-_SOURCE = TypeAdapter(EnvSource)
+_SOURCE = TypeAdapter(EnvFactory)
 
 
-def step_seconds(source: EnvSource) -> float | None:
+def step_seconds(source: EnvFactory) -> float | None:
     """None if it could not be timed."""
     return None if (text := in_own_process(__name__, source)) is None else float(text)
 
 
-def in_own_process(module: str, source: EnvSource, *arguments: str) -> str | None:
+def in_own_process(module: str, source: EnvFactory, *arguments: str) -> str | None:
     """What `module`, run as a script, gives to `serve`. None if it hung or failed."""
     with tempfile.TemporaryDirectory() as scratch:
         result, closing = Path(scratch, _RESULT), Path(scratch, _CLOSING)
@@ -68,24 +67,24 @@ def _end(process: psutil.Process) -> None:
             each.kill()
 
 
-def _measure(envs: Envs, spec: Spec) -> float:
-    rng = seeds.generator(0, "timing")
-    outcome, seconds, steps = envs.reset(list(range(envs.count))), 0.0, -1
+def _measure(envs: BatchedEnvs, spec: Spec) -> float:
+    rng = seeded_rng(0, "timing")
+    step_result, seconds, steps = envs.reset(list(range(envs.count))), 0.0, -1
     while seconds < _STEPPING_SECONDS and steps < _MOST_STEPS:
-        actions, started = random_actions(spec.action, outcome.obs, rng), time.perf_counter()
-        outcome, steps = envs.step(actions), steps + 1
+        actions, started = random_actions(spec.action, step_result.obs, rng), time.perf_counter()
+        step_result, steps = envs.step(actions), steps + 1
         seconds += (time.perf_counter() - started) * (steps > 0)  # the first may compile or connect
     return seconds / steps / envs.count
 
 
-def serve(measure: Callable[[EnvSource, Envs, Spec], str]) -> None:
+def serve(measure: Callable[[EnvFactory, BatchedEnvs, Spec], str]) -> None:
     """The other end of `in_own_process`. `measure` gets the source, its environment and their spec."""
     scratch = Path(sys.argv[1])
     source = _SOURCE.validate_json((scratch / _SOURCE_FILE).read_bytes())
     env = source.make(1)
     with StopSignals(interrupting=True):
         try:
-            spec = describe(*single_spaces(env), source.pixels)
+            spec = spec_from_spaces(*single_spaces(env), source.pixels)
             write_atomically(scratch / _RESULT, measure(source, as_envs(env, spec), spec).encode(), durable=False)
         finally:
             (scratch / _CLOSING).touch()

@@ -6,22 +6,30 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from volery.actors.autoreset import FinalObservationCheck, declared_mode, how_to_declare, refuse_other_mode
+from volery.actors.env_factory import AnyVectorEnv
 from volery.actors.info import InfoReader
 from volery.actors.masks import check_masks, with_final_mask
-from volery.actors.outcome import BadNumber, Outcome, blank, checked_flags, checked_info, checked_obs, checked_rewards
-from volery.actors.rounding import RoundingCheck
-from volery.actors.source import AnyVectorEnv
+from volery.actors.step_result import (
+    InvalidStep,
+    PrecisionCheck,
+    StepResult,
+    empty_result,
+    validate_flags,
+    validate_info,
+    validate_obs,
+    validate_rewards,
+)
 from volery.common.errors import UserError
 from volery.common.spec import Array, Columns, Spec
 
 
-class VectorAdapter:
+class VectorEnvAdapter:
     """Not every vector env can reset one member alone, so a bad number here resets them all."""
 
     def __init__(
         self, env: AnyVectorEnv, spec: Spec, info: InfoReader | None = None, lives_end_episodes: bool = False
     ) -> None:
-        self._info, self._rounding = info or InfoReader(), RoundingCheck(spec)
+        self._info, self._rounding = info or InfoReader(), PrecisionCheck(spec)
         self.count = env.num_envs
         self._lives_end_episodes = lives_end_episodes
         self._lives = np.zeros(self.count, int)
@@ -33,49 +41,51 @@ class VectorAdapter:
         self._resetting = np.zeros(self.count, bool)
         self._unreset = False
 
-    def reset(self, seeds: list[int]) -> Outcome:
+    def reset(self, seeds: list[int]) -> StepResult:
         return self._reset_all(seeds[0])  # member i gets seed + i
 
-    def step(self, actions: Array) -> Outcome:
+    def step(self, actions: Array) -> StepResult:
         if self._unreset:
             return self._reset_all()
         try:
             return check_masks(self._spec, self._step(actions.copy()))
-        except BadNumber as problem:
-            outcome = self._reset_all()
-            outcome.problems[0] = f"{problem}, somewhere in the vector env"
-            return outcome
+        except InvalidStep as problem:
+            result = self._reset_all()
+            result.problems[0] = f"{problem}, somewhere in the vector env"
+            return result
 
     def close(self) -> None:
         self._env.close()
 
-    def _step(self, actions: Array) -> Outcome:
+    def _step(self, actions: Array) -> StepResult:
         observation, reward, terminated, truncated, info = self._env.step(actions)
-        obs = reached = checked_obs(self._spec, observation, (self.count,))
-        rewards = checked_rewards(reward)
-        terminated, truncated = checked_flags("terminated", terminated), checked_flags("truncated", truncated)
+        obs = final_obs = validate_obs(self._spec, observation, (self.count,))
+        rewards = validate_rewards(reward)
+        terminated, truncated = validate_flags("terminated", terminated), validate_flags("truncated", truncated)
         self._rounding.add(observation)
-        began = ended = terminated | truncated
+        is_first = ended = terminated | truncated
         stepped = ~self._resetting
         if self._mode is not AutoresetMode.SAME_STEP and ended.any():
             refuse_other_mode(self._mode, info, ended & self._resetting)
         if self._mode is AutoresetMode.NEXT_STEP:
-            began, self._resetting = self._resetting, ended
+            is_first, self._resetting = self._resetting, ended
         elif ended.any() and self._mode is AutoresetMode.SAME_STEP:
-            reached = self._with_final_observations(obs, info, ended)
-            self._final_check.add(truncated & ~terminated, self._obs, reached, obs)
+            final_obs = self._with_final_observations(obs, info, ended)
+            self._final_check.add(truncated & ~terminated, self._obs, final_obs, obs)
         elif ended.any():
-            obs = checked_obs(self._spec, self._env.reset(options={"reset_mask": ended.copy()})[0], (self.count,))
+            obs = validate_obs(self._spec, self._env.reset(options={"reset_mask": ended.copy()})[0], (self.count,))
             for name, value in obs.items():  # the others act on what is stored for them
-                value[~ended] = reached[name][~ended]
+                value[~ended] = final_obs[name][~ended]
         self._obs = obs
         lost = self._lost_life(info) & stepped & ~ended
-        outcome = Outcome(stepped, rewards, terminated | lost, truncated, reached, began | lost, obs, lost_life=lost)
+        result = StepResult(
+            stepped, rewards, terminated | lost, truncated, final_obs, is_first | lost, obs, lost_life=lost
+        )
         if self._mode is AutoresetMode.SAME_STEP:  # where an episode ended, the rest of the info is the reset's
-            outcome.info += checked_info(self._info.of_many(info.get("final_info"), ended))
+            result.info += validate_info(self._info.of_many(info.get("final_info"), ended))
             stepped = ~ended
-        outcome.info += checked_info(self._info.of_many(info, stepped))
-        return outcome
+        result.info += validate_info(self._info.of_many(info, stepped))
+        return result
 
     def _with_final_observations(self, obs: Columns, info: dict[str, Any], ended: Array) -> Columns:
         if "final_obs" not in info:
@@ -84,11 +94,11 @@ class VectorAdapter:
                 "Put each ended episode's last observation there, at its env's index. If the next step resets it, "
                 f"declare: {how_to_declare(AutoresetMode.NEXT_STEP)}"
             )
-        reached = {name: value.copy() for name, value in obs.items()}
+        final_obs = {name: value.copy() for name, value in obs.items()}
         for index in np.flatnonzero(ended):
-            for name, value in checked_obs(self._spec, with_final_mask(self._spec, info["final_obs"][index])).items():
-                reached[name][index] = value
-        return reached
+            for name, value in validate_obs(self._spec, with_final_mask(self._spec, info["final_obs"][index])).items():
+                final_obs[name][index] = value
+        return final_obs
 
     def _lost_life(self, info: dict[str, Any]) -> Array:
         before = self._lives
@@ -96,15 +106,15 @@ class VectorAdapter:
             self._lives = np.array(info["lives"])
         return self._lives < before
 
-    def _reset_all(self, seed: int | None = None) -> Outcome:
-        outcome = blank(self._spec, self.count)
+    def _reset_all(self, seed: int | None = None) -> StepResult:
+        result = empty_result(self._spec, self.count)
         self._resetting = np.zeros(self.count, bool)
         try:
             observation, info = self._env.reset(seed=seed)
             self._lost_life(info)
-            outcome.obs = checked_obs(self._spec, observation, (self.count,))
-            outcome.began[:] = True
-        except BadNumber as problem:
-            outcome.problems[0] = f"{problem} after a reset, somewhere in the vector env"
-        self._unreset, self._obs = bool(outcome.problems), outcome.obs
-        return check_masks(self._spec, outcome)
+            result.obs = validate_obs(self._spec, observation, (self.count,))
+            result.is_first[:] = True
+        except InvalidStep as problem:
+            result.problems[0] = f"{problem} after a reset, somewhere in the vector env"
+        self._unreset, self._obs = bool(result.problems), result.obs
+        return check_masks(self._spec, result)

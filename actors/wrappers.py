@@ -11,13 +11,12 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 from gymnasium.wrappers import TimeLimit
 from pydantic import BeforeValidator, Field, JsonValue
 
-from volery.actors.pool import Pool
-from volery.common.errors import UserError, summary
-from volery.common.foreign import Guard
-from volery.common.imports import import_object, path_of
-from volery.common.settings import listed
+from volery.actors.native_envs import EnvPoolVectorEnv
+from volery.common.errors import UserError, summarize_error
+from volery.common.settings import as_list
+from volery.common.user_code import UserCodeGuard, import_object, import_path_of
 
-Entry = dict[str, JsonValue]
+WrapperEntry = dict[str, JsonValue]
 """A wrapper's import path under `name`, and its arguments."""
 
 _NO_TIME_LIMIT = 10**9  # EnvPool writes 2**31 - 1 for none
@@ -25,18 +24,18 @@ _STATISTICS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward
 
 
 def _entries(value: Any) -> Any:
-    entries = [item if isinstance(item, dict) else {"name": item} for item in listed(value)]
-    entries = [entry | {"name": path_of(entry.get("name"))} for entry in entries]
+    entries = [item if isinstance(item, dict) else {"name": item} for item in as_list(value)]
+    entries = [entry | {"name": import_path_of(entry.get("name"))} for entry in entries]
     if not all(isinstance(entry["name"], str) for entry in entries):
         example = json.dumps([{"name": "gymnasium.wrappers:TimeLimit", "max_episode_steps": 500}])
         raise ValueError(f"must list import paths, or tables with one as their name, such as {example}")
     return entries
 
 
-Wrappers = Annotated[tuple[Entry, ...], Field(max_length=64), BeforeValidator(_entries)]
+Wrappers = Annotated[tuple[WrapperEntry, ...], Field(max_length=64), BeforeValidator(_entries)]
 
 
-def wrap(env: Any, entries: Iterable[Entry], directory: Path) -> Any:
+def wrap(env: Any, entries: Iterable[WrapperEntry], directory: Path) -> Any:
     """The first is innermost."""
     kind = VectorEnv if isinstance(env, VectorEnv) else gym.Env
     for entry in entries:
@@ -44,7 +43,7 @@ def wrap(env: Any, entries: Iterable[Entry], directory: Path) -> Any:
         wrapper = import_object(name, directory)
         if kind is VectorEnv and isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
             raise UserError(f"{name} wraps one environment, but this is a vector env. Use a VectorWrapper.")
-        inner = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
+        inner = [layer._max_episode_steps for layer in wrapper_chain(env) if isinstance(layer, TimeLimit)]
         if (
             wrapper is TimeLimit
             and isinstance(steps := arguments.get("max_episode_steps"), int)
@@ -57,20 +56,20 @@ def wrap(env: Any, entries: Iterable[Entry], directory: Path) -> Any:
         try:
             env = wrapper(env, **copy.deepcopy(arguments))
         except Exception as error:
-            raise UserError(f"the wrapper {name} cannot be made with {arguments}: {summary(error)}") from error
+            raise UserError(f"the wrapper {name} cannot be made with {arguments}: {summarize_error(error)}") from error
         if not isinstance(env, kind):
             raise UserError(f"the wrapper {name} returned a {type(env).__name__}, not a gymnasium.{kind.__name__}.")
     return env
 
 
-def layers(env: Any) -> Iterator[Any]:
+def wrapper_chain(env: Any) -> Iterator[Any]:
     """An environment's wrappers from the outside in, then itself, and then those of its members in this process."""
     yield env
     if isinstance(env, gym.Wrapper | VectorWrapper):
-        yield from layers(env.env)
+        yield from wrapper_chain(env.env)
     elif isinstance(env, SyncVectorEnv):
         for member in env.envs:
-            yield from layers(member)
+            yield from wrapper_chain(member)
 
 
 def time_limit(env: Any) -> int | None:
@@ -81,8 +80,8 @@ def time_limit(env: Any) -> int | None:
     elif isinstance(inner, SyncVectorEnv):
         limits = []
     else:
-        limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
-        limits += [inner.time_limit] if isinstance(inner, Pool) else []
+        limits = [layer._max_episode_steps for layer in wrapper_chain(env) if isinstance(layer, TimeLimit)]
+        limits += [inner.time_limit] if isinstance(inner, EnvPoolVectorEnv) else []
     limit: int | None = min(limits, default=env.spec.max_episode_steps if env.spec else None)
     return limit if limit and limit < _NO_TIME_LIMIT else None
 
@@ -90,8 +89,13 @@ def time_limit(env: Any) -> int | None:
 def refuse_normalizing(env: Any) -> None:
     """Also in an environment that this one holds as an attribute."""
     inner = env.unwrapped
-    held = [value for layer in layers(env) for value in vars(layer).values() if isinstance(value, gym.Env | VectorEnv)]
-    every_layer = [layer for each in (env, *held) for layer in layers(each)]
+    held = [
+        value
+        for layer in wrapper_chain(env)
+        for value in vars(layer).values()
+        if isinstance(value, gym.Env | VectorEnv)
+    ]
+    every_layer = [layer for each in (env, *held) for layer in wrapper_chain(each)]
     for attribute, name in _STATISTICS.items():
         kinds = getattr(gym.wrappers, name), getattr(gym.wrappers.vector, name)
         in_other_processes = isinstance(inner, AsyncVectorEnv) and any(inner.call("has_wrapper_attr", attribute))
@@ -104,7 +108,7 @@ def refuse_normalizing(env: Any) -> None:
 
 class _Guarded:
     env: Any
-    guard: Guard
+    guard: UserCodeGuard
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         # A reset that takes no options is never given any.
@@ -131,7 +135,7 @@ class _GuardedVectorEnv(_Guarded, VectorWrapper):
     pass
 
 
-def guarded(env: Any, guard: Guard) -> Any:
+def guarded(env: Any, guard: UserCodeGuard) -> Any:
     wrapper = _GuardedVectorEnv(env) if isinstance(env, VectorEnv) else _GuardedEnv(env)
     wrapper.guard = guard
     return wrapper

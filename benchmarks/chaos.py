@@ -29,10 +29,10 @@ from power_cut import Disk
 
 from volery.common.errors import UserError
 from volery.replay_server.gather import gather
-from volery.replay_server.log import Log
+from volery.replay_server.log import WriteAheadLog
 from volery.replay_server.shard import ReplayShard
+from volery.runs.experiments import stored_experiment
 from volery.runs.folder import RunFolder
-from volery.runs.request import stored_experiment
 from volery.runs.status import Status, read_status
 
 ROLES = ("actor", "shard", "learner", "evaluator", "supervisor")
@@ -118,7 +118,9 @@ def end(processes: list[psutil.Process]) -> None:
 def stored_steps(folder: RunFolder) -> Counter[bytes]:
     found: Counter[bytes] = Counter()
     for index, layout in enumerate(stored_experiment(folder).layouts()):
-        ring = ReplayShard(layout, np.random.default_rng(0), Log(folder.shard_log(1, index), 10**12), 10**12).ring
+        ring = ReplayShard(
+            layout, np.random.default_rng(0), WriteAheadLog(folder.shard_log(1, index), 10**12), 10**12
+        ).ring
         steps = gather(ring, ring.ready_serials() % ring.size)
         rows = np.column_stack([steps["obs"], steps["action"]]).astype(np.float32)
         found.update(row.tobytes() for row in rows)

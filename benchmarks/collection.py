@@ -24,9 +24,9 @@ def bare_rate(experiment: Experiment) -> float:
         TorchAgent(experiment.algorithm, experiment.config.algo, spec),
         Explore(np.random.default_rng(0), 0, 0),
     )
-    first = experiment.source.make(count, training=True)
+    first = experiment.env_factory.make(count, training=True)
     is_vector = isinstance(first, gym.vector.VectorEnv)
-    envs = [first] if is_vector else [first, *(experiment.source.make(1) for _ in range(count - 1))]
+    envs = [first] if is_vector else [first, *(experiment.env_factory.make(1) for _ in range(count - 1))]
     obs = first.reset(seed=0)[0] if is_vector else np.array([env.reset(seed=0)[0] for env in envs], np.float32)
     ended, steps, started = np.zeros(count, bool), 0, time.perf_counter()
     while (seconds := time.perf_counter() - started) < SECONDS:

@@ -8,7 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
-from volery.actors.outbox import Outbox
+from volery.actors.writer import ChunkSender
 
 STEP = struct.Struct("<3f f")  # observation, action
 
@@ -18,7 +18,7 @@ class Recorded(gym.Wrapper):
         env = gym.make("Pendulum-v1")
         super().__init__(gym.wrappers.DiscretizeAction(env, 5) if discrete else env)
         self._path = Path(folder, f"{os.getpid()}-{time.time_ns()}.steps")
-        pump, acknowledgements = Outbox.pump, self._path.with_suffix(".acknowledged")
+        pump, acknowledgements = ChunkSender.pump, self._path.with_suffix(".acknowledged")
 
         def recording_pump(outbox, shards):
             before, waiting = outbox.acknowledged, pump(outbox, shards)
@@ -27,7 +27,7 @@ class Recorded(gym.Wrapper):
                     file.write(f"{outbox.acknowledged}\n")
             return waiting
 
-        Outbox.pump = recording_pump  # an actor has one env here, and only an actor has an outbox
+        ChunkSender.pump = recording_pump  # an actor has one env here, and only an actor has an outbox
 
     def reset(self, **options):
         self._obs, info = self.env.reset(**options)

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 from commands import VOLERY
 
-from volery.config.memory.estimate import Estimator
-from volery.runs.request import new_experiment
+from volery.config.memory.estimate import MemoryEstimator
+from volery.runs.experiments import new_experiment
 
 
 def held_bytes(process: psutil.Process, kind: str) -> int:
@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> None:
     algorithm, *flags = arguments
     settings = {flag.removeprefix("--"): value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
     experiment = new_experiment({"algorithm": algorithm} | settings)
-    estimate = held_bytes(psutil.Process(), "RssAnon") + Estimator().estimate(experiment).bytes
+    estimate = held_bytes(psutil.Process(), "RssAnon") + MemoryEstimator().estimate(experiment).bytes
     peak = peak_bytes(arguments)
     print(f"estimate {estimate / 1e6:,.0f} MB, peak {peak / 1e6:,.0f} MB, ratio {estimate / peak:.2f}")
 

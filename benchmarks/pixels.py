@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from volery.actors.envs import make_envs
-from volery.actors.rows import RowWriter
+from volery.actors.writer import RowWriter
 from volery.common import machine
 from volery.common.chunk import Chunk, concatenate
-from volery.common.replay import Request
+from volery.common.replay import SampleRequest
 from volery.common.spec import Columns
 from volery.config.experiment import Experiment
 from volery.config.resolve import resolve
@@ -32,7 +32,7 @@ CHUNK_STEPS = 100
 
 def play(experiment: Experiment) -> Iterator[Columns]:
     """A random policy's rows, CHUNK_STEPS calls at a time."""
-    envs, action = make_envs(experiment.source, experiment.spec, 1, training=True), experiment.spec.action
+    envs, action = make_envs(experiment.env_factory, experiment.spec, 1, training=True), experiment.spec.action
     writer, rng = RowWriter(1), np.random.default_rng(0)
     yield writer.rows(envs.reset([0]), action.zeros(1), 0)
     while True:
@@ -53,7 +53,7 @@ def compare_updates(device: str, rounds: int) -> None:
     shard, batches = ReplayShard(tuned.layouts()[0], np.random.default_rng(0)), []
     fill(shard, enumerate(play(tuned)), 1_000)
     for _ in range(5 if device == "cpu" else 40):
-        columns = shard.sample(Request(32, 0.0)).columns | {"weight": np.ones(32, np.float32)}
+        columns = shard.sample(SampleRequest(32, 0.0)).columns | {"weight": np.ones(32, np.float32)}
         batches.append(Batch({name: torch.from_numpy(column).to(device) for name, column in columns.items()}))
 
     def milliseconds(trainer: Trainer) -> float:

@@ -15,24 +15,24 @@ import numpy as np
 from commands import service
 
 import volery
-from volery.common.chunk import PLACEMENT, Chunk
+from volery.common.chunk import POSITION_COLUMNS, Chunk
 from volery.common.files import LocalStorage
 from volery.config.resolve import resolve
-from volery.replay_server.log import Log
+from volery.replay_server.log import WriteAheadLog
 from volery.replay_server.shard import ReplayShard
 
 
 def sync_share() -> float:
     """Of the time of a run that is inline, where everything waits for each sync."""
-    spent, sync = 0.0, Log.sync
+    spent, sync = 0.0, WriteAheadLog.sync
 
-    def timed(log: Log) -> None:
+    def timed(log: WriteAheadLog) -> None:
         nonlocal spent
         started = time.perf_counter()
         sync(log)
         spent += time.perf_counter() - started
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Log, "sync", timed):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(WriteAheadLog, "sync", timed):
         started = time.perf_counter()
         volery.train("sac", "Pendulum-v1", steps=5_000, runtime="inline", run_dir=folder, eval={"every": 0})
         return spent / (time.perf_counter() - started)
@@ -65,9 +65,9 @@ def reload_seconds(chunk_steps: int) -> tuple[float, float]:
     (layout,) = resolve({"algorithm": "sac", "env": "HalfCheetah-v5"}).layouts()
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as name:
-        shard = ReplayShard(layout, rng, Log(LocalStorage(Path(name)), 1))
+        shard = ReplayShard(layout, rng, WriteAheadLog(LocalStorage(Path(name)), 1))
         for sequence, start in enumerate(range(0, 1_000_001, chunk_steps)):
-            rows = {column: field.zeros(chunk_steps) for column, field in (layout.schema | PLACEMENT).items()}
+            rows = {column: field.zeros(chunk_steps) for column, field in (layout.schema | POSITION_COLUMNS).items()}
             for column in "obs", "action", "reward":
                 rows[column][:] = rng.standard_normal(rows[column].shape)
             index = np.arange(start, start + chunk_steps)
@@ -76,7 +76,7 @@ def reload_seconds(chunk_steps: int) -> tuple[float, float]:
         shard.sync()
         shard.close()
         started = time.perf_counter()
-        held = ReplayShard(layout, rng, Log(LocalStorage(Path(name)), 2)).ring.held
+        held = ReplayShard(layout, rng, WriteAheadLog(LocalStorage(Path(name)), 2)).ring.held
         seconds = time.perf_counter() - started
         assert held == 1_000_000
         return seconds, sum(path.stat().st_size for path in Path(name).iterdir()) / held

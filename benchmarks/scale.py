@@ -24,17 +24,16 @@ import gymnasium as gym
 import numpy as np
 import psutil
 
-from volery.common.board import StoreUnavailable
+from volery.common.store import MemoryStore, StoreUnavailable
 from volery.config.resolve import resolve
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import Manifest, ManifestFile
 from volery.runtime import wiring
 from volery.runtime.base import ShardJob
 from volery.runtime.inline import InlineRuntime
-from volery.runtime.patience import Patience
 from volery.runtime.ray.launcher import ray_session
-from volery.store.memory import MemoryStore
-from volery.store.redis import RedisStore
+from volery.runtime.redis_store import RedisStore
+from volery.runtime.role_runner import Backoff
 from volery.supervisor.supervisor import Supervisor
 
 STEP_SECONDS, UPDATE_SECONDS, CALL_SECONDS = 0.02, 1 / 1_600, 0.001
@@ -139,11 +138,11 @@ def _update(trainer: Any, *_: Any) -> None:
 
 
 def _supervise(supervisor: Supervisor, backlogs: list[int]) -> Iterator[float]:
-    patience = Patience(0.1)
+    patience = Backoff(0.1)
     while True:
         if supervisor.tick():
             patience.rewarded()
-        backlogs.append(supervisor.pacing.updates_due(supervisor.ledger.env_steps) - supervisor.tally.updates)
+        backlogs.append(supervisor.pacing.updates_due(supervisor.quotas.env_steps) - supervisor.counters.updates)
         yield patience.pause()
 
 
@@ -163,16 +162,16 @@ def simulate(actors: int, shards: int, max_lag: int, seconds: float) -> dict[str
         runtime.clock = World.clock
         supervisor = Supervisor(experiment, manifest, runtime, 1)
         world.add("supervisor", _supervise(supervisor, backlogs))
-        while not supervisor.tally.updates:
+        while not supervisor.counters.updates:
             world.run(1)
-        steps, updates = supervisor.ledger.env_steps, supervisor.tally.updates
+        steps, updates = supervisor.quotas.env_steps, supervisor.counters.updates
         world.traffic.clear()
         world.cpu_seconds.clear()
         world.run(seconds)
     held = [stats.held for stats in supervisor.shards.stats]
     return {key: value / seconds for key, value in world.traffic.items()} | {
-        "steps": (supervisor.ledger.env_steps - steps) / seconds,
-        "updates": (supervisor.tally.updates - updates) / seconds,
+        "steps": (supervisor.quotas.env_steps - steps) / seconds,
+        "updates": (supervisor.counters.updates - updates) / seconds,
         "backlog": (min(backlogs), max(backlogs)),
         "unevenness": max(held) / min(held) - 1,
         "supervisor": world.cpu_seconds["supervisor"] / seconds,
@@ -207,11 +206,11 @@ def measure_costs() -> dict[str, tuple[float, float]]:
     with ray_session(None):
         import ray
 
-        from volery.runtime.ray.links import HostedStore, MemoryStoreActor
+        from volery.runtime.ray.connections import MemoryStoreActor, RayStore
 
         actor = ray.remote(MemoryStoreActor).remote()
         pid = ray.get(actor.__ray_call__.remote(lambda _: psutil.Process().pid))
-        of_actor, of_caller = _costs(HostedStore(actor).exchange, [psutil.Process(pid), psutil.Process()])
+        of_actor, of_caller = _costs(RayStore(actor).exchange, [psutil.Process(pid), psutil.Process()])
     return {"redis": of_redis, "ray server": of_actor, "ray caller": of_caller}
 
 

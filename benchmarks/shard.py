@@ -12,10 +12,10 @@ import psutil
 from figures import Comparison
 from pixels import fill, play
 
-from volery.common.chunk import PLACEMENT, Chunk
-from volery.common.replay import Request
+from volery.common.chunk import POSITION_COLUMNS, Chunk
+from volery.common.replay import SampleRequest
 from volery.config.resolve import resolve
-from volery.learner.feed import importance_weights
+from volery.learner.prefetcher import importance_weights
 from volery.replay_server.shard import ReplayShard
 
 BATCH, CALLS, CHUNK = 256, 4_000, 10_000
@@ -28,7 +28,7 @@ def full_shard(capacity: int) -> ReplayShard:
     ReplayShard.compile_kernels(layout)
     shard, rows = (
         ReplayShard(layout, rng),
-        {name: field.zeros(CHUNK) for name, field in (layout.schema | PLACEMENT).items()},
+        {name: field.zeros(CHUNK) for name, field in (layout.schema | POSITION_COLUMNS).items()},
     )
     first = np.arange(CHUNK) % 1_000 == 0
     rows |= {
@@ -54,9 +54,9 @@ def against_cpprb(rounds: int) -> list[Comparison]:
         for _ in range(rounds):
             started = time.perf_counter()
             for each in errors:
-                columns = shard.sample(Request(BATCH, 0.0)).columns
+                columns = shard.sample(SampleRequest(BATCH, 0.0)).columns
                 importance_weights(columns["priority"][None], 0.4)
-                shard.reprioritize(columns["key"], each)
+                shard.update_priorities(columns["key"], each)
             comparison.add("One shard", CALLS * BATCH / (time.perf_counter() - started))
             result = peers.run("cpprb", "run_cpprb.py", capacity=capacity, batch=BATCH, calls=CALLS)
             comparison.add(f"cpprb {result['version']}", result["rate"])
@@ -76,7 +76,7 @@ def _store_game(game: str, compress: bool) -> tuple[float, float]:
     each = (psutil.Process().memory_info().rss - before) / (shard.ring.held - held)
     started = time.perf_counter()
     for _ in range(200):
-        shard.sample(Request(32, 0.0))
+        shard.sample(SampleRequest(32, 0.0))
     return each, 200 / (time.perf_counter() - started)
 
 

@@ -11,15 +11,14 @@ import time
 import torch
 
 from volery.common import machine
-from volery.common.spec import Field, Spec
+from volery.common.spec import ArraySpec, Spec
 from volery.learner.algorithms import find_algorithm
 from volery.learner.batch import Batch
-from volery.learner.config import LearnerConfig
-from volery.learner.trainer import Trainer
+from volery.learner.trainer import LearnerConfig, Trainer
 
 SPEC = Spec(
-    observation={"obs": Field(shape=(17,), dtype="float32")},
-    action=Field(shape=(6,), dtype="float32", low=(-1.0,) * 6, high=(1.0,) * 6),
+    observation={"obs": ArraySpec(shape=(17,), dtype="float32")},
+    action=ArraySpec(shape=(6,), dtype="float32", low=(-1.0,) * 6, high=(1.0,) * 6),
     action_space="Box(-1, 1, (6,))",
 )
 

@@ -6,9 +6,9 @@ from typing import Protocol, Self
 import numpy as np
 
 from volery.common import wire
-from volery.common.board import Board
 from volery.common.messages import Version, weights_key
 from volery.common.spec import Array, Columns
+from volery.common.store import StoreClient
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Weights:
         return wire.encode(self.version, self.tensors)
 
     @classmethod
-    def fetch(cls, board: Board, version: Version) -> Self | None:
+    def fetch(cls, board: StoreClient, version: Version) -> Self | None:
         """That version or a later one, once a sync has brought it."""
         data = board.fetch(weights_key(version[0]))
         if data is None:

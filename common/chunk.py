@@ -11,17 +11,17 @@ from typing import Self
 import numpy as np
 
 from volery.common import wire
-from volery.common.spec import Columns, Field, Spec
+from volery.common.spec import ArraySpec, Columns, Spec
 
 MAX_ENVS = 65_536
 
-Schema = dict[str, Field]
+Schema = dict[str, ArraySpec]
 
-PLACEMENT: Schema = {
-    "env": Field(dtype="uint16"),  # which of the actor's streams
-    "index": Field(dtype="int64"),  # the row's position in it; a gap ends the episode there, as a truncation
-    "first": Field(dtype="bool"),
-    "counted": Field(dtype="bool"),  # false for `first` rows and for context repeated from another shard
+POSITION_COLUMNS: Schema = {
+    "env": ArraySpec(dtype="uint16"),  # which of the actor's streams
+    "index": ArraySpec(dtype="int64"),  # the row's position in it; a gap ends the episode there, as a truncation
+    "first": ArraySpec(dtype="bool"),
+    "counted": ArraySpec(dtype="bool"),  # false for `first` rows and for context repeated from another shard
 }
 """The columns that tell a shard where a row belongs. They are not kept."""
 
@@ -31,10 +31,10 @@ def stored_schema(spec: Spec) -> Schema:
     return {
         **spec.observation,
         "action": spec.action,
-        "reward": Field(dtype="float32"),
-        "terminated": Field(dtype="bool"),
-        "truncated": Field(dtype="bool"),
-        "version": Field(dtype="int64"),  # the updates in the weights that acted
+        "reward": ArraySpec(dtype="float32"),
+        "terminated": ArraySpec(dtype="bool"),
+        "truncated": ArraySpec(dtype="bool"),
+        "version": ArraySpec(dtype="int64"),  # the updates in the weights that acted
     }
 
 
@@ -62,7 +62,7 @@ class Chunk:
         return cls(slot, incarnation, sequence, rows)
 
     def validate(self, stored: Schema) -> None:
-        schema = stored | PLACEMENT
+        schema = stored | POSITION_COLUMNS
         if self.rows.keys() != schema.keys():
             raise wire.WireError(f"the chunk has the columns {list(self.rows)}, not {list(schema)}")
         count = self.rows["env"].size

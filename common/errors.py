@@ -5,12 +5,12 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
-from volery.common.secrets import hidden
+from volery.common.secrets import redact_text
 
 
 class _Reported(Exception):
     def __str__(self) -> str:
-        return hidden(super().__str__())
+        return redact_text(super().__str__())
 
 
 class UserError(_Reported):
@@ -21,14 +21,14 @@ class RunFailed(_Reported):
     """The run cannot go on, and restarting the role that raised this would not help."""
 
 
-def summary(error: BaseException) -> str:
+def summarize_error(error: BaseException) -> str:
     """One line, with the place where it was raised."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     where = "" if isinstance(error, SyntaxError) else f" ({Path(place.filename).name}, line {place.lineno})"
-    return f"{type(error).__name__}: {hidden(str(error))[:500]}{where}"
+    return f"{type(error).__name__}: {redact_text(str(error))[:500]}{where}"
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the known name most like `name`, with a leading space; empty if none is close."""
     by_folded = {option.casefold(): option for option in known}
     close = difflib.get_close_matches(name.casefold(), by_folded, n=1)

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Literal, Self
 
+from volery.common.errors import UserError
 from volery.common.storage import ClaimLost, WriteFailed
 
 _OWNER, _STAGED = ".owner", ".staged"
@@ -251,3 +252,20 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def printable(text: str | os.PathLike[str]) -> str:
+    """Bytes of a name that are not UTF-8 are shown as escapes, such as caf\\xe9."""
+    try:
+        return os.fspath(text).encode(errors="surrogateescape").decode(errors="backslashreplace")
+    except UnicodeEncodeError:
+        return os.fspath(text).encode(errors="backslashreplace").decode()
+
+
+def refuse_special_files(*folders: Path) -> None:
+    """Reading a pipe or a device might never end."""
+    for folder in filter(Path.is_dir, folders):
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not (entry.is_file() or entry.is_dir()) and Path(entry).exists():
+                    raise UserError(f"{printable(entry.path)} is not a regular file. Remove it.")

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import ctypes.util
+import gc
 import math
 import os
 import platform
@@ -113,3 +114,17 @@ def _cgroup_files(name: str) -> Iterator[Path]:
         for folder in (relative, *relative.parents):
             if (path := CGROUP_ROOT / controller / folder / name).exists():
                 yield path
+
+
+_DEFAULT_GC_THRESHOLDS = gc.get_threshold()
+
+
+def defer_gc() -> None:
+    """Until `freeze_gc`. That saves a quarter of the time of importing torch."""
+    gc.set_threshold(100_000, *_DEFAULT_GC_THRESHOLDS[1:])
+
+
+def freeze_gc() -> None:
+    """What exists by now is never searched again."""
+    gc.freeze()
+    gc.set_threshold(*_DEFAULT_GC_THRESHOLDS)

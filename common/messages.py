@@ -7,16 +7,16 @@ import time
 from typing import Generic, Self, TypeVar
 
 from volery.common import machine
-from volery.common.episode import Episode
+from volery.common.metrics import EpisodeStats
 from volery.common.settings import Record
 
 Version = tuple[int, int]
 """A learner's incarnation and its updates. A restarted learner's weights are newer, though it has fewer updates."""
 
-PLAN_KEY = "plan"
+CONTROL_KEY = "plan"
 
 
-def grant_key(incarnation: int) -> str:
+def quota_key(incarnation: int) -> str:
     return f"grant/{incarnation}"
 
 
@@ -33,7 +33,7 @@ class EvaluationRequest(Record):
     final: bool = False
 
 
-class Plan(Record):
+class ControlState(Record):
     """The state of the run, for everybody."""
 
     shards: tuple[int | None, ...]
@@ -51,34 +51,34 @@ class Plan(Record):
     evaluation: EvaluationRequest | None = None
 
 
-class Grant(Record):
+class StepQuota(Record):
     """One actor's part of the step allowance, counted from its start. The evaluator's only dismisses it."""
 
     steps: int = 0
     random_steps: int = 0
-    dismissed: bool = False
-    abandoned: bool = False
+    stop_requested: bool = False
+    stop_now: bool = False
     """It is to close its environments now, whatever it has not delivered."""
 
 
-class Report(Record):
+class RoleReport(Record):
     progress: int
     """Rises when the role achieves something. A fault counts as a repeat if this did not."""
 
 
-class ActorReport(Report):
+class ActorReport(RoleReport):
     acknowledged: int
     acting_updates: int | None
     """The updates in the weights that took its latest step. None for a random one."""
     episodes: int
-    recent_episodes: tuple[Episode, ...]
+    recent_episodes: tuple[EpisodeStats, ...]
     bad_steps: int
     last_bad_step: str | None
     info_keys: tuple[str, ...] = ()
     """Of those that are read, the ones that have held a number."""
 
 
-class LearnerReport(Report):
+class LearnerReport(RoleReport):
     updates: int
     has_updated: bool = False
     """Since it started. Its first update compiles."""
@@ -90,7 +90,7 @@ class LearnerReport(Report):
     metrics: dict[str, float]
 
 
-class Evaluation(Record):
+class EvaluationResult(Record):
     request: EvaluationRequest
     env_steps: int
     """The run's, when it began."""
@@ -109,14 +109,14 @@ class Evaluation(Record):
         return None if self.faults else sum(self.returns) / len(self.returns)
 
 
-class EvaluatorReport(Report):
-    latest: Evaluation | None
+class EvaluatorReport(RoleReport):
+    latest: EvaluationResult | None
 
 
-ReportT = TypeVar("ReportT", bound=Report, covariant=True)
+ReportT = TypeVar("ReportT", bound=RoleReport, covariant=True)
 
 
-class Usage(Record):
+class ResourceUsage(Record):
     """Of a process that runs one role."""
 
     cpu_seconds: float
@@ -135,6 +135,6 @@ class Heartbeat(Record, Generic[ReportT]):
     report: ReportT
     closing: bool = False
     """It has ended, and is closing its environments."""
-    usage: Usage | None = None
-    notes: tuple[tuple[int, str], ...] = ()
+    usage: ResourceUsage | None = None
+    log_messages: tuple[tuple[int, str], ...] = ()
     """The level and text of the first few messages that the role logged in a process of its own."""

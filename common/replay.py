@@ -5,19 +5,19 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from volery.common.messages import Heartbeat, Report
+from volery.common.messages import Heartbeat, RoleReport
 from volery.common.roles import Waiting
-from volery.common.spec import Array, Columns, Field
+from volery.common.spec import Array, ArraySpec, Columns
 from volery.common.storage import Storage
 
-INFO = "info/"
+INFO_PREFIX = "info/"
 """An extra column whose name starts so holds that key of each step's info, or zero."""
 STREAM, POSITION = "stream", "position"
 """The extra columns by which a round's steps are put in order: which environment of the run, and which of its rows."""
 
 
 @dataclass(frozen=True)
-class Window:
+class SampleWindow:
     """What is gathered around a sampled step. Every part of it stops at the ends of the step's episode."""
 
     n_step: int = 1
@@ -30,7 +30,7 @@ class Window:
     """Each reward is given within ±1. It is stored as it was."""
     reward: float | None = None
     """Given in place of every stored reward."""
-    extras: Mapping[str, Field] = field(default_factory=dict)
+    extras: Mapping[str, ArraySpec] = field(default_factory=dict)
     """Further columns of each step. Shards store and gather them without knowing their meaning."""
 
     @property
@@ -46,7 +46,7 @@ class ShardStats:
     held: int
     served: int
     """Steps that this incarnation has stored or given out."""
-    mass: float
+    total_priority: float
     """The summed priorities of the steps that can be sampled."""
     max_priority: float
     bytes: int
@@ -55,7 +55,7 @@ class ShardStats:
 
 
 @dataclass(frozen=True)
-class Request:
+class SampleRequest:
     count: int
     max_priority: float
     """The highest over all shards, so that new steps start equal wherever they land."""
@@ -64,7 +64,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Samples:
+class SampleReply:
     columns: Columns
     """Empty if nothing was asked for, or nothing could be sampled."""
     stats: ShardStats
@@ -76,9 +76,9 @@ class Shard(Protocol):
     def insert(self, chunk: bytes) -> Future[str | None]:
         """None acknowledges that the chunk is durable, now or by an earlier attempt. A string refuses it."""
 
-    def sample(self, request: Request) -> Future[Samples]: ...
+    def sample(self, request: SampleRequest) -> Future[SampleReply]: ...
 
-    def reprioritize(self, keys: Array, errors: Array) -> None: ...
+    def update_priorities(self, keys: Array, errors: Array) -> None: ...
 
     def retire(self, slot: int, incarnation: int) -> Future[int]:
         """Refuse this actor from now on and truncate its open episodes. Gives the steps that it stored here."""
@@ -86,23 +86,23 @@ class Shard(Protocol):
     def save(self, file: Storage | None) -> Future[None]:
         """Answers once the log is durable, and the priorities are in `file`."""
 
-    def health(self) -> Future[tuple[ShardStats, Heartbeat[Report]]]: ...
+    def health(self) -> Future[tuple[ShardStats, Heartbeat[RoleReport]]]: ...
 
 
-Connect = Callable[[int, int], Shard]
+ConnectToShard = Callable[[int, int], Shard]
 """Gives the handle for a shard's index and incarnation."""
 
-Directory = Sequence[int | None]
+ShardDirectory = Sequence[int | None]
 """The serving incarnation of each shard, or None while it has none."""
 
 
 @dataclass(frozen=True)
-class Block:
+class BatchGroup:
     """Many batches, fetched at once."""
 
     columns: Columns
     """Each [batches, batch size, ...]. Empty for a batch that was lost, and whose update is passed over."""
-    reprioritize: Callable[[Array], None] = lambda _: None
+    update_priorities: Callable[[Array], None] = lambda _: None
     """Takes the error of every sample, [batches, batch size]."""
 
 
@@ -110,5 +110,5 @@ class BatchSource(Protocol):
     starved: bool
     """The last attempt found nothing that can be sampled."""
 
-    def poll(self, batches: int, shards: Directory) -> Block | Waiting:
+    def poll(self, batches: int, shards: ShardDirectory) -> BatchGroup | Waiting:
         """Ask for up to `batches` batches, or take those that an earlier call asked for."""

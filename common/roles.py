@@ -1,11 +1,14 @@
-"""What a runtime needs from the roles that it steps."""
+"""What every role has: the protocol by which a runtime steps it, an incarnation number, and random streams."""
 
+import zlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from volery.common.messages import Report
+import numpy as np
+
+from volery.common.messages import RoleReport
 
 RoleName = Literal["learner", "shard", "actor", "evaluator"]
 Clock = Callable[[], float]
@@ -21,7 +24,7 @@ class Waiting:
     """Set if there is a reply to wait for, rather than news from the store."""
 
 
-class Finished(Exception):
+class RoleFinished(Exception):
     """Raised by a role that was dismissed or replaced, to end its process."""
 
 
@@ -31,6 +34,10 @@ class Role(Protocol):
     def step(self) -> Waiting | None:
         """Do a bounded piece of work, or say for whom the role is waiting."""
 
-    def report(self) -> Report: ...
+    def report(self) -> RoleReport: ...
 
     def close(self) -> None: ...
+
+
+def seeded_rng(seed: int, purpose: str, incarnation: int = 0) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(purpose.encode()), incarnation])

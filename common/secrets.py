@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pydantic import JsonValue
 
-MASK = "***"
+REDACTED = "***"
 
 _ALWAYS = re.compile(r"secret|passw(or)?d|passphrase|credential|(api|access|private|license|licence)_?key|(^|_)pwd?$")
 _IF_TEXT = re.compile(r"token$|(^|_)(auth|authorization|bearer|cookies?|jwt)(_|$)|(^|_)pass$")
@@ -47,52 +47,56 @@ def is_ambiguous(name: str) -> bool:
     return not (_ALWAYS.search(words := _words(name)) or _OF_A_LOGIN.search(words))
 
 
-def masked(value: JsonValue, name: str = "", mask: Callable[[str, JsonValue], str] = lambda *_: MASK) -> JsonValue:
+def redacted(
+    value: JsonValue, name: str = "", mask: Callable[[str, JsonValue], str] = lambda *_: REDACTED
+) -> JsonValue:
     """A copy without the values whose names mark a secret, and without the passwords in URLs."""
     if is_secret(name, value):
         return mask(name, value)
     if isinstance(value, dict):
-        return {key: masked(each, key, mask) for key, each in value.items()}
+        return {key: redacted(each, key, mask) for key, each in value.items()}
     if isinstance(value, list):
-        return [masked(each, flag, mask) for flag, each in _with_flags(value)]
+        return [redacted(each, flag, mask) for flag, each in _with_flags(value)]
     if not isinstance(value, str):
         return value
     if (table := _as_table(value)) is not None:
-        return value if masked(table) == table else json.dumps(masked(table))
-    return _IN_A_PAIR.sub(_masked_pair, _IN_A_URL.sub(MASK, value))
+        return value if redacted(table) == table else json.dumps(redacted(table))
+    return _IN_A_PAIR.sub(_masked_pair, _IN_A_URL.sub(REDACTED, value))
 
 
-def masked_argument(text: str) -> str:
+def redacted_argument(text: str) -> str:
     """One argument of a command, which may be JSON, a URL or `--flag=value`."""
     flag, equals, value = text.partition("=") if text.startswith("--") else ("", "", text)
-    return flag + equals + str(masked(value, flag))
+    return flag + equals + str(redacted(value, flag))
 
 
-def masked_command(arguments: list[str]) -> list[str]:
-    return [MASK if is_secret(flag, each) else masked_argument(str(each)) for flag, each in _with_flags(arguments)]
+def redacted_command(arguments: list[str]) -> list[str]:
+    return [
+        REDACTED if is_secret(flag, each) else redacted_argument(str(each)) for flag, each in _with_flags(arguments)
+    ]
 
 
-def remember(settings: JsonValue) -> None:
-    """From now on `hidden` masks the secrets among these, wherever this process quotes them."""
+def register_secrets(settings: JsonValue) -> None:
+    """From now on `redact_text` masks the secrets among these, wherever this process quotes them."""
     for secret in _secrets(settings):
         if len(secret) >= _SHORTEST_IN_TEXT:
             _known.update({secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]})
 
 
-def hidden(text: str) -> str:
+def redact_text(text: str) -> str:
     """Errors from an environment, and from Gymnasium, quote the arguments that they were given."""
     for secret in sorted(_known, key=len, reverse=True):
         pattern = re.escape(secret)  # a short one may be part of any word
-        text = re.sub(pattern if len(secret) > _LONGEST_IN_A_WORD else rf"(?<!\w){pattern}(?!\w)", MASK, text)
+        text = re.sub(pattern if len(secret) > _LONGEST_IN_A_WORD else rf"(?<!\w){pattern}(?!\w)", REDACTED, text)
     return text
 
 
-class LogFormatter(logging.Formatter):
+class RedactingFormatter(logging.Formatter):
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)s %(message)s")
 
     def format(self, record: logging.LogRecord) -> str:
-        return hidden(super().format(record))
+        return redact_text(super().format(record))
 
 
 def _secrets(value: JsonValue, name: str = "", is_inside: bool = False) -> Iterator[str]:
@@ -126,7 +130,7 @@ def _words(name: str) -> str:
 
 
 def _masked_pair(pair: re.Match[str]) -> str:
-    return f"{pair[1]}={MASK}" if is_secret(pair[1], pair[2]) else pair[0]
+    return f"{pair[1]}={REDACTED}" if is_secret(pair[1], pair[2]) else pair[0]
 
 
 def _as_table(text: str) -> JsonValue:

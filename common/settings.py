@@ -31,7 +31,7 @@ def _parsed(value: Any) -> Any:
         raise ValueError(f"""must be JSON, such as '{{"g": 9.81}}' ({error})""") from None
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     """A list, one item of it, or either as text: JSON, or names with commas between them."""
     if isinstance(value, str):
         is_json = value.lstrip().startswith(("[", "{"))
@@ -39,18 +39,18 @@ def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def plain_key(key: Any) -> str:
+def normalize_key(key: Any) -> str:
     return str(key).lower().replace("-", "_")
 
 
-Names = Annotated[tuple[str, ...], Field(max_length=64), BeforeValidator(listed)]
+Names = Annotated[tuple[str, ...], Field(max_length=64), BeforeValidator(as_list)]
 FromJson = BeforeValidator(_parsed)
 Count = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
 PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-DemoShare = Annotated[float, Field(gt=0, le=1)]
+UnitInterval = Annotated[float, Field(ge=0, le=1)]
+PositiveFraction = Annotated[float, Field(gt=0, le=1)]
 
 
 def _is_number(kind: Any) -> bool:
@@ -68,7 +68,7 @@ class Settings(BaseModel):
     def _keys_as_typed(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        plain = {key if key in cls.model_fields else plain_key(key): value for key, value in data.items()}
+        plain = {key if key in cls.model_fields else normalize_key(key): value for key, value in data.items()}
         if len(plain) < len(data):
             raise ValueError("sets a key twice")
         return plain
@@ -80,7 +80,7 @@ class Settings(BaseModel):
         if isinstance(value, bool) and _is_number(kind):  # as a flag is without its value
             raise ValueError("must be a number")
         choices = [c for each in (kind, *get_args(kind)) if get_origin(each) is Literal for c in get_args(each)]
-        return next((c for c in choices if isinstance(value, str) and plain_key(c) == plain_key(value)), value)
+        return next((c for c in choices if isinstance(value, str) and normalize_key(c) == normalize_key(value)), value)
 
 
 SettingsT = TypeVar("SettingsT", bound=type[Settings])
@@ -92,7 +92,7 @@ def with_defaults(**defaults: Any) -> Callable[[SettingsT], SettingsT]:
     return _changing("default", defaults)
 
 
-def without(*names: str) -> Callable[[SettingsT], SettingsT]:
+def without_settings(*names: str) -> Callable[[SettingsT], SettingsT]:
     """A class decorator for inherited settings that mean nothing here. They keep their defaults, and cannot be set."""
     return _changing("exclude", dict.fromkeys(names, True))
 

@@ -1,4 +1,4 @@
-"""What an environment's observations and actions look like, without Gymnasium."""
+"""An environment's observations, actions and action masks, described without Gymnasium."""
 
 import enum
 import math
@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from volery.common.errors import UserError, nearest
-from volery.common.picture import Picture
+from volery.common.errors import UserError, did_you_mean
+from volery.common.image import ImageSpec
 from volery.common.settings import Record
 
 NO_LIMIT = 1e30
@@ -22,7 +22,7 @@ Columns = dict[str, Array]
 """Named arrays that share their first axis."""
 
 
-class Field(Record):
+class ArraySpec(Record):
     """One array: a leaf of the observation, the action, or another column."""
 
     shape: tuple[int, ...] = ()
@@ -33,7 +33,7 @@ class Field(Record):
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     """Inclusive bounds, flattened. Only actions and discrete observations have them."""
-    picture: Picture | None = None
+    picture: ImageSpec | None = None
     """Set for an image."""
     raw_dtype: str | None = None
     """The environment's, where it is stored in another."""
@@ -97,16 +97,16 @@ class Field(Record):
 
 
 class Spec(Record):
-    observation: dict[str, Field]
+    observation: dict[str, ArraySpec]
     """The leaves by column name: `obs` for a plain space, `obs/arm/angle` inside a nested one."""
-    action: Field
+    action: ArraySpec
     action_space: str
     """As Gymnasium prints it, for messages."""
     stack: int = 1
     """The latest observations that a policy sees at once."""
 
     @property
-    def images(self) -> dict[str, Field]:
+    def images(self) -> dict[str, ArraySpec]:
         return {name: leaf for name, leaf in self.observation.items() if leaf.picture}
 
     def matches(self, other: "Spec") -> bool:
@@ -139,7 +139,7 @@ class Spec(Record):
         columns = {}
         for name, field in self.observation.items():
             try:
-                columns[name] = field.stored(leaf_of(observation, field.path))
+                columns[name] = field.stored(get_leaf(observation, field.path))
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from error
         return columns
@@ -155,26 +155,56 @@ def as_array(value: Any) -> Array:
     return np.asarray(value)
 
 
-def plain_part(key: Any) -> str | int | None:
+def normalize_dict_key(key: Any) -> str | int | None:
     """A key of a Dict space as it is stored, if it can be."""
     if isinstance(key, enum.Enum):
-        return key.name if (value := plain_part(key.value)) is None else value
+        return key.name if (value := normalize_dict_key(key.value)) is None else value
     return str(key) if isinstance(key, str) else int(key) if isinstance(key, numbers.Integral) else None
 
 
-def leaf_of(observation: Any, path: tuple[str | int, ...]) -> Any:
+def get_leaf(observation: Any, path: tuple[str | int, ...]) -> Any:
     for key in path:
         try:
             observation = observation[key]
         except KeyError:
-            observation = {plain_part(own): part for own, part in observation.items()}[key]
+            observation = {normalize_dict_key(own): part for own, part in observation.items()}[key]
     return observation
 
 
-def by_column(by_key: Mapping[str, T], columns: Collection[str], setting: str) -> dict[str, T]:
+def keys_to_columns(by_key: Mapping[str, T], columns: Collection[str], setting: str) -> dict[str, T]:
     """Users name a part of an observation by its keys, as in `arm/camera`, or by its column."""
     keys = {column.removeprefix("obs/"): column for column in columns}
     for key in by_key:
         if key not in keys and key not in columns:
-            raise UserError(f"{setting} names {key}, but it can name only {', '.join(keys)}.{nearest(key, keys)}")
+            raise UserError(f"{setting} names {key}, but it can name only {', '.join(keys)}.{did_you_mean(key, keys)}")
     return {keys.get(key, key): value for key, value in by_key.items()}
+
+
+MASK_KEY = "action_mask"
+MASK_COLUMN = f"obs/{MASK_KEY}"
+"""For each part of the action in turn, a flag for each of its choices."""
+
+
+def random_actions(action: ArraySpec, obs: Columns, rng: np.random.Generator) -> Array:
+    """One for each observation, uniformly among those that are allowed."""
+    count = len(next(iter(obs.values())))
+    if not action.discrete or MASK_COLUMN not in obs:
+        return action.draw(count, rng)
+    allowed = obs[MASK_COLUMN].reshape(count, sum(action.choices)) != 0
+    parts = np.split(allowed + rng.random(allowed.shape), np.cumsum(action.choices)[:-1], axis=1)
+    chosen: Array = np.stack([part.argmax(axis=1) for part in parts], axis=1) + np.array(action.low)
+    return chosen.astype(action.dtype).reshape(count, *action.shape)
+
+
+def empty_mask_parts(masks: Array, action: ArraySpec) -> Array:
+    """[steps, choices]: true throughout each part of the action for which the step's mask allows nothing."""
+    starts = np.cumsum(action.choices) - action.choices
+    has_choice = np.logical_or.reduceat(masks.reshape(len(masks), -1) != 0, starts, axis=1)
+    return np.repeat(~has_choice, action.choices, axis=1)
+
+
+def mask_allows(masks: Array, action: ArraySpec, actions: Array) -> Array:
+    """For each step, whether its mask allows every part of its action."""
+    offsets = np.cumsum(action.choices) - action.choices - np.array(action.low, int)
+    chosen = actions.reshape(len(actions), action.size).astype(int) + offsets
+    return np.asarray(np.take_along_axis(masks.reshape(len(masks), -1), chosen, axis=1).all(axis=1))

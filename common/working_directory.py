@@ -49,7 +49,7 @@ class _OwnModulesOnly(machinery.FileFinder):
         return name in _dependency_modules() if is_installed else name in EXTRAS
 
 
-def screen(folder: str) -> _OwnModulesOnly:
+def restrict_imports(folder: str) -> _OwnModulesOnly:
     """Whoever has put it on `sys.path`: Python does for -m and -c, and Ray for its workers."""
     if not isinstance(finder := sys.path_importer_cache.get(folder), _OwnModulesOnly):
         sys.path_importer_cache[folder] = finder = _OwnModulesOnly(folder)
@@ -61,9 +61,9 @@ def is_in_run_folder(path: str) -> bool:
     return holds_run or (os.path.dirname(path) != path and is_in_run_folder(os.path.dirname(path)))
 
 
-def screen_current() -> None:
+def restrict_imports_from_cwd() -> None:
     try:  # noqa: SIM105
-        screen(os.getcwd())
+        restrict_imports(os.getcwd())
     except OSError:  # it has been deleted
         pass
 
@@ -71,7 +71,7 @@ def screen_current() -> None:
 def make_importable(folder: str, module: str) -> None:
     """A module that the user names may have the name of a standard one, such as `wave`."""
     _named.add(module.partition(".")[0])
-    finder = screen(folder)
+    finder = restrict_imports(folder)
     if (finder.find_spec(module.partition(".")[0]) or finder.is_open) and folder not in sys.path:
         sys.path.insert(0, folder)
 

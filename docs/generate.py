@@ -11,7 +11,7 @@ from volery.config import preset
 from volery.config.keys import fields
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import ALGORITHMS, find_algorithm
-from volery.telemetry.table import METRICS
+from volery.telemetry.metrics import METRICS
 
 HERE = Path(__file__).parent
 MARK = "<!-- From here on, this page is written by docs/generate.py. -->\n"

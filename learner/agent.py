@@ -7,8 +7,8 @@ from volery.common.agent import Explore
 from volery.common.spec import Array, Columns, Spec
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms.base import Algorithm
-from volery.learner.backend.defaults import with_torch_defaults
-from volery.learner.batch import Tree
+from volery.learner.backend.hardware import with_torch_defaults
+from volery.learner.batch import TensorDict
 from volery.learner.migration import WEIGHTS_FORMAT, migrated
 
 
@@ -20,7 +20,7 @@ class TorchAgent:
         with torch.random.fork_rng(devices=[]):  # these weights are replaced, so they must not use up a learner's draws
             self.policy = algorithm.make_policy(config, spec).eval()
         self.extras: Columns = {}
-        self._state: Tree = {}
+        self._state: TensorDict = {}
         self._stack = spec.stack
         self._frames: Columns = {}
         self._count = 0

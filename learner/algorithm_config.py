@@ -6,12 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 from torch import nn
 
-from volery.common.replay import Window
-from volery.common.settings import Count, DemoShare, Positive, PositiveCount, Share
+from volery.common.replay import SampleWindow
+from volery.common.settings import Count, Positive, PositiveCount, PositiveFraction, UnitInterval
 from volery.common.spec import Spec
 from volery.learner.backend.backend import Backend, Schedule
 from volery.learner.backend.optimizer import Optimizer
-from volery.learner.losses.values import LossKind
+from volery.learner.losses.td import LossKind
 from volery.learner.networks.encoders import EncoderConfig
 from volery.learner.networks.q import QConfig
 from volery.learner.networks.scaling import RewardScale
@@ -38,7 +38,7 @@ class AlgorithmConfig(EncoderConfig):
     """Steps taken with random actions before the first update."""
     batch_size: Annotated[PositiveCount, Field(le=1 << 20)] = 256
     """Samples in each update. With images, 64 by default for sac, ddpg and td3."""
-    discount: Share = 0.99
+    discount: UnitInterval = 0.99
     """On each later step's reward."""
     n_step: Annotated[PositiveCount, Field(le=1_000)] = 1
     """Rewards summed before a value is bootstrapped."""
@@ -46,13 +46,13 @@ class AlgorithmConfig(EncoderConfig):
     """Learn from rewards clipped to ±1. Replay and every report keep the raw ones."""
     prioritized: bool = False
     """Sample steps by the size of their last error."""
-    priority_exponent: Share = 0.6
+    priority_exponent: UnitInterval = 0.6
     """How strongly errors count in prioritised sampling (alpha)."""
-    importance_exponent: Share = 0.4
+    importance_exponent: UnitInterval = 0.4
     """How far its bias is corrected at first (beta). It rises to 1 by the last update."""
     new_priority: Positive | None = None
     """The priority of a step until it is first sampled. By default the highest so far."""
-    demo_share: DemoShare | None = None
+    demo_share: PositiveFraction | None = None
     """The share of every batch that is drawn from --demos. By default they count as steps in replay, never evicted."""
     learning_rate_schedule: Literal["constant", "linear", "cooldown"] = "constant"
     """linear takes every learning rate down to zero over the run, and cooldown over its last third."""
@@ -86,8 +86,8 @@ class AlgorithmConfig(EncoderConfig):
     def warnings(self) -> list[str]:
         return []
 
-    def window(self, spec: Spec, sequence: int = 0) -> Window:
-        return Window(self.n_step, self.discount, spec.stack, sequence, self.clip_rewards)
+    def window(self, spec: Spec, sequence: int = 0) -> SampleWindow:
+        return SampleWindow(self.n_step, self.discount, spec.stack, sequence, self.clip_rewards)
 
     def env_steps(self, updates: int) -> float:
         """Where the run is when it has done these updates."""

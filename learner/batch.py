@@ -1,11 +1,13 @@
-"""What an update takes and gives."""
+"""What an update takes and returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
-Tree = dict[str, Tensor]
+TensorDict = dict[str, Tensor]
 
 
 def is_observation(column: str) -> bool:
@@ -15,7 +17,7 @@ def is_observation(column: str) -> bool:
 class Batch:
     """Replay's columns on the learner's device, each [B, ...]."""
 
-    def __init__(self, columns: Tree) -> None:
+    def __init__(self, columns: TensorDict) -> None:
         self.columns = columns
         self.obs = {name: value for name, value in columns.items() if is_observation(name)}
         self.next_obs = self.tree("next")
@@ -24,21 +26,57 @@ class Batch:
         self.discount = columns["discount"]  # on the value of next_obs; zero after a terminal
         self.weight = columns["weight"]  # corrects for prioritised sampling
 
-    def tree(self, prefix: str) -> Tree:
+    def tree(self, prefix: str) -> TensorDict:
         """Another observation, from the columns whose names have this prefix."""
         return {name: self.columns[f"{prefix}_{name}"] for name in self.obs}
 
-    def with_trees(self, **trees: Tree) -> "Batch":
+    def with_trees(self, **trees: TensorDict) -> "Batch":
         added = {f"{prefix}_{name}": leaf for prefix, tree in trees.items() for name, leaf in tree.items()}
         return Batch(self.columns | added)
 
 
 @dataclass(frozen=True)
 class Update:
-    metrics: Tree = field(default_factory=dict)
+    metrics: TensorDict = field(default_factory=dict)
     errors: Tensor | None = None
     """[B], from which priorities are made."""
 
 
-Step = Callable[[Batch], Update]
+UpdateStep = Callable[[Batch], Update]
 """A method of an algorithm. It has static shapes and reads nothing back to the host, so it can be captured."""
+
+
+class SequenceBatch:
+    """Step k is the one taken k steps after the sampled one, and observation k is what it acts on."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._columns = batch.columns
+        self._frames = batch.tree("sequence")
+        self.taken = batch.columns["sequence_mask"]
+        """[B, L]: whether step k belongs to the episode."""
+        self.seen = functional.pad(self.taken, (1, 0), value=True)
+        """[B, L + 1]: whether observation k does. The one after the episode's last step is its true last."""
+        self.actions = batch.columns["sequence_action"]
+        self._stack = next(iter(self._frames.values())).shape[1] - self.taken.shape[1]
+
+    def observations(self, steps: Sequence[int]) -> TensorDict:
+        return {
+            name: torch.cat([frames[:, step : step + self._stack] for step in steps])
+            for name, frames in self._frames.items()
+        }
+
+    def windows(self, steps: Sequence[int], n_step: int, discount: float) -> tuple[Tensor, Tensor, TensorDict]:
+        """The reward, discount and next observation that replay would give for each of these steps."""
+        taken, rewards, terminated = (
+            torch.cat([column[:, step : step + n_step] for step in steps])
+            for column in (self.taken, self._columns["sequence_reward"], self._columns["sequence_terminated"])
+        )
+        device, count, lengths = taken.device, len(self.taken), taken.sum(dim=1)
+        samples = torch.arange(count, device=device).repeat(len(steps))
+        ends = torch.cat([part + step for part, step in zip(lengths.split(count), steps, strict=True)])
+        stacks = ends[:, None] + torch.arange(self._stack, device=device)
+        return (
+            (rewards * discount ** torch.arange(n_step, device=device)).sum(dim=1),
+            discount**lengths * ~terminated.any(dim=1),
+            {name: frames[samples[:, None], stacks] for name, frames in self._frames.items()},
+        )

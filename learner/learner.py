@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from volery.common.agent import Weights
-from volery.common.board import Board
-from volery.common.messages import PLAN_KEY, LearnerReport, Plan, weights_key
+from volery.common.messages import CONTROL_KEY, ControlState, LearnerReport, weights_key
 from volery.common.pacing import Pacing
-from volery.common.roles import Finished, Waiting
+from volery.common.roles import RoleFinished, Waiting
+from volery.common.store import StoreClient
 from volery.learner.backend.hardware import gpu_memory_bytes
-from volery.learner.feed import Feed
+from volery.learner.prefetcher import Prefetcher
 from volery.learner.trainer import Trainer
 
 _PUBLICATIONS_PER_LAG = 2  # so that actors refill the allowance before the learner has used it up
@@ -20,16 +20,16 @@ class Learner:
         self,
         incarnation: int,
         trainer: Trainer,
-        feed: Feed,
+        prefetcher: Prefetcher,
         pacing: Pacing,
-        board: Board,
+        store: StoreClient,
         save_checkpoint: Callable[[str], None],
     ) -> None:
         self._incarnation = incarnation
         self._trainer = trainer
-        self._feed = feed
+        self._prefetcher = prefetcher
         self._pacing = pacing
-        self._board = board
+        self._store = store
         self._save_checkpoint = save_checkpoint
         self._publish_every = max(1, pacing.max_lag // _PUBLICATIONS_PER_LAG)
         self._checkpoint: tuple[str, int] | None = None
@@ -38,26 +38,26 @@ class Learner:
         self._publish()
 
     def step(self) -> Waiting | None:
-        plan = self._board.watch(PLAN_KEY, Plan)
-        if plan is None or plan.learner < self._incarnation:
+        control = self._store.watch(CONTROL_KEY, ControlState)
+        if control is None or control.learner < self._incarnation:
             return Waiting("supervisor")
-        if plan.learner > self._incarnation:
-            raise Finished
-        self._env_steps = plan.env_steps
-        if plan.warmup_steps != self._pacing.warmup_steps:
-            self._pacing = replace(self._pacing, warmup_steps=plan.warmup_steps)
-        if plan.checkpoint and (self._checkpoint is None or self._checkpoint[0] != plan.checkpoint):
-            self._save_checkpoint(plan.checkpoint)
-            self._checkpoint = plan.checkpoint, self._trainer.updates
-            self._board.urgent = True
+        if control.learner > self._incarnation:
+            raise RoleFinished
+        self._env_steps = control.env_steps
+        if control.warmup_steps != self._pacing.warmup_steps:
+            self._pacing = replace(self._pacing, warmup_steps=control.warmup_steps)
+        if control.checkpoint and (self._checkpoint is None or self._checkpoint[0] != control.checkpoint):
+            self._save_checkpoint(control.checkpoint)
+            self._checkpoint = control.checkpoint, self._trainer.updates
+            self._store.needs_sync = True
 
-        due = self._pacing.updates_due(plan.env_steps) - self._trainer.updates
-        if due > 0 and not plan.halted:
-            return self._update(plan, due)
-        blocks_actors = plan.env_steps >= self._pacing.steps_allowed(self._published)
-        if self._published < self._trainer.updates and (blocks_actors or plan.halted):
+        due = self._pacing.updates_due(control.env_steps) - self._trainer.updates
+        if due > 0 and not control.halted:
+            return self._update(control, due)
+        blocks_actors = control.env_steps >= self._pacing.steps_allowed(self._published)
+        if self._published < self._trainer.updates and (blocks_actors or control.halted):
             self._publish()
-        return Waiting("supervisor" if plan.halted else "actors")
+        return Waiting("supervisor" if control.halted else "actors")
 
     def report(self) -> LearnerReport:
         return LearnerReport(
@@ -73,26 +73,26 @@ class Learner:
     def close(self) -> None:
         pass
 
-    def _update(self, plan: Plan, due: int) -> Waiting | None:
+    def _update(self, control: ControlState, due: int) -> Waiting | None:
         progress = self._trainer.updates / self._pacing.total_updates
-        batch = self._feed.take(due, progress, plan.shards)
+        batch = self._prefetcher.take(due, progress, control.shards)
         if isinstance(batch, Waiting):
-            if self._feed.source.starved and batch.until is None:
-                self._starved_at = plan.env_steps
+            if self._prefetcher.source.starved and batch.until is None:
+                self._starved_at = control.env_steps
             return batch
         self._starved_at = None
         if batch is None:
             self._trainer.updates += 1
         else:
-            self._feed.give_back(self._trainer.update(batch, progress))
+            self._prefetcher.update_priorities(self._trainer.update(batch, progress))
         if self._trainer.updates - self._published >= self._publish_every:
             self._publish()
         return None
 
     def _publish(self) -> None:
         weights = Weights((self._incarnation, self._trainer.updates), self._trainer.policy_weights())
-        self._board.post(weights_key(self._incarnation), weights.encode())
+        self._store.post(weights_key(self._incarnation), weights.encode())
         self._published, self._metrics = weights.updates, self._trainer.metrics()
         self._metrics["gpu_memory_bytes"] = gpu_memory_bytes(self._trainer.backend.device)
-        if self._feed.mean_version is not None:  # after a restart, steps can be newer than the weights
-            self._metrics["sample_age_updates"] = max(0, weights.updates - self._feed.mean_version)
+        if self._prefetcher.mean_version is not None:  # after a restart, steps can be newer than the weights
+            self._metrics["sample_age_updates"] = max(0, weights.updates - self._prefetcher.mean_version)

@@ -1,37 +1,67 @@
-"""An algorithm in training: one update after another, and the state that a checkpoint holds."""
+"""An algorithm in training: the learner's settings, one update after another, and the state that a checkpoint holds."""
 
 import logging
 import math
+import re
 from collections.abc import Callable
 from functools import partial
+from typing import Annotated, Literal, Self
 
 import safetensors.torch
 import torch
+from pydantic import AfterValidator, Field, model_validator
 from torch import Tensor
 
+from volery.common.cluster import ResourceConfig
 from volery.common.errors import UserError
+from volery.common.settings import PositiveCount
 from volery.common.spec import Columns, Spec
 from volery.common.storage import Readable
 from volery.learner.algorithm_config import AlgorithmConfig
-from volery.learner.algorithms.base import Algorithm, Needs
+from volery.learner.algorithms.base import Algorithm, Requirements
 from volery.learner.backend import capture
-from volery.learner.backend.backend import Backend, Progress
-from volery.learner.backend.defaults import with_torch_defaults
-from volery.learner.backend.hardware import prepare_device, resolve_precision
-from volery.learner.backend.target import Target
-from volery.learner.batch import Batch, Tree, Update
-from volery.learner.config import LearnerConfig
+from volery.learner.backend.backend import Backend, TrainingProgress
+from volery.learner.backend.hardware import prepare_device, resolve_precision, with_torch_defaults
+from volery.learner.backend.optimizer import TargetNetwork
+from volery.learner.batch import Batch, TensorDict, Update
 from volery.learner.migration import WEIGHTS_FORMAT, migrated, read_weights
 from volery.learner.networks.encoders import Encoder
 from volery.learner.transfer import adopt
 
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", name.lower()):
+        raise ValueError("must be auto, cpu, cuda or cuda:N")
+    return name.lower()
+
+
+class LearnerConfig(ResourceConfig):
+    device: Annotated[str, AfterValidator(_device)] = "auto"
+    """auto, cpu, cuda or cuda:N. auto takes a GPU if there is one."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the hidden layers; master weights, outputs and losses stay fp32. auto is bf16 on hardware that has it."""
+    threads: Annotated[PositiveCount, Field(le=1024)] | None = None
+    """CPU threads for updates. By default half the cores, at most 4."""
+    capture: bool = True
+    """Record each update once and replay it: on a GPU always, and on a CPU if it is small and has no images. Your own
+    algorithm or network is recorded only if its class sets capturable = True."""
+
+    @model_validator(mode="after")
+    def _has_its_gpu(self) -> Self:
+        if self.gpus == 0 and self.device.startswith("cuda"):
+            raise ValueError(f"learner.device is {self.device}, so learner.gpus cannot be 0")
+        return self
+
+
 _RNG = "rng."
-MOST_TAPED = 5e8  # samples × parameters. A larger update is nearly all arithmetic, and a tape would only hold memory.
+MAX_TAPED_SIZE = (
+    5e8  # samples × parameters. A larger update is nearly all arithmetic, and a tape would only hold memory.
+)
 
 logger = logging.getLogger(__name__)
 
 
-def precision_for(name: str, device: torch.device, needs: Needs, spec: Spec) -> torch.dtype:
+def precision_for(name: str, device: torch.device, needs: Requirements, spec: Spec) -> torch.dtype:
     """A round's probabilities are compared with the actors' fp32 ones, and its small networks gain nothing by bf16."""
     return resolve_precision("fp32" if name == "auto" and needs.round_steps and not spec.images else name, device)
 
@@ -51,14 +81,14 @@ class Trainer:
         self.algorithm = self._new_algorithm(self.backend)
         self.updates = 0
         self.execute: capture.Execute = capture.eager
-        self.show_first_batch: Callable[[Tree, Tree], None] | None = None
+        self.show_first_batch: Callable[[TensorDict, TensorDict], None] | None = None
         """Is given its observations before and after augmentation."""
         samples = needs.round_steps or config.batch_size
-        is_small = not spec.images and samples * sum(map(torch.numel, self.algorithm.parameters())) <= MOST_TAPED
+        is_small = not spec.images and samples * sum(map(torch.numel, self.algorithm.parameters())) <= MAX_TAPED_SIZE
         self._wants_capture = learner.capture and (device.type == "cuda" or is_small)
         self._chooses_precision = learner.precision == "auto"
         self._period = needs.period
-        self._metrics: Tree = {}
+        self._metrics: TensorDict = {}
         self._unobserved: list[Encoder] | None = None
         """The encoders whose statistics the algorithm does not update. The first update shows which."""
 
@@ -71,7 +101,7 @@ class Trainer:
                 self.show_first_batch(stored.obs, batch.obs)
             errors = self._first_update(batch, progress)
         else:
-            self.backend.advance(Progress(self.updates, progress))
+            self.backend.advance(TrainingProgress(self.updates, progress))
             errors = self._execute(batch)
         for encoder in self._unobserved or ():
             encoder.observe(batch.obs)
@@ -99,7 +129,7 @@ class Trainer:
         self._restore(tensors)
 
     @with_torch_defaults
-    def start_from(self, weights: Tree, version: int) -> None:
+    def start_from(self, weights: TensorDict, version: int) -> None:
         adopt(self.algorithm, migrated(weights, version, self.algorithm))
         self.backend.refresh()
 
@@ -110,7 +140,7 @@ class Trainer:
             state, self.backend = self._snapshot(), Backend(self.backend.device, torch.float32)
             self.algorithm = self._new_algorithm(self.backend)
             self._restore(state)
-        self.backend.advance(Progress(self.updates, progress))
+        self.backend.advance(TrainingProgress(self.updates, progress))
         modules = list(self.algorithm.modules())
         encoders = [module for module in modules if isinstance(module, Encoder)]
         for encoder in encoders:
@@ -118,7 +148,7 @@ class Trainer:
                 encoder.observe(batch.obs)
         if self._wants_capture:
             self._capture(batch)
-        copies = {part for module in modules if isinstance(module, Target) for part in module.modules()}
+        copies = {part for module in modules if isinstance(module, TargetNetwork) for part in module.modules()}
         counts = {encoder: encoder.count_observed() for encoder in encoders if encoder not in copies}
         errors = self._execute(batch)
         self._unobserved = [encoder for encoder, count in counts.items() if 0 < count == encoder.count_observed()]
@@ -143,18 +173,18 @@ class Trainer:
         self.updates += 1
         return errors
 
-    def _state(self) -> Tree:
+    def _state(self) -> TensorDict:
         return self.algorithm.state_dict() | {_RNG + name: state for name, state in self.backend.rng_state().items()}
 
-    def _snapshot(self) -> Tree:
+    def _snapshot(self) -> TensorDict:
         return {name: tensor.clone() for name, tensor in self._state().items()}
 
-    def _restore(self, state: Tree) -> None:
+    def _restore(self, state: TensorDict) -> None:
         self.algorithm.load_state_dict({name: value for name, value in state.items() if not name.startswith(_RNG)})
         self.backend.refresh()
         self.backend.set_rng_state({name[len(_RNG) :]: value for name, value in state.items() if name.startswith(_RNG)})
 
-    def _checked(self, tensors: Tree) -> Tree:
+    def _checked(self, tensors: TensorDict) -> TensorDict:
         copies = {
             name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in tensors.items()
         }

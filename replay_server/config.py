@@ -8,11 +8,10 @@ from typing import Annotated
 from pydantic import Field
 
 from volery.common.chunk import Schema, stored_schema
-from volery.common.claim import ClaimConfig
-from volery.common.replay import Window
+from volery.common.cluster import ResourceConfig
+from volery.common.replay import SampleWindow
 from volery.common.settings import PositiveCount
-from volery.common.spec import Field as Column
-from volery.common.spec import Spec
+from volery.common.spec import ArraySpec, Spec
 
 _INDEX_BYTES_PER_ROW = 28  # two links, a state, and a leaf of the sum tree with its share of the nodes above
 _STEPS_PER_SPARE_ROW = 16
@@ -23,7 +22,7 @@ GROWTH = 1.25
 """Of a ring that has run out of rows."""
 
 
-class ReplayConfig(ClaimConfig):
+class ReplayConfig(ResourceConfig):
     shards: Annotated[PositiveCount, Field(le=1024)] = 1
     """Processes that hold replay. They sample like one buffer."""
     capacity: PositiveCount = 1_000_000
@@ -35,7 +34,7 @@ class ReplayConfig(ClaimConfig):
     """Keep images compressed in memory, without loss. It pays for drawn scenes such as Atari's, not for noisy ones."""
 
 
-def row_bytes(spec: Spec, extras: Iterable[Column] = ()) -> int:
+def row_bytes(spec: Spec, extras: Iterable[ArraySpec] = ()) -> int:
     return sum(field.nbytes for field in (*stored_schema(spec).values(), *extras)) + _INDEX_BYTES_PER_ROW
 
 
@@ -50,11 +49,11 @@ def even_shares(total: int, parts: int) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ShardLayout:
     """What one shard holds."""
 
     spec: Spec
-    window: Window
+    window: SampleWindow
     capacity: int
     priority_exponent: float = 0.0
     new_priority: float | None = None

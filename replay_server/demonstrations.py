@@ -6,20 +6,20 @@ from functools import partial
 import numpy as np
 
 from volery.common.chunk import Chunk
-from volery.common.replay import BatchSource, Block, Directory, Request
+from volery.common.replay import BatchGroup, BatchSource, SampleRequest, ShardDirectory
 from volery.common.roles import Waiting
 from volery.common.spec import Array, Columns
-from volery.replay_server.client import ReplayClient
-from volery.replay_server.config import Layout
+from volery.replay_server.config import ShardLayout
+from volery.replay_server.samplers import ReplaySampler
 from volery.replay_server.shard import ReplayShard
 
 _CHUNK_BYTES = 32 << 20
 
 
-class Demonstrations:
+class DemoSampler:
     """A shard of their own, so they have the same stacks, n-step sums and sequences as any other steps."""
 
-    def __init__(self, layout: Layout, rows: Columns, batch_size: int, rng: np.random.Generator) -> None:
+    def __init__(self, layout: ShardLayout, rows: Columns, batch_size: int, rng: np.random.Generator) -> None:
         """`rows` are one stream, as `volery.common.chunk` describes it, with the observation, action and flags."""
         self.starved, self.steps = False, layout.capacity
         self._shard, self._batch_size = ReplayShard(layout, rng), batch_size
@@ -33,47 +33,47 @@ class Demonstrations:
         self._shard.retire(0, 0)
 
     def draw(self, *shape: int) -> Columns:
-        columns = self._shard.sample(Request(int(np.prod(shape)), 0.0)).columns
+        columns = self._shard.sample(SampleRequest(int(np.prod(shape)), 0.0)).columns
         return {name: column.reshape(*shape, *column.shape[1:]) for name, column in columns.items() if name != "key"}
 
-    def poll(self, batches: int, shards: Directory) -> Block:
-        return Block(self.draw(batches, self._batch_size))
+    def poll(self, batches: int, shards: ShardDirectory) -> BatchGroup:
+        return BatchGroup(self.draw(batches, self._batch_size))
 
 
 @dataclass
-class Beside:
+class PairedSampler:
     """Each batch gets as many demonstrated steps, in the columns `demo_*`."""
 
     source: BatchSource
-    demonstrations: Demonstrations
+    demonstrations: DemoSampler
     starved: bool = False
 
-    def poll(self, batches: int, shards: Directory) -> Block | Waiting:
-        block, self.starved = self.source.poll(batches, shards), self.source.starved
-        if isinstance(block, Block) and block.columns:
-            drawn = self.demonstrations.draw(*block.columns["reward"].shape)
-            block.columns.update({f"demo_{name}": column for name, column in drawn.items()})
-        return block
+    def poll(self, batches: int, shards: ShardDirectory) -> BatchGroup | Waiting:
+        group, self.starved = self.source.poll(batches, shards), self.source.starved
+        if isinstance(group, BatchGroup) and group.columns:
+            drawn = self.demonstrations.draw(*group.columns["reward"].shape)
+            group.columns.update({f"demo_{name}": column for name, column in drawn.items()})
+        return group
 
 
 @dataclass
-class Among:
+class MixedSampler:
     """Demonstrated steps take the place of some in each batch, with an importance weight of 1.
 
     Without a fixed `share` they come as often as if replay had been filled with them first, and never evicted them.
     """
 
-    source: ReplayClient
-    demonstrations: Demonstrations
+    source: ReplaySampler
+    demonstrations: DemoSampler
     share: float | None
     rng: np.random.Generator
     starved: bool = False
 
-    def poll(self, batches: int, shards: Directory) -> Block | Waiting:
-        block, self.starved = self.source.poll(batches, shards), self.source.starved
-        if isinstance(block, Waiting):
-            return block
-        priority, steps = block.columns["priority"], self.demonstrations.steps
+    def poll(self, batches: int, shards: ShardDirectory) -> BatchGroup | Waiting:
+        group, self.starved = self.source.poll(batches, shards), self.source.starved
+        if isinstance(group, Waiting):
+            return group
+        priority, steps = group.columns["priority"], self.demonstrations.steps
         if self.share is None:
             replaced = self.rng.random(priority.shape) < steps / (steps + self.source.held)
         else:
@@ -82,9 +82,9 @@ class Among:
         if count := int(np.count_nonzero(replaced)):
             lowest = np.broadcast_to(priority.min(axis=1, keepdims=True), priority.shape)[replaced]
             for name, column in (self.demonstrations.draw(count) | {"priority": lowest}).items():
-                block.columns[name][replaced] = column
-        return Block(block.columns, partial(_reprioritize_the_rest, block, replaced))
+                group.columns[name][replaced] = column
+        return BatchGroup(group.columns, partial(_reprioritize_the_rest, group, replaced))
 
 
-def _reprioritize_the_rest(block: Block, replaced: Array, errors: Array) -> None:
-    block.reprioritize(np.where(replaced, np.nan, errors))  # a shard passes over what is not finite
+def _reprioritize_the_rest(group: BatchGroup, replaced: Array, errors: Array) -> None:
+    group.update_priorities(np.where(replaced, np.nan, errors))  # a shard passes over what is not finite

@@ -5,12 +5,12 @@ from numba import njit
 
 from volery.common.spec import Array, Columns
 from volery.replay_server import links
-from volery.replay_server.ring import Ring
+from volery.replay_server.ring import RingBuffer
 
 _END_FLAGS = ("terminated", "truncated")
 
 
-def gather(ring: Ring, rows: Array) -> Columns:
+def gather(ring: RingBuffer, rows: Array) -> Columns:
     """The windows of the steps in `rows`, [B].
 
     obs*, next_obs*   [B, (stack,) ...]  what the step acted on, and what was seen m steps later

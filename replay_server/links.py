@@ -18,19 +18,19 @@ NOT_A_STEP, PENDING, READY = 0, 1, 2
 """A row's state. A step is pending until its window is complete."""
 
 
-class Links(NamedTuple):
+class EpisodeLinks(NamedTuple):
     previous: Array
     following: Array
     state: Array
 
 
-def new_links(size: int) -> Links:
-    return Links(np.zeros(size, np.int64), np.zeros(size, np.int64), np.zeros(size, np.uint8))
+def new_links(size: int) -> EpisodeLinks:
+    return EpisodeLinks(np.zeros(size, np.int64), np.zeros(size, np.int64), np.zeros(size, np.uint8))
 
 
 @njit(cache=True)
 def append(
-    links: Links, oldest: int, end: int, stack: int, horizon: int, tails: Array, placement: Array, ready: Array
+    links: EpisodeLinks, oldest: int, end: int, stack: int, horizon: int, tails: Array, placement: Array, ready: Array
 ) -> tuple[int, int]:
     """Chain new rows to their streams. Returns how many steps were added and how many rows were put in `ready`.
 
@@ -67,7 +67,7 @@ def append(
 
 
 @njit(cache=True)
-def release(links: Links, oldest: int, serial: int, start: int, stop: int, ready: Array, found: int) -> int:
+def release(links: EpisodeLinks, oldest: int, serial: int, start: int, stop: int, ready: Array, found: int) -> int:
     """Make ready the pending steps that lie `start` to `stop - 1` rows before `serial`. Appends them to `ready`."""
     for distance in range(stop):
         if serial < oldest:
@@ -82,7 +82,7 @@ def release(links: Links, oldest: int, serial: int, start: int, stop: int, ready
 
 
 @njit(cache=True)
-def evict(links: Links, oldest: int, stack: int, excess: int, evicted: Array) -> tuple[int, int]:
+def evict(links: EpisodeLinks, oldest: int, stack: int, excess: int, evicted: Array) -> tuple[int, int]:
     """Drop the oldest rows, and each step that shows one of them, until `excess` steps are gone.
 
     Returns the new oldest serial and how many rows were put in `evicted`.

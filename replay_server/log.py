@@ -29,13 +29,13 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Segment:
+class LogSegment:
     file: Storage
     first_record: int
     state: dict[str, Any]
 
 
-class Log:
+class WriteAheadLog:
     """Opening a log takes it over: from then on its previous writer can acknowledge nothing.
 
     Changes are only queued. `sync`, which another thread may call, carries them out in order.
@@ -51,7 +51,7 @@ class Log:
         self._file: Appender | None = None
         self._compressor = zstandard.ZstdCompressor(level=1)
 
-    def read(self) -> Iterator[Segment | bytes]:
+    def read(self) -> Iterator[LogSegment | bytes]:
         """Each segment, followed by its records. A record that is torn or damaged ends its segment."""
         segments = list(self._segments())
         for position, segment in enumerate(segments):
@@ -121,7 +121,7 @@ class Log:
             self._file.append(b"".join(frames), durable=True)
             frames.clear()
 
-    def _segments(self) -> Iterator[Segment]:
+    def _segments(self) -> Iterator[LogSegment]:
         names = filter(None, (_SEGMENT_NAME.fullmatch(file.name) for file in self._folder.iterdir()))
         for name in sorted(names, key=lambda name: (int(name[1]), int(name[2]))):
             file = self._folder / name[0]
@@ -132,7 +132,7 @@ class Log:
             elif (header := msgpack.unpackb(record))["format"] != FORMAT:
                 raise RunFailed(f"{file} has format {header['format']}, which needs a newer Volery.")
             else:
-                yield Segment(file, header["first_record"], header["state"])
+                yield LogSegment(file, header["first_record"], header["state"])
 
 
 def _records(file: Storage) -> Iterator[bytes]:

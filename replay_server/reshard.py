@@ -8,14 +8,14 @@ from volery.common.chunk import Chunk
 from volery.common.spec import Array, Columns
 from volery.replay_server import links
 from volery.replay_server.config import even_shares
-from volery.replay_server.ring import Ring
+from volery.replay_server.ring import RingBuffer
 from volery.replay_server.shard import ReplayShard
 
 _ROUNDS = 16
 _LARGEST_CHUNK_BYTES = 32 << 20
 
 
-def fill(target: ReplayShard, index: int, count: int, sources: Sequence[ReplayShard]) -> None:
+def fill_shard(target: ReplayShard, index: int, count: int, sources: Sequence[ReplayShard]) -> None:
     """Give `target`, shard `index` of `count` new ones, an even part of the sources' old and recent steps alike.
 
     The sources' actors must all be retired, so that every step they hold has a complete window.
@@ -33,7 +33,7 @@ def fill(target: ReplayShard, index: int, count: int, sources: Sequence[ReplaySh
                 rows["index"] += 2 * target.ring.end  # beyond the previous chunk's, so the two do not join
                 refusal = target.insert(Chunk(0, 0, sequence, rows).encode())
                 assert refusal is None, refusal
-                target.ring.truncate(target.book.marks[0].tails)
+                target.ring.truncate(target.ingest.offsets[0].tails)
                 target.ring.prioritize(np.arange(target.ring.end - len(priorities), target.ring.end), priorities)
                 target.sync()
                 sequence += 1
@@ -48,7 +48,7 @@ def _parts(total: int, index: int, count: int, row_bytes: int) -> Iterator[slice
     return (slice(end - size, end) for end, size in zip(ends[:, index], sizes[:, index], strict=True))
 
 
-def _excerpt(ring: Ring, steps: Array) -> tuple[Columns, Array]:
+def _excerpt(ring: RingBuffer, steps: Array) -> tuple[Columns, Array]:
     """These steps and the context that their windows need, as one stream with a gap between episodes.
 
     Also gives each row's priority.

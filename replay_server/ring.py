@@ -4,13 +4,13 @@ import numpy as np
 
 from volery.common.spec import Array, Columns
 from volery.replay_server import links
-from volery.replay_server.config import GROWTH, Layout
-from volery.replay_server.packed import PackedFrames
+from volery.replay_server.compression import CompressedFrames
+from volery.replay_server.config import GROWTH, ShardLayout
 from volery.replay_server.sum_tree import SumTree
 
 
-class Ring:
-    def __init__(self, layout: Layout, first_serial: int = 0) -> None:
+class RingBuffer:
+    def __init__(self, layout: ShardLayout, first_serial: int = 0) -> None:
         self.layout = layout
         self.oldest = self.end = first_serial
         self.held = 0
@@ -85,8 +85,8 @@ class Ring:
     def _allocate(self, size: int) -> None:
         self.size = size
         # The extra last row stays zero. NO_ROW indexes it, so gathers pad without a second pass.
-        self.columns: dict[str, Array | PackedFrames] = {
-            name: PackedFrames(field, size + 1) if name in self.layout.packed else field.zeros(size + 1)
+        self.columns: dict[str, Array | CompressedFrames] = {
+            name: CompressedFrames(field, size + 1) if name in self.layout.packed else field.zeros(size + 1)
             for name, field in self.layout.schema.items()
         }
         self.links = links.new_links(size)

@@ -9,16 +9,16 @@ from functools import partial
 import numpy as np
 
 from volery.common import tensor_file
-from volery.common.chunk import PLACEMENT, Chunk
-from volery.common.replay import Request, Samples, ShardStats
+from volery.common.chunk import POSITION_COLUMNS, Chunk
+from volery.common.replay import SampleReply, SampleRequest, ShardStats
 from volery.common.spec import Array
 from volery.common.storage import Storage
 from volery.common.wire import WireError
-from volery.replay_server.book import Book, Mark
-from volery.replay_server.config import Layout
+from volery.replay_server.config import ShardLayout
 from volery.replay_server.gather import gather
-from volery.replay_server.log import Log, Segment
-from volery.replay_server.ring import Ring
+from volery.replay_server.ingest import IngestState, WriterOffset
+from volery.replay_server.log import LogSegment, WriteAheadLog
+from volery.replay_server.ring import RingBuffer
 
 _CHUNK, _RETIREMENT, _EVICTED = b"C", b"R", b"E"  # a log record's first byte
 _ACTOR = struct.Struct("<QQ")  # slot, incarnation
@@ -32,10 +32,12 @@ logger = logging.getLogger(__name__)
 class ReplayShard:
     """The methods are described on `volery.common.replay.Shard`. An answer holds only once the log is synced."""
 
-    def __init__(self, layout: Layout, rng: np.random.Generator, log: Log | None = None, min_incarnation: int = 0):
+    def __init__(
+        self, layout: ShardLayout, rng: np.random.Generator, log: WriteAheadLog | None = None, min_incarnation: int = 0
+    ):
         """Actors below `min_incarnation` belong to an earlier supervisor, and are retired."""
-        self.ring = Ring(layout)
-        self.book = Book()
+        self.ring = RingBuffer(layout)
+        self.ingest = IngestState()
         self._schema = layout.schema
         self._rng = rng
         self._log = log
@@ -46,20 +48,20 @@ class ReplayShard:
         if log:
             self._reload(log)
             self._start_segment(log)
-        for slot, mark in list(self.book.marks.items()):
-            if mark.incarnation < min_incarnation:
-                self.retire(slot, mark.incarnation)
+        for slot, offset in list(self.ingest.offsets.items()):
+            if offset.incarnation < min_incarnation:
+                self.retire(slot, offset.incarnation)
         self.sync()
 
     @classmethod
-    def compile_kernels(cls, layout: Layout) -> None:
+    def compile_kernels(cls, layout: ShardLayout) -> None:
         """On a new installation this takes seconds, which in a first call could be taken for a hang."""
         shard = cls(replace(layout, capacity=2), np.random.default_rng(0))
-        rows = {name: field.zeros(3) for name, field in (layout.schema | PLACEMENT).items()}
+        rows = {name: field.zeros(3) for name, field in (layout.schema | POSITION_COLUMNS).items()}
         rows |= {"index": np.arange(3), "first": np.arange(3) == 0, "counted": np.arange(3) > 0}
         shard.insert(Chunk(0, 0, 0, rows).encode())
         shard.retire(0, 0)
-        shard.reprioritize(shard.sample(Request(1, 0.0)).columns["key"], np.ones(1))
+        shard.update_priorities(shard.sample(SampleRequest(1, 0.0)).columns["key"], np.ones(1))
 
     def insert(self, data: bytes) -> str | None:
         try:
@@ -67,10 +69,10 @@ class ReplayShard:
             chunk.validate(self._schema)
         except WireError as error:
             return str(error)
-        mark = self.book.marks.get(chunk.slot, Mark(self._min_incarnation))
-        if chunk.incarnation == mark.incarnation and chunk.sequence <= mark.sequence:
+        offset = self.ingest.offsets.get(chunk.slot, WriterOffset(self._min_incarnation))
+        if chunk.incarnation == offset.incarnation and chunk.sequence <= offset.sequence:
             return None
-        if chunk.incarnation < max(mark.incarnation + mark.retired, self._min_incarnation):
+        if chunk.incarnation < max(offset.incarnation + offset.retired, self._min_incarnation):
             return f"actor {chunk.slot} has been replaced"
         if self._log:
             self._log.append(_CHUNK + data)
@@ -80,7 +82,7 @@ class ReplayShard:
             self._rotate(self._log)
         return None
 
-    def sample(self, request: Request) -> Samples:
+    def sample(self, request: SampleRequest) -> SampleReply:
         ring = self.ring
         ring.max_priority = max(ring.max_priority, request.max_priority)
         if request.version is not None:
@@ -88,22 +90,22 @@ class ReplayShard:
         else:
             rows = ring.tree.find(self._rng.random(request.count if ring.tree.total else 0))
         if not len(rows):
-            return Samples({}, self.stats())
+            return SampleReply({}, self.stats())
         self._served += len(rows)
         drawn = {"key": ring.serials(rows), "priority": ring.tree.leaves[rows].astype(np.float32)}
-        return Samples(gather(ring, rows) | drawn, self.stats())
+        return SampleReply(gather(ring, rows) | drawn, self.stats())
 
-    def reprioritize(self, keys: Array, errors: Array) -> None:
+    def update_priorities(self, keys: Array, errors: Array) -> None:
         magnitudes = np.abs(errors, dtype=np.float64) + _SMALLEST_ERROR
         self.ring.prioritize(keys, magnitudes**self.ring.layout.priority_exponent)
 
     def retire(self, slot: int, incarnation: int) -> int:
-        mark = self.book.marks.get(slot)
-        if mark is None or (mark.incarnation, mark.retired) < (incarnation, True):
+        offset = self.ingest.offsets.get(slot)
+        if offset is None or (offset.incarnation, offset.retired) < (incarnation, True):
             if self._log:
                 self._log.append(_RETIREMENT + _ACTOR.pack(slot, incarnation))
-            mark = self._retire(slot, incarnation)
-        return mark.steps if mark.incarnation == incarnation else 0
+            offset = self._retire(slot, incarnation)
+        return offset.steps if offset.incarnation == incarnation else 0
 
     def save(self, file: Storage | None) -> None:
         if self._log and file:
@@ -130,12 +132,12 @@ class ReplayShard:
         """Take over the count of steps that the shards which this one replaces had evicted."""
         if self._log:
             self._log.append(_EVICTED + _COUNT.pack(steps))
-        self.book.inserted += steps
+        self.ingest.inserted += steps
 
     def stats(self) -> ShardStats:
         ring = self.ring
         return ShardStats(
-            self.book.inserted, ring.held, self._served, ring.tree.total, ring.max_priority, ring.bytes, self._damaged
+            self.ingest.inserted, ring.held, self._served, ring.tree.total, ring.max_priority, ring.bytes, self._damaged
         )
 
     def sync(self) -> None:
@@ -146,56 +148,56 @@ class ReplayShard:
         if self._log:
             self._log.close()
 
-    def _mark(self, slot: int, incarnation: int) -> Mark:
+    def _offset(self, slot: int, incarnation: int) -> WriterOffset:
         """The mark of this actor, which takes over the slot if it is new."""
-        mark = self.book.marks.get(slot)
-        if mark is None or mark.incarnation < incarnation:
-            if mark:
-                self.ring.truncate(mark.tails)
-            mark = self.book.marks[slot] = Mark(incarnation)
-        return mark
+        offset = self.ingest.offsets.get(slot)
+        if offset is None or offset.incarnation < incarnation:
+            if offset:
+                self.ring.truncate(offset.tails)
+            offset = self.ingest.offsets[slot] = WriterOffset(incarnation)
+        return offset
 
     def _store(self, chunk: Chunk) -> None:
-        mark = self._mark(chunk.slot, chunk.incarnation)
-        mark.advance(chunk)
-        self.ring.append(chunk.rows, mark.tails)
-        self.book.inserted += chunk.steps
+        offset = self._offset(chunk.slot, chunk.incarnation)
+        offset.advance(chunk)
+        self.ring.append(chunk.rows, offset.tails)
+        self.ingest.inserted += chunk.steps
 
-    def _retire(self, slot: int, incarnation: int) -> Mark:
-        mark = self._mark(slot, incarnation)
-        self.ring.truncate(mark.tails)
-        mark.retired, mark.tails = True, mark.tails[:0]
-        return mark
+    def _retire(self, slot: int, incarnation: int) -> WriterOffset:
+        offset = self._offset(slot, incarnation)
+        self.ring.truncate(offset.tails)
+        offset.retired, offset.tails = True, offset.tails[:0]
+        return offset
 
-    def _reload(self, log: Log) -> None:
+    def _reload(self, log: WriteAheadLog) -> None:
         """Storing is deterministic, so this rebuilds the same steps under the same serials."""
         for entry in log.read():
-            if isinstance(entry, Segment):
+            if isinstance(entry, LogSegment):
                 self._enter(entry, follows_on=entry.first_record == log.records)
             elif entry.startswith(_CHUNK):
                 self._store(Chunk.decode(entry[1:]))
             elif entry.startswith(_RETIREMENT):
                 self._retire(*_ACTOR.unpack(entry[1:]))
             else:
-                self.book.inserted += _COUNT.unpack(entry[1:])[0]
+                self.ingest.inserted += _COUNT.unpack(entry[1:])[0]
 
-    def _enter(self, segment: Segment, follows_on: bool) -> None:
-        book = Book.from_plain(segment.state["book"])
+    def _enter(self, segment: LogSegment, follows_on: bool) -> None:
+        ingest = IngestState.from_dict(segment.state["book"])
         if not self._segments:
-            self.ring, self.book = Ring(self.ring.layout, segment.state["serial"]), book
+            self.ring, self.ingest = RingBuffer(self.ring.layout, segment.state["serial"]), ingest
         elif not follows_on:  # records were lost to damage: keep the true accounts, and join no episode across the gap
-            for mark in self.book.marks.values():
-                self.ring.truncate(mark.tails)
-            for mark in book.marks.values():
-                mark.tails = mark.tails[:0]
-            self.book, self._damaged = book, True
+            for offset in self.ingest.offsets.values():
+                self.ring.truncate(offset.tails)
+            for offset in ingest.offsets.values():
+                offset.tails = offset.tails[:0]
+            self.ingest, self._damaged = ingest, True
         self._segments.append((segment.file, self.ring.end))
 
-    def _start_segment(self, log: Log) -> None:
-        file = log.start_segment({"serial": self.ring.end, "book": self.book.to_plain()})
+    def _start_segment(self, log: WriteAheadLog) -> None:
+        file = log.start_segment({"serial": self.ring.end, "book": self.ingest.to_dict()})
         self._segments.append((file, self.ring.end))
 
-    def _rotate(self, log: Log) -> None:
+    def _rotate(self, log: WriteAheadLog) -> None:
         if self.ring.end - self._segments[-1][1] > self.ring.layout.capacity // _SEGMENTS_PER_RING:
             self._start_segment(log)
         while len(self._segments) > 1 and self._segments[1][1] <= self.ring.oldest:

@@ -14,7 +14,7 @@ import volery
 from volery.cli.main import main
 from volery.config.grid import read_grid
 from volery.config.resolve import resolve
-from volery.tools.report.atari import RANDOM_AND_HUMAN
+from volery.tools.report.statistics import RANDOM_AND_HUMAN
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

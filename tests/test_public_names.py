@@ -15,12 +15,12 @@ import torch
 
 import volery
 from volery.actors.config import PixelsConfig
-from volery.actors.spaces import describe
+from volery.actors.spaces import spec_from_spaces
 from volery.cli import main as cli
 from volery.config import preset
 from volery.config.keys import fields
 from volery.learner.algorithms import ALGORITHMS, find_algorithm
-from volery.telemetry.table import METRICS
+from volery.telemetry.metrics import METRICS
 
 LISTED = Path(__file__).with_name("public_names.txt").read_text().splitlines()
 
@@ -89,7 +89,7 @@ def test_the_python_names_and_their_signatures():
 
 def test_the_attributes_that_plug_ins_use():
     box, zeros = gym.spaces.Box(-1, 1, (2,)), torch.zeros(1)
-    spec, discrete = (describe(box, action, PixelsConfig()) for action in (box, gym.spaces.Discrete(2)))
+    spec, discrete = (spec_from_spaces(box, action, PixelsConfig()) for action in (box, gym.spaces.Discrete(2)))
     backend, seen = volery.Backend(torch.device("cpu"), torch.float32), []
     backend.scalar(lambda progress: seen.append(progress) or 0.0)
     objects = {

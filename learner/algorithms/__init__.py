@@ -5,8 +5,8 @@ import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from volery.common.errors import UserError, nearest
-from volery.common.imports import import_object
+from volery.common.errors import UserError, did_you_mean
+from volery.common.user_code import import_object
 
 if TYPE_CHECKING:
     from volery.common.settings import Settings
@@ -28,7 +28,7 @@ def find_algorithm(name: str) -> "type[Algorithm]":
         return _own_algorithm(name)
     if name not in ALGORITHMS:
         raise UserError(
-            f"there is no algorithm {name}.{nearest(name, ALGORITHMS)}\n"
+            f"there is no algorithm {name}.{did_you_mean(name, ALGORITHMS)}\n"
             f"Choose {', '.join(ALGORITHMS)}, or your own as module:Class."
         )
     algorithm: type[Algorithm] = getattr(importlib.import_module(f"{__name__}.{name}"), ALGORITHMS[name])
@@ -37,7 +37,7 @@ def find_algorithm(name: str) -> "type[Algorithm]":
 
 def config_type(algorithm: str, given: Mapping[str, Any]) -> "type[AlgorithmConfig]":
     """The algorithm's settings, together with those of the user's own network."""
-    from volery.learner.networks.own import network_config
+    from volery.learner.networks.custom import network_config
 
     base, network = find_algorithm(algorithm).config_for(given), given.get("network")
     return joined(own, base, of_network=True) if isinstance(network, str) and (own := network_config(network)) else base

@@ -6,7 +6,12 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from volery.learner.imitation.adversarial import Adversarial, AdversarialConfig, Steps, scorer
+from volery.learner.imitation.adversarial import (
+    AdversarialConfig,
+    AdversarialImitation,
+    DiscriminatorInput,
+    discriminator_mlp,
+)
 
 _LOWEST_LOG_DENSITY = -10.0  # an action that the policy would never take must not settle the matter by itself
 
@@ -19,21 +24,23 @@ class AIRLConfig(AdversarialConfig):
         return self
 
 
-class AIRL(Adversarial):
-    Own = AIRLConfig
+class AIRL(AdversarialImitation):
+    ImitationConfig = AIRLConfig
     capturable = True
 
     def networks(self, features: int, inputs: int) -> nn.ModuleDict:
         width = self.config.discriminator_width
-        return nn.ModuleDict({"step": scorer(inputs, width), "potential": scorer(features, width)})
+        return nn.ModuleDict(
+            {"step": discriminator_mlp(inputs, width), "potential": discriminator_mlp(features, width)}
+        )
 
-    def logit(self, steps: Steps) -> Tensor:
+    def logit(self, steps: DiscriminatorInput) -> Tensor:
         """Equation 2: f - log pi(a | s)."""
         with torch.no_grad():
             log_density = self.policy.log_density(steps.batch.obs, steps.batch.action)
         return self.reward(steps) - log_density.clamp(min=_LOWEST_LOG_DENSITY)
 
-    def reward(self, steps: Steps) -> Tensor:
+    def reward(self, steps: DiscriminatorInput) -> Tensor:
         """Equation 4: f = g(s, a) + discount h(s') - h(s). Only the later potential is masked at a terminal."""
         batch, potential = steps.batch, self.discriminator["potential"]
         now, later = (potential(self.policy.encoder.frozen(obs).float()) for obs in (batch.obs, batch.next_obs))

@@ -1,38 +1,38 @@
-"""What every algorithm is."""
+"""The base class of algorithms, and the metrics that several of them share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from torch import nn
+from torch import Tensor, nn
 
-from volery.common.metric import Metric
-from volery.common.replay import POSITION, STREAM, Window
-from volery.common.spec import Field as Column
-from volery.common.spec import Spec
+from volery.common.metrics import Metric
+from volery.common.replay import POSITION, STREAM, SampleWindow
+from volery.common.spec import ArraySpec, Spec
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.backend.backend import Backend
-from volery.learner.batch import Batch, Step
+from volery.learner.batch import Batch, TensorDict, UpdateStep
 from volery.learner.networks.policy import Policy
+from volery.learner.networks.scaling import RewardScale
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     """All that the rest of Volery knows of an algorithm, beside its `AlgorithmConfig`."""
 
-    window: Window
+    window: SampleWindow
     period: int = 1
     """The updates within which `plan` has yielded each of its steps. Any other is not captured."""
     round_steps: int | None = None
     """In place of samples, each update gets this many fresh steps, in order, with the column `continues`."""
-    demonstrations: Literal["among", "beside", "alone"] | None = None
+    demonstrations: Literal["mixed", "paired", "only"] | None = None
     """How they reach its batches, if it cannot do without them. With alone, the run takes no steps."""
 
     @property
-    def stored(self) -> Window:
+    def stored(self) -> SampleWindow:
         """The window, with the columns that put a round in order."""
-        order = dict.fromkeys([STREAM, POSITION], Column(dtype="int64")) if self.round_steps else {}
+        order = dict.fromkeys([STREAM, POSITION], ArraySpec(dtype="int64")) if self.round_steps else {}
         return replace(self.window, extras={**self.window.extras, **order})
 
 
@@ -65,9 +65,9 @@ class Algorithm(nn.Module, ABC):
         return cls.metrics
 
     @staticmethod
-    def needs(config: Any, spec: Spec) -> Needs:
+    def needs(config: Any, spec: Spec) -> Requirements:
         """Raises UnfitSpace, as `make_policy` may."""
-        return Needs(config.window(spec))
+        return Requirements(config.window(spec))
 
     @staticmethod
     @abstractmethod
@@ -81,5 +81,26 @@ class Algorithm(nn.Module, ABC):
         return Batch(batch.columns | augment(batch.obs)).with_trees(next=augment.for_target(batch.next_obs))
 
     @abstractmethod
-    def plan(self, updates: int) -> Iterator[Step]:
+    def plan(self, updates: int) -> Iterator[UpdateStep]:
         """The steps of the next update, after `updates` earlier ones. Any branching belongs here, not in a step."""
+
+
+_Q_VALUE = Metric("q_value", "reward", "The mean predicted value in the latest batch", "train/q_value")
+POLICY_LOSS = Metric("policy_loss", "", "The policy's loss on the latest batch", "train/actor_loss")
+VALUE_LOSS = Metric("value_loss", "", "The state value's loss on the latest batch", "train/value_loss")
+ENTROPY = Metric("entropy", "nats", "The policy's entropy on the latest batch", "train/entropy")
+Q_METRICS = (Metric("q_loss", "", "The Q-network's loss on the latest batch", "train/loss"), _Q_VALUE)
+ACTOR_CRITIC_METRICS = (
+    Metric("critic_loss", "", "The critics' loss on the latest batch", "train/critic_loss"),
+    POLICY_LOSS,
+    _Q_VALUE,
+)
+
+
+def critic_metrics(loss: Tensor, values: Tensor, scale: RewardScale) -> TensorDict:
+    """In the reward's own units."""
+    return {"critic_loss": scale.unscaled(loss, power=2), "q_value": scale.unscaled(values.detach().mean())}
+
+
+def q_metrics(loss: Tensor, values: Tensor, scale: RewardScale) -> TensorDict:
+    return dict(zip(("q_loss", "q_value"), critic_metrics(loss, values, scale).values(), strict=True))

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 
-from volery.common.settings import Positive, with_defaults, without
+from volery.common.settings import Positive, with_defaults, without_settings
 from volery.common.spec import Spec
 from volery.learner.algorithm_config import REPLAY_SETTINGS, AlgorithmConfig
-from volery.learner.algorithms.base import Algorithm, Needs
+from volery.learner.algorithms.base import POLICY_LOSS, Algorithm, Requirements
 from volery.learner.backend.backend import Backend
-from volery.learner.batch import Batch, Step, Update
-from volery.learner.metrics import POLICY_LOSS
+from volery.learner.batch import Batch, Update, UpdateStep
 from volery.learner.networks.stochastic import StochasticConfig, StochasticPolicy
 
 
-@without(*REPLAY_SETTINGS, "discount", "clip_rewards")
+@without_settings(*REPLAY_SETTINGS, "discount", "clip_rewards")
 @with_defaults(warmup_steps=0, learning_rate_schedule="linear")
 class BCConfig(StochasticConfig, AlgorithmConfig):
     learning_rate: Positive = 1e-3
@@ -26,8 +25,8 @@ class BC(Algorithm):
     policy: StochasticPolicy
 
     @staticmethod
-    def needs(config: BCConfig, spec: Spec) -> Needs:
-        return Needs(config.window(spec), demonstrations="alone")
+    def needs(config: BCConfig, spec: Spec) -> Requirements:
+        return Requirements(config.window(spec), demonstrations="only")
 
     @staticmethod
     def make_policy(config: BCConfig, spec: Spec) -> StochasticPolicy:
@@ -38,7 +37,7 @@ class BC(Algorithm):
         self.policy = backend.place(self.make_policy(config, spec))
         self.optimizer = backend.optimizer(self.policy, config.scheduled(config.learning_rate))
 
-    def plan(self, updates: int) -> Iterator[Step]:
+    def plan(self, updates: int) -> Iterator[UpdateStep]:
         yield self.update
 
     def update(self, batch: Batch) -> Update:

@@ -7,14 +7,13 @@ import torch
 from volery.common.settings import with_defaults
 from volery.common.spec import Spec
 from volery.learner.algorithm_config import ActorCriticConfig
-from volery.learner.algorithms.base import Algorithm
+from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, Algorithm, critic_metrics
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
-from volery.learner.batch import Batch, Step, Update
-from volery.learner.losses.values import td_loss, td_target
-from volery.learner.metrics import ACTOR_CRITIC_METRICS, critic_metrics
-from volery.learner.networks.critics import Critics
+from volery.learner.batch import Batch, Update, UpdateStep
+from volery.learner.losses.td import td_loss, td_target
 from volery.learner.networks.deterministic import DeterministicPolicy, DeterministicPolicyConfig
+from volery.learner.networks.mlp import Critics
 from volery.learner.networks.scaling import RewardScale
 
 
@@ -47,7 +46,7 @@ class DDPG(Algorithm):
         self.policy_optimizer = backend.optimizer(self.policy.head, config.policy_schedule())
         self.critic_optimizer = backend.optimizer(self.critic, config.scheduled(config.critic_learning_rate))
 
-    def plan(self, updates: int) -> Iterator[Step]:
+    def plan(self, updates: int) -> Iterator[UpdateStep]:
         yield self.update_critic
         yield self.update_policy
 

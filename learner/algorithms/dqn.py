@@ -7,11 +7,10 @@ import torch
 from volery.common.settings import with_defaults
 from volery.common.spec import Spec
 from volery.learner.algorithm_config import QLearningConfig
-from volery.learner.algorithms.base import Algorithm, Needs
+from volery.learner.algorithms.base import Q_METRICS, Algorithm, Requirements, q_metrics
 from volery.learner.backend.backend import Backend
-from volery.learner.batch import Batch, Step, Update
-from volery.learner.losses.returns import of_action
-from volery.learner.metrics import Q_METRICS, q_metrics
+from volery.learner.batch import Batch, Update, UpdateStep
+from volery.learner.losses.td import select_action
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.q import QPolicy
 
@@ -28,8 +27,8 @@ class DQN(Algorithm):
     policy: QPolicy
 
     @staticmethod
-    def needs(config: DQNConfig, spec: Spec) -> Needs:
-        return Needs(config.window(spec), period=2)
+    def needs(config: DQNConfig, spec: Spec) -> Requirements:
+        return Requirements(config.window(spec), period=2)
 
     @staticmethod
     def make_policy(config: DQNConfig, spec: Spec) -> QPolicy:
@@ -43,7 +42,7 @@ class DQN(Algorithm):
         self.reward_scale = backend.place(config.reward_scale(self.policy.network, self.target_network))
         self.optimizer = config.optimizer(backend, self.policy.network, config.max_gradient_norm)
 
-    def plan(self, updates: int) -> Iterator[Step]:
+    def plan(self, updates: int) -> Iterator[UpdateStep]:
         if updates % self.config.target_interval == 0:
             yield self.update_target
         yield self.update
@@ -61,7 +60,7 @@ class DQN(Algorithm):
             choosing = network(batch.next_obs) if self.config.double else later
             allowed = self.policy.actions.allowed(batch.next_obs)
             target = returns.target(later, choosing, reward, batch.discount, allowed)
-        outputs = of_action(network(batch.obs), self.policy.actions.to_index(batch.action))  # [B, atoms]
+        outputs = select_action(network(batch.obs), self.policy.actions.to_index(batch.action))  # [B, atoms]
         losses, errors = returns.loss(outputs, target)
         loss = (batch.weight * losses).mean()
         self.optimizer.minimize(loss)

@@ -7,25 +7,22 @@ import torch
 from torch import Tensor
 
 from volery.common.agent import Explore
-from volery.common.metric import Metric
+from volery.common.metrics import Metric
 from volery.common.settings import Count, NonNegative, with_defaults
 from volery.common.spec import Spec
-from volery.learner import schedules
 from volery.learner.algorithm_config import ActorCriticConfig
-from volery.learner.algorithms.base import Algorithm
-from volery.learner.backend.backend import Backend
+from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, Algorithm, critic_metrics
+from volery.learner.backend.backend import Backend, linear_schedule
 from volery.learner.backend.optimizer import minimize
-from volery.learner.batch import Batch, Step, Tree, Update
-from volery.learner.losses.values import smoothed_action, td_loss, td_target
-from volery.learner.metrics import ACTOR_CRITIC_METRICS, critic_metrics
+from volery.learner.batch import Batch, TensorDict, Update, UpdateStep
+from volery.learner.losses.td import smoothed_action, td_loss, td_target
 from volery.learner.networks.actions import ActionScale
-from volery.learner.networks.critics import Critics
 from volery.learner.networks.deterministic import DeterministicHead
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.images import EncoderName
 from volery.learner.networks.layers import initialize_orthogonally
-from volery.learner.networks.mlp import ActorCriticNetworkConfig
-from volery.learner.networks.policy import Act, Policy, normal_like
+from volery.learner.networks.mlp import ActorCriticNetworkConfig, Critics
+from volery.learner.networks.policy import ActResult, Policy, normal_like
 from volery.learner.networks.scaling import RewardScale
 
 
@@ -57,7 +54,7 @@ class DrQv2Config(ActorCriticNetworkConfig, ActorCriticConfig):
         return {}
 
     def noise_std(self, env_steps: float) -> float:
-        return schedules.linear(self.noise_start, self.noise_end, self.noise_steps, env_steps)
+        return linear_schedule(self.noise_start, self.noise_end, self.noise_steps, env_steps)
 
 
 class DrQv2Policy(Policy):
@@ -68,7 +65,7 @@ class DrQv2Policy(Policy):
         self.head = DeterministicHead(self.encoder, self.actions.size, config)
         self._noise_std = config.noise_std
 
-    def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
+    def act(self, obs: TensorDict, state: TensorDict, explore: Explore | None) -> ActResult:
         action = self.head(self.encoder.perceive(obs, explore))
         if explore:
             action = action + self._noise_std(explore.env_steps) * normal_like(action, explore)
@@ -100,7 +97,7 @@ class DrQv2(Algorithm):
         self.critic_optimizer = backend.optimizer(self.critics, config.scheduled(config.critic_learning_rate))
         self.noise_std = backend.scalar(lambda progress: config.noise_std(config.env_steps(progress.updates)))
 
-    def plan(self, updates: int) -> Iterator[Step]:
+    def plan(self, updates: int) -> Iterator[UpdateStep]:
         yield self.update
 
     def update(self, batch: Batch) -> Update:

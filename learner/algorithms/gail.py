@@ -3,20 +3,25 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-from volery.learner.imitation.adversarial import Adversarial, AdversarialConfig, Steps, scorer
+from volery.learner.imitation.adversarial import (
+    AdversarialConfig,
+    AdversarialImitation,
+    DiscriminatorInput,
+    discriminator_mlp,
+)
 
 
-class GAIL(Adversarial):
-    Own = AdversarialConfig
+class GAIL(AdversarialImitation):
+    ImitationConfig = AdversarialConfig
     capturable = True
 
     def networks(self, features: int, inputs: int) -> nn.ModuleDict:
-        return nn.ModuleDict({"step": scorer(inputs, self.config.discriminator_width)})
+        return nn.ModuleDict({"step": discriminator_mlp(inputs, self.config.discriminator_width)})
 
-    def logit(self, steps: Steps) -> Tensor:
+    def logit(self, steps: DiscriminatorInput) -> Tensor:
         logit: Tensor = self.discriminator["step"](steps.inputs)
         return logit
 
-    def reward(self, steps: Steps) -> Tensor:
+    def reward(self, steps: DiscriminatorInput) -> Tensor:
         """-log(1 - D). It is always positive, so where failure ends an episode it also pays for surviving."""
         return functional.softplus(self.logit(steps))

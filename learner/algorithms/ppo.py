@@ -7,36 +7,43 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from volery.common.metric import Metric
-from volery.common.replay import INFO
-from volery.common.settings import Count, FromJson, NonNegative, Positive, PositiveCount, Settings, Share, with_defaults
-from volery.common.spec import Field as Column
-from volery.common.spec import Spec
-from volery.learner.algorithms.base import Algorithm, Needs
+from volery.common.metrics import Metric
+from volery.common.replay import INFO_PREFIX
+from volery.common.settings import (
+    Count,
+    FromJson,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Settings,
+    UnitInterval,
+    with_defaults,
+)
+from volery.common.spec import ArraySpec, Spec
+from volery.learner.algorithms.base import ENTROPY, POLICY_LOSS, VALUE_LOSS, Algorithm, Requirements
 from volery.learner.backend.backend import Backend
-from volery.learner.batch import Batch, Step, Update
-from volery.learner.losses.advantages import clipped_objective, generalized_advantages, standardized, value_loss
-from volery.learner.metrics import ENTROPY, POLICY_LOSS, VALUE_LOSS
+from volery.learner.batch import Batch, Update, UpdateStep
+from volery.learner.losses.policy import clipped_objective, generalized_advantages, standardized, value_loss
 from volery.learner.networks.scaling import ReturnScale
 from volery.learner.networks.stochastic import CHOICE, LOG_PROB, MEMORY, StochasticPolicy, head
-from volery.learner.rollouts import Minibatches, RoundsConfig
+from volery.learner.on_policy import Minibatches, OnPolicyConfig
 
 _OWN_REWARD = "reward"
 
 
-class Stream(Settings):
-    discount: Share | None = None
+class RewardStream(Settings):
+    discount: UnitInterval | None = None
     weight: float = 1.0
 
 
 @with_defaults(batch_size=64)
-class PPOConfig(RoundsConfig):
+class PPOConfig(OnPolicyConfig):
     policy_settings: ClassVar[Collection[str]] = "memory_units", "critic"
     critic_settings: ClassVar[Collection[str]] = ("normalize_returns",)
 
     epochs: Annotated[PositiveCount, Field(le=1_000)] = 10
     """Passes over each round, in minibatches of batch_size."""
-    gae_lambda: Share = 0.95
+    gae_lambda: UnitInterval = 0.95
     """Between one-step advantages (0) and whole returns (1)."""
     ratio_clip: Positive = 0.2
     """The change in an action's probability, as a ratio less 1, beyond which a step earns nothing."""
@@ -53,7 +60,7 @@ class PPOConfig(RoundsConfig):
     """Of an LSTM after the encoder. 0 is none."""
     sequence_steps: Annotated[PositiveCount, Field(le=1024)] = 16
     """With memory, the neighbouring steps that gradients go back through."""
-    reward_streams: Annotated[dict[str, Stream], Field(max_length=32), FromJson] = Field(default_factory=dict)
+    reward_streams: Annotated[dict[str, RewardStream], Field(max_length=32), FromJson] = Field(default_factory=dict)
     """Rewards to learn from, by their key in the environment's info, or reward for its own. Each has a value head, and
     may have a discount and a weight. A table, or JSON. By default the environment's reward alone."""
 
@@ -74,8 +81,8 @@ class PPOConfig(RoundsConfig):
         return super().defaults_for(spec) | for_choices | (for_images if spec.images else {})
 
     @property
-    def streams(self) -> dict[str, Stream]:
-        return self.reward_streams or {_OWN_REWARD: Stream()}
+    def streams(self) -> dict[str, RewardStream]:
+        return self.reward_streams or {_OWN_REWARD: RewardStream()}
 
 
 class PPO(Algorithm):
@@ -95,8 +102,8 @@ class PPO(Algorithm):
     targets: Tensor
 
     @staticmethod
-    def needs(config: PPOConfig, spec: Spec) -> Needs:
-        rewards = {INFO + name: Column(dtype="float32") for name in config.streams if name != _OWN_REWARD}
+    def needs(config: PPOConfig, spec: Spec) -> Requirements:
+        rewards = {INFO_PREFIX + name: ArraySpec(dtype="float32") for name in config.streams if name != _OWN_REWARD}
         return config.needs(spec, StochasticPolicy.extras(spec, config.memory_units) | rewards)
 
     @staticmethod
@@ -129,7 +136,7 @@ class PPO(Algorithm):
             trained, config.scheduled(config.learning_rate), 1e-5, config.max_gradient_norm
         )
 
-    def plan(self, updates: int) -> Iterator[Step]:
+    def plan(self, updates: int) -> Iterator[UpdateStep]:
         yield self.estimate_advantages
         for _ in range(self.config.epochs):
             yield self.shuffle
@@ -143,7 +150,9 @@ class PPO(Algorithm):
         later, _ = self.policy.step(self.policy.encoder(batch.next_obs), state)
         predicted = [self.values(each, self.policy.head(each)) for each in (features, later)]
         values, next_values = map(self.scale.to_returns, predicted)
-        rewards = [batch.reward if name == _OWN_REWARD else batch.columns[INFO + name] for name in self.config.streams]
+        rewards = [
+            batch.reward if name == _OWN_REWARD else batch.columns[INFO_PREFIX + name] for name in self.config.streams
+        ]
         discount, continues = batch.discount[:, None] * self.discounts, batch.columns["continues"]
         advantages = generalized_advantages(
             torch.stack(rewards, dim=1), discount, values, next_values, continues, self.config.gae_lambda

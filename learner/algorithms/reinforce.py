@@ -7,21 +7,20 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from volery.common.settings import PositiveCount, with_defaults, without
+from volery.common.settings import PositiveCount, with_defaults, without_settings
 from volery.common.spec import Spec
-from volery.learner.algorithms.base import Algorithm, Needs
+from volery.learner.algorithms.base import ENTROPY, POLICY_LOSS, VALUE_LOSS, Algorithm, Requirements
 from volery.learner.backend.backend import Backend
-from volery.learner.batch import Batch, Step, Tree, Update
-from volery.learner.losses.advantages import generalized_advantages
-from volery.learner.metrics import ENTROPY, POLICY_LOSS, VALUE_LOSS
+from volery.learner.batch import Batch, TensorDict, Update, UpdateStep
+from volery.learner.losses.policy import generalized_advantages
 from volery.learner.networks.scaling import ReturnScale
 from volery.learner.networks.stochastic import CHOICE, StochasticPolicy, head
-from volery.learner.rollouts import RoundsConfig
+from volery.learner.on_policy import OnPolicyConfig
 
 
-@without("batch_size")
+@without_settings("batch_size")
 @with_defaults(round_steps=512, learning_rate=3e-3)
-class REINFORCEConfig(RoundsConfig):
+class REINFORCEConfig(OnPolicyConfig):
     critic_settings: ClassVar[Collection[str]] = "baseline", "normalize_returns"
 
     baseline: bool = True
@@ -38,7 +37,7 @@ class REINFORCE(Algorithm):
     returns: Tensor
 
     @staticmethod
-    def needs(config: REINFORCEConfig, spec: Spec) -> Needs:
+    def needs(config: REINFORCEConfig, spec: Spec) -> Requirements:
         return config.needs(spec, StochasticPolicy.extras(spec))
 
     @staticmethod
@@ -57,7 +56,7 @@ class REINFORCE(Algorithm):
         self.policy_optimizer = backend.optimizer(self.policy, learning_rate, max_norm=config.max_gradient_norm)
         self.baseline_optimizer = backend.optimizer(self.baseline or torch.nn.Identity(), learning_rate)
 
-    def plan(self, updates: int) -> Iterator[Step]:
+    def plan(self, updates: int) -> Iterator[UpdateStep]:
         yield self.sum_returns
         yield self.update_policy
         yield from [self.update_baseline] * self.config.baseline_steps * self.config.baseline
@@ -92,7 +91,7 @@ class REINFORCE(Algorithm):
         self.policy.encoder.observe(batch.obs)
         return Update()
 
-    def predicted(self, obs: Tree) -> Tensor:
+    def predicted(self, obs: TensorDict) -> Tensor:
         """Before the scale: [B, 1]."""
         if self.baseline is None:
             return torch.zeros_like(self.returns)

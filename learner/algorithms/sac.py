@@ -8,19 +8,17 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from volery.common.metric import Metric
+from volery.common.metrics import Metric
 from volery.common.settings import Positive, PositiveCount
 from volery.common.spec import Spec
 from volery.learner.algorithm_config import ActorCriticConfig
-from volery.learner.algorithms.base import Algorithm, Needs
+from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ENTROPY, Algorithm, Requirements, critic_metrics
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
-from volery.learner.batch import Batch, Step, Update
-from volery.learner.losses.values import td_loss, td_target
-from volery.learner.metrics import ACTOR_CRITIC_METRICS, ENTROPY, critic_metrics
-from volery.learner.networks.critics import Critics
+from volery.learner.batch import Batch, Update, UpdateStep
+from volery.learner.losses.td import td_loss, td_target
 from volery.learner.networks.gaussian import GaussianPolicy
-from volery.learner.networks.mlp import ActorCriticNetworkConfig
+from volery.learner.networks.mlp import ActorCriticNetworkConfig, Critics
 from volery.learner.networks.scaling import RewardScale
 
 
@@ -61,8 +59,8 @@ class SAC(Algorithm):
     policy: GaussianPolicy
 
     @staticmethod
-    def needs(config: SACConfig, spec: Spec) -> Needs:
-        return Needs(config.window(spec), period=config.policy_delay)
+    def needs(config: SACConfig, spec: Spec) -> Requirements:
+        return Requirements(config.window(spec), period=config.policy_delay)
 
     @staticmethod
     def make_policy(config: SACConfig, spec: Spec) -> GaussianPolicy:
@@ -84,7 +82,7 @@ class SAC(Algorithm):
         self.critic_optimizer = backend.optimizer(self.critics, config.scheduled(config.critic_learning_rate))
         self.temperature_optimizer = backend.optimizer(self.temperature, config.scheduled(config.critic_learning_rate))
 
-    def plan(self, updates: int) -> Iterator[Step]:
+    def plan(self, updates: int) -> Iterator[UpdateStep]:
         yield self.update_critics
         if (updates + 1) % self.config.policy_delay == 0:
             yield self.update_policy

@@ -9,24 +9,22 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from volery.common.errors import UserError
-from volery.common.metric import Metric
+from volery.common.metrics import Metric
 from volery.common.settings import Count, NonNegative, with_defaults
 from volery.common.spec import Spec
 from volery.learner.algorithm_config import QLearningConfig
-from volery.learner.algorithms.base import Algorithm, Needs
+from volery.learner.algorithms.base import Q_METRICS, Algorithm, Requirements, q_metrics
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
-from volery.learner.batch import Batch, Step, Tree, Update
-from volery.learner.losses.prediction import prediction_loss, spread
-from volery.learner.losses.returns import of_action
-from volery.learner.metrics import Q_METRICS, q_metrics
-from volery.learner.networks.actions import UnfitSpace
+from volery.learner.batch import Batch, SequenceBatch, TensorDict, Update, UpdateStep
+from volery.learner.losses.auxiliary import feature_std, prediction_loss
+from volery.learner.losses.td import select_action
+from volery.learner.networks.actions import UnsupportedSpace
 from volery.learner.networks.q import QPolicy
-from volery.learner.networks.spr.config import Variants
-from volery.learner.networks.spr.latent import Dynamics, LatentEncoder
-from volery.learner.networks.spr.projections import Comparison
-from volery.learner.networks.spr.targets import TARGETS, Embedder
-from volery.learner.sequences import Sequences
+from volery.learner.networks.spr.config import SPRVariantConfig
+from volery.learner.networks.spr.latent import LatentEncoder, TransitionModel
+from volery.learner.networks.spr.projections import PredictionHead
+from volery.learner.networks.spr.targets import TARGET_ENCODERS, ProjectedEncoder
 
 _WIDEST_SQUARE_LAYER = 16_384
 
@@ -48,12 +46,12 @@ _WIDEST_SQUARE_LAYER = 16_384
     epsilon_start=0.0,
     epsilon_end=0.0,
 )
-class SPRConfig(Variants, QLearningConfig):
+class SPRConfig(SPRVariantConfig, QLearningConfig):
     usual_augment: ClassVar[str] = "spr"
     made_for_images: ClassVar[bool] = True
     policy_settings: ClassVar[Collection[str]] = "latent_size", "rescale", "transition", "dropout"
-    critic_settings: ClassVar[Collection[str]] = {"jumps", "spr_weight", *Variants.model_fields}
-    rare_settings: ClassVar[Collection[str]] = Variants.model_fields.keys()
+    critic_settings: ClassVar[Collection[str]] = {"jumps", "spr_weight", *SPRVariantConfig.model_fields}
+    rare_settings: ClassVar[Collection[str]] = SPRVariantConfig.model_fields.keys()
 
     jumps: Annotated[Count, Field(le=100)] = 5
     """Steps ahead that latents are predicted. With 0 there is no transition model: the latent itself is compared."""
@@ -92,10 +90,10 @@ class SPR(Algorithm):
     policy: QPolicy
 
     @staticmethod
-    def needs(config: SPRConfig, spec: Spec) -> Needs:
+    def needs(config: SPRConfig, spec: Spec) -> Requirements:
         if not config.latent_size and (len(spec.observation), len(spec.images)) != (1, 1):
             way_out = "Add --pixels.render, or use a flat latent: --algo.latent-size 256 --algo.transition gru."
-            raise UnfitSpace("one image as its observation", "another kind", way_out)
+            raise UnsupportedSpace("one image as its observation", "another kind", way_out)
         if config.projection == "bilinear" or (config.projection == "none" and config.predictor != "none"):
             with torch.device("meta"):
                 size = LatentEncoder(spec, config.model_copy(update={"augment": ()}), config).size
@@ -105,7 +103,7 @@ class SPR(Algorithm):
                     f"{size**2:,} weights.\nChoose another projection, or an encoder with fewer features."
                 )
         beyond_jumps = max(config.time_offset, config.n_step if config.predicted_q_weight else 0)
-        return Needs(config.window(spec, sequence=max(1, config.jumps + beyond_jumps)), period=2)
+        return Requirements(config.window(spec, sequence=max(1, config.jumps + beyond_jumps)), period=2)
 
     @staticmethod
     def make_policy(config: SPRConfig, spec: Spec) -> QPolicy:
@@ -117,15 +115,17 @@ class SPR(Algorithm):
         self.policy = backend.place(self.make_policy(config, spec))
         network, encoder = self.policy.network, self.policy.encoder
         assert isinstance(encoder, LatentEncoder)
-        self.dynamics = backend.place(Dynamics(encoder, self.policy.actions.count, config.jumps, config))
+        self.dynamics = backend.place(TransitionModel(encoder, self.policy.actions.count, config.jumps, config))
         losses = [
             (config.spr_weight, encoder.size, config.projection),
             (config.local_weight, encoder.shape[0], config.local_projection),
         ]
-        self._comparisons = [Comparison(*loss, network.head, config) for loss in losses if loss[0]]
+        self._comparisons = [PredictionHead(*loss, network.head, config) for loss in losses if loss[0]]
         self.comparisons = backend.place(nn.ModuleList(self._comparisons))
         new_encoder = partial(LatentEncoder, spec, config, config)
-        self.targets = TARGETS[config.target_encoder](Embedder(network, self._comparisons), new_encoder, backend)
+        self.targets = TARGET_ENCODERS[config.target_encoder](
+            ProjectedEncoder(network, self._comparisons), new_encoder, backend
+        )
         # A copy that is made after every update is the network itself.
         self.target_network = backend.target(network) if config.target_interval > 1 else None
         self.reward_scale = backend.place(config.reward_scale(network, self.target_network or nn.Identity()))
@@ -137,7 +137,7 @@ class SPR(Algorithm):
 
     def augmented(self, batch: Batch) -> Batch:
         """Each future step has a draw of its own, and so has the choice of the next action."""
-        augment, sequences = self.policy.encoder.augment, Sequences(batch)
+        augment, sequences = self.policy.encoder.augment, SequenceBatch(batch)
         future = augment.for_target(sequences.observations(self._compared))
         views = super().augmented(batch).with_trees(choosing=augment.for_target(batch.next_obs), future=future)
         if not self.config.predicted_q_weight:
@@ -146,7 +146,7 @@ class SPR(Algorithm):
         views = views.with_trees(later=augment.for_target(later))
         return Batch(views.columns | {"later_reward": reward, "later_discount": discount})
 
-    def plan(self, updates: int) -> Iterator[Step]:
+    def plan(self, updates: int) -> Iterator[UpdateStep]:
         if self.target_network and updates % self.config.target_interval == 0:
             yield self.update_target
         yield self.update
@@ -158,7 +158,7 @@ class SPR(Algorithm):
 
     def update(self, batch: Batch) -> Update:
         """Algorithm 1. The importance weight is on the whole loss, and priorities come from the Q-loss alone."""
-        config, sequences = self.config, Sequences(batch)
+        config, sequences = self.config, SequenceBatch(batch)
         actions = self.policy.actions.to_index(sequences.actions.transpose(0, 1))  # [L, B]
         self.policy.encoder.observe(batch.obs)
         reward = self.reward_scale(batch.reward)
@@ -180,11 +180,11 @@ class SPR(Algorithm):
         self.targets.follow(config.target_tau)
 
         metrics = q_metrics(q_loss.mean(), values, self.reward_scale) | {"spr_loss": torch.stack(spr_losses).detach()}
-        spreads = {"latent_spread": spread(latent), "target_spread": spread(targets[0][: len(latent)])}
+        spreads = {"latent_spread": feature_std(latent), "target_spread": feature_std(targets[0][: len(latent)])}
         return Update(metrics | spreads, errors)
 
     @torch.no_grad()
-    def q_target(self, obs: Tree, obs_for_choice: Tree, reward: Tensor, discount: Tensor) -> Tensor:
+    def q_target(self, obs: TensorDict, obs_for_choice: TensorDict, reward: Tensor, discount: Tensor) -> Tensor:
         network = self.policy.network
         later = (self.target_network or network)(obs)
         choosing = network(obs_for_choice) if self.config.double else later
@@ -193,7 +193,7 @@ class SPR(Algorithm):
     def q_loss(self, latents: Tensor, actions: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each sample's loss, error and predicted value."""
         head = self.policy.network.head
-        outputs = of_action(head(latents, torch.randn_like), actions)
+        outputs = select_action(head(latents, torch.randn_like), actions)
         return *head.returns.loss(outputs, target), head.returns.mean(outputs.detach())
 
     def spr_losses(self, predicted: Tensor, targets: list[Tensor], valid: Tensor) -> list[Tensor]:

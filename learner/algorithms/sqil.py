@@ -4,15 +4,15 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from volery.common.settings import DemoShare, Settings
+from volery.common.settings import PositiveFraction, Settings
 from volery.common.spec import Spec
-from volery.learner.imitation.composed import Composed
+from volery.learner.imitation.base import ImitationAlgorithm
 
 
 class SQILConfig(Settings):
     learner: Literal["sac", "dqn"] = "sac"
     """What trains the policy; its settings apply too. By default dqn if actions are discrete."""
-    demo_share: DemoShare = 0.5
+    demo_share: PositiveFraction = 0.5
     """The share of every batch that is demonstrated steps."""
     normalize_rewards: bool = Field(default=False, exclude=True)  # they are 0 and 1
 
@@ -23,9 +23,9 @@ class SQILConfig(Settings):
         return of_learner | {"learner": "dqn" if spec.action.discrete else "sac", "learning_rate_schedule": "linear"}
 
 
-class SQIL(Composed):
+class SQIL(ImitationAlgorithm):
     """Replay does it all: it gives the two kinds of step their rewards, and mixes them."""
 
-    Own = SQILConfig
+    ImitationConfig = SQILConfig
     capturable = True
-    demonstrations = "among"
+    demonstrations = "mixed"

@@ -10,14 +10,13 @@ from torch import Tensor
 from volery.common.settings import NonNegative, PositiveCount, with_defaults
 from volery.common.spec import Spec
 from volery.learner.algorithm_config import ActorCriticConfig
-from volery.learner.algorithms.base import Algorithm, Needs
+from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, Algorithm, Requirements, critic_metrics
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
-from volery.learner.batch import Batch, Step, Update
-from volery.learner.losses.values import smoothed_action, td_loss, td_target
-from volery.learner.metrics import ACTOR_CRITIC_METRICS, critic_metrics
-from volery.learner.networks.critics import Critics
+from volery.learner.batch import Batch, Update, UpdateStep
+from volery.learner.losses.td import smoothed_action, td_loss, td_target
 from volery.learner.networks.deterministic import DeterministicPolicy, DeterministicPolicyConfig
+from volery.learner.networks.mlp import Critics
 from volery.learner.networks.scaling import RewardScale
 
 
@@ -38,8 +37,8 @@ class TD3(Algorithm):
     policy: DeterministicPolicy
 
     @staticmethod
-    def needs(config: TD3Config, spec: Spec) -> Needs:
-        return Needs(config.window(spec), period=config.policy_delay)
+    def needs(config: TD3Config, spec: Spec) -> Requirements:
+        return Requirements(config.window(spec), period=config.policy_delay)
 
     @staticmethod
     def make_policy(config: TD3Config, spec: Spec) -> DeterministicPolicy:
@@ -59,7 +58,7 @@ class TD3(Algorithm):
         self.policy_optimizer = backend.optimizer(self.policy.head, config.policy_schedule())
         self.critic_optimizer = backend.optimizer(self.critics, config.scheduled(config.critic_learning_rate))
 
-    def plan(self, updates: int) -> Iterator[Step]:
+    def plan(self, updates: int) -> Iterator[UpdateStep]:
         yield self.update_critics
         if (updates + 1) % self.config.policy_delay == 0:
             yield self.update_policy

@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, JsonValue
 
-from volery.common.settings import listed
+from volery.common.settings import as_list
 
-Entry = dict[str, JsonValue]
+AugmentEntry = dict[str, JsonValue]
 """An operation's `name`, and its arguments."""
 
-_CONTRASTIVE_START: list[Entry] = [{"name": "resized-crop", "scale": [0.08, 1.0]}, {"name": "flip"}]
-RECIPES: dict[str, list[Entry]] = {
+_CONTRASTIVE_START: list[AugmentEntry] = [{"name": "resized-crop", "scale": [0.08, 1.0]}, {"name": "flip"}]
+RECIPES: dict[str, list[AugmentEntry]] = {
     "none": [],
     "drq": [{"name": "shift"}],
     "spr": [{"name": "shift"}, {"name": "intensity"}],
@@ -45,7 +45,7 @@ def plain_name(name: str) -> str:
 def _entries(value: Any) -> Any:
     """Recipes are written out, so that a stored config does not depend on them."""
     entries = []
-    for item in listed(value):
+    for item in as_list(value):
         item = item["name"] if isinstance(item, dict) and item.keys() == {"name"} else item
         if isinstance(item, str):
             entries += RECIPES.get(plain_name(item), [{"name": item.strip()}])
@@ -58,4 +58,4 @@ def _entries(value: Any) -> Any:
     return entries
 
 
-Operations = Annotated[tuple[Entry, ...], Field(max_length=32), BeforeValidator(_entries)]
+AugmentList = Annotated[tuple[AugmentEntry, ...], Field(max_length=32), BeforeValidator(_entries)]

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from volery.common.settings import Count, Settings, Share
+from volery.common.settings import Count, Settings, UnitInterval
 
 
 def as_floats(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -57,7 +57,7 @@ def _chosen(images: Tensor, p: float) -> Tensor:
 
 class Shift(Settings):
     pad: Annotated[Count, Field(le=1024)]
-    p: Share = 1.0
+    p: UnitInterval = 1.0
 
     def __call__(self, images: Tensor) -> Tensor:
         corners = torch.randint(2 * self.pad + 1, (len(images), 2), device=images.device)
@@ -66,7 +66,7 @@ class Shift(Settings):
 
 class Intensity(Settings):
     scale: Annotated[float, Field(ge=0, le=0.5)] = 0.05
-    p: Share = 1.0
+    p: UnitInterval = 1.0
 
     def __call__(self, images: Tensor) -> Tensor:
         noise = torch.randn(len(images), device=images.device).clamp(-2, 2)

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from torch import Tensor
 from torch.nn import functional
 
-from volery.common.errors import UserError, nearest
-from volery.learner.augment.config import RECIPES, Entry, plain_name
+from volery.common.errors import UserError, did_you_mean
+from volery.learner.augment.config import RECIPES, AugmentEntry, plain_name
 from volery.learner.augment.fast import Intensity, Shift, as_floats
 
 Transform = Callable[[Tensor], Tensor]
@@ -27,7 +27,7 @@ _TRIAL_IMAGES, _TRIAL_CALLS = 2, 12
 
 
 @dataclass(frozen=True)
-class Operation:
+class AugmentOp:
     random: Transform
     fixed: Transform | None
     """Its deterministic counterpart, which gives the same size. None leaves the image as it is."""
@@ -50,16 +50,16 @@ def _kornia_names(height: int, width: int) -> dict[str, tuple[str, dict[str, Any
     }
 
 
-def build(entry: Entry, shape: Shape, colour: bool) -> Operation:
+def build(entry: AugmentEntry, shape: Shape, colour: bool) -> AugmentOp:
     """For images of `shape`, [planes, H, W]. Raises UserError."""
     name, arguments = str(entry["name"]), {key: value for key, value in entry.items() if key != "name"}
     try:
         match plain_name(name):
             case "shift":
                 usual = {"pad": max(1, round(min(shape[1:]) / 21))}  # 4 of 84
-                return Operation(Shift.model_validate(usual | arguments), None, shape)
+                return AugmentOp(Shift.model_validate(usual | arguments), None, shape)
             case "intensity":
-                return Operation(Intensity.model_validate(arguments), None, shape)
+                return AugmentOp(Intensity.model_validate(arguments), None, shape)
     except ValidationError as error:
         first = error.errors()[0]
         raise UserError(f"algo.augment: {name} cannot take that {first['loc'][0]}: {first['msg']}.") from None
@@ -68,7 +68,7 @@ def build(entry: Entry, shape: Shape, colour: bool) -> Operation:
         return _from_kornia(name, arguments, shape, colour)
 
 
-def _from_kornia(name: str, arguments: dict[str, Any], shape: Shape, colour: bool) -> Operation:
+def _from_kornia(name: str, arguments: dict[str, Any], shape: Shape, colour: bool) -> AugmentOp:
     from kornia import augmentation  # here, as it takes most of a second to import
 
     ours = _kornia_names(*shape[1:])
@@ -81,7 +81,7 @@ def _from_kornia(name: str, arguments: dict[str, Any], shape: Shape, colour: boo
     if class_name not in classes or class_name == _DOWNLOADS_A_MODEL:
         known = ["shift", "intensity", *ours, *RECIPES]
         raise UserError(
-            f"algo.augment cannot use {name}.{nearest(name, {*known, *classes} - {name})}\n"
+            f"algo.augment cannot use {name}.{did_you_mean(name, {*known, *classes} - {name})}\n"
             f"Choose from {', '.join(known)}; or a class of kornia.augmentation that changes each 2-D image by itself."
         )
     if class_name in _NEED_COLOUR and not colour:
@@ -118,19 +118,19 @@ def _from_kornia(name: str, arguments: dict[str, Any], shape: Shape, colour: boo
     if p < 1:
         if result != shape:
             raise UserError(f"algo.augment: {name} changes the size of an image, so its p must be 1.")
-        return Operation(partial(_on_some, transform, p), None, shape)
+        return AugmentOp(partial(_on_some, transform, p), None, shape)
     # The usual counterparts are plain torch, as Kornia's calls cannot be exported with a free batch size.
     if class_name == "Normalize":
         black, white = (transform(torch.full((1, shape[0], 1, 1), level))[0] for level in (0.0, 1.0))
-        return Operation(transform, partial(_between, black, white), result)
+        return AugmentOp(transform, partial(_between, black, white), result)
     if (trial == trial[0]).all():  # nothing about it is random
-        return Operation(transform, transform, result)
+        return AugmentOp(transform, transform, result)
     if result == shape:
-        return Operation(transform, None, shape)
+        return AugmentOp(transform, None, shape)
     is_crop = class_name == "RandomCrop"
     if is_crop and (result[1] > shape[1] or result[2] > shape[2]):
         raise UserError(f"algo.augment: the size of {name} is larger than the image, which is {shape[1]}x{shape[2]}.")
-    return Operation(transform, partial(_centre if is_crop else _resized, result[1:]), result)
+    return AugmentOp(transform, partial(_centre if is_crop else _resized, result[1:]), result)
 
 
 def _between(black: Tensor, white: Tensor, images: Tensor) -> Tensor:

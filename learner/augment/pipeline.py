@@ -1,17 +1,20 @@
-"""The operations of a config, applied to every image of an observation."""
+"""The configured operations, applied to every image of an observation, and a preview of what they do."""
 
+import io
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from volery.common.agent import Explore
 from volery.common.errors import UserError
-from volery.common.picture import WHAT_AN_IMAGE_IS
+from volery.common.image import IMAGE_HELP
 from volery.common.spec import Spec
 from volery.learner.augment import operations
-from volery.learner.augment.config import Entry
-from volery.learner.batch import Tree
+from volery.learner.augment.config import AugmentEntry
+from volery.learner.augment.fast import as_floats
+from volery.learner.batch import TensorDict
 
 
 class Augmentation:
@@ -20,22 +23,22 @@ class Augmentation:
     def __init__(
         self,
         spec: Spec,
-        entries: Sequence[Entry],
+        entries: Sequence[AugmentEntry],
         on_targets: bool = True,
         on_acting: bool = False,
-        own: Mapping[str, Sequence[Entry]] | None = None,
+        own: Mapping[str, Sequence[AugmentEntry]] | None = None,
     ) -> None:
         """`own` replaces `entries` for some images."""
         own = own or {}
         if entries and not spec.images:
             raise UserError(
-                f"algo.augment is set, by you or a preset, but the observations hold no image.\n{WHAT_AN_IMAGE_IS}"
+                f"algo.augment is set, by you or a preset, but the observations hold no image.\n{IMAGE_HELP}"
             )
         self.is_random = any(own.get(name, entries) for name in spec.images)
         self.shapes: dict[str, tuple[int, ...]] = {}
         """Of each image afterwards."""
         self._on_targets, self._on_acting = on_targets, on_acting
-        self._operations: dict[str, list[operations.Operation]] = {name: [] for name in spec.images}
+        self._operations: dict[str, list[operations.AugmentOp]] = {name: [] for name in spec.images}
         for name, leaf in spec.images.items():
             shape = (spec.stack * leaf.shape[0], *leaf.shape[1:])
             for entry in own.get(name, entries):
@@ -44,17 +47,17 @@ class Augmentation:
                 shape = operation.shape
             self.shapes[name] = shape
 
-    def __call__(self, obs: Tree) -> Tree:
+    def __call__(self, obs: TensorDict) -> TensorDict:
         """With a draw of its own for each sample."""
         return obs | {name: _apply(obs[name], (op.random for op in ops)) for name, ops in self._operations.items()}
 
-    def fixed(self, obs: Tree) -> Tree:
+    def fixed(self, obs: TensorDict) -> TensorDict:
         return obs | {name: _apply(obs[name], (op.fixed for op in ops)) for name, ops in self._operations.items()}
 
-    def for_target(self, obs: Tree) -> Tree:
+    def for_target(self, obs: TensorDict) -> TensorDict:
         return self(obs) if self._on_targets else self.fixed(obs)
 
-    def for_acting(self, obs: Tree, explore: Explore | None) -> Tree:
+    def for_acting(self, obs: TensorDict, explore: Explore | None) -> TensorDict:
         if explore is None or not self._on_acting:
             return self.fixed(obs)
         with torch.random.fork_rng(devices=[]):  # Kornia draws from the global generator, which is the learner's
@@ -67,3 +70,31 @@ def _apply(images: Tensor, transforms: Iterable[operations.Transform | None]) ->
     for transform in filter(None, transforms):
         images = transform(images)
     return images
+
+
+_SAMPLES, _GAP = 8, 4
+
+
+def preview_png(spec: Spec, before: TensorDict, after: TensorDict) -> bytes:
+    """A row for each sample and image: the frames of its stack as stored, and then as the networks see them."""
+    stacks = [
+        [_frames(obs[name][sample], leaf.colour) for obs in (before, after)]
+        for name, leaf in spec.images.items()
+        for sample in range(min(_SAMPLES, len(before[name])))
+    ]
+    width = max(part.width for row in stacks for part in row) + 4 * _GAP
+    height = max(part.height for row in stacks for part in row) + _GAP
+    sheet = Image.new("RGB", (2 * width, len(stacks) * height), "white")
+    for row, parts in enumerate(stacks):
+        for column, part in enumerate(parts):
+            sheet.paste(part, (column * width, row * height))
+    sheet.save(data := io.BytesIO(), "PNG")
+    return data.getvalue()
+
+
+def _frames(stack: Tensor, colour: bool) -> Image.Image:
+    """Side by side. Values beyond black and white, as after normalising, are brought back between them."""
+    planes = as_floats(stack).flatten(0, -3).cpu()
+    low, high = planes.min().clamp(max=0), planes.max().clamp(min=1)
+    strip = torch.cat(((planes - low) / (high - low)).split(3 if colour else 1), dim=2).expand(3, -1, -1)
+    return Image.fromarray((255 * strip).round().byte().permute(1, 2, 0).numpy())

@@ -1,4 +1,4 @@
-"""What an algorithm is given to build its optimisers, targets and schedules with."""
+"""What an algorithm is given to build its optimisers, target networks and schedules with."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,19 +9,18 @@ from torch import Tensor, nn
 
 from volery.common.errors import UserError
 from volery.learner.backend import hardware
-from volery.learner.backend.flat import FlatParameters
-from volery.learner.backend.optimizer import Adam, Optimizer
-from volery.learner.backend.target import Target
+from volery.learner.backend.optimizer import Adam, Optimizer, TargetNetwork
+from volery.learner.backend.parameters import FlatParameters
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrainingProgress:
     updates: int = 0
     share: float = 0.0
     """Of all the run's updates."""
 
 
-Schedule = Callable[[Progress], float]
+Schedule = Callable[[TrainingProgress], float]
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -53,18 +52,18 @@ class Backend:
         schedule = learning_rate if callable(learning_rate) else lambda _: learning_rate
         return Adam(flat, self.scalar(schedule), epsilon, max_norm)
 
-    def target(self, module: nn.Module) -> Target:
-        target = Target(module, self.dtype, self.fuse)
+    def target(self, module: nn.Module) -> TargetNetwork:
+        target = TargetNetwork(module, self.dtype, self.fuse)
         self._flats.append(target.flat)
         return target
 
     def scalar(self, schedule: Schedule) -> Tensor:
         """A number that changes over the run. It lives on the device, as a captured graph would freeze a float."""
-        self._values.append(schedule(Progress()))
+        self._values.append(schedule(TrainingProgress()))
         self._scalars.append((torch.tensor(self._values[-1], device=self.device), schedule))
         return self._scalars[-1][0]
 
-    def advance(self, progress: Progress) -> None:
+    def advance(self, progress: TrainingProgress) -> None:
         for index, (scalar, schedule) in enumerate(self._scalars):
             if (value := schedule(progress)) != self._values[index]:
                 self._values[index] = value
@@ -85,3 +84,9 @@ class Backend:
         torch.set_rng_state(state["cpu"])
         if self.device.type == "cuda" and "cuda" in state:
             torch.cuda.set_rng_state(state["cuda"], self.device)
+
+
+def linear_schedule(start: float, end: float, steps: int, env_steps: float) -> float:
+    """From `start` to `end` over `steps`, and `end` from then on."""
+    left = 1 - env_steps / steps if env_steps < steps else 0.0
+    return end + left * (start - end)

@@ -1,26 +1,26 @@
-"""Recording each step of an update once, and replaying it from then on.
+"""Recording each step of an update once, and replaying it from then on: as a CUDA graph, or on a CPU as a tape.
 
 A small update spends most of its time between its kernels: in launches on a GPU, in Python and autograd on a CPU.
 """
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 import torch
 from torch import nn
 
-from volery.learner.backend.graphs import CudaGraphs
-from volery.learner.backend.tape import Tapes
-from volery.learner.batch import Batch, Step, Tree, Update
+from volery.learner.backend.tape import TapeRecorder
+from volery.learner.batch import Batch, TensorDict, Update, UpdateStep
 
 logger = logging.getLogger(__name__)
 
-Execute = Callable[[Iterable[Step], Batch], list[Update]]
+Execute = Callable[[Iterable[UpdateStep], Batch], list[Update]]
 
 
-class Medium(Protocol):
+class Recorder(Protocol):
     name: str
     tolerance: float
     """Of each tensor's change, on top of the difference between two eager rehearsals."""
@@ -30,22 +30,22 @@ class Medium(Protocol):
     def strict(self) -> contextlib.AbstractContextManager[None]:
         """Raises RuntimeError for what is better found before recording."""
 
-    def record(self, step: Step, batch: Batch) -> tuple[Callable[[], None], Update]:
+    def record(self, step: UpdateStep, batch: Batch) -> tuple[Callable[[], None], Update]:
         """What replays the step, and the tensors in which each replay leaves its result."""
 
 
-def eager(steps: Iterable[Step], batch: Batch) -> list[Update]:
+def eager(steps: Iterable[UpdateStep], batch: Batch) -> list[Update]:
     return [step(batch) for step in steps]
 
 
-class Captured:
+class CapturedUpdate:
     """Every step reads one static batch. The next replay overwrites the tensors in an `Update`."""
 
-    def __init__(self, medium: Medium, steps: Iterable[Step], example: Batch) -> None:
+    def __init__(self, recorder: Recorder, steps: Iterable[UpdateStep], example: Batch) -> None:
         self._batch = Batch({name: column.clone() for name, column in example.columns.items()})
-        self._recordings = {step: medium.record(step, self._batch) for step in dict.fromkeys(steps)}
+        self._recordings = {step: recorder.record(step, self._batch) for step in dict.fromkeys(steps)}
 
-    def __call__(self, steps: Iterable[Step], batch: Batch) -> list[Update]:
+    def __call__(self, steps: Iterable[UpdateStep], batch: Batch) -> list[Update]:
         static = self._batch.columns
         torch._foreach_copy_(list(static.values()), [batch.columns[name] for name in static])
         updates = []
@@ -58,20 +58,20 @@ class Captured:
 
 def capture(
     algorithm: nn.Module,
-    plans: list[list[Step]],
+    plans: list[list[UpdateStep]],
     example: Batch,
-    snapshot: Callable[[], Tree],
-    restore: Callable[[Tree], None],
+    snapshot: Callable[[], TensorDict],
+    restore: Callable[[TensorDict], None],
 ) -> Execute:
     """Recordings of the steps of one whole period of updates, or `eager` unless they give the results that it gives.
 
     The state is left as it was found.
     """
-    medium: Medium = CudaGraphs() if example.reward.is_cuda else Tapes()
+    recorder: Recorder = CudaGraphRecorder() if example.reward.is_cuda else TapeRecorder()
     before, numbers = snapshot(), _numbers(algorithm)
     reversed_example = Batch({name: column.flip(0) for name, column in example.columns.items()})
 
-    def rehearse(execute: Execute) -> Tree:
+    def rehearse(execute: Execute) -> TensorDict:
         restore(before)
         for batch in example, reversed_example:  # a recording that is blind to its input gets the second one wrong
             for steps in plans:
@@ -79,20 +79,20 @@ def capture(
         return snapshot()
 
     try:
-        with medium.warming_up():
-            with medium.strict():
+        with recorder.warming_up():
+            with recorder.strict():
                 expected = rehearse(eager)
             if changed := [key for key, value in _numbers(algorithm).items() if numbers.get(key) is not value]:
                 raise RuntimeError(f"it changes {type(changed[0][0]).__name__}.{changed[0][1]}, which is not a tensor")
             again = rehearse(eager)
-        captured = Captured(medium, (step for steps in plans for step in steps), example)
-        if differing := differing_tensors(before, expected, again, rehearse(captured), medium.tolerance):
+        captured = CapturedUpdate(recorder, (step for steps in plans for step in steps), example)
+        if differing := differing_tensors(before, expected, again, rehearse(captured), recorder.tolerance):
             raise RuntimeError(f"its results differ from eager execution in {differing[0]}")
     except RuntimeError as error:
-        logger.warning("the update runs eagerly, as it cannot be captured in %s: %s", medium.name, error)
+        logger.warning("the update runs eagerly, as it cannot be captured in %s: %s", recorder.name, error)
         return eager
     else:
-        logger.info("the update is captured in %s, and agrees with eager execution", medium.name)
+        logger.info("the update is captured in %s, and agrees with eager execution", recorder.name)
         return captured
     finally:
         restore(before)
@@ -106,7 +106,9 @@ def _numbers(algorithm: nn.Module) -> dict[tuple[nn.Module, str], float]:
     return {(module, name): value for module, name, value in attributes if isinstance(value, int | float)}
 
 
-def differing_tensors(before: Tree, expected: Tree, again: Tree, actual: Tree, tolerance: float) -> list[str]:
+def differing_tensors(
+    before: TensorDict, expected: TensorDict, again: TensorDict, actual: TensorDict, tolerance: float
+) -> list[str]:
     """On a GPU convolutions add in a varying order, and Adam's first steps magnify that, so eager differs from itself.
 
     With no tolerance, no difference is allowed at all: that would hide an update that keeps state on the host.
@@ -117,3 +119,40 @@ def differing_tensors(before: Tree, expected: Tree, again: Tree, actual: Tree, t
         return bool(error <= (tolerance and tolerance * change + 2 * noise))
 
     return [name for name, start in before.items() if start.is_floating_point() and not agrees(name)]
+
+
+class CudaGraphRecorder:
+    name = "CUDA graphs"
+    tolerance = 0.05
+
+    def __init__(self) -> None:
+        self._home, self._side = torch.cuda.current_stream(), torch.cuda.Stream()
+
+    @contextlib.contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Libraries set themselves up at their first use on a stream, which a capture may not do."""
+        self._side.wait_stream(self._home)
+        try:
+            with torch.cuda.stream(self._side):
+                yield
+        finally:
+            self._home.wait_stream(self._side)
+
+    @contextlib.contextmanager
+    def strict(self) -> Iterator[None]:
+        """Raises if a step waits for the device. A capture that fails on that leaves a mess behind."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(action="ignore"):  # torch calls this check a prototype
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+
+    def record(self, step: UpdateStep, batch: Batch) -> tuple[Callable[[], None], Update]:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(graph, stream=self._side, capture_error_mode="thread_local"):
+                return graph.replay, step(batch)
+        finally:
+            torch.cuda.set_stream(self._home)

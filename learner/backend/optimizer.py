@@ -1,9 +1,12 @@
-"""Adam as one fused kernel over flat fp32 master weights."""
+"""The updates of flat fp32 master weights: Adam as one fused kernel, and Polyak averaging for target networks."""
+
+import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from volery.learner.backend.flat import FlatParameters, gradients
+from volery.learner.backend.parameters import FlatParameters, gradients
 from volery.learner.backend.tape import outside_torch
 
 
@@ -44,7 +47,7 @@ class Adam(Optimizer):
         self.flat.refresh()
 
     def _step_with_our_kernel(self, excess: Tensor | None) -> None:
-        from volery.learner.backend.cpu.adam import adam  # here, so that actors do not import numba
+        from volery.learner.backend.cpu.kernels import adam  # here, so that actors do not import numba
 
         gradient = self._gradient if excess is None else self._gradient.div_(excess)
         tensors = self.flat.master, gradient, self._mean, self._square, self.steps, self._learning_rate
@@ -75,3 +78,23 @@ def minimize(loss: Tensor, *optimizers: Optimizer) -> None:
     active = [optimizer for optimizer in optimizers if isinstance(optimizer, Adam)]
     for optimizer, found in zip(active, gradients(loss, [optimizer.flat for optimizer in active]), strict=True):
         optimizer.step(found)
+
+
+class TargetNetwork(nn.Module):
+    def __init__(self, source: nn.Module, dtype: torch.dtype, fuse: bool) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(source).requires_grad_(False)
+        self.flat = FlatParameters(self.network, dtype, fuse)
+        self._pairs: tuple[list[Tensor], list[Tensor]] = list(self.network.parameters()), list(source.parameters())
+        self._buffer_pairs = list(zip(self.network.buffers(), source.buffers(), strict=True))
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.network(*inputs)
+
+    @torch.no_grad()
+    def follow(self, tau: float) -> None:
+        """Move the share `tau` of the way to the source. In fp32: bf16 would round so small a move away."""
+        torch._foreach_lerp_(*self._pairs, tau)
+        self.flat.refresh()
+        for own, source in self._buffer_pairs:
+            own.copy_(source)

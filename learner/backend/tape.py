@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from volery.learner.batch import Batch, Step, Update
+from volery.learner.batch import Batch, Update, UpdateStep
 
 aten = torch.ops.aten
 
@@ -23,12 +23,12 @@ _ALSO_IN_TORCH |= {op.default for op in (aten.cat, aten.mm, aten.addmm, aten.cla
 """As functions with the same arguments, which are quicker to call."""
 
 
-class Tapes:
+class TapeRecorder:
     name = "tapes"
     tolerance = 0.0
     warming_up = strict = staticmethod(contextlib.nullcontext)
 
-    def record(self, step: Step, batch: Batch) -> tuple[Callable[[], None], Update]:
+    def record(self, step: UpdateStep, batch: Batch) -> tuple[Callable[[], None], Update]:
         with (tape := Tape()):
             return tape.replay, step(batch)
 

@@ -8,15 +8,15 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from volery.common.metric import Metric
+from volery.common.metrics import Metric
 from volery.common.settings import NonNegative, Positive, PositiveCount, Settings
 from volery.common.spec import Spec
 from volery.learner.backend.backend import Backend
-from volery.learner.batch import Batch, Step, Update
-from volery.learner.imitation.composed import Composed
-from volery.learner.losses.adversarial import discrimination_loss, gradient_penalty
+from volery.learner.batch import Batch, Update, UpdateStep
+from volery.learner.imitation.base import ImitationAlgorithm
+from volery.learner.losses.auxiliary import discrimination_loss, gradient_penalty
 from volery.learner.networks.actions import UnitActions
-from volery.learner.networks.vectors import OneHot
+from volery.learner.networks.encoders import OneHot
 
 
 class AdversarialConfig(Settings):
@@ -49,7 +49,7 @@ class AdversarialConfig(Settings):
         return of_learner | {"learner": "ppo" if spec.action.discrete else "sac"}
 
 
-class Steps(NamedTuple):
+class DiscriminatorInput(NamedTuple):
     """As the reward networks see them."""
 
     inputs: Tensor
@@ -57,16 +57,16 @@ class Steps(NamedTuple):
     batch: Batch
 
 
-def scorer(inputs: int, width: int) -> nn.Module:
+def discriminator_mlp(inputs: int, width: int) -> nn.Module:
     """Plain layers, as the penalty differentiates twice."""
     layers = nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)
     return nn.Sequential(*layers, nn.Flatten(0))
 
 
-class Adversarial(Composed):
+class AdversarialImitation(ImitationAlgorithm):
     """Observations go through the policy's encoder, so demonstrations are normalised like the run's own steps."""
 
-    demonstrations = "beside"
+    demonstrations = "paired"
     metrics = (
         Metric("discriminator_loss", "nats", "Its cross-entropy, which is 0.69 if it cannot tell", "train/disc_loss"),
         Metric("learned_reward", "", "The mean reward that the latest batch was given", "train/learned_reward"),
@@ -86,18 +86,18 @@ class Adversarial(Composed):
         """The one named `step` scores an observation's features together with the action."""
 
     @abstractmethod
-    def logit(self, steps: Steps) -> Tensor:
+    def logit(self, steps: DiscriminatorInput) -> Tensor:
         """[B], high for a demonstrated step."""
 
     @abstractmethod
-    def reward(self, steps: Steps) -> Tensor: ...
+    def reward(self, steps: DiscriminatorInput) -> Tensor: ...
 
     def augmented(self, batch: Batch) -> Batch:
         """Demonstrated images too, or the augmentation itself would tell the two apart."""
         demonstrated = self.learner.augmented(_demonstrated(batch)).columns
         return Batch(self.learner.augmented(batch).columns | {f"demo_{name}": x for name, x in demonstrated.items()})
 
-    def plan(self, updates: int) -> Iterator[Step]:
+    def plan(self, updates: int) -> Iterator[UpdateStep]:
         yield from [self.update_discriminator] * self._discriminator_steps
         yield self.relabel
         yield from self.learner.plan(updates)
@@ -116,9 +116,9 @@ class Adversarial(Composed):
         batch.reward.copy_(reward := self.reward(self._steps(batch)))
         return Update({"learned_reward": reward})
 
-    def _steps(self, batch: Batch) -> Steps:
+    def _steps(self, batch: Batch) -> DiscriminatorInput:
         action = self.actions(batch.action.reshape(len(batch.action), -1))
-        return Steps(torch.cat([self.policy.encoder.frozen(batch.obs).float(), action], dim=1), batch)
+        return DiscriminatorInput(torch.cat([self.policy.encoder.frozen(batch.obs).float(), action], dim=1), batch)
 
 
 def _demonstrated(batch: Batch) -> Batch:

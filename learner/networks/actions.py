@@ -6,50 +6,49 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from volery.common import masks
 from volery.common.errors import UserError
-from volery.common.spec import NO_LIMIT, Field, Spec
-from volery.learner.batch import Tree
+from volery.common.spec import MASK_COLUMN, NO_LIMIT, ArraySpec, Spec
+from volery.learner.batch import TensorDict
 
-MOST_ACTIONS = 4096
+MAX_ACTIONS = 4096
 TOO_MANY_CHOICES = "Offer fewer, or split the action into the parts of a MultiDiscrete and use ppo."
 
 
-class UnfitSpace(UserError):
+class UnsupportedSpace(UserError):
     """The caller adds the names of the algorithm and the environment."""
 
     def __init__(self, needed: str, found: str, way_out: str) -> None:
         super().__init__(needed, found, way_out)
 
 
-def _is_bounded(action: Field) -> bool:
+def _is_bounded(action: ArraySpec) -> bool:
     return all(abs(bound) < NO_LIMIT for bound in (*action.low, *action.high))
 
 
 def _require_bounded_actions(spec: Spec) -> None:
     if spec.action.discrete:
         counts = {"dqn": math.prod(spec.action.choices), "ppo": sum(spec.action.choices)}
-        fitting = " or ".join(name for name, count in counts.items() if count <= MOST_ACTIONS)
+        fitting = " or ".join(name for name, count in counts.items() if count <= MAX_ACTIONS)
         way_out = f"Use {fitting}, or make" if fitting else "Make"
-        raise UnfitSpace("continuous actions", spec.action_space, f"{way_out} the actions a float Box.")
+        raise UnsupportedSpace("continuous actions", spec.action_space, f"{way_out} the actions a float Box.")
     if not _is_bounded(spec.action):
-        raise UnfitSpace("bounded actions", spec.action_space, "Give the action space finite limits, or use ppo.")
+        raise UnsupportedSpace("bounded actions", spec.action_space, "Give the action space finite limits, or use ppo.")
 
 
 def _require_discrete_actions(spec: Spec) -> None:
     if not spec.action.discrete:
         way_out = "Use sac, td3, ddpg, drqv2 or ppo." if _is_bounded(spec.action) else "Use ppo."
-        raise UnfitSpace("discrete actions", spec.action_space, way_out)
-    if math.prod(spec.action.choices) > MOST_ACTIONS:
-        way_out = "Offer fewer, or use ppo." if sum(spec.action.choices) <= MOST_ACTIONS else TOO_MANY_CHOICES
-        raise UnfitSpace(f"at most {MOST_ACTIONS:,} different actions", spec.action_space, way_out)
+        raise UnsupportedSpace("discrete actions", spec.action_space, way_out)
+    if math.prod(spec.action.choices) > MAX_ACTIONS:
+        way_out = "Offer fewer, or use ppo." if sum(spec.action.choices) <= MAX_ACTIONS else TOO_MANY_CHOICES
+        raise UnsupportedSpace(f"at most {MAX_ACTIONS:,} different actions", spec.action_space, way_out)
 
 
-def allowed_choices(spec: Spec, obs: Tree) -> Tensor | None:
+def allowed_choices(spec: Spec, obs: TensorDict) -> Tensor | None:
     """[B, choices of all parts], from the newest observation of a stack. None if the environment has no mask."""
-    if not spec.action.discrete or masks.COLUMN not in obs:
+    if not spec.action.discrete or MASK_COLUMN not in obs:
         return None
-    mask = obs[masks.COLUMN]
+    mask = obs[MASK_COLUMN]
     return mask.reshape(mask.shape[0], spec.stack, -1)[:, -1] != 0
 
 
@@ -76,7 +75,7 @@ class ActionIndex(nn.Module):
         self.register_buffer("places", parts + self.choices.cumsum(0) - self.choices, persistent=False)
         self._spec = spec
 
-    def allowed(self, obs: Tree) -> Tensor | None:
+    def allowed(self, obs: TensorDict) -> Tensor | None:
         """[B, count]. None if the environment has no action mask."""
         choices = allowed_choices(self._spec, obs)
         return None if choices is None else choices[:, self.places].all(dim=2)
@@ -124,7 +123,7 @@ class UnitActions(nn.Module):
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, action: Field) -> None:
+    def __init__(self, action: ArraySpec) -> None:
         super().__init__()
         self._shape, self._dtype = action.shape, getattr(torch, action.dtype)
         low, high = np.clip(action.low, -NO_LIMIT, None), np.clip(action.high, None, NO_LIMIT)

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from volery.common.agent import Explore
-from volery.common.settings import NonNegative, Share
+from volery.common.settings import NonNegative, UnitInterval
 from volery.common.spec import Spec
-from volery.learner.batch import Tree
+from volery.learner.batch import TensorDict
 from volery.learner.networks.actions import ActionScale
-from volery.learner.networks.encoders import Encoder
+from volery.learner.networks.encoders import Encoder, Trunk
 from volery.learner.networks.mlp import MLP, ActorCriticNetworkConfig
-from volery.learner.networks.policy import Act, Policy, normal_like
-from volery.learner.networks.trunk import Trunk
+from volery.learner.networks.policy import ActResult, Policy, normal_like
 
 
 class DeterministicPolicyConfig(ActorCriticNetworkConfig):
@@ -21,7 +20,7 @@ class DeterministicPolicyConfig(ActorCriticNetworkConfig):
     """Exploration noise: drawn afresh at each step, or Ornstein-Uhlenbeck, which drifts."""
     noise_std: NonNegative = 0.3
     """Its standard deviation (for ou, that of each step's kick), where the action range is [-1, 1]."""
-    ou_theta: Share = 0.15
+    ou_theta: UnitInterval = 0.15
     """The share of ou noise that fades at each step."""
 
 
@@ -49,10 +48,10 @@ class DeterministicPolicy(Policy):
         self._noise_std = config.noise_std
         self._persistence = 1 - config.ou_theta if config.noise == "ou" else 0.0
 
-    def initial_state(self, count: int) -> Tree:
+    def initial_state(self, count: int) -> TensorDict:
         return {"noise": torch.zeros(count, self.actions.size)}
 
-    def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
+    def act(self, obs: TensorDict, state: TensorDict, explore: Explore | None) -> ActResult:
         action = self.head(self.encoder.perceive(obs, explore))
         if explore:
             state = {"noise": self._persistence * state["noise"] + self._noise_std * normal_like(action, explore)}

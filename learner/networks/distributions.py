@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from volery.common.agent import Explore
-from volery.common.spec import Field, Spec
-from volery.learner.networks.actions import MOST_ACTIONS, TOO_MANY_CHOICES, UnfitSpace, UnitActions
+from volery.common.spec import ArraySpec, Spec
+from volery.learner.networks.actions import MAX_ACTIONS, TOO_MANY_CHOICES, UnitActions, UnsupportedSpace
 from volery.learner.networks.policy import normal_like
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _MASKED = -1e9  # finite, so that its probability of 0 times its logarithm is 0
 
 
-class Gaussian(nn.Module):
+class DiagGaussian(nn.Module):
     """With one standard deviation for each dimension, in every state."""
 
-    def __init__(self, action: Field, std: float, tanh: bool = False) -> None:
+    def __init__(self, action: ArraySpec, std: float, tanh: bool = False) -> None:
         super().__init__()
         self._tanh = tanh
         self.outputs, self.unit = action.size, UnitActions(action)
@@ -46,7 +46,7 @@ class Gaussian(nn.Module):
         return self.unit.forward(action)
 
 
-class Categoricals(nn.Module):
+class MultiCategorical(nn.Module):
     """An independent choice for each part of the action."""
 
     low: Tensor
@@ -57,8 +57,8 @@ class Categoricals(nn.Module):
         super().__init__()
         action, choices = spec.action, torch.tensor(spec.action.choices)
         self.outputs = int(choices.sum())
-        if self.outputs > MOST_ACTIONS:
-            raise UnfitSpace(f"at most {MOST_ACTIONS:,} choices in all", spec.action_space, TOO_MANY_CHOICES)
+        if self.outputs > MAX_ACTIONS:
+            raise UnsupportedSpace(f"at most {MAX_ACTIONS:,} choices in all", spec.action_space, TOO_MANY_CHOICES)
         self._shape, self._dtype = action.shape, getattr(torch, action.dtype)
         slots = torch.arange(int(choices.max()))
         exists = slots < choices[:, None]  # [parts, most choices]

@@ -9,19 +9,45 @@ from torch import Tensor, nn
 
 from volery.common.agent import Explore
 from volery.common.errors import UserError
-from volery.common.imports import path_of
-from volery.common.picture import WHAT_AN_IMAGE_IS
+from volery.common.image import IMAGE_HELP
 from volery.common.settings import FromJson, Settings
-from volery.common.spec import Spec, by_column
-from volery.learner.augment.config import RECIPES, Operations
+from volery.common.spec import ArraySpec, Spec, keys_to_columns
+from volery.common.user_code import import_path_of
+from volery.learner.augment.config import RECIPES, AugmentList
 from volery.learner.augment.fast import as_floats
 from volery.learner.augment.pipeline import Augmentation
-from volery.learner.batch import Tree
-from volery.learner.networks.images import ARCHITECTURES, Architecture, EncoderName
-from volery.learner.networks.layers import Conv
-from volery.learner.networks.own import build_network
-from volery.learner.networks.scaling import Contrast, Normalizer
-from volery.learner.networks.vectors import OneHot, Scaled
+from volery.learner.batch import TensorDict
+from volery.learner.networks.custom import build_network
+from volery.learner.networks.images import ARCHITECTURES, ConvArchitecture, EncoderName
+from volery.learner.networks.layers import Conv, HiddenLinear, LayerNorm
+from volery.learner.networks.scaling import ContrastStretch, RunningNormalizer
+
+_WIDE = torch.float64, torch.int64, torch.int32, torch.uint64, torch.uint32
+
+
+class OneHot(nn.Module):
+    positions: Tensor
+    values: Tensor
+
+    def __init__(self, field: ArraySpec) -> None:
+        super().__init__()
+        self._size = field.size
+        ranges = [torch.arange(int(low), int(high) + 1) for low, high in zip(field.low, field.high, strict=True)]
+        positions = torch.cat([torch.full_like(values, position) for position, values in enumerate(ranges)])
+        self.register_buffer("positions", positions, persistent=False)
+        self.register_buffer("values", torch.cat(ranges), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[B, stack × size]."""
+        return (x.view(x.shape[0], -1, self._size)[..., self.positions] == self.values).flatten(1).float()
+
+
+class ToFloat(nn.Module):
+    """Bytes are brought into [0, 1]. Other numbers stay as they are: in float64, if float32 might round them."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return as_floats(x, torch.float64 if x.dtype in _WIDE else torch.float32)
+
 
 _MOST_ROUNDING = 0.25  # of a feature's standard deviation
 
@@ -29,9 +55,9 @@ Moments = tuple[Tensor, Tensor]
 """Means and standard deviations."""
 
 
-class OwnImageConfig(Settings):
+class PerImageConfig(Settings):
     encoder: EncoderName | None = None
-    augment: Operations | None = None
+    augment: AugmentList | None = None
 
 
 class EncoderConfig(Settings):
@@ -44,16 +70,16 @@ class EncoderConfig(Settings):
     contrast."""
     encoder: EncoderName = "auto"
     """For each image. auto is nature (for drqv2, drq), or simple if the image is too small for that."""
-    augment: Operations | None = None
+    augment: AugmentList | None = None
     """Operations on images, or recipes, with commas between them; or JSON, to give arguments; or none. By default
     shift (for spr, also intensity)."""
     augment_targets: bool = True
     """Also augment the observations that targets are computed from."""
     augment_acting: bool = False
     """Also augment what actors see while they explore."""
-    per_key: Annotated[dict[str, OwnImageConfig], FromJson] = Field(default_factory=dict)
+    per_key: Annotated[dict[str, PerImageConfig], FromJson] = Field(default_factory=dict)
     """For single images of the observation, by key: their own encoder and augment. A table, or JSON."""
-    network: Annotated[str, BeforeValidator(path_of)] | None = None
+    network: Annotated[str, BeforeValidator(import_path_of)] | None = None
     """Your own network from observations to features, as module:Class, in place of the encoders."""
 
     def augmentation(self, spec: Spec) -> Augmentation:
@@ -76,23 +102,22 @@ class EncoderConfig(Settings):
     def check_images(self, spec: Spec) -> None:
         if self.encoder != "auto" and not spec.images:
             raise UserError(
-                f"algo.encoder is {self.encoder}, by you or a preset, but the observations hold no image.\n"
-                f"{WHAT_AN_IMAGE_IS}"
+                f"algo.encoder is {self.encoder}, by you or a preset, but the observations hold no image.\n{IMAGE_HELP}"
             )
 
-    def _per_image(self, spec: Spec) -> dict[str, OwnImageConfig]:
-        return by_column(self.per_key, spec.images, "algo.per_key")
+    def _per_image(self, spec: Spec) -> dict[str, PerImageConfig]:
+        return keys_to_columns(self.per_key, spec.images, "algo.per_key")
 
 
-def flat(features: Tensor) -> Tensor:
+def flatten_features(features: Tensor) -> Tensor:
     """A map of features, [B, C, H, W], in the order in which it lies in memory. Flat ones stay as they are."""
     return features.movedim(1, -1).flatten(1)
 
 
 class ImageEncoder(nn.Module):
-    def __init__(self, architecture: Architecture, shape: tuple[int, ...], dropout: float, stretch: bool) -> None:
+    def __init__(self, architecture: ConvArchitecture, shape: tuple[int, ...], dropout: float, stretch: bool) -> None:
         super().__init__()
-        self.contrast = Contrast() if stretch else None
+        self.contrast = ContrastStretch() if stretch else None
         self.layers = architecture.build(shape[0], dropout)
         with torch.no_grad():
             self.shape = tuple(self(torch.zeros(1, *shape)).shape[1:])
@@ -116,11 +141,11 @@ class Encoder(nn.Module):
         self.augment = config.augmentation(spec)
         vectors = {name: leaf for name, leaf in spec.observation.items() if not leaf.picture}
         self._names, self._stack = list(vectors), spec.stack
-        self.leaves = nn.ModuleList(OneHot(leaf) if leaf.discrete else Scaled() for leaf in vectors.values())
+        self.leaves = nn.ModuleList(OneHot(leaf) if leaf.discrete else ToFloat() for leaf in vectors.values())
         example = {name: torch.from_numpy(leaf.zeros(spec.stack))[None] for name, leaf in vectors.items()}
         self._sizes = [part.shape[1] for part in self._vectors(example)]
         self.vector_size = sum(self._sizes)
-        self.normalizer = Normalizer(self.vector_size) if vectors and config.normalize_observations else None
+        self.normalizer = RunningNormalizer(self.vector_size) if vectors and config.normalize_observations else None
         self.images, self.network = nn.ModuleList(), None
         if config.network:
             shapes = dict(zip(self._names, zip(self._sizes), strict=True)) | self.augment.shapes
@@ -133,11 +158,11 @@ class Encoder(nn.Module):
         self.image_shapes = [image.shape for image in self.images if isinstance(image, ImageEncoder)]
         self.size = self.vector_size + sum(map(math.prod, self.image_shapes))
 
-    def observe(self, obs: Tree) -> None:
+    def observe(self, obs: TensorDict) -> None:
         if self.normalizer:
             self.normalizer.observe(self._join({name: self._newest(obs[name]) for name in self._names}))
         for name, image in zip(self.augment.shapes, self.images, strict=False):
-            if isinstance(image.contrast, Contrast):
+            if isinstance(image.contrast, ContrastStretch):
                 image.contrast.observe(obs[name])
 
     def statistics(self) -> dict[str, Moments]:
@@ -151,9 +176,11 @@ class Encoder(nn.Module):
 
     def count_observed(self) -> float:
         """It rises with each call of `observe`, if there are statistics to keep."""
-        return sum(float(part.count) for part in self.modules() if isinstance(part, Normalizer | Contrast))
+        return sum(
+            float(part.count) for part in self.modules() if isinstance(part, RunningNormalizer | ContrastStretch)
+        )
 
-    def blurs(self, obs: Tree, dtype: torch.dtype) -> bool:
+    def blurs(self, obs: TensorDict, dtype: torch.dtype) -> bool:
         """Whether rounding to `dtype` would hide the differences in this batch, as for raw values of 1000 ± 1."""
         if self.normalizer or not self._names:
             return False
@@ -161,7 +188,7 @@ class Encoder(nn.Module):
         error, deviation = (x.std(dim=0, correction=0) for x in (exact.to(dtype).float() - exact, exact))
         return bool((error > _MOST_ROUNDING * deviation).any())
 
-    def forward(self, obs: Tree) -> Tensor:
+    def forward(self, obs: TensorDict) -> Tensor:
         """Images must have been through `augment`, by any of its methods."""
         parts = [self._join(obs)] if self._names else []
         parts = [self.normalizer(part) if self.normalizer else part.float() for part in parts]
@@ -169,15 +196,17 @@ class Encoder(nn.Module):
             inputs = dict(zip(self._names, parts[0].split(self._sizes, dim=1), strict=True)) if parts else {}
             parts = [self.network(inputs | {name: as_floats(obs[name].flatten(1, -3)) for name in self.augment.shapes})]
         else:
-            parts += [flat(image(obs[name])) for name, image in zip(self.augment.shapes, self.images, strict=True)]
+            parts += [
+                flatten_features(image(obs[name])) for name, image in zip(self.augment.shapes, self.images, strict=True)
+            ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     @torch.no_grad()
-    def frozen(self, obs: Tree) -> Tensor:
+    def frozen(self, obs: TensorDict) -> Tensor:
         """For a loss that must not train the encoder."""
         return self.forward(obs)
 
-    def perceive(self, obs: Tree, explore: Explore | None) -> Tensor:
+    def perceive(self, obs: TensorDict, explore: Explore | None) -> Tensor:
         """For acting."""
         return self.forward(self.augment.for_acting(obs, explore))
 
@@ -185,11 +214,31 @@ class Encoder(nn.Module):
         """In the place of every frame, as the zeros that pad a stack are no observations."""
         return stack if self._stack == 1 else stack[:, -1:].expand_as(stack)
 
-    def _vectors(self, obs: Tree) -> list[Tensor]:
+    def _vectors(self, obs: TensorDict) -> list[Tensor]:
         # The shape, as len() would fix the batch size of an export.
         values = (obs[name].reshape(obs[name].shape[0], -1) for name in self._names)
         return [leaf(value) for leaf, value in zip(self.leaves, values, strict=True)]
 
-    def _join(self, obs: Tree) -> Tensor:
+    def _join(self, obs: TensorDict) -> Tensor:
         parts = self._vectors(obs)
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+class Trunk(nn.Module):
+    """Narrows each image's many features to a few, so that they do not drown the rest and the action (Yarats et al.,
+    2019). Without images it does nothing."""
+
+    def __init__(self, encoder: Encoder, width: int) -> None:
+        super().__init__()
+        self._sizes = [encoder.vector_size, *map(math.prod, encoder.image_shapes)]
+        self.images = nn.ModuleList(
+            nn.Sequential(HiddenLinear(size, width), LayerNorm(width), nn.Tanh()) for size in self._sizes[1:]
+        )
+        self.size = encoder.vector_size + width * len(self.images)
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not self.images:
+            return features
+        vectors, *images = features.split(self._sizes, dim=1)
+        narrowed = [layers(image) for layers, image in zip(self.images, images, strict=True)]
+        return torch.cat([vectors, *narrowed], dim=1).float()

@@ -5,13 +5,12 @@ from torch import Tensor, nn
 
 from volery.common.agent import Explore
 from volery.common.spec import Spec
-from volery.learner.batch import Tree
-from volery.learner.losses.densities import squashed_gaussian
+from volery.learner.batch import TensorDict
+from volery.learner.losses.policy import squashed_gaussian
 from volery.learner.networks.actions import ActionScale
-from volery.learner.networks.encoders import Encoder
+from volery.learner.networks.encoders import Encoder, Trunk
 from volery.learner.networks.mlp import MLP, ActorCriticNetworkConfig
-from volery.learner.networks.policy import Act, Policy, normal_like
-from volery.learner.networks.trunk import Trunk
+from volery.learner.networks.policy import ActResult, Policy, normal_like
 
 _MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0
 _NEARLY_ONE = 0.999  # an action on its bound has no density
@@ -49,12 +48,12 @@ class GaussianPolicy(Policy):
         self.actions = ActionScale(spec)
         self.head = GaussianHead(self.encoder, self.actions.size, config, state_independent_std)
 
-    def log_density(self, obs: Tree, action: Tensor) -> Tensor:
+    def log_density(self, obs: TensorDict, action: Tensor) -> Tensor:
         mean, log_std = self.head(self.encoder(obs))
         unsquashed = self.actions.to_unit(action).clamp(-_NEARLY_ONE, _NEARLY_ONE).atanh()
         return squashed_gaussian(mean, log_std, (unsquashed - mean) / log_std.exp())[1]
 
-    def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
+    def act(self, obs: TensorDict, state: TensorDict, explore: Explore | None) -> ActResult:
         mean, log_std = self.head(self.encoder.perceive(obs, explore))
         unsquashed = mean + log_std.exp() * normal_like(mean, explore) if explore else mean
         return self.actions.to_env(unsquashed.tanh()), state

@@ -13,7 +13,7 @@ Activation = Callable[[], nn.Module]
 EncoderName = Literal["auto", "simple", "der", "nature", "drq", "impala", "resnet18"]
 
 
-class Residual(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, *layers: nn.Module, shortcut: nn.Module | None = None) -> None:
         super().__init__()
         self.layers = nn.Sequential(*layers)
@@ -24,7 +24,7 @@ class Residual(nn.Module):
         return total
 
 
-class Centre(nn.Module):
+class CentrePixels(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x - 0.5
 
@@ -37,7 +37,7 @@ def _plain(layers: list[tuple[int, int, int]], planes: int, relu: Activation) ->
 
 def _drq(planes: int, relu: Activation) -> list[nn.Module]:
     """Yarats et al., 2021."""
-    return [Centre(), *_plain([(32, 3, 2), (32, 3, 1), (32, 3, 1), (32, 3, 1)], planes, relu)]
+    return [CentrePixels(), *_plain([(32, 3, 2), (32, 3, 1), (32, 3, 1), (32, 3, 1)], planes, relu)]
 
 
 def _impala(planes: int, relu: Activation) -> list[nn.Module]:
@@ -46,7 +46,7 @@ def _impala(planes: int, relu: Activation) -> list[nn.Module]:
     for inputs, channels in (planes, 16), (16, 32), (32, 32):
         conv = partial(Conv, channels, channels, 3, padding=1)
         layers += [Conv(inputs, channels, 3, padding=1), nn.MaxPool2d(3, stride=2, padding=1)]
-        layers += [Residual(nn.ReLU(), conv(), relu(), conv()) for _ in range(2)]
+        layers += [ResidualBlock(nn.ReLU(), conv(), relu(), conv()) for _ in range(2)]
     return [*layers, relu()]
 
 
@@ -62,12 +62,12 @@ def _resnet18(planes: int, relu: Activation) -> list[nn.Module]:
         stride = 1 if channels == inputs else 2
         shortcut = normed(inputs, channels, 1, stride) if stride > 1 else None
         block = normed(inputs, channels, 3, stride), relu(), normed(channels, channels, 3, 1)
-        layers, inputs = [*layers, Residual(*block, shortcut=shortcut), relu()], channels
+        layers, inputs = [*layers, ResidualBlock(*block, shortcut=shortcut), relu()], channels
     return layers
 
 
 @dataclass(frozen=True)
-class Architecture:
+class ConvArchitecture:
     layers: Callable[[int, Activation], list[nn.Module]]
     smallest: int
     """Pixels on the shorter side."""
@@ -79,10 +79,10 @@ class Architecture:
 
 
 ARCHITECTURES = {
-    "simple": Architecture(partial(_plain, [(32, 3, 2), (64, 3, 2)]), smallest=7),
-    "der": Architecture(partial(_plain, [(32, 5, 5), (64, 5, 5)]), smallest=25),  # van Hasselt et al., 2019
-    "nature": Architecture(partial(_plain, [(32, 8, 4), (64, 4, 2), (64, 3, 1)]), smallest=36),  # Mnih et al., 2015
-    "drq": Architecture(_drq, smallest=15),
-    "impala": Architecture(_impala, smallest=8),
-    "resnet18": Architecture(_resnet18, smallest=32),
+    "simple": ConvArchitecture(partial(_plain, [(32, 3, 2), (64, 3, 2)]), smallest=7),
+    "der": ConvArchitecture(partial(_plain, [(32, 5, 5), (64, 5, 5)]), smallest=25),  # van Hasselt et al., 2019
+    "nature": ConvArchitecture(partial(_plain, [(32, 8, 4), (64, 4, 2), (64, 3, 1)]), smallest=36),  # Mnih et al., 2015
+    "drq": ConvArchitecture(_drq, smallest=15),
+    "impala": ConvArchitecture(_impala, smallest=8),
+    "resnet18": ConvArchitecture(_resnet18, smallest=32),
 }

@@ -1,4 +1,4 @@
-"""Layers that can compute in low precision. Dense ones hold a whole ensemble, which is then one product."""
+"""Layers that can compute in low precision. A linear layer may hold a whole ensemble, which is then one product."""
 
 import math
 from typing import TypeVar
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from volery.learner.backend.mixed import MixedLayer
+from volery.learner.backend.parameters import MixedPrecisionLayer
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -25,7 +25,7 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch.baddbmm(bias.unsqueeze(1), x.expand(len(weight), -1, -1), weight.mT)
 
 
-class Hidden(MixedLayer):
+class HiddenLinear(MixedPrecisionLayer):
     def __init__(self, inputs: int, outputs: int, members: int | None = None) -> None:
         super().__init__()
         self.weight = _uniform(members, (outputs, inputs), inputs)
@@ -36,7 +36,7 @@ class Hidden(MixedLayer):
         return _affine(x.to(weight.dtype), weight, bias)
 
 
-class Output(nn.Module):
+class OutputLinear(nn.Module):
     """Always in fp32: with bf16's three digits, a value of 1,000 could not tell a reward of 1 from none."""
 
     def __init__(self, inputs: int, outputs: int, members: int | None = None) -> None:
@@ -48,7 +48,7 @@ class Output(nn.Module):
         return _affine(x.float(), self.weight, self.bias)
 
 
-class Conv(MixedLayer):
+class Conv(MixedPrecisionLayer):
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, padding: int = 0) -> None:
         super().__init__()
         self.weight = _uniform(None, (outputs, inputs, kernel, kernel), inputs * kernel**2)
@@ -86,8 +86,33 @@ class LayerNorm(nn.Module):
 def initialize_orthogonally(network: ModuleT) -> ModuleT:
     """With zero biases, and the gain for a ReLU on convolutions."""
     for layer in network.modules():
-        if isinstance(layer, Conv | Hidden | Output):
+        if isinstance(layer, Conv | HiddenLinear | OutputLinear):
             for weight in layer.weight.data if layer.weight.dim() == 3 else [layer.weight.data]:
                 nn.init.orthogonal_(weight, math.sqrt(2) if isinstance(layer, Conv) else 1)
             nn.init.zeros_(layer.bias)
     return network
+
+
+class LSTM(nn.Module):
+    def __init__(self, inputs: int, units: int) -> None:
+        super().__init__()
+        self.units = units
+        self.from_input, self.from_state = HiddenLinear(inputs, 4 * units), HiddenLinear(units, 4 * units)
+
+    def forward(self, x: Tensor, state: Tensor) -> Tensor:
+        """One step. A state is the output and then the cell: [B, 2 × units]."""
+        return self._advance(self.from_input(x), state)
+
+    def unroll(self, x: Tensor, stored: Tensor, follows: Tensor) -> Tensor:
+        """The states after each step of sequences, [L, N, ...]. Where a step does not follow the one before, as at the
+        start of an episode, the state before it is the one that the actor had."""
+        states: list[Tensor] = []
+        for gates, state, is_joined in zip(self.from_input(x), stored, follows[..., None], strict=True):
+            states.append(self._advance(gates, states[-1].where(is_joined, state) if states else state))
+        return torch.stack(states)
+
+    def _advance(self, gates: Tensor, state: Tensor) -> Tensor:
+        output, cell = state.chunk(2, dim=1)
+        write, forget, read, content = (gates + self.from_state(output)).float().chunk(4, dim=1)
+        cell = (forget + 1).sigmoid() * cell + write.sigmoid() * content.tanh()  # the 1 makes it keep things at first
+        return torch.cat([read.sigmoid() * cell.tanh(), cell], dim=1)

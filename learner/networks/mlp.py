@@ -1,16 +1,17 @@
-"""Multilayer perceptrons."""
+"""MLPs, and the critics that are built from them."""
 
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Annotated, ClassVar, Literal
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from volery.common.settings import PositiveCount
-from volery.learner.backend.mixed import Perceptron
-from volery.learner.networks.encoders import EncoderConfig
-from volery.learner.networks.layers import Hidden, LayerNorm, Output
+from volery.learner.backend.parameters import FusableMLP
+from volery.learner.networks.encoders import Encoder, EncoderConfig, Trunk
+from volery.learner.networks.layers import HiddenLinear, LayerNorm, OutputLinear
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": partial(nn.ReLU, inplace=True),
@@ -43,14 +44,14 @@ class ActorCriticNetworkConfig(NetworkConfig):
     """How the policy's output is brought within the bounds of continuous actions. --init-from takes the source's."""
 
 
-class MLP(Perceptron):
+class MLP(FusableMLP):
     def __init__(self, inputs: int, outputs: int, config: NetworkConfig, members: int | None = None) -> None:
         super().__init__()
         widths = [inputs] + [config.width] * (config.depth - 1)
-        self.hidden = nn.ModuleList(Hidden(width, config.width, members) for width in widths)
+        self.hidden = nn.ModuleList(HiddenLinear(width, config.width, members) for width in widths)
         self.norms = nn.ModuleList(LayerNorm(config.width, members) for _ in widths if config.layer_norm)
         self.activation = ACTIVATIONS[config.activation]()
-        self.output = Output(config.width, outputs, members)
+        self.output = OutputLinear(config.width, outputs, members)
         self.is_relu = config.activation == "relu"
 
     def weights_and_biases(self) -> list[nn.Parameter]:
@@ -66,3 +67,15 @@ class MLP(Perceptron):
         for depth, layer in enumerate(self.hidden):
             x = self.activation(self.norms[depth](layer(x)) if self.norms else layer(x))
         return self.output.forward(x)
+
+
+class Critics(nn.Module):
+    def __init__(self, encoder: Encoder, actions: int, config: ActorCriticNetworkConfig, count: int) -> None:
+        super().__init__()
+        self.trunk = Trunk(encoder, config.image_features)
+        self.layers = MLP(self.trunk.size + actions, 1, config, members=count)
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        """[B, features] and [B, actions] in [-1, 1], to [critics, B]."""
+        values: Tensor = self.layers(torch.cat([self.trunk.forward(features), action], dim=1))
+        return values.squeeze(-1)

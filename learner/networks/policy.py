@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from volery.common.agent import Explore
-from volery.learner.batch import Tree
+from volery.learner.batch import TensorDict
 from volery.learner.networks.encoders import Encoder
 
-Act = tuple[Tensor, Tree] | tuple[Tensor, Tree, Tree]
+ActResult = tuple[Tensor, TensorDict] | tuple[Tensor, TensorDict, TensorDict]
 """The actions, the state for the next step, and any extra columns that the algorithm's `Needs` declare."""
 
 
@@ -19,15 +19,15 @@ class Policy(nn.Module, ABC):
 
     encoder: Encoder
 
-    def initial_state(self, count: int) -> Tree:
+    def initial_state(self, count: int) -> TensorDict:
         """What each of `count` environments carries from step to step, as at the start of an episode."""
         return {}
 
     @abstractmethod
-    def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
+    def act(self, obs: TensorDict, state: TensorDict, explore: Explore | None) -> ActResult:
         """Deterministic, unless `explore` is given."""
 
-    def log_density(self, obs: Tree, action: Tensor) -> Tensor:
+    def log_density(self, obs: TensorDict, action: Tensor) -> Tensor:
         """Of actions in the environment's units, if the policy has one: [B]."""
         raise NotImplementedError
 

@@ -10,17 +10,16 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from volery.common.agent import Explore
-from volery.common.settings import Count, Positive, PositiveCount, Share
+from volery.common.settings import Count, Positive, PositiveCount, UnitInterval
 from volery.common.spec import Spec
-from volery.learner import schedules
-from volery.learner.batch import Tree
-from volery.learner.losses.returns import Categorical, Expected, Returns
-from volery.learner.losses.values import LossKind
+from volery.learner.backend.backend import linear_schedule
+from volery.learner.batch import TensorDict
+from volery.learner.losses.td import CategoricalValue, LossKind, ScalarValue, ValueDistribution
 from volery.learner.networks.actions import ActionIndex
 from volery.learner.networks.encoders import Encoder
-from volery.learner.networks.layers import Hidden, LayerNorm, Output
+from volery.learner.networks.layers import HiddenLinear, LayerNorm, OutputLinear
 from volery.learner.networks.mlp import ACTIVATIONS, NetworkConfig
-from volery.learner.networks.policy import Act, Policy, normal_like
+from volery.learner.networks.policy import ActResult, Policy, normal_like
 
 Noise = Callable[[Tensor], Tensor] | None
 """Gives standard normal numbers in the shape of a tensor. With None, noisy layers use their mean weights."""
@@ -47,13 +46,13 @@ class QConfig(NetworkConfig):
     """Unless categorical. huber grows only linearly for errors beyond 1."""
     exploration: Literal["schedule", "ladder"] = "schedule"
     """How epsilon, the chance of a random action, is set: falling over the run, or fixed for each actor."""
-    epsilon_start: Share = 1.0
+    epsilon_start: UnitInterval = 1.0
     """The schedule's, at the first step."""
-    epsilon_end: Share = 0.05
+    epsilon_end: UnitInterval = 0.05
     """The schedule's, from epsilon_steps on."""
     epsilon_steps: Count = 10_000
     """Env steps over which it falls."""
-    ladder_epsilon: Share = 0.4
+    ladder_epsilon: UnitInterval = 0.4
     """The ladder's first rung. Actor i has this to the power 1 + 7 i / (ladder_rungs - 1)."""
     ladder_rungs: Annotated[PositiveCount, Field(ge=2)] = 8
     """Further actors start again from the first."""
@@ -73,16 +72,16 @@ class QConfig(NetworkConfig):
     def epsilon(self, explore: Explore) -> float:
         if self.exploration == "ladder":  # Horgan et al., 2018
             return math.pow(self.ladder_epsilon, 1 + 7 * (explore.slot % self.ladder_rungs) / (self.ladder_rungs - 1))
-        return schedules.linear(self.epsilon_start, self.epsilon_end, self.epsilon_steps, explore.env_steps)
+        return linear_schedule(self.epsilon_start, self.epsilon_end, self.epsilon_steps, explore.env_steps)
 
 
-class Dense(nn.Module):
+class NoisyLinear(nn.Module):
     """With `std`, a factorised noisy layer (Fortunato et al., 2018).
 
     The noise scales its inputs and outputs, which equals noise on the weights and never builds that matrix.
     """
 
-    def __init__(self, kind: type[Hidden | Output], inputs: int, outputs: int, std: float | None) -> None:
+    def __init__(self, kind: type[HiddenLinear | OutputLinear], inputs: int, outputs: int, std: float | None) -> None:
         super().__init__()
         self.sizes = [inputs, outputs]
         self.mean = kind(inputs, outputs)
@@ -105,18 +104,20 @@ class QHead(nn.Module):
 
     def __init__(self, features: int, actions: int, config: QConfig) -> None:
         super().__init__()
-        self.returns: Returns = (
-            Categorical(config.atoms, config.value_range) if config.categorical else Expected(config.q_loss)
+        self.returns: ValueDistribution = (
+            CategoricalValue(config.atoms, config.value_range) if config.categorical else ScalarValue(config.q_loss)
         )
         self.outputs = actions * self.returns.atoms
-        dense = partial(Dense, std=config.noisy_std if config.noisy else None)
+        dense = partial(NoisyLinear, std=config.noisy_std if config.noisy else None)
         widths = [config.width] * (config.depth - 1) + [config.width * (1 + config.dueling)]
         self.first_width = widths[0]
-        self.hidden = nn.ModuleList(dense(Hidden, *sizes) for sizes in zip([features, *widths], widths, strict=False))
+        self.hidden = nn.ModuleList(
+            dense(HiddenLinear, *sizes) for sizes in zip([features, *widths], widths, strict=False)
+        )
         self.norms = nn.ModuleList(LayerNorm(width) if config.layer_norm else nn.Identity() for width in widths)
         self.activation = ACTIVATIONS[config.activation]()
-        self.advantage = dense(Output, config.width, self.outputs)
-        self.value = dense(Output, config.width, self.returns.atoms) if config.dueling else None
+        self.advantage = dense(OutputLinear, config.width, self.outputs)
+        self.value = dense(OutputLinear, config.width, self.returns.atoms) if config.dueling else None
 
     def forward(self, x: Tensor, noise: Noise) -> Tensor:
         for layer, norm in zip(self.hidden, self.norms, strict=True):
@@ -136,7 +137,7 @@ class QNetwork(nn.Module):
         self.encoder = encoder
         self.head = QHead(encoder.size, actions, config)
 
-    def forward(self, obs: Tree) -> Tensor:
+    def forward(self, obs: TensorDict) -> Tensor:
         """As it learns, with fresh noise: [B, actions, atoms]."""
         return self.head.forward(self.encoder(obs), torch.randn_like)
 
@@ -152,7 +153,7 @@ class QPolicy(Policy):
     def encoder(self) -> Encoder:  # type: ignore[override]
         return self.network.encoder
 
-    def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
+    def act(self, obs: TensorDict, state: TensorDict, explore: Explore | None) -> ActResult:
         head, noise = self.network.head, partial(normal_like, explore=explore) if explore else None
         allowed = self.actions.allowed(obs)
         index = head.returns.best(head(self.encoder.perceive(obs, explore), noise), allowed)

@@ -6,10 +6,10 @@ None of them adds an epsilon in the data's own units, which would swamp data tha
 import torch
 from torch import Tensor, nn
 
-from volery.learner.networks.layers import Output
+from volery.learner.networks.layers import OutputLinear
 
 
-class Normalizer(nn.Module):
+class RunningNormalizer(nn.Module):
     """Running mean and variance, merged a batch at a time (Chan et al., 1979) in float64."""
 
     count: Tensor
@@ -42,7 +42,7 @@ class Normalizer(nn.Module):
         return ((x - self.mean) * self.factor).float().clamp(-10, 10)
 
 
-class Contrast(nn.Module):
+class ContrastStretch(nn.Module):
     """Stretches images so that the darkest value seen so far is 0 and the brightest 1. Most have both already."""
 
     count: Tensor
@@ -85,7 +85,7 @@ class RewardScale(nn.Module):
     def __init__(self, *critics: nn.Module, enabled: bool = True) -> None:
         super().__init__()
         self._enabled = enabled
-        layers = [layer for critic in critics for layer in critic.modules() if isinstance(layer, Output)]
+        layers = [layer for critic in critics for layer in critic.modules() if isinstance(layer, OutputLinear)]
         self._outputs: list[Tensor] = [parameter for layer in layers for parameter in layer.parameters()]
         for name, value in ("count", 0), ("sum_of_squares", 0), ("scale", 1):
             self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
@@ -122,7 +122,7 @@ class ReturnScale(nn.Module):
 
     def __init__(self, streams: int, enabled: bool) -> None:
         super().__init__()
-        self.statistics, self._enabled = Normalizer(streams), enabled
+        self.statistics, self._enabled = RunningNormalizer(streams), enabled
 
     def observe(self, returns: Tensor) -> None:
         if self._enabled:

@@ -7,16 +7,14 @@ from torch import Tensor
 
 from volery.common.agent import Explore
 from volery.common.settings import Positive, with_defaults
-from volery.common.spec import Field, Spec
-from volery.learner.batch import Tree
+from volery.common.spec import ArraySpec, Spec
+from volery.learner.batch import TensorDict
 from volery.learner.networks.actions import allowed_choices
-from volery.learner.networks.distributions import Categoricals, Gaussian
-from volery.learner.networks.encoders import Encoder
-from volery.learner.networks.layers import initialize_orthogonally
-from volery.learner.networks.memory import Memory
+from volery.learner.networks.distributions import DiagGaussian, MultiCategorical
+from volery.learner.networks.encoders import Encoder, Trunk
+from volery.learner.networks.layers import LSTM, initialize_orthogonally
 from volery.learner.networks.mlp import MLP, ActorCriticNetworkConfig
-from volery.learner.networks.policy import Act, Policy
-from volery.learner.networks.trunk import Trunk
+from volery.learner.networks.policy import ActResult, Policy
 
 CHOICE, LOG_PROB, MEMORY = "choice", "log_prob", "memory"
 """The columns that it adds to each step: its own form of the action, its log-probability, and the state before it."""
@@ -47,33 +45,33 @@ class StochasticPolicy(Policy):
         super().__init__()
         self.encoder = Encoder(spec, config)
         self.trunk = Trunk(self.encoder, config.image_features)
-        self.memory = Memory(self.trunk.size, memory) if memory else None
+        self.memory = LSTM(self.trunk.size, memory) if memory else None
         self.size = self.trunk.size + memory
         self.actions = (
-            Categoricals(spec)
+            MultiCategorical(spec)
             if spec.action.discrete
-            else Gaussian(spec.action, config.initial_std, config.squash == "tanh")
+            else DiagGaussian(spec.action, config.initial_std, config.squash == "tanh")
         )
         self.head = head(self.size, self.actions.outputs + values, config, self.actions.outputs)
         self._spec = spec
 
     @staticmethod
-    def extras(spec: Spec, memory: int = 0) -> dict[str, Field]:
-        choice = Field(shape=(spec.action.size,), dtype="int64" if spec.action.discrete else "float32")
-        state = {MEMORY: Field(shape=(2 * memory,), dtype="float32")} if memory else {}
-        return {CHOICE: choice, LOG_PROB: Field(dtype="float32")} | state
+    def extras(spec: Spec, memory: int = 0) -> dict[str, ArraySpec]:
+        choice = ArraySpec(shape=(spec.action.size,), dtype="int64" if spec.action.discrete else "float32")
+        state = {MEMORY: ArraySpec(shape=(2 * memory,), dtype="float32")} if memory else {}
+        return {CHOICE: choice, LOG_PROB: ArraySpec(dtype="float32")} | state
 
-    def initial_state(self, count: int) -> Tree:
+    def initial_state(self, count: int) -> TensorDict:
         return {MEMORY: torch.zeros(count, 2 * self.memory.units)} if self.memory else {}
 
-    def act(self, obs: Tree, state: Tree, explore: Explore | None) -> Act:
+    def act(self, obs: TensorDict, state: TensorDict, explore: Explore | None) -> ActResult:
         features, later = self.step(self.encoder.perceive(obs, explore), state)
         distribution = self.distribution(self.head(features), obs)
         choice = self.actions.choose(distribution, explore)
         extras = {CHOICE: choice, LOG_PROB: self.actions.log_prob(distribution, choice)} | state if explore else {}
         return self.actions.to_env(choice), later, extras
 
-    def step(self, encoded: Tensor, state: Tree) -> tuple[Tensor, Tree]:
+    def step(self, encoded: Tensor, state: TensorDict) -> tuple[Tensor, TensorDict]:
         """The features that the head reads, [B, size], and the next state."""
         x = self.trunk.forward(encoded).float()
         if self.memory is None:
@@ -81,7 +79,7 @@ class StochasticPolicy(Policy):
         after = self.memory.forward(x, state[MEMORY])
         return torch.cat([x, after[:, : self.memory.units]], dim=1), {MEMORY: after}
 
-    def unroll(self, obs: Tree, stored: Tensor | None = None, follows: Tensor | None = None) -> Tensor:
+    def unroll(self, obs: TensorDict, stored: Tensor | None = None, follows: Tensor | None = None) -> Tensor:
         """The same features for sequences, step after step: [L × N, size]. `stored` and `follows` are [L, N, ...]."""
         x = self.trunk.forward(self.encoder(obs)).float()
         if self.memory is None or stored is None or follows is None:
@@ -89,10 +87,10 @@ class StochasticPolicy(Policy):
         states = self.memory.unroll(x.unflatten(0, follows.shape), stored, follows).flatten(0, 1)
         return torch.cat([x, states[:, : self.memory.units]], dim=1)
 
-    def distribution(self, outputs: Tensor, obs: Tree) -> Tensor:
+    def distribution(self, outputs: Tensor, obs: TensorDict) -> Tensor:
         return self.actions.parameters_of(outputs[:, : self.actions.outputs], allowed_choices(self._spec, obs))
 
-    def log_density(self, obs: Tree, action: Tensor) -> Tensor:
+    def log_density(self, obs: TensorDict, action: Tensor) -> Tensor:
         """Of actions in the environment's units: [B]."""
         return self.actions.log_prob(
             self.distribution(self.head(self.unroll(obs)), obs), self.actions.to_choice(action)

@@ -4,9 +4,9 @@ The names in `__all__` are public. Every module is private.
 """
 
 # ruff: noqa: E402
-from volery.common.working_directory import screen_current
+from volery.common.working_directory import restrict_imports_from_cwd
 
-screen_current()
+restrict_imports_from_cwd()
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -34,7 +34,7 @@ def train(
 
     Raises UserError for wrong input, before anything starts, and RunFailed if the run cannot go on.
     """
-    from volery.runs.request import job_name, new_experiment, repeated_experiment
+    from volery.runs.experiments import job_name, new_experiment, repeated_experiment
     from volery.supervisor.start import start_run
 
     named = {"algorithm": algorithm, "env": env, "presets": [preset] if isinstance(preset, str) else list(preset)}
@@ -49,7 +49,7 @@ def train(
 
 def resume(run_dir: PathLike, *, trust_code: bool = False, **settings: Any) -> Status:
     """Continue a run, however it ended. `settings` are as for `train`, but only those that leave it the same run."""
-    from volery.runs.request import stored_experiment
+    from volery.runs.experiments import stored_experiment
     from volery.supervisor.start import start_run
 
     folder = RunFolder.existing(run_dir)

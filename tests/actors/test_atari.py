@@ -10,7 +10,7 @@ from audit import all_samples, stored_shards
 
 import volery
 from volery.actors.envs import make_envs
-from volery.actors.episodes import Episodes
+from volery.actors.episodes import EpisodeTracker
 from volery.config.resolve import resolve
 from volery.learner.networks.q import QPolicy
 
@@ -24,10 +24,10 @@ def area_weights(source, target):
 @pytest.mark.parametrize("game", ["Assault", "Breakout"])
 def test_frames_rewards_and_lives_agree_with_a_plain_ale_env(game):
     experiment = resolve({"algorithm": "spr", "env": f"ALE/{game}-v5", "atari.max_noops": 0})
-    envs = make_envs(experiment.source, experiment.spec, 1, training=True)
+    envs = make_envs(experiment.env_factory, experiment.spec, 1, training=True)
     plain = gym.make(f"ALE/{game}-v5", frameskip=1, repeat_action_probability=0.0, obs_type="grayscale")
     rows, columns, rng = area_weights(210, 84), area_weights(160, 84), np.random.default_rng(0)
-    episodes, reported, score, losses = Episodes(game, 1), [], 0.0, 0
+    episodes, reported, score, losses = EpisodeTracker(game, 1), [], 0.0, 0
     episodes.add(envs.reset([0]))
     lives, over = plain.reset(seed=0)[1]["lives"], False
     while not over:
@@ -35,13 +35,13 @@ def test_frames_rewards_and_lives_agree_with_a_plain_ale_env(game):
         while len(frames) < 4 and not over:
             frame, gained, over, _, info = plain.step(action)
             frames, reward = [*frames, frame], reward + gained
-        outcome = envs.step(np.array([action]))
+        result = envs.step(np.array([action]))
         lost, lives = info["lives"] < lives and not over, info["lives"]
-        assert (outcome.reward[0], outcome.terminated[0], outcome.began[0]) == (reward, over or lost, lost)
+        assert (result.reward[0], result.terminated[0], result.is_first[0]) == (reward, over or lost, lost)
         if not over:  # the last step is cut short, and which frames it pools is ALE's choice
             expected = rows @ np.maximum(*frames[-2:]) @ columns.T
-            assert np.abs(outcome.reached["obs"][0, 0] - expected).max() <= 1
-        reported, score, losses = reported + episodes.add(outcome), score + reward, losses + lost
+            assert np.abs(result.final_obs["obs"][0, 0] - expected).max() <= 1
+        reported, score, losses = reported + episodes.add(result), score + reward, losses + lost
     assert losses >= 3
     assert [episode.total_reward for _, episode in reported] == [score], "a game is reported whole, and raw"
     assert score > 0

@@ -9,11 +9,11 @@ from inline import train_counting
 from learning import spec_of
 from users_envs import EVERYTHING, PER_KEY, Paid
 
-from volery.actors.source import EnvSource
+from volery.actors.env_factory import EnvFactory
 from volery.common import machine
 from volery.common.errors import UserError
+from volery.config.experiment import actor_count
 from volery.config.resolve import resolve
-from volery.config.sizing import actor_count
 from volery.config.stored import stored_config
 
 
@@ -26,16 +26,18 @@ def test_wrappers_apply_in_order_to_training_and_evaluation(tmp_path):
     wrappers = [{"name": "users_envs:Paid", "plus": 1}, {"name": Paid, "times": 10}, limit]
     status = train_counting(tmp_path, 60, env="users_envs:Flawed", wrappers=wrappers, eval={"episodes": 2})
     assert status.episode_return == status.eval_return == 3 * 20
-    assert stored_config(tmp_path / "config.toml").source.probe().time_limit == 3
+    assert stored_config(tmp_path / "config.toml").env_factory.probe().time_limit == 3
 
 
 def test_a_class_is_not_mistaken_for_the_id_of_the_same_name():
-    assert EnvSource("users_envs:Pendulum").probe().spec.observation["obs"].shape == (2,)
+    assert EnvFactory("users_envs:Pendulum").probe().spec.observation["obs"].shape == (2,)
 
 
 def test_a_time_limit_that_could_never_act_is_refused():
     with pytest.raises(UserError, match="cannot lengthen the one of 200"):
-        EnvSource("Pendulum-v1", wrappers=({"name": "gymnasium.wrappers:TimeLimit", "max_episode_steps": 500},)).probe()
+        EnvFactory(
+            "Pendulum-v1", wrappers=({"name": "gymnasium.wrappers:TimeLimit", "max_episode_steps": 500},)
+        ).probe()
 
 
 def test_an_image_in_the_wrong_range_is_not_stored_as_black():

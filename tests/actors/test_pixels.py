@@ -12,8 +12,8 @@ from processes import command_environment, require_gl
 from toy_envs import reward_of
 
 from volery.actors.config import PixelsConfig
+from volery.actors.env_factory import EnvFactory
 from volery.actors.envs import make_envs
-from volery.actors.source import EnvSource
 from volery.common import machine
 from volery.common.errors import UserError
 from volery.config.resolve import resolve
@@ -66,20 +66,20 @@ def test_a_wrong_image_is_not_converted(raw):
 
 
 def test_a_repeated_action_is_one_step_with_the_summed_reward():
-    source = EnvSource("toy_envs:Counting-v0", {"endless": True}, PixelsConfig(action_repeat=3))
+    source = EnvFactory("toy_envs:Counting-v0", {"endless": True}, PixelsConfig(action_repeat=3))
     envs = make_envs(source, source.probe().spec, 1)
     envs.reset([4])
-    outcome = envs.step(np.float32([[350, 0]]))
-    assert outcome.reached["obs"][0].tolist() == [5, 0, 3, 3, 350, 0]
-    assert outcome.reward[0] == sum(reward_of(5, 0, step) for step in range(3))
-    assert EnvSource("Pendulum-v1", pixels=PixelsConfig(action_repeat=3)).probe().time_limit == 67
+    result = envs.step(np.float32([[350, 0]]))
+    assert result.final_obs["obs"][0].tolist() == [5, 0, 3, 3, 350, 0]
+    assert result.reward[0] == sum(reward_of(5, 0, step) for step in range(3))
+    assert EnvFactory("Pendulum-v1", pixels=PixelsConfig(action_repeat=3)).probe().time_limit == 67
 
 
 def test_a_state_environment_can_be_rendered():
-    source = EnvSource("Pendulum-v1", pixels=PixelsConfig(render=True, size=32))
-    outcome = make_envs(source, source.probe().spec, 2).reset([0, 1])
-    assert outcome.obs["obs"].shape == (2, 3, 32, 32)
-    assert np.abs(np.diff(outcome.obs["obs"].astype(int), axis=0)).max() > 100, "the two pendulums point elsewhere"
+    source = EnvFactory("Pendulum-v1", pixels=PixelsConfig(render=True, size=32))
+    result = make_envs(source, source.probe().spec, 2).reset([0, 1])
+    assert result.obs["obs"].shape == (2, 3, 32, 32)
+    assert np.abs(np.diff(result.obs["obs"].astype(int), axis=0)).max() > 100, "the two pendulums point elsewhere"
 
 
 @pytest.mark.slow
@@ -104,7 +104,7 @@ def test_a_missing_gl_library_is_named(monkeypatch):
     monkeypatch.setattr(machine, "has_screen", lambda: False)
     monkeypatch.setattr("ctypes.util.find_library", lambda _: None)
     with pytest.raises(UserError, match="apt install libosmesa6"):
-        EnvSource("Hopper-v5", pixels=PixelsConfig(render=True)).probe()
+        EnvFactory("Hopper-v5", pixels=PixelsConfig(render=True)).probe()
 
 
 @pytest.mark.parametrize("free_bytes", [64 * 10**9, 2 * 10**9])

@@ -10,14 +10,14 @@ from inline import train_briefly
 from learning import spec_of
 
 import volery
+from volery.actors.env_factory import EnvFactory
 from volery.actors.envs import make_envs
-from volery.actors.source import EnvSource
 from volery.common.errors import UserError
-from volery.common.masks import COLUMN
+from volery.common.spec import MASK_COLUMN
 
 
-def outcomes(name, steps, count=1, action_mask="auto", **kwargs):
-    source = EnvSource(f"simulators:{name}", kwargs, action_mask=action_mask)
+def results(name, steps, count=1, action_mask="auto", **kwargs):
+    source = EnvFactory(f"simulators:{name}", kwargs, action_mask=action_mask)
     spec = source.probe().spec
     with contextlib.closing(make_envs(source, spec, count, training=True)) as envs:
         envs.reset(list(range(count)))
@@ -52,37 +52,37 @@ def test_what_fits_is_kept_exactly():
 
 
 def test_a_float32_space_that_would_round_its_values_away_is_refused():
-    assert outcomes("Rounded", 200, offset=5_400_000, unit=100.1)[-1].stepped
+    assert results("Rounded", 200, offset=5_400_000, unit=100.1)[-1].stepped
     with pytest.raises(UserError, match=r"(?s)around 5,400,000.*dtype=np.float64"):
-        outcomes("Rounded", 200, offset=5_400_000, unit=0.01)
+        results("Rounded", 200, offset=5_400_000, unit=0.01)
 
 
 def test_a_final_observation_survives_a_reset_into_the_same_array():
-    assert [each.reached["obs"][1, 0] for each in outcomes("counters", 6, 2)] == [1, 2, 3, 1, 2, 3]
+    assert [each.final_obs["obs"][1, 0] for each in results("counters", 6, 2)] == [1, 2, 3, 1, 2, 3]
 
 
 def test_where_it_cannot_the_vector_env_is_refused():
     with pytest.raises(UserError, match="always the first observation of the next episode"):
-        outcomes("counters", 20, 2, kind="AsyncVectorEnv")
+        results("counters", 20, 2, kind="AsyncVectorEnv")
 
 
 def test_an_undeclared_autoreset_mode_is_refused_with_the_line_to_add():
     with pytest.raises(UserError, match=r'metadata = \{"autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP\}'):
-        outcomes("Clocks", 1, declared=None, real="Silent")
+        results("Clocks", 1, declared=None, real="Silent")
 
 
 def test_a_next_step_env_that_never_resets_is_refused():
     with pytest.raises(UserError, match="which is only to reset it, ends an episode"):
-        outcomes("Clocks", 4, declared="NextStep", real="Disabled")
+        results("Clocks", 4, declared="NextStep", real="Disabled")
 
 
 def test_a_nan_is_no_end_of_an_episode():
-    assert outcomes("Counter", 3, terminal=np.nan)[-1].problems == {0: "terminated is nan"}
+    assert results("Counter", 3, terminal=np.nan)[-1].problems == {0: "terminated is nan"}
 
 
 def test_atari_declares_no_mode_for_other_vector_envs(monkeypatch):
     monkeypatch.setattr(gym.vector.VectorEnv, "metadata", {})
-    EnvSource("ALE/Pong-v5").probe()
+    EnvFactory("ALE/Pong-v5").probe()
     assert gym.vector.VectorEnv.metadata == {}
 
 
@@ -90,12 +90,12 @@ def test_atari_declares_no_mode_for_other_vector_envs(monkeypatch):
 @pytest.mark.parametrize("place", ["around", "around a vector", "held", "SyncVectorEnv", "AsyncVectorEnv"])
 def test_a_normalising_wrapper_is_refused_wherever_it_is(name, place):
     source = {
-        "around": EnvSource("simulators:Counter", wrappers=({"name": f"gymnasium.wrappers:{name}"},)),
-        "held": EnvSource("simulators:Holder", {"wrapper": name}),
-        "around a vector": EnvSource(
+        "around": EnvFactory("simulators:Counter", wrappers=({"name": f"gymnasium.wrappers:{name}"},)),
+        "held": EnvFactory("simulators:Holder", {"wrapper": name}),
+        "around a vector": EnvFactory(
             "simulators:counters", {"mode": "NextStep"}, wrappers=({"name": f"gymnasium.wrappers.vector:{name}"},)
         ),
-    }.get(place, EnvSource("simulators:counters", {"kind": place, "wrapper": name}))
+    }.get(place, EnvFactory("simulators:counters", {"kind": place, "wrapper": name}))
     with pytest.raises(UserError, match=f"wrapped in {name}"):
         source.probe()
 
@@ -104,26 +104,26 @@ def test_a_normalising_wrapper_is_refused_wherever_it_is(name, place):
 @pytest.mark.parametrize("last", [None, [], [0, 0, 0]])
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
 def test_a_game_s_last_step_needs_no_mask(where, last, end):
-    final = outcomes("Game", 3, action_mask="info" if where == "info" else "auto", where=where, last=last, end=end)[-1]
-    assert (final.stepped[0], final.reward[0], final.obs[COLUMN][0].tolist()) == (True, 1, [1, 0, 1])
-    assert end == "terminated" or final.reached[COLUMN].all(), "it is bootstrapped from"
+    final = results("Game", 3, action_mask="info" if where == "info" else "auto", where=where, last=last, end=end)[-1]
+    assert (final.stepped[0], final.reward[0], final.obs[MASK_COLUMN][0].tolist()) == (True, 1, [1, 0, 1])
+    assert end == "terminated" or final.final_obs[MASK_COLUMN].all(), "it is bootstrapped from"
 
 
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
 def test_a_finished_game_may_raise_when_asked_for_its_mask(end):
-    assert outcomes("Game", 3, where="method", last="raises", end=end)[-1].reached[COLUMN].all()
+    assert results("Game", 3, where="method", last="raises", end=end)[-1].final_obs[MASK_COLUMN].all()
 
 
 def test_a_negative_number_in_an_observed_mask_is_refused(monkeypatch):
     monkeypatch.setattr("simulators.Game._mask", lambda _: np.int8([1, -1, 0]))
     with pytest.raises(UserError, match="action_mask holds -1"):
-        outcomes("Game", 1, where="obs", last=None)
+        results("Game", 1, where="obs", last=None)
 
 
 @pytest.mark.parametrize("where", ["method", "obs"])
 def test_a_mask_that_allows_nothing_is_refused_before_the_end(where):
     with pytest.raises(UserError, match="allows no action, but its episode has not ended"):
-        outcomes("Game", 1, where=where, last=None, stuck=True)
+        results("Game", 1, where=where, last=None, stuck=True)
 
 
 @pytest.mark.parametrize("env", ["Counter", "counters"])
@@ -139,6 +139,6 @@ def test_a_reward_stream_may_be_sparse_but_not_misspelt_or_nan(env, tmp_path):
         train("bonsu", 2000)
     with pytest.raises(volery.RunFailed, match="prize was to be learned from, but no info had a number under it"):
         train("prize")
-    source = EnvSource(f"simulators:{env}", {"length": 1, "bonus": "nan"}, reward_keys=("bonus",))
+    source = EnvFactory(f"simulators:{env}", {"length": 1, "bonus": "nan"}, reward_keys=("bonus",))
     (envs := make_envs(source, source.probe().spec, 1, training=True)).reset([0])
     assert "the reward info['bonus'] is" in envs.step(np.zeros(1, int)).problems[0]

@@ -8,20 +8,20 @@ import torch
 from inline import train_counting
 
 import volery
-from volery.actors.footprint import Footprint, measure_footprint
+from volery.actors.footprint import EnvFootprint, measure_footprint
 from volery.cli.main import main
 from volery.common import machine
-from volery.common.chunk import PLACEMENT
+from volery.common.chunk import POSITION_COLUMNS
 from volery.common.errors import RunFailed, UserError
-from volery.config.memory import estimate, refusal
-from volery.config.memory.allocations import Allocations
+from volery.config.memory import estimate, limits
+from volery.config.memory.allocations import AllocationCounter
+from volery.config.memory.limits import check_memory
 from volery.config.memory.networks import measure_networks, trace_update
-from volery.config.memory.refusal import check_memory
 from volery.config.resolve import resolve
 from volery.learner.algorithms import ALGORITHMS, find_algorithm
 from volery.learner.trainer import Trainer
-from volery.replay_server.ring import Ring
-from volery.supervisor.watch import Watch
+from volery.replay_server.ring import RingBuffer
+from volery.supervisor.watchdog import Watchdog
 
 GB = 10**9
 OWN = {"algo.network": "large_network:Own"}
@@ -38,7 +38,7 @@ def small_machine(monkeypatch):
     """It has 4 GB free, and the environments are not measured in a process of their own."""
     monkeypatch.setattr(machine, "memory_bytes", lambda: 4 * GB)
     monkeypatch.setattr(machine, "address_space_bytes", lambda: None)
-    monkeypatch.setattr(estimate, "measure_footprint", lambda *_: Footprint(env_bytes=10_000))
+    monkeypatch.setattr(estimate, "measure_footprint", lambda *_: EnvFootprint(env_bytes=10_000))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_every_algorithm_is_counted_as_the_learner_builds_it_and_within_the_quic
 
 
 def test_only_what_is_alive_together_makes_the_peak():
-    with Allocations() as allocations:
+    with AllocationCounter() as allocations:
         for _ in range(3):
             large = torch.empty(10**12).view(-1, 10).add_(1)
             assert large.is_meta
@@ -121,7 +121,7 @@ def test_a_limit_on_the_address_space_holds_for_each_process(monkeypatch):
 
 def test_a_learner_on_a_gpu_keeps_its_activations_there(monkeypatch):
     run, gpu = experiment({"algo.batch_size": 1_000_000, "learner.precision": "fp32"}), SimpleNamespace()
-    for module in estimate, refusal:
+    for module in estimate, limits:
         monkeypatch.setattr(module, "resolve_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     gpu.total_memory = 80 * GB
@@ -133,7 +133,9 @@ def test_a_learner_on_a_gpu_keeps_its_activations_there(monkeypatch):
 
 @pytest.mark.slow
 def test_an_environment_s_memory_and_episodes_are_measured():
-    found = measure_footprint(experiment(HEAVY | {"env_kwargs": {"megabytes": 40, "episode_steps": 2}}).source, 4, 8)
+    found = measure_footprint(
+        experiment(HEAVY | {"env_kwargs": {"megabytes": 40, "episode_steps": 2}}).env_factory, 4, 8
+    )
     assert (found.env_bytes, found.episode_steps) == (pytest.approx(40e6, rel=0.1), pytest.approx(2, rel=0.1))
     assert found.reserved_bytes == pytest.approx(80e6, rel=0.1)
 
@@ -141,7 +143,7 @@ def test_an_environment_s_memory_and_episodes_are_measured():
 def test_short_episodes_decide_whether_replay_fits(monkeypatch):
     run = experiment(HEAVY | {"steps": 10**6, "replay.capacity": 500_000})
     check_memory(run)
-    monkeypatch.setattr(estimate, "measure_footprint", lambda *_: Footprint(episode_steps=1))
+    monkeypatch.setattr(estimate, "measure_footprint", lambda *_: EnvFootprint(episode_steps=1))
     with pytest.raises(UserError, match=r"replay.capacity 500,000 costs most"):
         check_memory(run)
 
@@ -150,9 +152,9 @@ def test_short_episodes_decide_whether_replay_fits(monkeypatch):
 def test_a_ring_stays_within_its_projected_size(length):
     run = experiment({"replay.capacity": 4000})
     (layout,) = run.layouts(episode_steps=length)
-    ring, tails = Ring(layout), np.full((1, 2), -1)
+    ring, tails = RingBuffer(layout), np.full((1, 2), -1)
     for start in range(0, 20_000, 50):
-        rows = {name: field.zeros(50) for name, field in (layout.schema | PLACEMENT).items()}
+        rows = {name: field.zeros(50) for name, field in (layout.schema | POSITION_COLUMNS).items()}
         first = (index := np.arange(start, start + 50)) % (length + 1) == 0
         ring.append(rows | {"index": index, "first": first, "counted": ~first}, tails)
     assert 0.79 * layout.bytes < ring.bytes <= layout.bytes <= run.most_replay_bytes
@@ -161,14 +163,14 @@ def test_a_ring_stays_within_its_projected_size(length):
 def test_replay_that_outgrows_its_projection_and_the_memory_ends_the_run(caplog, monkeypatch):
     run = experiment(HEAVY | {"steps": 10**6, "replay.capacity": 600_000})
     shards = SimpleNamespace(held=3000, stats=[SimpleNamespace(bytes=3000 * run.layouts()[0].row_bytes)])
-    Watch(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
+    Watchdog(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
     shards.stats[0].bytes *= 2
-    Watch(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
+    Watchdog(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
     assert "replay would take about 4.9 GB" in caplog.text, "memory may be free again by the time it is needed"
     shards.held, shards.stats[0].bytes = 90 * shards.held, 90 * shards.stats[0].bytes
     monkeypatch.setattr(machine, "memory_bytes", lambda: 2 * GB)
     with pytest.raises(RunFailed, match=r"replay would take about 4.9 GB(?s:.*)replay.capacity 2\d\d,\d+ or less"):
-        Watch(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
+        Watchdog(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
 
 
 def test_commands_refuse_what_cannot_fit_and_config_prints_it(tmp_path, capsys):

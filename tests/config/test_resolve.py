@@ -3,7 +3,7 @@ import pytest
 from volery.common import machine
 from volery.common.errors import UserError
 from volery.config import resolve as resolving
-from volery.config.doubts import doubts
+from volery.config.checks import experiment_warnings
 from volery.config.keys import flatten
 from volery.config.resolve import resolve
 from volery.config.stored import stored_config
@@ -77,9 +77,9 @@ def test_the_stored_config_reads_back_the_same_without_secrets(tmp_path):
 
 def test_thin_budgets_and_runs_without_updates_are_warned_of():
     flags = {"algorithm": "sac", "env": "Pendulum-v1"}
-    assert doubts(resolve(flags)) == []
-    assert "too few for episodes to finish" in doubts(resolve(flags | {"actors.count": 101}))[0]
-    assert "nothing will be learned" in doubts(resolve(flags | {"steps": 1000}))[0]
+    assert experiment_warnings(resolve(flags)) == []
+    assert "too few for episodes to finish" in experiment_warnings(resolve(flags | {"actors.count": 101}))[0]
+    assert "nothing will be learned" in experiment_warnings(resolve(flags | {"steps": 1000}))[0]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_atari_presets_stack_and_are_stored_whole(algorithm, named, expected, tm
     ],
 )
 def test_doubtful_readings_are_announced(settings, words):
-    (warning,) = doubts(resolve({"algorithm": "dqn"} | settings))
+    (warning,) = experiment_warnings(resolve({"algorithm": "dqn"} | settings))
     assert words in warning
 
 
@@ -171,7 +171,7 @@ def test_a_small_grid_is_numbers_unless_the_settings_are_about_images(settings, 
     experiment = resolve({"algorithm": "dqn", "env": "pixel_envs:Constant", "runtime": "inline"} | settings)
     assert (bool(experiment.spec.images), experiment.spec.stack) == (is_image, 4)
     (tmp_path / "config.toml").write_text(experiment.config.to_toml())
-    assert stored_config(tmp_path / "config.toml").source.probe().spec == experiment.spec
+    assert stored_config(tmp_path / "config.toml").env_factory.probe().spec == experiment.spec
 
 
 @pytest.mark.parametrize(("choices", "other"), [(10_000, None), ([100, 100], "ppo")])

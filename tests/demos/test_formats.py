@@ -13,7 +13,7 @@ from learning import spec_of
 from minari.data_collector import EpisodeBuffer
 from toy_envs import Nested
 
-from volery.actors.source import EnvSource
+from volery.actors.env_factory import EnvFactory
 from volery.cli.main import main
 from volery.common.errors import UserError
 from volery.demos.load import load_demos
@@ -88,7 +88,7 @@ def test_five_unnamed_arrays_are_ambiguous(tmp_path):
 
 
 def test_an_action_that_its_own_mask_forbids_is_named(tmp_path):
-    spec = EnvSource("policy_envs:Forbidding", {"parts": [2, 3]}).probe().spec
+    spec = EnvFactory("policy_envs:Forbidding", {"parts": [2, 3]}).probe().spec
     masks = np.array([[1, 0, 0, 0, 1], [0, 1, 1, 0, 0], [1, 0, 0, 1, 0]])
     steps = {"states/action_mask": masks[:-1], "next_states/action_mask": masks[1:], "dones": [0, 1]}
     steps |= {"states/x": np.zeros(2), "next_states/x": np.zeros(2)}
@@ -113,7 +113,7 @@ def test_record_writes_the_episodes_that_eval_plays(tmp_path, capsys):
     assert main(["eval", str(run), "--episodes", "5", "--json"]) == 0
     played = json.loads(capsys.readouterr().out)
     assert main(["record", str(run), "--episodes", "5", "--out", str(tmp_path / "demos")]) == 0
-    rows = load_demos(str(tmp_path / "demos"), EnvSource("toy_envs:Counting").probe().spec, None).rows
+    rows = load_demos(str(tmp_path / "demos"), EnvFactory("toy_envs:Counting").probe().spec, None).rows
     assert np.add.reduceat(rows["reward"], np.flatnonzero(rows["first"])).tolist() == played["returns"]
     assert rows["obs"][rows["terminated"] | rows["truncated"], 2].tolist() == played["lengths"]
     np.testing.assert_array_equal(rows["action"], rows["obs"][:, 4:])
@@ -138,7 +138,7 @@ def test_a_minari_dataset_by_its_id_and_by_its_folder(tmp_path, monkeypatch):
     with warnings.catch_warnings(action="ignore"):
         spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
         minari.create_dataset_from_buffers("nested/random-v0", episodes, **spaces)
-    spec = EnvSource("toy_envs:Nested").probe().spec
+    spec = EnvFactory("toy_envs:Nested").probe().spec
     for source in "minari:nested/random-v0", str(tmp_path / "nested" / "random-v0"):
         demos = load_demos(source, spec, None)
         assert (demos.episodes, demos.steps, np.flatnonzero(demos.rows["truncated"]).tolist()) == (2, 6, [3, 7])

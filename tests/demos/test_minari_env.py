@@ -14,7 +14,7 @@ from minari.serialization import serialize_space
 
 from volery.common.errors import UserError
 from volery.demos.load import load_demos
-from volery.demos.minari_env import check_same_env
+from volery.demos.minari import check_same_env
 
 VECTOR = Box(-1, 1, (2,))
 

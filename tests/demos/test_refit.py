@@ -6,13 +6,13 @@ from gymnasium.spaces import Box, Dict
 from learning import spec_of
 
 from volery.common.errors import UserError
-from volery.common.spec import Field
+from volery.common.spec import ArraySpec
 from volery.demos.file import Demos, schema
 from volery.demos.load import load_demos
 
 
 def plain(shape, dtype, raw_dtype=None):
-    field = Field(shape=shape, dtype=dtype, raw_dtype=raw_dtype)
+    field = ArraySpec(shape=shape, dtype=dtype, raw_dtype=raw_dtype)
     return spec_of(Box(0, 1, (1,))).model_copy(update={"observation": {"obs": field}})
 
 

@@ -11,7 +11,7 @@ from volery.common.agent import Explore
 from volery.common.errors import UserError
 from volery.learner.augment import fast
 from volery.learner.augment.config import RECIPES
-from volery.learner.augment.preview import preview_png
+from volery.learner.augment.pipeline import preview_png
 from volery.learner.networks.encoders import EncoderConfig
 
 COLOUR, GREY = spec_of(image_space(20, 20, 3), stack=2), spec_of(image_space(20, 20), stack=3)

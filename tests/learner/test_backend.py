@@ -11,7 +11,7 @@ import torch
 from volery.learner.backend import hardware
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.capture import differing_tensors
-from volery.learner.backend.flat import FlatParameters, gradients
+from volery.learner.backend.parameters import FlatParameters, gradients
 from volery.learner.networks.mlp import MLP, NetworkConfig
 
 needs_kernels = pytest.mark.skipif(

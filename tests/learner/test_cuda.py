@@ -26,14 +26,14 @@ def test_captured_updates_equal_eager_ones(name, precision, settings):
     expected = train(make_trainer(name, precision, "cuda", capture=False, **settings), range(30))
     trainer = make_trainer(name, precision, "cuda", **settings)
     torch.testing.assert_close(train(trainer, range(30)), expected, rtol=0, atol=0)
-    assert isinstance(trainer.execute, capture.Captured)
+    assert isinstance(trainer.execute, capture.CapturedUpdate)
 
 
 def test_kornia_runs_outside_the_graph():
     expected = train(make_trainer("drqv2", device="cuda", capture=False, augment="crop,simclr"), range(5))
     trainer = make_trainer("drqv2", device="cuda", augment="crop,simclr")
     torch.testing.assert_close(train(trainer, range(5)), expected, rtol=0, atol=0)
-    assert isinstance(trainer.execute, capture.Captured)
+    assert isinstance(trainer.execute, capture.CapturedUpdate)
 
 
 def test_a_gpu_computes_what_a_cpu_does():

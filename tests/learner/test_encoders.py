@@ -6,7 +6,7 @@ from learning import CASES, LEVERS, batch_for, image_space, make_trainer, spec_o
 
 from volery.common.errors import UserError
 from volery.learner.algorithms import ALGORITHMS
-from volery.learner.backend.flat import FlatParameters, gradients
+from volery.learner.backend.parameters import FlatParameters, gradients
 from volery.learner.networks.encoders import Encoder, EncoderConfig
 from volery.learner.networks.images import ARCHITECTURES
 

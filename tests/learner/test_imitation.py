@@ -14,9 +14,9 @@ from toy_envs import HIGH, LOW, Choice, Target
 import volery
 from volery.config.resolve import resolve
 from volery.learner.algorithms import find_algorithm
-from volery.learner.losses.adversarial import discrimination_loss, gradient_penalty
+from volery.learner.losses.auxiliary import discrimination_loss, gradient_penalty
 from volery.learner.trainer import Trainer
-from volery.runs.request import job_name
+from volery.runs.experiments import job_name
 
 _SAC = {"warmup_steps": 200, "width": 64, "batch_size": 64, "tau": 0.05, "temperature": 0.1}
 _PPO = {"learner": "ppo", "round_steps": 128, "epochs": 4, "learning_rate": 3e-3}

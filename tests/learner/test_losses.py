@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import distributions, tensor
 
-from volery.learner.losses.densities import squashed_gaussian
-from volery.learner.losses.values import smoothed_action, td_loss, td_target
+from volery.learner.losses.policy import squashed_gaussian
+from volery.learner.losses.td import smoothed_action, td_loss, td_target
 
 
 def test_td_target():

@@ -14,10 +14,16 @@ from policy_envs import Cue
 import volery
 from volery.common.errors import UserError
 from volery.config.resolve import resolve
-from volery.learner.losses import advantages
-from volery.learner.networks.distributions import Categoricals, Gaussian
+from volery.learner.losses.policy import (
+    clipped_objective,
+    discounted_sums,
+    generalized_advantages,
+    standardized,
+    value_loss,
+)
+from volery.learner.networks.distributions import DiagGaussian, MultiCategorical
 from volery.learner.networks.scaling import ReturnScale
-from volery.learner.rollouts import Minibatches
+from volery.learner.on_policy import Minibatches
 from volery.learner.trainer import Trainer
 
 QUICK = {
@@ -46,7 +52,7 @@ def test_gae_tells_a_time_limit_from_a_terminal():
     reward, discount = torch.tensor([1.0, 2, 1, 2, 3]), torch.tensor([0.5, 0, 0.5, 0.5, 0.5])
     value, next_value = torch.tensor([1.0, 4, 1, 4, 2]), torch.tensor([4.0, 10, 4, 10, 6])
     columns, continues = (x[:, None] for x in (reward, discount, value, next_value)), torch.tensor([1, 0, 1, 0, 0]) > 0
-    found = advantages.generalized_advantages(*columns, continues, gae_lambda=0.5)
+    found = generalized_advantages(*columns, continues, gae_lambda=0.5)
     assert found[:, 0].tolist() == [2 + 0.25 * -2, -2, 2 + 0.25 * 3, 3, 4]
 
 
@@ -56,28 +62,28 @@ def test_discounted_sums_equal_a_loop(steps):
     for term, factor in reversed(steps):
         expected.insert(0, term + factor * expected[0])
     terms, factors = torch.tensor(steps, dtype=torch.float64).T[..., None]
-    np.testing.assert_allclose(advantages.discounted_sums(terms, factors)[:, 0], expected[:-1], atol=1e-9)
+    np.testing.assert_allclose(discounted_sums(terms, factors)[:, 0], expected[:-1], atol=1e-9)
 
 
 def test_the_clipped_losses_by_hand():
     ratio = torch.tensor([1.5, 0.5, 1.5, 0.5], requires_grad=True)
-    loss = advantages.clipped_objective(ratio, torch.tensor([2.0, 2, -2, -2]), clip=0.25)
+    loss = clipped_objective(ratio, torch.tensor([2.0, 2, -2, -2]), clip=0.25)
     assert loss.tolist() == [-2.5, -1, 3, 1.5]
     assert torch.autograd.grad(loss.sum(), ratio)[0].tolist() == [0, -2, 2, 0]
     value, old, target = torch.tensor([3.0, -1]), torch.zeros(2), torch.tensor([4.0, 4])
-    assert advantages.value_loss(value, old, target, None).tolist() == [0.5, 12.5]
-    assert advantages.value_loss(value, old, target, 0.5).tolist() == [3.5**2 / 2, 12.5]
-    assert advantages.standardized(torch.tensor([1.0, 5])).tolist() == [-1, 1]
+    assert value_loss(value, old, target, None).tolist() == [0.5, 12.5]
+    assert value_loss(value, old, target, 0.5).tolist() == [3.5**2 / 2, 12.5]
+    assert standardized(torch.tensor([1.0, 5])).tolist() == [-1, 1]
 
 
 def test_densities_and_entropies_by_hand():
     box = spaces.Box(np.float32([300, -np.inf]), np.float32([500, np.inf]))
-    gaussian, mean = Gaussian(spec_of(spaces.Discrete(2), box).action, std=2), torch.tensor([[1.0, 0]])
+    gaussian, mean = DiagGaussian(spec_of(spaces.Discrete(2), box).action, std=2), torch.tensor([[1.0, 0]])
     assert gaussian.log_prob(mean, torch.tensor([[3.0, 0]])).item() == pytest.approx(-0.5 - math.log(8 * math.pi))
     assert gaussian.entropy(mean).item() == pytest.approx(1 + math.log(8 * math.pi))
     assert gaussian.to_env(torch.tensor([[0.5, 7], [3, -7]])).tolist() == [[450, 7], [500, -7]]
 
-    parts = Categoricals(spec_of(spaces.Discrete(2), spaces.MultiDiscrete([2, 3], start=[5, -1])))
+    parts = MultiCategorical(spec_of(spaces.Discrete(2), spaces.MultiDiscrete([2, 3], start=[5, -1])))
     log_probs = parts.parameters_of(torch.tensor([[1.0, 3, 9, 1, 1]]).log(), torch.tensor([[1, 1, 0, 1, 1]]) > 0)
     assert parts.log_prob(log_probs, parts.to_choice(torch.tensor([[6, 1]]))).exp().item() == pytest.approx(0.75 * 0.5)
     assert parts.entropy(log_probs).item() == pytest.approx(math.log(4) - 0.75 * math.log(3) + math.log(2))

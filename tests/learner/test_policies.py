@@ -3,15 +3,15 @@ import pytest
 import torch
 from learning import CASES, SPEC, batch_for, make_trainer, train
 
-from volery.actors.source import EnvSource
+from volery.actors.env_factory import EnvFactory
 from volery.common.agent import Explore
-from volery.common.spec import Field
+from volery.common.spec import ArraySpec
 from volery.learner.agent import TorchAgent
 from volery.learner.algorithms import find_algorithm
 from volery.learner.networks.actions import ActionScale
 from volery.learner.networks.encoders import Encoder, EncoderConfig
 from volery.learner.networks.mlp import MLP, NetworkConfig
-from volery.learner.networks.scaling import Normalizer
+from volery.learner.networks.scaling import RunningNormalizer
 
 
 def agent_of(name, **settings):
@@ -21,7 +21,9 @@ def agent_of(name, **settings):
 
 def test_actions_map_onto_any_bounds_and_back():
     scale = ActionScale(
-        SPEC.model_copy(update={"action": Field(shape=(3, 1), dtype="float64", low=(300, -0.1, 7), high=(500, 0.3, 7))})
+        SPEC.model_copy(
+            update={"action": ArraySpec(shape=(3, 1), dtype="float64", low=(300, -0.1, 7), high=(500, 0.3, 7))}
+        )
     )
     unit = torch.tensor([[-1.0, -1, -1], [0.5, 0, -1], [1, 1, -1]])
     actions = scale.to_env(unit)
@@ -33,7 +35,7 @@ def test_actions_map_onto_any_bounds_and_back():
 
 
 def test_the_normaliser_matches_the_statistics_of_all_that_it_saw():
-    data, normalizer = 1e4 + torch.randn(300, 3) * torch.tensor([0.1, 1, 10]), Normalizer(3)
+    data, normalizer = 1e4 + torch.randn(300, 3) * torch.tensor([0.1, 1, 10]), RunningNormalizer(3)
     for part in data.split([1, 200, 99]):
         normalizer.observe(part)
     exact = data.double()
@@ -41,7 +43,7 @@ def test_the_normaliser_matches_the_statistics_of_all_that_it_saw():
 
 
 def test_nested_observations_are_flattened_with_one_hot_categories():
-    spec = EnvSource("toy_envs:Nested").probe().spec
+    spec = EnvFactory("toy_envs:Nested").probe().spec
     raw = {"arm": ([[[0.5, 0], [0, -0.5]]], [-1]), "flags": [[0, 1]], "gears": [[1, 2]]}
     features = Encoder(spec, EncoderConfig(normalize_observations=False))(
         {k: torch.from_numpy(v) for k, v in spec.leaves(raw).items()}

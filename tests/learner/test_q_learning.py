@@ -14,10 +14,10 @@ from torch.nn import functional
 from volery.common.agent import Explore
 from volery.learner.agent import TorchAgent
 from volery.learner.algorithms.dqn import DQN, DQNConfig
-from volery.learner.losses.returns import Categorical, project
+from volery.learner.losses.td import CategoricalValue, project
 from volery.learner.networks.actions import ActionIndex
-from volery.learner.networks.layers import Hidden
-from volery.learner.networks.q import Dense, QHead
+from volery.learner.networks.layers import HiddenLinear
+from volery.learner.networks.q import NoisyLinear, QHead
 
 SUPPORT = torch.tensor([-1.0, 0, 1])
 
@@ -38,7 +38,7 @@ def test_the_categorical_projection(reward, discount, expected):
 
 
 def test_the_categorical_loss_is_a_cross_entropy_and_its_error_a_divergence():
-    returns, logits = Categorical(3, (-1, 1)), torch.tensor([[0.25, 0.25, 0.5]]).log() + 3
+    returns, logits = CategoricalValue(3, (-1, 1)), torch.tensor([[0.25, 0.25, 0.5]]).log() + 3
     loss, error = returns.loss(logits, torch.tensor([[0.0, 0.5, 0.5]]))
     assert [loss.item(), error.item(), returns.mean(logits).item()] == pytest.approx(
         [1.5 * math.log(2), 0.5 * math.log(2), 0.25]
@@ -46,7 +46,7 @@ def test_the_categorical_loss_is_a_cross_entropy_and_its_error_a_divergence():
 
 
 def test_a_noisy_layer_equals_noise_on_its_weights():
-    layer, x, drawn = Dense(Hidden, 4, 9, std=0.5), torch.randn(2, 4), torch.randn(13)
+    layer, x, drawn = NoisyLinear(HiddenLinear, 4, 9, std=0.5), torch.randn(2, 4), torch.randn(13)
     assert (layer.std.weight.unique().item(), layer.std.bias.unique().item()) == pytest.approx((0.5 / 2, 0.5 / 3))
     of_inputs, of_outputs = (drawn.sign() * drawn.abs().sqrt()).split([4, 9])
     weight = layer.mean.weight + layer.std.weight * of_outputs.outer(of_inputs)

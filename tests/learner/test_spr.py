@@ -10,14 +10,13 @@ from learning import AS_PUBLISHED, batch_for, image_space, make_trainer, spec_of
 from pydantic import ValidationError
 from torch.nn import functional
 
-from volery.common.chunk import PLACEMENT, Chunk
-from volery.common.replay import Window
+from volery.common.chunk import POSITION_COLUMNS, Chunk
+from volery.common.replay import SampleWindow
 from volery.learner.algorithms.spr import SPRConfig
-from volery.learner.batch import Batch
-from volery.learner.losses.prediction import prediction_loss, spread
-from volery.learner.losses.returns import project
-from volery.learner.sequences import Sequences
-from volery.replay_server.config import Layout
+from volery.learner.batch import Batch, SequenceBatch
+from volery.learner.losses.auxiliary import feature_std, prediction_loss
+from volery.learner.losses.td import project
+from volery.replay_server.config import ShardLayout
 from volery.replay_server.gather import gather
 from volery.replay_server.shard import ReplayShard
 
@@ -32,8 +31,8 @@ def test_the_loss_by_hand():
 
 
 def test_spread_tells_a_collapse():
-    assert spread(torch.tensor([[1.0, 2], [2, 4]])) == pytest.approx(0, abs=1e-6)
-    assert spread(torch.tensor([[1.0, 0], [-3, 0]])) == pytest.approx(1)
+    assert feature_std(torch.tensor([[1.0, 2], [2, 4]])) == pytest.approx(0, abs=1e-6)
+    assert feature_std(torch.tensor([[1.0, 0], [-3, 0]])) == pytest.approx(1)
 
 
 class Paper:
@@ -109,7 +108,7 @@ def test_the_update_equals_the_paper_s():
 def test_the_defaults_are_the_published_ones():
     spr = make_trainer("spr", spec=spec_of(image_space(84, 84), spaces.Discrete(7)), width=256, jumps=5).algorithm
     config = SPRConfig()
-    assert spr.needs(config, spec_of(image_space(84, 84))).window == Window(10, 0.99, stack=4, sequence=5)
+    assert spr.needs(config, spec_of(image_space(84, 84))).window == SampleWindow(10, 0.99, stack=4, sequence=5)
     assert (config.updates_per_step, config.batch_size, config.warmup_steps, config.spr_weight) == (2, 32, 2000, 5)
     assert (config.priority_exponent, config.new_priority, config.noisy_std) == (0.5, 1, 0.5)
     shapes = {name: tuple(p.shape) for name, p in spr.named_parameters()}
@@ -147,14 +146,14 @@ def test_each_view_has_a_draw_of_its_own():
 @pytest.mark.parametrize("terminal", [False, True])
 def test_windows_inside_a_sequence_are_those_that_replay_gives(terminal):
     spec, rng = spec_of(image_space(8, 8), stack=2), np.random.default_rng(0)
-    shard = ReplayShard(Layout(spec, Window(3, 0.9, stack=2, sequence=5), 100), rng)
-    rows = {name: field.zeros(9) for name, field in (shard.ring.layout.schema | PLACEMENT).items()}
+    shard = ReplayShard(ShardLayout(spec, SampleWindow(3, 0.9, stack=2, sequence=5), 100), rng)
+    rows = {name: field.zeros(9) for name, field in (shard.ring.layout.schema | POSITION_COLUMNS).items()}
     rows |= {"obs": rng.integers(256, size=(9, 1, 8, 8), dtype=np.uint8), "reward": rng.random(9, np.float32)}
     rows |= {"index": np.arange(9), "first": np.arange(9) == 0, "counted": np.arange(9) > 0}
     rows["terminated" if terminal else "truncated"][-1] = True
     assert shard.insert(Chunk(0, 0, 0, rows).encode()) is None
     columns = {name: torch.from_numpy(column) for name, column in gather(shard.ring, np.arange(1, 9)).items()}
-    sequences = Sequences(Batch(columns | {"weight": None}))
+    sequences = SequenceBatch(Batch(columns | {"weight": None}))
     reward, discount, later = sequences.windows([1, 2], 3, 0.9)
     for part, step in enumerate([1, 2]):
         found = slice(8 * part, 8 * part + 8 - step)

@@ -22,7 +22,7 @@ def test_replayed_updates_equal_eager_ones_to_the_bit(name, precision, settings)
     expected = train(eager, range(12))
     replayed = make_trainer(name, precision, **settings)
     torch.testing.assert_close(train(replayed, range(12)), expected, rtol=0, atol=0)
-    assert (type(replayed.execute), eager.execute) == (capture.Captured, capture.eager)
+    assert (type(replayed.execute), eager.execute) == (capture.CapturedUpdate, capture.eager)
     assert replayed.metrics() == eager.metrics()
 
 
@@ -65,7 +65,7 @@ def test_constants_changed_in_place_and_steps_that_come_late_are_right():
     algorithm = ddpg_with(lambda _, batch: torch.tensor([0.01]).add_(batch.reward[0]).unsqueeze_(0)[0], plan)
     expected = train(make_trainer(algorithm, capture=False), range(8))
     torch.testing.assert_close(train(trainer := make_trainer(algorithm), range(8)), expected, rtol=0, atol=0)
-    assert isinstance(trainer.execute, capture.Captured)
+    assert isinstance(trainer.execute, capture.CapturedUpdate)
 
 
 def test_only_a_class_that_says_so_itself_is_captured():

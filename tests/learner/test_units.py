@@ -9,9 +9,9 @@ from soft_q import SoftQ
 
 from volery.learner.algorithms.ppo import value_loss
 from volery.learner.batch import Batch, Update
-from volery.learner.losses.returns import Categorical
-from volery.learner.networks.layers import Output
-from volery.learner.networks.scaling import Contrast, RewardScale
+from volery.learner.losses.td import CategoricalValue
+from volery.learner.networks.layers import OutputLinear
+from volery.learner.networks.scaling import ContrastStretch, RewardScale
 
 CHOICES = spec_of(spaces.Box(-9, 9, (5,)))
 MORE = {
@@ -47,7 +47,7 @@ def test_the_same_weights_are_learned_in_any_units(case):
 
 
 def test_rewards_are_divided_by_the_root_mean_square_of_those_that_are_not_zero_and_values_stay():
-    critic, x = Output(2, 1), torch.ones(1, 2)
+    critic, x = OutputLinear(2, 1), torch.ones(1, 2)
     scale = RewardScale(critic)
     assert scale(torch.zeros(3)).tolist() == [0, 0, 0]
     assert scale(torch.tensor([0.0, -50, 0])).tolist() == [0, -1, 0]
@@ -64,7 +64,7 @@ def test_a_temperature_that_is_given_is_in_the_reward_s_units():
 
 
 def test_a_categorical_range_grows_to_the_returns_and_shrinks_back():
-    returns = Categorical(51, None)
+    returns = CategoricalValue(51, None)
     at_the_top = 50 * torch.eye(51)[-1:]
     target = returns.step_back(at_the_top, torch.tensor([-5000.0]), torch.zeros(1))
     assert float(target[0] @ returns.support) == pytest.approx(-5000, rel=1e-3)
@@ -77,7 +77,7 @@ def test_a_categorical_range_grows_to_the_returns_and_shrinks_back():
 
 
 def test_a_dim_image_is_stretched_and_one_of_full_range_is_not():
-    contrast, dim = Contrast(), torch.tensor([[100, 101, 104]], dtype=torch.uint8)
+    contrast, dim = ContrastStretch(), torch.tensor([[100, 101, 104]], dtype=torch.uint8)
     contrast.observe(dim)
     torch.testing.assert_close(contrast(dim), torch.tensor([[0, 0.25, 1]]))
     contrast.observe(torch.tensor([[0, 255]], dtype=torch.uint8))

@@ -20,8 +20,8 @@ from processes import TINY, command_environment, counting, wait_until
 from streams import SPEC, Streams
 
 import volery
-from volery.common.replay import Request, Window
-from volery.replay_server.config import Layout
+from volery.common.replay import SampleRequest, SampleWindow
+from volery.replay_server.config import ShardLayout
 from volery.runs import lease
 from volery.runs.folder import RunFolder
 from volery.runtime.base import ShardJob
@@ -51,7 +51,7 @@ def test_a_power_cut_after_any_acknowledgement_loses_no_step_and_the_run_resumes
     assert len(cuts) > 15
     for cut in cuts:
         kept, whole = (stored_shards(tmp_path / f"{name}-{cut}", tmp_path) for name in ("cut", "whole"))
-        assert [shard.book.to_plain() for shard in kept] == [shard.book.to_plain() for shard in whole]
+        assert [shard.ingest.to_plain() for shard in kept] == [shard.ingest.to_plain() for shard in whole]
     for cut in cuts[0], len(cuts) // 2, cuts[-1]:
         status = volery.resume(tmp_path / f"cut-{cut}")
         assert (status.state, status.env_steps, status.updates) == ("finished", 300, 280)
@@ -60,7 +60,7 @@ def test_a_power_cut_after_any_acknowledgement_loses_no_step_and_the_run_resumes
 
 
 def server(folder, incarnation=1):
-    run, layout = RunFolder(folder), Layout(SPEC, Window(), 1000)
+    run, layout = RunFolder(folder), ShardLayout(SPEC, SampleWindow(), 1000)
     return ShardServer(
         ShardJob("shard", 0, incarnation, run, layout, 0, run.shard_log(1, 0), None, 0), own_process=True
     )
@@ -78,7 +78,7 @@ def test_a_shard_serves_during_a_sync_and_acknowledges_a_group_after_it(tmp_path
     assert syncing.wait(60)
     replies += [shard.call("insert", chunk_of(slot)) for slot in (0, 1, 2, 3)]  # the first is a retry
     replies += [shard.call("retire", 1, 1), shard.call("health")]
-    assert shard.call("sample", Request(2, 0.0)).result(0).columns
+    assert shard.call("sample", SampleRequest(2, 0.0)).result(0).columns
     assert not any(reply.done() for reply in replies)
     done.set()
     assert [reply.result(60) for reply in replies][:6] == [None] * 5 + [1]

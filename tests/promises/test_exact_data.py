@@ -6,10 +6,10 @@ from audit import all_samples, assert_each_step_once, assert_exact, stored_shard
 from inline import TINY, train_counting
 from processes import SUPPORT, wait_until
 
-from volery.common.replay import Block
+from volery.common.replay import BatchGroup
 from volery.config.resolve import resolve
 from volery.learner.trainer import Trainer
-from volery.replay_server.client import ReplayClient
+from volery.replay_server.samplers import ReplaySampler
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import Manifest, ManifestFile
 from volery.runtime.ray.launcher import ray_session
@@ -36,16 +36,16 @@ def test_what_ray_shards_serve_while_their_rings_wrap(prioritized, n_step, tmp_p
 
         runtime = RayRuntime(experiment, "test", is_private)
         supervisor = Supervisor(experiment, manifest, runtime, epoch=1)
-        client = ReplayClient(runtime.connect, 2, 50, np.random.default_rng(0))
+        client = ReplaySampler(runtime.connect, 2, 50, np.random.default_rng(0))
 
         def sample_as_it_runs():
             supervisor.tick()
-            if isinstance(block := client.poll(4, supervisor.shards.directory), Block):
+            if isinstance(block := client.poll(4, supervisor.shards.directory), BatchGroup):
                 blocks.append(block.columns)
             return supervisor.ledger.env_steps > 4000
 
         wait_until(sample_as_it_runs, "the rings have wrapped ten times")
-        assert not supervisor.crew.restarts
+        assert not supervisor.pool.restarts
         assert [stats.held for stats in supervisor.shards.stats] == [200, 200]
     samples = {name: np.concatenate([row for block in blocks for row in block[name]]) for name in blocks[0]}
     assert_exact(samples, n_step, may_be_cut=False)

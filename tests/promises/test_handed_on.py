@@ -243,14 +243,14 @@ def test_a_secret_stays_in_the_config(monkeypatch, capsys):
     "name", ["key", "apiKey", "OPENAI_API_KEY", "wandb-key", "db_password", "hf_token", "auth_header"]
 )
 def test_names_that_mark_a_secret(name):
-    assert secrets.masked({"a": [{name: "x7Gh"}]}) == {"a": [{name: "***"}]}
-    assert secrets.masked(["--level", "3", f"--{name}", "x7Gh"]) == ["--level", "3", f"--{name}", "***"]
+    assert secrets.redacted({"a": [{name: "x7Gh"}]}) == {"a": [{name: "***"}]}
+    assert secrets.redacted(["--level", "3", f"--{name}", "x7Gh"]) == ["--level", "3", f"--{name}", "***"]
 
 
 def test_names_that_do_not():
     plain = {"obs_key": "a", "keyboard": "b", "max_tokens": 5, "pad_token": 0, "use_auth": True, "author": "c"}
     plain |= {"url": "https://host/a@b?level=1", "per_key": {"a": 1}, "passes": 3, "monkey": "d", "key": "position"}
-    assert secrets.masked(plain) == plain
+    assert secrets.redacted(plain) == plain
 
 
 def test_a_report_tells_runs_apart_by_a_value_that_may_be_no_secret():

@@ -145,7 +145,7 @@ def test_lost_acknowledgements_and_a_power_cut_after_the_ring_has_wrapped(start,
     config = run.folder / "config.toml"
     config.write_text(config.read_text().replace("lossy:", "toy_envs:"))  # which this process must not import
     before = stored_shards(run.folder, tmp_path)
-    stored, samples = sum(shard.book.inserted for shard in before), all_samples(before)
+    stored, samples = sum(shard.ingest.inserted for shard in before), all_samples(before)
     newest = dict(sorted(step_ids(samples)))
     assert steps <= stored == sum(total + 1 for total in newest.values()), "no retry was counted twice"
     status = api.resume(run.folder, steps=stored + 10, runtime="inline")

@@ -14,7 +14,7 @@ from processes import TINY, counting, wait_until
 
 from volery.common.chunk import Chunk
 from volery.common.files import LocalStorage
-from volery.replay_server.log import Log
+from volery.replay_server.log import WriteAheadLog
 
 
 def assert_lag_bound(samples, ratio, warmup, lag, envs):
@@ -81,7 +81,9 @@ def test_published_weights_change_every_actor_s_actions(start, tmp_path):
         folder, "train", "td3", "--env", "toy_envs:Target", "--steps", 2000, "--run-dir", folder, *algo, *layout
     ).finish()
     misses = {slot: {"first": [], "last": []} for slot in range(3)}
-    for record in Log(LocalStorage(shutil.copytree(folder / "replay/1/shard-0", tmp_path / "log")), 10**9).read():
+    for record in WriteAheadLog(
+        LocalStorage(shutil.copytree(folder / "replay/1/shard-0", tmp_path / "log")), 10**9
+    ).read():
         if isinstance(record, bytes) and record.startswith(b"C"):
             chunk = Chunk.decode(record[1:])
             chose = chunk.rows["obs"][:, 1] == 1

@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from streams import Streams, assert_like_naive, make_shard, naive_samples
 
-from volery.common.replay import Window
+from volery.common.replay import SampleWindow
 from volery.common.storage import ClaimLost
 
-WINDOW = Window(n_step=3, discount=0.5, stack=2)
+WINDOW = SampleWindow(n_step=3, discount=0.5, stack=2)
 
 
 def assert_same(first, second):
-    assert (first.book.to_plain(), first.ring.held) == (second.book.to_plain(), second.ring.held)
+    assert (first.ingest.to_plain(), first.ring.held) == (second.ingest.to_plain(), second.ring.held)
     np.testing.assert_array_equal(first.ring.ready_serials(), second.ring.ready_serials())
     np.testing.assert_equal(all_samples([first]), all_samples([second]))
 
@@ -52,7 +52,7 @@ def test_disk_use_is_bounded_and_the_accounts_outlive_the_steps(tmp_path):
     assert max(sizes) < 1.3 * sizes[0]
     successor = make_shard(400, folder=tmp_path, incarnation=2)
     assert successor.insert(first) is None
-    assert (successor.book.inserted, successor.ring.held, successor.retire(0, 1)) == (8004, 400, 4)
+    assert (successor.ingest.inserted, successor.ring.held, successor.retire(0, 1)) == (8004, 400, 4)
 
 
 def test_a_torn_tail_is_cut_off_wherever_it_tears(tmp_path):
@@ -66,7 +66,7 @@ def test_a_torn_tail_is_cut_off_wherever_it_tears(tmp_path):
         copy = shutil.copytree(tmp_path / "log", tmp_path / str(number))
         (copy / segment.name).write_bytes(data[:intact] + tail)
         successor = make_shard(folder=copy, incarnation=2)
-        assert successor.book.inserted == 4
+        assert successor.ingest.inserted == 4
         successor.insert(last)
         assert_same(make_shard(folder=copy, incarnation=3), shard)
 
@@ -80,7 +80,7 @@ def test_damage_in_the_middle_loses_only_the_rest_of_that_segment(tmp_path, capl
     segment.write_bytes(data)
     successor = make_shard(800, WINDOW, folder=tmp_path, incarnation=2)
     assert "is damaged" in caplog.text
-    assert successor.book.inserted == 600
+    assert successor.ingest.inserted == 600
     assert 500 < successor.ring.held < 600
     samples = all_samples([successor])
     whole = samples["discount"] == 0.125
@@ -95,7 +95,7 @@ def test_a_shard_that_wakes_after_its_replacement_acknowledges_nothing(tmp_path)
     with pytest.raises(ClaimLost):
         zombie.insert(one_chunk(other))
     successor.insert(one_chunk(actor))
-    assert successor.book.inserted == 8
+    assert successor.ingest.inserted == 8
     assert_same(make_shard(folder=tmp_path, incarnation=4), successor)
     with pytest.raises(ClaimLost):
         make_shard(folder=tmp_path, incarnation=3)
@@ -104,7 +104,7 @@ def test_a_shard_that_wakes_after_its_replacement_acknowledges_nothing(tmp_path)
 def test_a_retired_actor_is_refused_for_good_and_its_episode_is_truncated(tmp_path):
     shard, actor = make_shard(window=WINDOW, folder=tmp_path), Streams(window=WINDOW)
     shard.insert(one_chunk(actor))
-    assert (shard.stats().mass, shard.retire(0, 1), shard.retire(0, 1), shard.retire(5, 1)) == (2, 4, 4, 0)
+    assert (shard.stats().total_priority, shard.retire(0, 1), shard.retire(0, 1), shard.retire(5, 1)) == (2, 4, 4, 0)
     for current in shard, make_shard(window=WINDOW, folder=tmp_path, incarnation=2):
         assert "replaced" in current.insert(one_chunk(actor))
         assert "replaced" in current.insert(one_chunk(Streams(slot=5)))
@@ -114,7 +114,7 @@ def test_a_retired_actor_is_refused_for_good_and_its_episode_is_truncated(tmp_pa
 def test_a_resume_retires_the_actors_of_the_last_supervisor(tmp_path):
     make_shard(window=WINDOW, folder=tmp_path).insert(one_chunk(Streams(window=WINDOW)))
     resumed = make_shard(window=WINDOW, folder=tmp_path, incarnation=11, min_incarnation=10)
-    assert resumed.stats().mass == 4
+    assert resumed.stats().total_priority == 4
     assert "replaced" in resumed.insert(one_chunk(Streams(slot=3, incarnation=9)))
     assert resumed.insert(one_chunk(Streams(incarnation=12))) is None
 
@@ -122,7 +122,7 @@ def test_a_resume_retires_the_actors_of_the_last_supervisor(tmp_path):
 def test_priorities_come_back_and_later_steps_count_as_new(tmp_path):
     shard, actor = make_shard(30, exponent=1.0, folder=tmp_path / "log"), Streams()
     actor.run(100, shard)
-    shard.reprioritize(shard.ring.ready_serials(), np.arange(1.0, 31.0))
+    shard.update_priorities(shard.ring.ready_serials(), np.arange(1.0, 31.0))
     shard.save(tmp_path / "priorities")
     actor.run(10, shard)
     successor = make_shard(30, exponent=1.0, folder=tmp_path / "log", incarnation=2)

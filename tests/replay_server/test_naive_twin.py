@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from streams import Streams, assert_like_naive, make_shard, naive_samples
 
-from volery.common.replay import Window
+from volery.common.replay import SampleWindow
 from volery.replay_server.config import even_shares
-from volery.replay_server.reshard import fill
+from volery.replay_server.reshard import fill_shard
 
-windows = st.builds(Window, st.integers(1, 5), st.just(0.5), st.integers(1, 4), st.integers(0, 4))
+windows = st.builds(SampleWindow, st.integers(1, 5), st.just(0.5), st.integers(1, 4), st.integers(0, 4))
 endings = st.sampled_from([None] * 6 + ["terminal", "limit"])
 events = st.lists(st.tuples(st.integers(0, 1), st.lists(endings, min_size=3, max_size=3), st.booleans()), max_size=90)
 
@@ -37,7 +37,9 @@ def test_every_step_is_held_once_with_its_exact_window(window, shard_count, even
     shards, expected = play(window, shard_count, 1000, events, lambda shards, _: seen_early.append(all_samples(shards)))
     samples = all_samples(shards)
     assert sorted(samples["action"]) == sorted(expected)
-    assert sum(shard.stats().held for shard in shards) == sum(shard.book.inserted for shard in shards) == len(expected)
+    assert (
+        sum(shard.stats().held for shard in shards) == sum(shard.ingest.inserted for shard in shards) == len(expected)
+    )
     for found in samples, *seen_early[::7]:  # nothing could be sampled before its window was final
         assert_like_naive(found, expected)
 
@@ -50,7 +52,7 @@ def test_a_ring_that_wraps_stays_exact_and_full(window, shard_count, capacity, e
     assert_like_naive(samples, expected)
     for shard in shards:
         stats = shard.stats()
-        assert stats.mass == stats.held <= capacity
+        assert stats.total_priority == stats.held <= capacity
         if window.stack == 1 and shard_count == 1:  # otherwise steps also go with an older frame that they show
             assert stats.held == min(stats.inserted, capacity)
 
@@ -60,10 +62,10 @@ def test_a_ring_that_wraps_stays_exact_and_full(window, shard_count, capacity, e
 def test_dealing_out_to_other_shards_keeps_every_step_and_priority(window, old_count, new_count, capacity, events):
     old, expected = play(window, old_count, capacity, events, exponent=1.0)
     for shard in old:
-        shard.reprioritize(shard.ring.ready_serials(), all_samples([shard])["action"] % 5 + 1.0)
+        shard.update_priorities(shard.ring.ready_serials(), all_samples([shard])["action"] % 5 + 1.0)
     new = [make_shard(share, window, 1.0) for share in even_shares(capacity * old_count, new_count)]
     for index, shard in enumerate(new):
-        fill(shard, index, new_count, old)
+        fill_shard(shard, index, new_count, old)
         priorities = shard.ring.tree.leaves[shard.ring.ready_serials() % shard.ring.size]
         assert np.allclose(priorities, all_samples([shard])["action"] % 5 + 1.0, atol=1e-4)
     assert sorted(all_samples(new)["action"]) == sorted(all_samples(old)["action"])
@@ -74,24 +76,24 @@ def test_dealing_out_to_other_shards_keeps_every_step_and_priority(window, old_c
 def test_the_newest_steps_are_kept_even_if_every_episode_is_one_step():
     shard, actor = make_shard(capacity=2000), Streams()
     actor.run(5000, shard, chunk_steps=50, episode_steps=1)
-    expected = naive_samples(actor.episodes, Window())
+    expected = naive_samples(actor.episodes, SampleWindow())
     assert list(all_samples([shard])["action"]) == sorted(expected)[-2000:]
     assert_like_naive(all_samples([shard]), expected)
 
 
 def test_a_step_can_be_sampled_as_soon_as_its_window_is_complete():
-    window = Window(n_step=3)
+    window = SampleWindow(n_step=3)
     shard, actor = make_shard(window=window), Streams(window=window)
     masses = []
     for ending in None, None, None, None, "limit":
         actor.step([ending])
         actor.send(shard)
-        masses.append(shard.stats().mass)
+        masses.append(shard.stats().total_priority)
     assert masses == [0, 0, 1, 2, 5]
 
 
 def test_one_endless_episode_spreads_evenly_and_stores_each_frame_about_once():
-    window = Window(n_step=3, stack=4)
+    window = SampleWindow(n_step=3, stack=4)
     shards = [make_shard(10_000, window) for _ in range(4)]
     Streams(1, 4, window, stretch=250).run(4000, *shards, chunk_steps=1, episode_steps=10**9)
     assert all(999 <= shard.ring.held <= 1001 for shard in shards)
@@ -100,7 +102,7 @@ def test_one_endless_episode_spreads_evenly_and_stores_each_frame_about_once():
 
 @pytest.mark.parametrize("delivered", range(1, 8))
 def test_an_actor_that_dies_between_two_chunks_leaves_no_gap(delivered):
-    window = Window(n_step=3, stack=2)
+    window = SampleWindow(n_step=3, stack=2)
     streams, shards = Streams(shards=2, window=window, stretch=4), [make_shard(window=window) for _ in range(2)]
     for _ in range(30):  # many moves in one flush
         streams.step()

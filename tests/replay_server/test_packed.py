@@ -8,18 +8,18 @@ from audit import all_samples
 from pixels import play
 
 from volery.common.chunk import Chunk
-from volery.common.replay import Request
-from volery.common.spec import Field
+from volery.common.replay import SampleRequest
+from volery.common.spec import ArraySpec
 from volery.config.resolve import resolve
 from volery.replay_server import reshard
-from volery.replay_server.packed import PackedFrames
+from volery.replay_server.compression import CompressedFrames
 from volery.replay_server.shard import ReplayShard
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
 def test_a_packed_column_behaves_like_an_array(dtype):
-    field, rng = Field(shape=(2, 5, 5), dtype=dtype), np.random.default_rng(0)
-    packed, plain = PackedFrames(field, 10), field.zeros(10)
+    field, rng = ArraySpec(shape=(2, 5, 5), dtype=dtype), np.random.default_rng(0)
+    packed, plain = CompressedFrames(field, 10), field.zeros(10)
     assert not packed.take(np.array([[3, -1]])).any()
     for rows in slice(0, 4), slice(3, 3), slice(2, 8), np.array([8, 0]):
         frames = rng.integers(0, 3, plain[rows].shape).astype(dtype)[..., ::-1]
@@ -42,8 +42,8 @@ def test_atari_samples_are_unchanged_over_wraps_growth_and_resharding_and_take_a
         assert shard.ring.end > shard.ring.size > each.rows
         shard.retire(0, 0)
         dealt.append(ReplayShard(each, np.random.default_rng(0)))
-        reshard.fill(dealt[-1], 0, 1, [shard])
+        reshard.fill_shard(dealt[-1], 0, 1, [shard])
     for plain, packed in shards, dealt:
         np.testing.assert_equal(all_samples([packed]), all_samples([plain]))
-        np.testing.assert_equal(*(shard.sample(Request(8, 0.0)).columns for shard in (packed, plain)))
+        np.testing.assert_equal(*(shard.sample(SampleRequest(8, 0.0)).columns for shard in (packed, plain)))
         assert packed.stats().bytes < plain.stats().bytes / 5

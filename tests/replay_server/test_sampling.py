@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from streams import Streams, make_shard
 
-from volery.common.replay import Block, Request
+from volery.common.replay import BatchGroup, SampleRequest
 from volery.common.roles import Waiting
-from volery.learner.feed import importance_weights
-from volery.replay_server.client import ReplayClient
+from volery.learner.prefetcher import importance_weights
+from volery.replay_server.samplers import ReplaySampler
 from volery.replay_server.sum_tree import SumTree
 from volery.runtime.shard_server import ShardHandle
 
@@ -31,7 +31,7 @@ def client_of(shards, batch_size=100):
 
         return ShardHandle(call)
 
-    return ReplayClient(connect, len(shards), batch_size, np.random.default_rng(0))
+    return ReplaySampler(connect, len(shards), batch_size, np.random.default_rng(0))
 
 
 def assert_frequencies(shards, shares):
@@ -55,7 +55,7 @@ def test_very_uneven_shards_sample_like_one_prioritised_buffer():
     for shard, scale in zip(shards, (1, 10_000, 0.25), strict=True):
         actions = all_samples([shard])["action"]
         errors = scale * (1.0 + actions % 9)
-        shard.reprioritize(shard.ring.ready_serials(), -errors)
+        shard.update_priorities(shard.ring.ready_serials(), -errors)
         shares |= dict(zip(actions.tolist(), np.sqrt(errors), strict=True))
     assert_frequencies(shards, shares)
 
@@ -70,9 +70,9 @@ def test_each_batch_mixes_the_shards():
 def test_errors_return_to_the_steps_that_they_belong_to():
     shards = filled([10, 30], exponent=1.0)
     block = client_of(shards).poll(20, (1, 1))
-    block.reprioritize(block.columns["action"] % 100 + 2.0)
+    block.update_priorities(block.columns["action"] % 100 + 2.0)
     for shard in shards:
-        columns = shard.sample(Request(500, 0.0)).columns
+        columns = shard.sample(SampleRequest(500, 0.0)).columns
         np.testing.assert_allclose(columns["priority"], columns["action"] % 100 + 2.0, rtol=1e-5)
 
 
@@ -82,17 +82,17 @@ def test_a_late_priority_does_not_land_on_the_step_that_took_the_slot():
     keys = shard.ring.ready_serials()
     actor.run(400, shard)
     for late in keys, keys + shard.ring.size:  # between them, they cover the slots now in use
-        shard.reprioritize(late, np.full(20, 0.001))
-    shard.reprioritize(shard.ring.ready_serials() - shard.ring.size, np.full(20, 0.001))
-    assert shard.stats().mass == 20
+        shard.update_priorities(late, np.full(20, 0.001))
+    shard.update_priorities(shard.ring.ready_serials() - shard.ring.size, np.full(20, 0.001))
+    assert shard.stats().total_priority == 20
 
 
 def test_new_steps_start_at_the_highest_priority_of_any_shard():
     shards = filled([5, 0], exponent=1.0)
-    shards[0].reprioritize(shards[0].ring.ready_serials()[:1], np.array([9.0]))
+    shards[0].update_priorities(shards[0].ring.ready_serials()[:1], np.array([9.0]))
     client_of(shards).poll(1, (1, 1))
     Streams(slot=2).run(3, shards[1])
-    assert shards[1].stats().mass == pytest.approx(27)
+    assert shards[1].stats().total_priority == pytest.approx(27)
 
 
 def test_the_client_says_what_it_waits_for():
@@ -101,7 +101,7 @@ def test_the_client_says_what_it_waits_for():
     assert client.poll(1, (1, None)) == Waiting("replay")
     assert (client.poll(1, (1, 1)), client.starved) == (Waiting("actors"), True)
     Streams().run(1, shards[1])
-    assert isinstance(client.poll(1, (1, 1)), Block)
+    assert isinstance(client.poll(1, (1, 1)), BatchGroup)
     assert not client.starved
 
 

@@ -10,8 +10,8 @@ import pytest
 from inline import train_briefly
 
 import volery
+from volery.runs.fingerprint import needed_by
 from volery.runs.policies import encode_policy, read_policy
-from volery.runs.script import needed_by
 from volery.tools.sweep import sweep
 
 TASK = """

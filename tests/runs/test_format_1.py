@@ -15,7 +15,7 @@ from volery.cli.main import main
 from volery.config.keys import flatten
 from volery.config.resolve import resolve
 from volery.config.stored import refuse_contradictions, stored_config
-from volery.runs.request import job_name
+from volery.runs.experiments import job_name
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1-more"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())

@@ -53,7 +53,7 @@ def test_a_ring_that_has_wrapped_resumes_with_its_accounts(shards, tmp_path):
     status = volery.resume(folder, steps=1510, replay={"shards": shards})
     assert (status.env_steps, status.updates, status.replay_steps, status.warmup_steps) == (1510, 149, 300, 20)
     loaded = stored_shards(folder, tmp_path)
-    assert sum(shard.book.inserted for shard in loaded) == 1510
+    assert sum(shard.ingest.inserted for shard in loaded) == 1510
     assert len(before & set(step_ids(all_samples(loaded)))) == 290
     assert_each_step_once(all_samples(loaded), from_start=False)
     assert_exact(all_samples(loaded), n_step=3)
@@ -126,8 +126,8 @@ def test_a_shard_without_a_log_is_announced_and_refills(shards, updates, tmp_pat
     call, crashed = ShardServer.call, []
 
     def crash_once(self, method, *arguments):
-        if not crashed and method == "insert" and self.shard.book.inserted > 300:
-            crashed.append(self.shard.book.inserted)
+        if not crashed and method == "insert" and self.shard.ingest.inserted > 300:
+            crashed.append(self.shard.ingest.inserted)
             method = "no_such_method"
         return call(self, method, *arguments)
 

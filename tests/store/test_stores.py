@@ -5,11 +5,10 @@ import contextlib
 import pytest
 from processes import free_port
 
-from volery.common.board import Board, StoreUnavailable
 from volery.common.errors import UserError
-from volery.common.messages import Grant
-from volery.store.memory import MemoryStore
-from volery.store.redis import RedisStore
+from volery.common.messages import StepQuota
+from volery.common.store import MemoryStore, StoreClient, StoreUnavailable
+from volery.runtime.redis_store import RedisStore
 
 
 @pytest.fixture(params=["embedded", "redis"])
@@ -28,44 +27,44 @@ def test_reads_come_before_writes_and_the_latest_wins(store):
 
 
 def test_boards_pass_on_what_is_posted(store):
-    writer, reader = Board(store, "writer"), Board(store, "reader")
-    writer.post("grant", Grant(steps=3))
+    writer, reader = StoreClient(store, "writer"), StoreClient(store, "reader")
+    writer.post("grant", StepQuota(steps=3))
     writer.post("large", b"weights")
-    assert (reader.watch("grant", Grant), reader.fetch("large")) == (None, None)
-    for board in writer, reader, reader:
-        board.sync()
-    assert (reader.watch("grant", Grant), reader.fetch("large")) == (Grant(steps=3), b"weights")
+    assert (reader.watch("grant", StepQuota), reader.fetch("large")) == (None, None)
+    for client in writer, reader, reader:
+        client.sync()
+    assert (reader.watch("grant", StepQuota), reader.fetch("large")) == (StepQuota(steps=3), b"weights")
     writer.remove("large")
     writer.sync()
     assert store.exchange(["large"], {}) == [None]
 
 
 def test_a_store_that_comes_back_empty_is_filled_again(store):
-    writer, reader = Board(store, "writer"), Board(store, "reader")
-    writer.post("grant", Grant(steps=3))
+    writer, reader = StoreClient(store, "writer"), StoreClient(store, "reader")
+    writer.post("grant", StepQuota(steps=3))
     writer.post("large", b"weights")
-    reader.watch("grant", Grant)
+    reader.watch("grant", StepQuota)
     writer.sync()
     reader.sync()
     store.close()
     reader.sync()
-    assert reader.watch("grant", Grant) == Grant(steps=3), "meanwhile the last value stands"
+    assert reader.watch("grant", StepQuota) == StepQuota(steps=3), "meanwhile the last value stands"
     writer.sync()
-    assert writer.urgent
+    assert writer.needs_sync
     writer.sync()
     assert store.exchange(["large"], {}) == [b"weights"]
 
 
 def test_a_post_outlasts_a_redis_that_is_away(redis_server):
     store = RedisStore(redis_server.url, "a")
-    board = Board(store, "writer")
-    board.sync()
+    client = StoreClient(store, "writer")
+    client.sync()
     redis_server.kill()
-    board.post("key", b"value")
+    client.post("key", b"value")
     with pytest.raises(StoreUnavailable):
-        board.sync()
+        client.sync()
     redis_server.start()
-    board.sync()
+    client.sync()
     assert store.exchange(["key"], {}) == [b"value"]
 
 
@@ -91,18 +90,18 @@ def test_a_role_that_outlives_the_run_leaves_no_key(redis_server):
 
 def test_a_redis_that_restarts_from_an_older_snapshot_is_not_believed_and_is_brought_forward(redis_server):
     store = RedisStore(redis_server.url, "a")
-    writer, reader, newcomer = (Board(store, name) for name in ("writer", "reader", "newcomer"))
+    writer, reader, newcomer = (StoreClient(store, name) for name in ("writer", "reader", "newcomer"))
 
     def post(steps):
-        writer.post("plan", Grant(steps=steps), with_others=True)
-        writer.post("grant", Grant(steps=steps))
+        writer.post("plan", StepQuota(steps=steps), send_with_every_post=True)
+        writer.post("grant", StepQuota(steps=steps))
         writer.post("large", b"%d" % steps)
         writer.sync()
 
-    def seen(board, key):
-        board.watch(key, Grant)
-        board.sync()
-        return board.watch(key, Grant).steps
+    def seen(client, key):
+        client.watch(key, StepQuota)
+        client.sync()
+        return client.watch(key, StepQuota).steps
 
     post(1)
     redis_server.client().save()
@@ -114,7 +113,7 @@ def test_a_redis_that_restarts_from_an_older_snapshot_is_not_believed_and_is_bro
         store.exchange([], {})  # so that no board meets the broken connection, and all go by what they read
     assert store.exchange(["large"], {}) == [b"1"]
     assert seen(reader, "grant") == 2
-    writer.post("another", Grant(steps=3))
+    writer.post("another", StepQuota(steps=3))
     writer.sync()
     assert (seen(newcomer, "another"), seen(newcomer, "plan")) == (3, 2), "no grant stands beside an older plan"
     writer.sync()
@@ -129,9 +128,9 @@ def test_an_unusable_redis_is_named_without_its_password(redis_server):
 
 
 def test_a_lost_reply_does_not_hide_that_the_store_came_back_empty(store, monkeypatch):
-    board, exchange = Board(store, "writer"), store.exchange
-    board.post("large", b"weights")
-    board.sync()
+    client, exchange = StoreClient(store, "writer"), store.exchange
+    client.post("large", b"weights")
+    client.sync()
     store.close()
 
     def without_reply(reads, writes):
@@ -140,6 +139,6 @@ def test_a_lost_reply_does_not_hide_that_the_store_came_back_empty(store, monkey
 
     with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):  # noqa: PT012
         patch.setattr(store, "exchange", without_reply)
-        board.sync()
-    board.sync()
+        client.sync()
+    client.sync()
     assert store.exchange(["large"], {}) == [b"weights"]

@@ -15,21 +15,21 @@ from volery.learner.learner import Learner
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import Manifest
 from volery.runs.policies import read_policy
-from volery.runtime.base import Ending
+from volery.runtime.base import ExitStatus
 from volery.runtime.inline import InlineRuntime
-from volery.supervisor import crew, shards
+from volery.supervisor import shards, workers
 from volery.supervisor.supervisor import Supervisor
 
 
 @pytest.fixture(autouse=True)
 def no_back_off(monkeypatch):
-    monkeypatch.setattr(crew, "_FIRST_BACK_OFF_SECONDS", 0)
+    monkeypatch.setattr(workers, "_FIRST_BACK_OFF_SECONDS", 0)
 
 
 def kill(runtime, name):
     for process in runtime._processes.values():
         if process.name == name:
-            (process.server or process).ending = Ending("died", "killed")
+            (process.server or process).ending = ExitStatus("died", "killed")
 
 
 def assert_whole(folder, status, steps, updates, n_step=1):
@@ -97,15 +97,15 @@ def test_random_kills_lost_replies_and_emptied_stores(seed, tmp_path, monkeypatc
 
 
 def test_free_running_actors_go_on_while_the_learner_is_away(tmp_path, monkeypatch):
-    step, launch, tick, seen = Learner.step, crew.Crew._schedule_restart, Supervisor.tick, []
+    step, launch, tick, seen = Learner.step, pool.WorkerPool._schedule_restart, Supervisor.tick, []
 
     def fail_once(learner):
         seen.append(learner._env_steps)
         return 1 / 0 if sum(map(bool, seen)) == 1 and seen[-1] else step(learner)
 
-    def restart_late(self, member, ending):
-        launch(self, member, ending)
-        member.start_at += 60
+    def restart_late(self, worker, ending):
+        launch(self, worker, ending)
+        worker.start_at += 60
 
     def restart_once_they_have(supervisor):
         if supervisor.ledger.env_steps > max(seen, default=0) + 300:
@@ -114,7 +114,7 @@ def test_free_running_actors_go_on_while_the_learner_is_away(tmp_path, monkeypat
 
     monkeypatch.setattr(Learner, "step", fail_once)
     monkeypatch.setattr(Supervisor, "tick", restart_once_they_have)
-    monkeypatch.setattr(crew.Crew, "_schedule_restart", restart_late)
+    monkeypatch.setattr(pool.WorkerPool, "_schedule_restart", restart_late)
     train_counting(tmp_path, 1500, actors={"free_running": True}, env_kwargs={"delay": 0.0005})
     at_its_death, on_its_return, *_ = filter(None, seen)
     assert on_its_return > at_its_death + 200

@@ -10,11 +10,11 @@ import numpy as np
 from toy_envs import ends_in_terminal, episode_length, reward_of
 
 from volery.common.files import LocalStorage
-from volery.common.seeds import generator
-from volery.config.checks import checked
+from volery.common.roles import seeded_rng
+from volery.config.checks import build_experiment
 from volery.config.stored import stored_config
 from volery.replay_server.gather import gather
-from volery.replay_server.log import Log
+from volery.replay_server.log import WriteAheadLog
 from volery.replay_server.shard import ReplayShard
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import Manifest
@@ -29,7 +29,7 @@ def stored_shards(path, scratch):
     """The shards of a run that has ended, loaded from a copy of its logs."""
     folder = RunFolder.at(path)
     manifest = Manifest.read(folder)
-    layouts = checked(stored_config(folder.config)).layouts(manifest.shards)
+    layouts = build_experiment(stored_config(folder.config)).layouts(manifest.shards)
     copies = [
         shutil.copytree(
             folder.shard_log(manifest.replay_generation, index).path, Path(tempfile.mkdtemp(dir=scratch), "log")
@@ -38,7 +38,7 @@ def stored_shards(path, scratch):
     ]
     last = 10**12
     shards = [
-        ReplayShard(layout, generator(0, ""), Log(LocalStorage(copy), last), last)
+        ReplayShard(layout, seeded_rng(0, ""), WriteAheadLog(LocalStorage(copy), last), last)
         for layout, copy in zip(layouts, copies, strict=True)
     ]
     for shard in shards:

@@ -5,16 +5,15 @@ import torch
 from gymnasium import spaces
 
 from volery.actors.config import PixelsConfig
-from volery.actors.spaces import describe
-from volery.common.spec import Field, Spec
+from volery.actors.spaces import spec_from_spaces
+from volery.common.spec import ArraySpec, Spec
 from volery.learner.algorithms import ALGORITHMS, find_algorithm
 from volery.learner.batch import Batch
-from volery.learner.config import LearnerConfig
-from volery.learner.trainer import Trainer
+from volery.learner.trainer import LearnerConfig, Trainer
 
 SPEC = Spec(
-    observation={"obs": Field(shape=(5,), dtype="float32")},
-    action=Field(shape=(2,), dtype="float32", low=(300.0, -0.1), high=(500.0, 0.1)),
+    observation={"obs": ArraySpec(shape=(5,), dtype="float32")},
+    action=ArraySpec(shape=(2,), dtype="float32", low=(300.0, -0.1), high=(500.0, 0.1)),
     action_space="Box",
 )
 CHOICE = spaces.Discrete(3, start=-1)
@@ -26,7 +25,7 @@ def image_space(*shape):
 
 
 def spec_of(observation, action=CHOICE, **pixels):
-    return describe(observation, action, PixelsConfig(**{"smallest_image": 8} | pixels))
+    return spec_from_spaces(observation, action, PixelsConfig(**{"smallest_image": 8} | pixels))
 
 
 _CAMERA_AND_VECTOR = spaces.Dict(camera=image_space(12, 12, 3), joints=spaces.Box(-9, 9, (2,)), gear=spaces.Discrete(2))

@@ -56,9 +56,9 @@ class Board(Match):
         self.observation_space = spaces.Box(0, 255, (side, side), np.uint8)
 
     def observe(self):
-        board = np.ones(self.observation_space.shape, np.uint8)
-        board[-1, self.answer] = 2
-        return board
+        client = np.ones(self.observation_space.shape, np.uint8)
+        client[-1, self.answer] = 2
+        return client
 
 
 class Rounded(Match):

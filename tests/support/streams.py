@@ -2,20 +2,19 @@
 
 import numpy as np
 
-from volery.actors.outcome import Outcome
-from volery.actors.router import Router
-from volery.actors.rows import RowWriter
+from volery.actors.step_result import StepResult
+from volery.actors.writer import RowWriter, ShardRouter
 from volery.common.chunk import Chunk
 from volery.common.files import LocalStorage
-from volery.common.replay import Window
-from volery.common.spec import Field, Spec
-from volery.replay_server.config import Layout
-from volery.replay_server.log import Log
+from volery.common.replay import SampleWindow
+from volery.common.spec import ArraySpec, Spec
+from volery.replay_server.config import ShardLayout
+from volery.replay_server.log import WriteAheadLog
 from volery.replay_server.shard import ReplayShard
 
 SPEC = Spec(
-    observation={"obs/id": Field(dtype="int64"), "obs/image": Field(shape=(2, 2), dtype="uint8")},
-    action=Field(dtype="int64"),
+    observation={"obs/id": ArraySpec(dtype="int64"), "obs/image": ArraySpec(shape=(2, 2), dtype="uint8")},
+    action=ArraySpec(dtype="int64"),
     action_space="Discrete",
 )
 
@@ -35,8 +34,8 @@ class SyncingShard(ReplayShard):
 
 
 def make_shard(capacity=1000, window=None, exponent=0.0, folder=None, incarnation=1, min_incarnation=0, seed=0):
-    log = Log(LocalStorage(folder), incarnation) if folder else None
-    layout = Layout(SPEC, window or Window(), capacity, exponent)
+    log = WriteAheadLog(LocalStorage(folder), incarnation) if folder else None
+    layout = ShardLayout(SPEC, window or SampleWindow(), capacity, exponent)
     return (SyncingShard if log else ReplayShard)(layout, np.random.default_rng(seed), log, min_incarnation)
 
 
@@ -52,12 +51,12 @@ class Streams:
 
     def __init__(self, envs=1, shards=1, window=None, stretch=8, slot=0, incarnation=1):
         self.slot, self.incarnation, self.envs = slot, incarnation, envs
-        self.router = Router(shards, slot, window or Window(), stretch)
+        self.router = ShardRouter(shards, slot, window or SampleWindow(), stretch)
         self.writer = RowWriter(envs)
         self.sequence, self.next_id = 0, 1 + 10**6 * (slot + 100 * incarnation)
         self.episodes, self.open = [], [None] * envs
         nowhere, ids = np.zeros(envs, bool), self._ids()
-        self._route(Outcome(nowhere, ids * 0.0, nowhere, nowhere, observe(ids), ~nowhere, observe(ids)), ids)
+        self._route(StepResult(nowhere, ids * 0.0, nowhere, nowhere, observe(ids), ~nowhere, observe(ids)), ids)
 
     def step(self, endings=None):
         """endings: for each env None, "terminal" or "limit"."""
@@ -69,7 +68,9 @@ class Streams:
             self.open[env]["terminal"] = bool(terminated[env])
         obs = observe(np.where(ended, self._ids(), reached))
         stepped = np.ones(self.envs, bool)
-        self._route(Outcome(stepped, reward_for(reached), terminated, truncated, observe(reached), ended, obs), reached)
+        self._route(
+            StepResult(stepped, reward_for(reached), terminated, truncated, observe(reached), ended, obs), reached
+        )
 
     def chunks(self):
         """Each with the index of its shard."""
@@ -93,11 +94,11 @@ class Streams:
         self.next_id += self.envs
         return np.arange(self.next_id - self.envs, self.next_id)
 
-    def _route(self, outcome, actions):
-        for env in np.flatnonzero(outcome.began):
-            self.open[env] = {"ids": [int(outcome.obs["obs/id"][env])], "terminal": False}
+    def _route(self, result, actions):
+        for env in np.flatnonzero(result.is_first):
+            self.open[env] = {"ids": [int(result.obs["obs/id"][env])], "terminal": False}
             self.episodes.append(self.open[env])
-        self.router.add(self.writer.rows(outcome, actions, 0), completes_step=True)
+        self.router.add(self.writer.rows(result, actions, 0), completes_step=True)
 
 
 def reward_for(ids):

@@ -14,7 +14,7 @@ import volery
 from volery.cli.main import main
 from volery.config.keys import fields
 from volery.learner.algorithms import ALGORITHMS, find_algorithm
-from volery.learner.networks.raw import Frame
+from volery.learner.networks.exportable import ImagePreprocessor
 
 _FLAT = {"latent_size": 16, "transition": "gru", "jumps": 1}
 CASES = {
@@ -105,7 +105,7 @@ def test_an_export_prepares_images_as_actors_do(space, pixels):
     leaf, raw = spec_of(space, **pixels).observation["obs"], np.array([space.sample() for _ in range(8)])
     tolerance = 0 if leaf.dtype == "uint8" else 5e-4
     np.testing.assert_allclose(
-        Frame(leaf, leaf.picture)(torch.from_numpy(raw)), leaf.stored(raw), 0, tolerance, strict=True
+        ImagePreprocessor(leaf, leaf.picture)(torch.from_numpy(raw)), leaf.stored(raw), 0, tolerance, strict=True
     )
 
 
@@ -142,7 +142,7 @@ def test_atari_s_own_preprocessing_is_described_and_a_wrong_export_is_refused(tm
     trained(
         tmp_path / "other", "sac", "pixel_envs:Recall", env_kwargs={"continuous": True}, pixels={"smallest_image": 8}
     )
-    monkeypatch.setattr(Frame, "forward", lambda self, raw: 255 - raw.movedim(-1, 1))
+    monkeypatch.setattr(ImagePreprocessor, "forward", lambda self, raw: 255 - raw.movedim(-1, 1))
     assert main(["export", str(tmp_path / "other"), "--out", str(tmp_path / "wrong.onnx")]) == 1
     assert "the export is wrong" in capsys.readouterr().err
     assert not (tmp_path / "wrong.onnx").exists()

@@ -7,7 +7,7 @@ import pytest
 from inline import train_briefly
 
 import volery
-from volery.actors.source import EnvSource
+from volery.actors.env_factory import EnvFactory
 from volery.cli.main import main
 from volery.config import experiment
 from volery.config.resolve import resolve
@@ -85,7 +85,7 @@ def test_an_episode_that_a_nan_cut_short_is_no_score_anywhere(env, nan_at, tmp_p
 
 
 def test_an_episode_that_the_default_limit_cuts_off_is_never_passed_off_as_whole(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(experiment, "EPISODE_LIMIT", 50)
+    monkeypatch.setattr(experiment, "DEFAULT_MAX_EPISODE_STEPS", 50)
     kwargs = {"length": 60, "terminal": True}
     status = train_briefly(tmp_path, "ppo", "simulators:Counter", 64, env_kwargs=kwargs, eval={"episodes": 2})
     assert (status.eval_return, status.eval_cut_episodes) == (-50, 2)
@@ -99,9 +99,9 @@ def test_an_episode_that_the_default_limit_cuts_off_is_never_passed_off_as_whole
 @pytest.mark.parametrize(
     ("source", "limit"),
     [
-        (EnvSource("envpool:CliffWalking-v0"), None),
-        (EnvSource("CartPole-v1", {"max_episode_steps": 2**31 - 1}), None),
-        (EnvSource("gymnasium:make_vec", {"id": "Pendulum-v1", "max_episode_steps": 20_000}), 20_000),
+        (EnvFactory("envpool:CliffWalking-v0"), None),
+        (EnvFactory("CartPole-v1", {"max_episode_steps": 2**31 - 1}), None),
+        (EnvFactory("gymnasium:make_vec", {"id": "Pendulum-v1", "max_episode_steps": 20_000}), 20_000),
     ],
 )
 def test_the_time_limit_is_read_as_it_is_meant(source, limit):

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from volery.cli.main import main
-from volery.common.secrets import masked_command
+from volery.common.secrets import redacted_command
 from volery.config.keys import fields
 from volery.learner.algorithms import ALGORITHMS, config_type
-from volery.runtime.ray.shipping import shipment
+from volery.runtime.ray.uploads import runtime_env_with_code
 
 KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nmade up"
 SECRET = [
@@ -32,7 +32,7 @@ def project(tmp_path, monkeypatch):
 
 def uploaded(tmp_path):
     """The files that Ray's own packing takes from the working directory, and from Volery."""
-    with shipment(working_dir=True) as runtime_env:
+    with runtime_env_with_code(working_dir=True) as runtime_env:
         from ray._private.runtime_env.packaging import create_package
 
         for number, folder in enumerate([runtime_env["working_dir"], *runtime_env["py_modules"]]):
@@ -82,4 +82,4 @@ def test_a_secret_in_the_command_is_refused_before_the_cluster_is_asked(argument
 def test_no_setting_of_volery_s_own_passes_for_a_secret():
     keys = {key for name in ALGORITHMS for key in fields(config_type(name, {}))}
     command = [word for key in keys for word in (f"--{key.replace('_', '-')}", "redis://store:6379")]
-    assert masked_command(command) == command
+    assert redacted_command(command) == command

@@ -6,11 +6,11 @@ import shutil
 import gymnasium as gym
 import pytest
 
-from volery.actors.source import EnvSource, probing_once
+from volery.actors.env_factory import EnvFactory, probing_once
 from volery.common import machine
 from volery.common.errors import RunFailed, UserError
-from volery.config.memory.estimate import Estimator
-from volery.runs.request import new_experiment
+from volery.config.memory.estimate import MemoryEstimator
+from volery.runs.experiments import new_experiment
 from volery.tools import sweep as sweeping
 
 
@@ -53,15 +53,15 @@ def test_a_sweep_makes_each_distinct_environment_once(sweep, monkeypatch):
 def test_an_environment_that_is_not_made_again_is_still_read_by_its_own_settings():
     with probing_once():
         settings = {"algorithm": "sac", "env": "Pendulum-v1", "runtime": "inline"}
-        assert [new_experiment(settings | {"pixels.stack": n}).source.probe().spec.stack for n in (1, 2)] == [1, 2]
+        assert [new_experiment(settings | {"pixels.stack": n}).env_factory.probe().spec.stack for n in (1, 2)] == [1, 2]
         with pytest.raises(UserError, match="nowhere"):
-            EnvSource("nowhere:make").probe()
+            EnvFactory("nowhere:make").probe()
 
 
 def test_runs_that_fit_only_one_at_a_time_are_not_started_together(sweep, monkeypatch):
-    monkeypatch.setattr(Estimator, "estimate", Estimator.upper_bound)
+    monkeypatch.setattr(MemoryEstimator, "estimate", MemoryEstimator.upper_bound)
     monkeypatch.setattr(machine, "resident_bytes", lambda: 0)
-    one = Estimator().upper_bound(new_experiment({"algorithm": "sac", "env": "Pendulum-v1", "actors.count": 1}))
+    one = MemoryEstimator().upper_bound(new_experiment({"algorithm": "sac", "env": "Pendulum-v1", "actors.count": 1}))
     monkeypatch.setattr(machine, "memory_bytes", lambda: int(2.5 * one.bytes))
     with pytest.raises(UserError, match=r"3 of these runs at a time .*\nLower --parallel to 2"):
         sweep("seed = [0, 1, 2]", parallel=8)

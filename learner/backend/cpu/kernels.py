@@ -1,4 +1,4 @@
-"""The two passes of a ReLU perceptron, with or without LayerNorm, for each member of an ensemble in turn."""
+"""The forward and backward pass of a ReLU MLP or an ensemble of them, with or without LayerNorm; and Adam's step."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ _ANY_ORDER = {"reassoc", "contract"}  # lets sums be vectorised, and still honou
 _EPSILON = 1e-5  # as in torch's LayerNorm
 
 
-class Layers(NamedTuple):
+class MLPWeights(NamedTuple):
     """Parameters, or their gradients, with an array for each layer. The last layer is computed in fp32."""
 
     weights: tuple[Array, ...]
@@ -30,7 +30,7 @@ class Layers(NamedTuple):
     shifts: tuple[Array, ...]
 
 
-class Saved(NamedTuple):
+class SavedActivations(NamedTuple):
     """What the forward pass leaves for the backward pass. Without LayerNorm the last two have no rows."""
 
     hidden: Array
@@ -41,7 +41,7 @@ class Saved(NamedTuple):
 
 
 @njit(cache=True)
-def forward(x: Array, layers: Layers, saved: Saved, output: Array, kind: Array) -> None:
+def forward(x: Array, layers: MLPWeights, saved: SavedActivations, output: Array, kind: Array) -> None:
     """Fills `saved` and `output`, [members, B, out], from x, [B, in]."""
     weights, biases, gains, shifts = layers
     first = as_left(x, kind)
@@ -59,7 +59,9 @@ def forward(x: Array, layers: Layers, saved: Saved, output: Array, kind: Array) 
 
 
 @njit(cache=True)
-def backward(of_output: Array, x: Array, layers: Layers, saved: Saved, of_x: Array, of: Layers, kind: Array) -> None:
+def backward(
+    of_output: Array, x: Array, layers: MLPWeights, saved: SavedActivations, of_x: Array, of: MLPWeights, kind: Array
+) -> None:
     """Adds to the gradient `of_x`, and fills those in `of`. Pass empty arrays for those not wanted."""
     members, depth, count, width = saved.hidden.shape
     learning = of.weights[0].size > 0
@@ -187,3 +189,14 @@ def _add_columns(padded: Array, total: Array) -> None:
     for i in range(len(total)):
         for j in range(total.shape[1]):
             total[i, j] += padded[i, j]
+
+
+@njit(cache=True, error_model="numpy")
+def adam(master: Array, gradient: Array, mean: Array, square: Array, steps: Array, rate: Array, epsilon: float) -> None:
+    """`steps`, which counts this one, and the learning `rate` have no axes."""
+    size = np.float32(rate.item() / (1 - 0.9 ** np.float64(steps.item())))
+    correction = np.float32(1 / np.sqrt(1 - 0.999 ** np.float64(steps.item())))
+    for i in range(len(master)):
+        mean[i] = first = mean[i] + np.float32(0.1) * (gradient[i] - mean[i])
+        square[i] = second = np.float32(0.999) * square[i] + np.float32(0.001) * gradient[i] * gradient[i]
+        master[i] -= size * first / (np.sqrt(second) * correction + np.float32(epsilon))

@@ -9,7 +9,7 @@ from volery.common.settings import Count, NonNegative, PositiveCount, Settings
 Width = Annotated[PositiveCount, Field(le=16_384)]
 
 
-class Variants(Settings):
+class SPRVariantConfig(Settings):
     time_offset: Annotated[Count, Field(le=100)] = 0
     """Compare each latent with the observation this many steps after its own."""
     transition: Literal["conv", "gru"] = "conv"
@@ -45,7 +45,9 @@ class Variants(Settings):
 
     def changed(self, *names: str) -> str | None:
         """The first of these settings that is not at its default."""
-        return next((name for name in names if getattr(self, name) != Variants.model_fields[name].default), None)
+        return next(
+            (name for name in names if getattr(self, name) != SPRVariantConfig.model_fields[name].default), None
+        )
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from volery.common.spec import Spec
-from volery.learner.batch import Tree
-from volery.learner.networks.encoders import Encoder, EncoderConfig, flat
-from volery.learner.networks.images import Residual
-from volery.learner.networks.layers import Conv, GroupNorm, Hidden
-from volery.learner.networks.spr.config import Variants
+from volery.learner.batch import TensorDict
+from volery.learner.networks.encoders import Encoder, EncoderConfig, flatten_features
+from volery.learner.networks.images import ResidualBlock
+from volery.learner.networks.layers import Conv, GroupNorm, HiddenLinear
+from volery.learner.networks.spr.config import SPRVariantConfig
 
 
 def min_max(features: Tensor) -> Tensor:
@@ -31,14 +31,14 @@ RESCALINGS: dict[str, Callable[[Tensor], Tensor]] = {"min-max": min_max, "layer-
 class LatentEncoder(Encoder):
     """Gives the latent flattened. `shape` is what it stands for."""
 
-    def __init__(self, spec: Spec, config: EncoderConfig, variants: Variants) -> None:
+    def __init__(self, spec: Spec, config: EncoderConfig, variants: SPRVariantConfig) -> None:
         super().__init__(spec, config, variants.dropout)
-        self.flatten = Hidden(self.size, variants.latent_size) if variants.latent_size else nn.Identity()
+        self.flatten = HiddenLinear(self.size, variants.latent_size) if variants.latent_size else nn.Identity()
         self.size = variants.latent_size or self.size
         self.shape = (self.size,) if variants.latent_size else self.image_shapes[0]
         self._rescale = RESCALINGS[variants.rescale]
 
-    def forward(self, obs: Tree) -> Tensor:
+    def forward(self, obs: TensorDict) -> Tensor:
         return self._rescale(self.flatten(super().forward(obs)))
 
 
@@ -50,7 +50,7 @@ _NORMS: dict[str, Callable[[int], nn.Module]] = {
 
 
 class ConvTransition(nn.Module):
-    def __init__(self, shape: tuple[int, ...], actions: int, variants: Variants) -> None:
+    def __init__(self, shape: tuple[int, ...], actions: int, variants: SPRVariantConfig) -> None:
         super().__init__()
         channels, *self._places = shape
         conv, norm = (
@@ -58,7 +58,7 @@ class ConvTransition(nn.Module):
             partial(_NORMS[variants.transition_norm], channels),
         )
         blocks = (
-            Residual(conv(channels), nn.ReLU(), norm(), conv(channels)) for _ in range(variants.transition_blocks)
+            ResidualBlock(conv(channels), nn.ReLU(), norm(), conv(channels)) for _ in range(variants.transition_blocks)
         )
         self.layers = nn.Sequential(conv(channels + actions), nn.ReLU(inplace=True), norm(), *blocks, conv(channels))
         self._residual = variants.transition_residual
@@ -67,12 +67,12 @@ class ConvTransition(nn.Module):
         """Each action has a constant plane."""
         features = latent.view(len(latent), *self._places, -1)
         planes = action[:, None, None].expand(-1, *self._places, -1)
-        output = flat(self.layers(torch.cat([features, planes], dim=-1).movedim(-1, 1)))
+        output = flatten_features(self.layers(torch.cat([features, planes], dim=-1).movedim(-1, 1)))
         return (output + latent if self._residual else output).relu()
 
 
 class GRUTransition(nn.Module):
-    def __init__(self, shape: tuple[int, ...], actions: int, variants: Variants) -> None:
+    def __init__(self, shape: tuple[int, ...], actions: int, variants: SPRVariantConfig) -> None:
         super().__init__()
         self.cell = nn.GRUCell(actions, shape[0])
 
@@ -83,8 +83,8 @@ class GRUTransition(nn.Module):
 _TRANSITIONS = {"conv": ConvTransition, "gru": GRUTransition}
 
 
-class Dynamics(nn.Module):
-    def __init__(self, encoder: LatentEncoder, actions: int, jumps: int, variants: Variants) -> None:
+class TransitionModel(nn.Module):
+    def __init__(self, encoder: LatentEncoder, actions: int, jumps: int, variants: SPRVariantConfig) -> None:
         super().__init__()
         self.transition = _TRANSITIONS[variants.transition](encoder.shape, actions, variants) if jumps else None
         self._actions = actions

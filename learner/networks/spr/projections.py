@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from volery.learner.networks.layers import Hidden, LayerNorm
+from volery.learner.networks.layers import HiddenLinear, LayerNorm
 from volery.learner.networks.q import QHead
-from volery.learner.networks.spr.config import Variants
+from volery.learner.networks.spr.config import SPRVariantConfig
 
 
 def _mlp(inputs: int, outputs: int) -> nn.Module:
-    return nn.Sequential(Hidden(inputs, 2 * outputs), LayerNorm(2 * outputs), nn.ReLU(), Hidden(2 * outputs, outputs))
+    return nn.Sequential(
+        HiddenLinear(inputs, 2 * outputs), LayerNorm(2 * outputs), nn.ReLU(), HiddenLinear(2 * outputs, outputs)
+    )
 
 
 class Projection(nn.Module):
@@ -27,7 +29,7 @@ class Projection(nn.Module):
         return self.forward(x, head)
 
 
-class QFirstLayer(Projection):
+class QFirstLayerProjection(Projection):
     """By its mean weights, before the activation."""
 
     def __init__(self, inputs: int, head: QHead, size: int) -> None:
@@ -38,7 +40,7 @@ class QFirstLayer(Projection):
         return output
 
 
-class QOutput(Projection):
+class QOutputProjection(Projection):
     def __init__(self, inputs: int, head: QHead, size: int) -> None:
         super().__init__(head.outputs, head, size)
 
@@ -56,12 +58,12 @@ class MLPProjection(Projection):
         return output
 
 
-class Bilinear(Projection):
+class BilinearProjection(Projection):
     """The similarity is that of W x and y: only the prediction is mapped."""
 
     def __init__(self, inputs: int, head: QHead, size: int) -> None:
         super().__init__(inputs, head, size)
-        self.layer = Hidden(inputs, inputs)
+        self.layer = HiddenLinear(inputs, inputs)
 
     def forward(self, x: Tensor, head: QHead) -> Tensor:
         return self.layer.forward(x)
@@ -71,19 +73,19 @@ class Bilinear(Projection):
 
 
 _PROJECTIONS = {
-    "q-first": QFirstLayer,
-    "q-output": QOutput,
+    "q-first": QFirstLayerProjection,
+    "q-output": QOutputProjection,
     "mlp": MLPProjection,
-    "bilinear": Bilinear,
+    "bilinear": BilinearProjection,
     "none": Projection,
 }
-_PREDICTORS: dict[str, Callable[[int, int], nn.Module]] = {"linear": Hidden, "mlp": _mlp, "none": nn.Identity}
+_PREDICTORS: dict[str, Callable[[int, int], nn.Module]] = {"linear": HiddenLinear, "mlp": _mlp, "none": nn.Identity}
 
 
-class Comparison(nn.Module):
+class PredictionHead(nn.Module):
     """One loss's view of flattened latents, [N, size]: as [N, places, features], with `inputs` values in each place."""
 
-    def __init__(self, weight: float, inputs: int, projection: str, head: QHead, variants: Variants) -> None:
+    def __init__(self, weight: float, inputs: int, projection: str, head: QHead, variants: SPRVariantConfig) -> None:
         super().__init__()
         self.weight = weight
         self._inputs = inputs

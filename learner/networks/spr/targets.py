@@ -6,37 +6,39 @@ import torch
 from torch import Tensor, nn
 
 from volery.learner.backend.backend import Backend
-from volery.learner.batch import Tree
+from volery.learner.batch import TensorDict
 from volery.learner.networks.q import QNetwork
-from volery.learner.networks.spr.projections import Comparison
+from volery.learner.networks.spr.projections import PredictionHead
 
 
-class Embedder(nn.Module):
+class ProjectedEncoder(nn.Module):
     """Observations to what each loss compares. It only gathers networks that belong to others."""
 
-    def __init__(self, network: QNetwork, comparisons: Sequence[Comparison]) -> None:
+    def __init__(self, network: QNetwork, comparisons: Sequence[PredictionHead]) -> None:
         super().__init__()
         self.network = network
         self.comparisons = nn.ModuleList(comparisons)
 
-    def forward(self, obs: Tree) -> list[Tensor]:
+    def forward(self, obs: TensorDict) -> list[Tensor]:
         return self.project(self.network.encoder(obs))
 
     def project(self, latents: Tensor) -> list[Tensor]:
-        return [part.of_target(latents, self.network.head) for part in self.comparisons if isinstance(part, Comparison)]
+        return [
+            part.of_target(latents, self.network.head) for part in self.comparisons if isinstance(part, PredictionHead)
+        ]
 
 
-class Shared(nn.Module):
+class SharedTargetEncoder(nn.Module):
     """The online networks, without a gradient. This is the paper's copy after every update."""
 
-    def __init__(self, online: Embedder, new_encoder: Callable[[], nn.Module], backend: Backend) -> None:
+    def __init__(self, online: ProjectedEncoder, new_encoder: Callable[[], nn.Module], backend: Backend) -> None:
         super().__init__()
-        self._embed: Callable[[Tree], list[Tensor]] = online.forward
+        self._embed: Callable[[TensorDict], list[Tensor]] = online.forward
         self._project = online.project
         self.learned: nn.Module = nn.Identity()
         """What SPR's loss trains here."""
 
-    def forward(self, obs: Tree) -> list[Tensor]:
+    def forward(self, obs: TensorDict) -> list[Tensor]:
         with torch.no_grad():
             return self._embed(obs)
 
@@ -44,8 +46,8 @@ class Shared(nn.Module):
         """Called after each update."""
 
 
-class Momentum(Shared):
-    def __init__(self, online: Embedder, new_encoder: Callable[[], nn.Module], backend: Backend) -> None:
+class MomentumTargetEncoder(SharedTargetEncoder):
+    def __init__(self, online: ProjectedEncoder, new_encoder: Callable[[], nn.Module], backend: Backend) -> None:
         super().__init__(online, new_encoder, backend)
         self.copy = backend.target(online)
         self._embed = self.copy.forward
@@ -54,15 +56,15 @@ class Momentum(Shared):
         self.copy.follow(tau)
 
 
-class Separate(Shared):
+class SeparateTargetEncoder(SharedTargetEncoder):
     """The gradient passes through the online projection into an encoder of its own."""
 
-    def __init__(self, online: Embedder, new_encoder: Callable[[], nn.Module], backend: Backend) -> None:
+    def __init__(self, online: ProjectedEncoder, new_encoder: Callable[[], nn.Module], backend: Backend) -> None:
         super().__init__(online, new_encoder, backend)
         self.learned = backend.place(new_encoder())
 
-    def forward(self, obs: Tree) -> list[Tensor]:
+    def forward(self, obs: TensorDict) -> list[Tensor]:
         return self._project(self.learned(obs))
 
 
-TARGETS = {"shared": Shared, "momentum": Momentum, "separate": Separate}
+TARGET_ENCODERS = {"shared": SharedTargetEncoder, "momentum": MomentumTargetEncoder, "separate": SeparateTargetEncoder}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from volery.cli import tools
 from volery.cli.settings import Options, Settings, describe
-from volery.common.errors import UserError, nearest
+from volery.common.errors import UserError, did_you_mean
 from volery.runs.folder import RunFolder, runs_root
 
 Command = Callable[[Options, Settings], int | None]
@@ -42,7 +42,7 @@ def train(options: Options, settings: Settings) -> None:
 
     for key in settings:
         flag = f"--{key.replace('_', '-')}"
-        if "." not in key and key not in Config.model_fields and (hint := nearest(flag, TRAIN_FLAGS)):
+        if "." not in key and key not in Config.model_fields and (hint := did_you_mean(flag, TRAIN_FLAGS)):
             raise UserError(f"there is no flag {flag}.{hint}")
     api.train(
         **{"algorithm": options.algorithm} | settings,
@@ -69,10 +69,10 @@ def status(options: Options, _: Settings) -> None:
     if options.json:
         print(current.model_dump_json(indent=1))
         return
-    from volery.telemetry.terminal import facts
+    from volery.telemetry.terminal import status_fields
 
     print(f"{current.algorithm} on {current.env}: {current.state}")
-    for name, value in (facts(current) | {"metrics": current.metrics_url, "error": current.error}).items():
+    for name, value in (status_fields(current) | {"metrics": current.metrics_url, "error": current.error}).items():
         if value:
             print(f"  {name:<11} {value}")
     for role in current.roles:
@@ -84,16 +84,16 @@ def status(options: Options, _: Settings) -> None:
 
 
 def scale(options: Options, _: Settings) -> None:
-    from volery.tools import control
+    from volery.runs.commands import scale_run
 
-    control.scale(folder := RunFolder.existing(options.dir), options.count)
+    scale_run(folder := RunFolder.existing(options.dir), options.count)
     print(f"{folder} is scaling to {options.count} actors")
 
 
 def stop(options: Options, _: Settings) -> None:
-    from volery.tools import control
+    from volery.runs.commands import stop_run
 
-    ended = control.stop(folder := RunFolder.existing(options.dir))
+    ended = stop_run(folder := RunFolder.existing(options.dir))
     print(f"{ended.state} at {ended.env_steps:,} steps and {ended.updates:,} updates")
     if ended.state != "finished":
         print(f"next: volery resume {folder}")
@@ -119,12 +119,12 @@ def sweep(options: Options, _: Settings) -> int | None:
 
 def metrics(options: Options, _: Settings) -> None:
     from volery.telemetry.collector import FolderCollector
-    from volery.telemetry.prometheus import Server
+    from volery.telemetry.prometheus import MetricsServer
 
     root = RunFolder.at(options.dir).path if options.dir else runs_root()
     if options.dir and not root.is_dir():
         raise UserError(f"{options.dir} is not a folder.")
-    with contextlib.closing(Server(FolderCollector(root), options.host, options.port, "--port")) as server:
+    with contextlib.closing(MetricsServer(FolderCollector(root), options.host, options.port, "--port")) as server:
         print(f"serving the runs under {root} at {server.url}", flush=True)
         threading.Event().wait()
 

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from volery.cli import commands, settings
-from volery.common.errors import RunFailed, UserError, nearest
-from volery.common.secrets import hidden
+from volery.common.errors import RunFailed, UserError, did_you_mean
+from volery.common.secrets import redact_text
 from volery.learner.algorithms import ALGORITHMS
 
 _OWN_FLAGS = {
@@ -109,7 +109,7 @@ def _run(arguments: list[str]) -> int | None:
     parser, parsers = _parser()
     name = arguments[0] if arguments else "--help"
     if name not in parsers and not name.startswith("-"):
-        raise UserError(f"there is no command {name}.{nearest(name, parsers)}\nSee: volery --help")
+        raise UserError(f"there is no command {name}.{did_you_mean(name, parsers)}\nSee: volery --help")
     own, given = settings.split(arguments, _OWN_FLAGS[name]) if name in _OWN_FLAGS else (arguments or [name], {})
     options = parser.parse_args(own)
     if name in _OWN_FLAGS and (options.help or getattr(options, "help_all", False)):
@@ -133,5 +133,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:  # before a run had begun, or in a command that only reads
         return 130
     except Exception:  # noqa: BLE001 (as from the user's environment, whose message may quote a key)
-        print(hidden(traceback.format_exc()), end="", file=sys.stderr)
+        print(redact_text(traceback.format_exc()), end="", file=sys.stderr)
         return 1

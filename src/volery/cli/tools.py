@@ -6,8 +6,8 @@ import sys
 import textwrap
 
 from volery.cli.settings import Options, Settings
-from volery.common.episode import EPISODE_LIMIT
 from volery.common.errors import RunFailed, UserError
+from volery.common.metrics import DEFAULT_MAX_EPISODE_STEPS
 from volery.runs.folder import RunFolder
 
 
@@ -40,7 +40,7 @@ def check(options: Options, settings: Settings) -> int:
 def config(options: Options, settings: Settings) -> None:
     from volery.config import preset
     from volery.learner.algorithms import ALGORITHMS, find_algorithm
-    from volery.runs.request import new_experiment
+    from volery.runs.experiments import new_experiment
 
     named = _named(algorithm=options.algorithm, presets=options.preset)
     if named or settings or options.config:
@@ -65,7 +65,7 @@ def _to_play(options: Options) -> RunFolder:
 
 def record(options: Options, _: Settings) -> None:
     folder = _to_play(options)
-    from volery.tools.record import record
+    from volery.tools.evaluate import record
 
     demos, mean_return = record(folder, options.policy, options.episodes, options.seed, options.out, options.trust_code)
     shown = _number(mean_return, mean_return)
@@ -74,13 +74,13 @@ def record(options: Options, _: Settings) -> None:
 
 def evaluate(options: Options, _: Settings) -> None:
     folder = _to_play(options)
-    from volery.tools.evaluate import Player, evaluate
+    from volery.tools.evaluate import PolicyRunner, evaluate
     from volery.tools.outputs import output_path
     from volery.tools.video import SUFFIXES
 
     video = None if options.video is None else output_path(options.video, *SUFFIXES)
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not part of the result
-        player = Player(folder, options.policy, options.max_episode_steps, options.trust_code)
+        player = PolicyRunner(folder, options.policy, options.max_episode_steps, options.trust_code)
         result = evaluate(player, options.episodes, options.seed, video)
     count, faults, cut = len(result["returns"]), result["faults"], result["cut_episodes"]
     if options.json:
@@ -98,7 +98,7 @@ def evaluate(options: Options, _: Settings) -> None:
         raise RunFailed(f"there is no score, as a bad step cut {len(faults)} of {count} episodes short: {faults[0]}.")
     if cut:
         raise RunFailed(
-            f"{cut} of {count} episodes had not ended after {EPISODE_LIMIT:,} steps and were cut off, so these are not "
+            f"{cut} of {count} episodes had not ended after {DEFAULT_MAX_EPISODE_STEPS:,} steps and were cut off, so these are not "
             "their whole returns.\nSay how long an episode may be, with --max-episode-steps N."
         )
 

@@ -1,27 +1,28 @@
-"""Refusing an experiment that cannot work, before it starts."""
+"""Checking an experiment before it starts: errors if it cannot work, and warnings if it may not work as meant."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from volery.actors.config import AtariConfig
-from volery.actors.source import EnvFacts, EnvSource
-from volery.common.errors import UserError, summary
-from volery.common.replay import INFO
-from volery.common.spec import Spec
+from volery.actors.env_factory import EnvFactory, EnvInfo
+from volery.common.errors import UserError, summarize_error
+from volery.common.image import IMAGE_HELP
+from volery.common.replay import INFO_PREFIX
+from volery.common.spec import Spec, keys_to_columns
 from volery.config.experiment import Experiment
 from volery.config.memory.allocations import TooLarge, dry_build
-from volery.config.memory.refusal import check_memory
+from volery.config.memory.limits import check_memory
 from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
-from volery.learner.algorithms.base import Needs
-from volery.learner.backend.defaults import with_torch_defaults
-from volery.learner.backend.hardware import resolve_device
-from volery.learner.networks.actions import UnfitSpace
+from volery.learner.algorithms.base import Requirements
+from volery.learner.backend.hardware import resolve_device, with_torch_defaults
+from volery.learner.networks.actions import UnsupportedSpace
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.policy import Policy
 
 
-def checked(config: Config, facts: EnvFacts | None = None) -> Experiment:
-    source = config.source
+def build_experiment(config: Config, facts: EnvInfo | None = None) -> Experiment:
+    source = config.env_factory
     facts = facts or source.probe()
     needs = _needs(config, facts.spec)
     if config.atari != AtariConfig() and not source.name.is_atari:
@@ -43,12 +44,12 @@ def check_machine(experiment: Experiment) -> None:
 
 
 @with_torch_defaults
-def _needs(config: Config, spec: Spec) -> Needs:
+def _needs(config: Config, spec: Spec) -> Requirements:
     try:
         config.algo.check_images(spec)
         needs = find_algorithm(config.algorithm).needs(config.algo, spec)
         _try_policy(config, spec)
-    except UnfitSpace as error:
+    except UnsupportedSpace as error:
         needed, found, way_out = error.args
         name = config.algorithm + (f" over {over}" if (over := getattr(config.algo, "learner", None)) else "")
         raise UserError(f"{name} needs {needed}, but {config.env} has {found}.\n{way_out}") from None
@@ -66,14 +67,14 @@ def _try_policy(config: Config, spec: Spec) -> None:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"the policy of {config.algorithm} cannot be made: {summary(error)}") from error
+        raise UserError(f"the policy of {config.algorithm} cannot be made: {summarize_error(error)}") from error
     if not isinstance(policy, Policy) or not isinstance(getattr(policy, "encoder", None), Encoder):
         raise UserError(
             f"make_policy of {config.algorithm} must give a volery.Policy, with a volery.Encoder as encoder."
         )
 
 
-def _check_data(config: Config, needs: Needs) -> None:
+def _check_data(config: Config, needs: Requirements) -> None:
     name = config.algorithm
     if needs.demonstrations and not config.demos:
         raise UserError(f"{name} learns from demonstrations.\nGive them with --demos; `volery record` makes some.")
@@ -87,8 +88,8 @@ def _check_data(config: Config, needs: Needs) -> None:
         raise UserError(f"{name} acts only with its newest weights. Leave out actors.max_lag and actors.free_running.")
 
 
-def _with_rewards_from_info(source: EnvSource, needs: Needs) -> EnvSource:
-    learned = tuple(name.removeprefix(INFO) for name in needs.window.extras if name.startswith(INFO))
+def _with_rewards_from_info(source: EnvFactory, needs: Requirements) -> EnvFactory:
+    learned = tuple(name.removeprefix(INFO_PREFIX) for name in needs.window.extras if name.startswith(INFO_PREFIX))
     if learned and source.pixels.action_repeat > 1:
         raise UserError(
             f"{learned[0]} is learned from info, of which pixels.action_repeat keeps only the last.\n"
@@ -97,7 +98,7 @@ def _with_rewards_from_info(source: EnvSource, needs: Needs) -> EnvSource:
     return replace(source, info_keys=tuple(dict.fromkeys(source.info_keys + learned)), reward_keys=learned)
 
 
-def _check_capacity(config: Config, needs: Needs) -> None:
+def _check_capacity(config: Config, needs: Requirements) -> None:
     capacity = config.replay.capacity
     if config.algo.warmup_steps > capacity:
         raise UserError(
@@ -120,3 +121,32 @@ def _check_runtime(config: Config, is_importable: bool) -> None:
         )
     if config.address and config.runtime == "inline":
         raise UserError("--address names a Ray cluster, but the runtime is inline. Leave out one of the two.")
+
+
+_LOOKS_LIKE_AN_IMAGE = 16
+
+
+def experiment_warnings(experiment: Experiment) -> list[str]:
+    return [*experiment.config.algo.warnings(), *_about_length(experiment), *_about_observations(experiment)]
+
+
+def _about_length(experiment: Experiment) -> Iterator[str]:
+    config, envs, round_steps = experiment.config, experiment.total_envs, experiment.needs.round_steps
+    if not experiment.is_offline and config.steps / envs < (experiment.time_limit or 100):
+        yield (
+            f"{config.steps:,} steps over {envs:,} environments is {config.steps // envs:,} "
+            "each, which may be too few for episodes to finish. Use more steps, or fewer actors or envs."
+        )
+    if experiment.pacing.total_updates == 0:
+        cause = f"a round of {round_steps:,}" if round_steps else f"the warm-up of {config.algo.warmup_steps:,}"
+        yield f"{cause} steps leaves no update: nothing will be learned."
+
+
+def _about_observations(experiment: Experiment) -> Iterator[str]:
+    pixels, leaves = experiment.config.pixels, experiment.spec.observation
+    declared = keys_to_columns(pixels.per_key, leaves, "pixels.per_key")
+    for name, leaf in leaves.items():
+        if not leaf.picture and name not in declared and sum(side >= _LOOKS_LIKE_AN_IMAGE for side in leaf.shape) >= 2:
+            yield f"{name} is not taken as an image, and will be flattened. {IMAGE_HELP}"
+        elif leaf.picture and leaf.shape[0] == 4 and leaf.picture.channels_last and not pixels.stack:
+            yield f"the 4 channels of {name} are taken as a stack of frames. If not, set --pixels.stack."

@@ -1,19 +1,21 @@
-"""A config together with its environment's spaces, and all that follows from the two."""
+"""A config together with its environment's spaces, and what follows from the two: sizes, actors and preprocessing."""
 
 import math
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from volery.actors.source import EnvSource
-from volery.actors.trial import Rules
-from volery.common.episode import EPISODE_LIMIT
+from volery.actors.env_factory import EnvFactory
+from volery.actors.evaluator import EvaluationSettings
+from volery.common import machine
+from volery.common.metrics import DEFAULT_MAX_EPISODE_STEPS
 from volery.common.pacing import Pacing
-from volery.common.spec import Spec
-from volery.config.keys import Flat
+from volery.common.spec import MASK_COLUMN, ArraySpec, Spec
+from volery.config.keys import FlatSettings
 from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
-from volery.learner.algorithms.base import Algorithm, Needs
-from volery.replay_server.config import Layout, even_shares
+from volery.learner.algorithms.base import Algorithm, Requirements
+from volery.learner.backend.hardware import resolve_device
+from volery.replay_server.config import ShardLayout, even_shares
 
 DEFAULT_LAG = 256
 
@@ -21,15 +23,15 @@ DEFAULT_LAG = 256
 @dataclass(frozen=True)
 class Experiment:
     config: Config
-    source: EnvSource
+    env_factory: EnvFactory
     spec: Spec
     time_limit: int | None
-    needs: Needs
+    needs: Requirements
     registered_env: str | None = None
     env_classes: tuple[str, ...] = ()
     first_env_bytes: int = 0
     """These three as in `EnvFacts`."""
-    carried: Flat = field(default_factory=dict)
+    carried: FlatSettings = field(default_factory=dict)
     """The settings that `init_from` has changed."""
 
     @property
@@ -42,7 +44,7 @@ class Experiment:
 
     @property
     def is_offline(self) -> bool:
-        return self.needs.demonstrations == "alone"
+        return self.needs.demonstrations == "only"
 
     @property
     def pacing(self) -> Pacing:
@@ -55,7 +57,7 @@ class Experiment:
         lag = default_lag if config.actors.max_lag is None else config.actors.max_lag
         return Pacing(config.steps, config.algo.warmup_steps, ratio, lag, config.actors.free_running)
 
-    def layouts(self, shards: int | None = None, episode_steps: float | None = None) -> list[Layout]:
+    def layouts(self, shards: int | None = None, episode_steps: float | None = None) -> list[ShardLayout]:
         """By default, episodes are taken to last until their time limit."""
         length = episode_steps or self.time_limit
         algo, replay = self.config.algo, self.config.replay
@@ -65,7 +67,7 @@ class Experiment:
         shares = [max(share, 2 * (self.needs.round_steps or 0)) for share in shares]  # any one may get a whole round
         expected = math.ceil(self.config.steps / len(shares))
         return [
-            Layout(self.spec, self.needs.stored, share, exponent, new_priority, replay.compress, expected, length)
+            ShardLayout(self.spec, self.needs.stored, share, exponent, new_priority, replay.compress, expected, length)
             for share in shares
         ]
 
@@ -79,10 +81,76 @@ class Experiment:
         return sum(layout.bytes for layout in self.layouts(episode_steps=1))
 
     @property
-    def evaluation_rules(self) -> Rules:
+    def evaluation_settings(self) -> EvaluationSettings:
         limit = self.config.eval.max_episode_steps or self.time_limit
-        return Rules(self.config.env, self.spec.action, limit or EPISODE_LIMIT, self.config.eval.epsilon, not limit)
+        return EvaluationSettings(
+            self.config.env, self.spec.action, limit or DEFAULT_MAX_EPISODE_STEPS, self.config.eval.epsilon, not limit
+        )
 
     def evaluation_envs(self, episodes: int) -> int:
         """How many play side by side. `volery eval` has as many as the run, so that it rounds alike."""
-        return min(self.config.actors.envs, episodes) if self.source.makes_identical_copies else 1
+        return min(self.config.actors.envs, episodes) if self.env_factory.makes_identical_copies else 1
+
+
+_ON_A_CPU, _ON_A_GPU = (2.5e-3, 1e-8), (6e-4, 4e-10)
+"""Roughly the seconds for an update, and for each pixel of its batch."""
+_POLICY_SECONDS = {False: 3e-4, True: 1e-3}
+_ROUND_SECONDS, _STREAM_STEPS = 0.1, 32
+_ACTOR_BYTES = 500 << 20
+
+
+def actors_needed(experiment: Experiment, step_seconds: float) -> int:
+    """To keep the learner busy, if each has a core."""
+    config, has_images = experiment.config, bool(experiment.spec.images)
+    on_gpu = config.learner.device.startswith("cuda") or (
+        config.learner.device == "auto" and resolve_device("auto").type == "cuda"
+    )
+    seconds = step_seconds + _POLICY_SECONDS[has_images] / config.actors.envs
+    if round_steps := experiment.needs.round_steps:  # the two take turns, so more always help, until streams get short
+        return max(
+            1,
+            min(math.ceil(round_steps * seconds / _ROUND_SECONDS), round_steps // (_STREAM_STEPS * config.actors.envs)),
+        )
+    pixels = config.algo.batch_size * experiment.spec.stack * sum(leaf.size for leaf in experiment.spec.images.values())
+    each, per_pixel = _ON_A_GPU if on_gpu else _ON_A_CPU
+    wanted = 1 / (config.algo.updates_per_step * (each + per_pixel * pixels))  # steps per second
+    return math.ceil(wanted * seconds)
+
+
+def actor_count(experiment: Experiment, step_seconds: float) -> int:
+    """No more than have a core and memory here, and steps enough to finish a few episodes each."""
+    config = experiment.config
+    if config.algo.depends_on_actor_count:
+        return config.actors.count
+    # With more, the default of actors.max_lag would rise, and so follow the machine.
+    within_lag = max(2, int(DEFAULT_LAG / (2 * config.algo.updates_per_step * config.actors.envs)))
+    cores = max(2, machine.cores() - learner_threads(experiment))
+    memory = machine.memory_bytes() // 2 // _ACTOR_BYTES
+    episodes = config.steps // (4 * config.actors.envs * (experiment.time_limit or 100))
+    return max(1, min(actors_needed(experiment, step_seconds), cores, memory, episodes, within_lag))
+
+
+def learner_threads(experiment: Experiment) -> int:
+    return experiment.config.learner.threads or max(1, min(4, machine.cores() // 2))
+
+
+def describe_preprocessing(spec: Spec, is_standardized: bool) -> list[str]:
+    stacked = f", in stacks of {spec.stack}"
+    return [
+        f"{name}: {_preprocessing(name, leaf, is_standardized)}{stacked * bool(spec.stack > 1 or leaf.picture)}"
+        for name, leaf in spec.observation.items()
+    ]
+
+
+def _preprocessing(name: str, leaf: ArraySpec, is_standardized: bool) -> str:
+    shape = "x".join(map(str, leaf.shape)) or "1"
+    if leaf.picture:
+        return f"{shape} {leaf.kind} image"
+    if name == MASK_COLUMN:
+        return f"the mask of {leaf.size} actions"
+    if leaf.discrete:
+        return f"{shape} categor{'y' if leaf.size == 1 else 'ies'}, one-hot"
+    kind = f"{shape} {leaf.raw_dtype or leaf.dtype} number{'s' * (leaf.size > 1)}"
+    steps = [f"stored as {leaf.dtype}"] * bool(leaf.raw_dtype) + ["flattened"] * (len(leaf.shape) > 1)
+    scaled = "standardised" if is_standardized else "divided by 255" if leaf.dtype == "uint8" else "not standardised"
+    return ", ".join([kind, *steps, scaled])

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from volery.common.errors import UserError
-from volery.common.secrets import masked
-from volery.config.keys import Flat, flatten, read_toml
+from volery.common.secrets import redacted
+from volery.config.keys import FlatSettings, flatten, read_toml
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 120
 _KWARGS = "env_kwargs"
 
 
-def read_grid(file: Path) -> dict[str, Flat]:
+def read_grid(file: Path) -> dict[str, FlatSettings]:
     """Each run's settings, by its name. A name depends on that run's values alone, so lists may grow."""
     settings = read_toml(file)
     grids = [settings.pop(key) for key in list(settings) if key.lower() == "grid"]
@@ -54,7 +54,7 @@ def _dotted(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _merged(shared: Flat, point: Flat, file: Path) -> Flat:
+def _merged(shared: FlatSettings, point: FlatSettings, file: Path) -> FlatSettings:
     merged = copy.deepcopy(shared)
     for key, value in point.items():
         *tables, name = key.split(".") if key.startswith(f"{_KWARGS}.") else [key]
@@ -66,9 +66,9 @@ def _merged(shared: Flat, point: Flat, file: Path) -> Flat:
     return merged
 
 
-def _name(point: Flat) -> str:
+def _name(point: FlatSettings) -> str:
     exact = ",".join(f"{key}={_text(value)}" for key, value in point.items())
-    shown = ",".join(f"{key}={_text(masked(value, key))}" for key, value in point.items())
+    shown = ",".join(f"{key}={_text(redacted(value, key))}" for key, value in point.items())
     safe = re.sub(r"[^\w.,=+-]+", "-", shown, flags=re.ASCII)[:_LONGEST_NAME]
     return exact if safe == exact else f"{safe}-{hashlib.sha256(exact.encode()).hexdigest()[:6]}"
 

@@ -8,12 +8,12 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from volery.common.errors import UserError
-from volery.common.settings import plain_key
+from volery.common.settings import normalize_key
 from volery.common.storage import Readable
 from volery.config.schema import Config
 from volery.learner.algorithm_config import AlgorithmConfig
 
-Flat = dict[str, Any]
+FlatSettings = dict[str, Any]
 
 _LARGEST_FILE_BYTES = 1 << 20
 
@@ -29,11 +29,11 @@ def fields(algo: type[AlgorithmConfig]) -> dict[str, FieldInfo]:
     return found
 
 
-def flatten(nested: Mapping[str, Any], origin: str) -> Flat:
+def flatten(nested: Mapping[str, Any], origin: str) -> FlatSettings:
     """Keys may be written with - or _, in either case."""
-    flat: Flat = {}
+    flat: FlatSettings = {}
     for name, value in nested.items():
-        is_section = isinstance(value, Mapping) and plain_key(name) != "env_kwargs" and "." not in name
+        is_section = isinstance(value, Mapping) and normalize_key(name) != "env_kwargs" and "." not in name
         for key, inner in [(f"{name}.{key}", inner) for key, inner in value.items()] if is_section else [(name, value)]:
             if (plain := _plain(key)) in flat:
                 raise UserError(f"{origin} sets {plain} twice.")
@@ -44,14 +44,14 @@ def flatten(nested: Mapping[str, Any], origin: str) -> Flat:
 def _plain(key: str) -> str:
     """The name of an environment's argument is the environment's own."""
     table, dot, name = key.partition(".")
-    return plain_key(table) + dot + (name if plain_key(table) == "env_kwargs" else plain_key(name))
+    return normalize_key(table) + dot + (name if normalize_key(table) == "env_kwargs" else normalize_key(name))
 
 
 def section(flat: Mapping[str, Any], name: str) -> dict[str, Any]:
     return {key.removeprefix(f"{name}."): value for key, value in flat.items() if key.startswith(f"{name}.")}
 
 
-def nest(flat: Flat) -> dict[str, Any]:
+def nest(flat: FlatSettings) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         table, _, name = key.rpartition(".")

@@ -7,17 +7,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from volery.common.errors import UserError, nearest
-from volery.common.imports import path_of
-from volery.common.secrets import masked, remember
+from volery.common.errors import UserError, did_you_mean
+from volery.common.secrets import redacted, register_secrets
 from volery.common.storage import Readable
+from volery.common.user_code import import_path_of
 from volery.config import preset
-from volery.config.keys import Flat, fields, flatten, nest, read_toml, section
+from volery.config.keys import FlatSettings, fields, flatten, nest, read_toml, section
 from volery.config.schema import Config
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import ALGORITHMS, config_type, find_algorithm, plain_name
 
-Layers = list[tuple[str, Flat]]
+SettingLayers = list[tuple[str, FlatSettings]]
 """Settings with the place that they came from; later ones win."""
 
 
@@ -26,7 +26,7 @@ _UNWRITTEN_IN_FORMAT_1 = {"pixels.smallest_image": 8, "algo.normalize_rewards": 
 """How a config of that format ran, before there were settings for it."""
 
 
-def given_layers(settings: Mapping[str, Any], file: str | os.PathLike[str] | Readable | None = None) -> Layers:
+def given_layers(settings: Mapping[str, Any], file: str | os.PathLike[str] | Readable | None = None) -> SettingLayers:
     """The file, and then the flags."""
     source = Path(file).expanduser() if isinstance(file, str | os.PathLike) else file
     layers = [] if source is None else [(str(file), flatten(read_toml(source), str(file)))]
@@ -34,16 +34,16 @@ def given_layers(settings: Mapping[str, Any], file: str | os.PathLike[str] | Rea
     return [(_FORMAT_1, _UNWRITTEN_IN_FORMAT_1), *layers] if merged(layers).get("format") == 1 else layers
 
 
-def given_keys(layers: Layers) -> set[str]:
+def given_keys(layers: SettingLayers) -> set[str]:
     """Those that the user wrote."""
     return {key for origin, layer in layers if not _is_supplied(origin) for key in layer}
 
 
-def merged(layers: Layers) -> Flat:
+def merged(layers: SettingLayers) -> FlatSettings:
     return {key: value for _, layer in layers for key, value in layer.items()}
 
 
-def preset_layers(given: Layers, learner: str | None = None) -> Layers:
+def preset_layers(given: SettingLayers, learner: str | None = None) -> SettingLayers:
     """The presets that match, are named or come along. Without `learner`, only as far as they hold for any."""
     draft = validate(given, skip_algo=True)  # which may make sense only together with a preset
     named = [name.lower() for name in draft.presets]
@@ -54,25 +54,25 @@ def preset_layers(given: Layers, learner: str | None = None) -> Layers:
     return [(_PRESET + name, preset.settings(name, draft.algorithm, learners, names)) for name in names]
 
 
-def preset_names(layers: Layers) -> list[str]:
+def preset_names(layers: SettingLayers) -> list[str]:
     return [origin.removeprefix(_PRESET) for origin, _ in layers if origin.startswith(_PRESET)]
 
 
-def with_presets(settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> Layers:
+def with_presets(settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> SettingLayers:
     """As far as they can be told without the environment."""
     presets = preset_layers(given := given_layers(settings, file))
     return [*presets, *given, ("", {"presets": preset_names(presets)})]
 
 
-def validate(layers: Layers, *, skip_algo: bool = False) -> Config:
+def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:
     values, given = merged(layers), given_keys(layers)
-    remember(values)
+    register_secrets(values)
     origins = {key: f" in {origin}" if origin else "" for origin, layer in layers for key in layer}
     if "algorithm" not in values:
         raise UserError(f"no algorithm was given. Choose {', '.join(ALGORITHMS)}.")
     if "env" not in values:
         raise UserError("no environment was given. Add --env ID, such as --env Pendulum-v1.")
-    values |= {key: path_of(values[key]) for key in ("algorithm", "env", "algo.network") if key in values}
+    values |= {key: import_path_of(values[key]) for key in ("algorithm", "env", "algo.network") if key in values}
     values["algorithm"] = name = plain_name(str(values["algorithm"]))
     values = {key: value for key, value in values.items() if not (skip_algo and key.startswith("algo."))}
     algo_type = config_type(name, section(values, "algo"))
@@ -102,7 +102,7 @@ def validate(layers: Layers, *, skip_algo: bool = False) -> Config:
             raise UserError(f"{name} needs --{key.replace('_', '-')}, which has no default.") from None
         if key.endswith(".per_key") and len(path) > 2:
             cause = f"at {'.'.join(path[2:])}: {cause.replace('Extra inputs are not permitted', 'no such setting')}"
-        raise UserError(f"{key}{origins[key]} is {masked(values[key], key)!r:.100}, but {cause}.") from None
+        raise UserError(f"{key}{origins[key]} is {redacted(values[key], key)!r:.100}, but {cause}.") from None
 
 
 def _is_supplied(origin: str) -> bool:
@@ -112,4 +112,6 @@ def _is_supplied(origin: str) -> bool:
 def _suggestion(key: str, known: list[str]) -> str:
     """The same name in another section is a likelier meaning than a similar one."""
     elsewhere = [option for option in known if option.rpartition(".")[2] == key.rpartition(".")[2]]
-    return f" Did you mean {elsewhere[0]}?" if elsewhere else nearest(key, known) or " See volery train ALGO --help."
+    return (
+        f" Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(key, known) or " See volery train ALGO --help."
+    )

@@ -18,8 +18,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from volery.common.errors import UserError, nearest
-from volery.config.keys import Flat, flatten, read_toml
+from volery.common.errors import UserError, did_you_mean
+from volery.config.keys import FlatSettings, flatten, read_toml
 
 _FILES = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 _OWN_KEYS = "envs", "default_for", "only_for", "brings", "algorithms", "with_preset"
@@ -45,7 +45,7 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(dict.fromkeys(names), key=lambda name: "only_for" in _table(name))
 
 
-def settings(name: str, algorithm: str, learners: Sequence[str], in_use: Collection[str]) -> Flat:
+def settings(name: str, algorithm: str, learners: Sequence[str], in_use: Collection[str]) -> FlatSettings:
     """`learners` are those that an imitation algorithm may have. Their tables count once only one is left."""
     table = _table(name)
     if not {algorithm, *learners} & set(allowed := table.get("only_for", [algorithm])):
@@ -61,7 +61,7 @@ def settings(name: str, algorithm: str, learners: Sequence[str], in_use: Collect
 @functools.cache
 def _table(name: str) -> dict[str, Any]:
     if name not in _FILES:
-        raise UserError(f"there is no preset {name}.{nearest(name, _FILES)}\nChoose from {', '.join(_FILES)}.")
+        raise UserError(f"there is no preset {name}.{did_you_mean(name, _FILES)}\nChoose from {', '.join(_FILES)}.")
     return read_toml(_FILES[name])
 
 

@@ -8,23 +8,46 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from volery.actors.source import EnvFacts
-from volery.actors.spaces import describe
+from volery.actors.env_factory import EnvInfo
+from volery.actors.spaces import spec_from_spaces
 from volery.actors.timing import step_seconds
-from volery.common.imports import path_of
-from volery.common.picture import SMALLEST_IMAGE
+from volery.common.image import SMALLEST_IMAGE
 from volery.common.spec import Spec
-from volery.config import sizing
-from volery.config.checks import checked
-from volery.config.experiment import Experiment
-from volery.config.keys import Flat, fields, flatten, section
-from volery.config.layers import Layers, given_keys, given_layers, merged, preset_layers, preset_names, validate
-from volery.config.pretrained import Pretrained
+from volery.common.user_code import import_path_of
+from volery.config.checks import build_experiment
+from volery.config.experiment import Experiment, actor_count
+from volery.config.keys import FlatSettings, fields, flatten, section
+from volery.config.layers import SettingLayers, given_keys, given_layers, merged, preset_layers, preset_names, validate
 from volery.config.schema import Config
 from volery.config.stored import kept_settings
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import config_type, find_algorithm
 from volery.replay_server.config import default_capacity
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    algorithm: str
+    algo: AlgorithmConfig
+    spec: Spec
+    observation: FlatSettings
+    """Its `OBSERVATION_SETTINGS`, as far as they are known."""
+    has_checkpoint: bool
+
+    def brings_critics(self, algorithm: str, learner: str | None) -> bool:
+        return self.has_checkpoint and (algorithm, learner) == (self.algorithm, getattr(self.algo, "learner", None))
+
+    def algo_settings(self, kind: type[AlgorithmConfig], with_critics: bool) -> FlatSettings:
+        """Those of its settings that `kind` has too, and the defaults that suit a policy that is trained already."""
+        stored = self.algo.model_dump(mode="json")
+        names = self.algo.network_settings(with_critics) & kind.network_settings(with_critics) & stored.keys()
+        values = {name: stored[name] for name in sorted(names) if not kind.model_fields[name].exclude}
+        if values.get("encoder") == "auto" and self.algo.usual_encoder != kind.usual_encoder and self.spec.images:
+            name, shape = next(iter(self.algo.augmentation(self.spec).shapes.items()))
+            values["encoder"] = self.algo.encoder_name(self.spec, name, shape)
+        values |= kind.defaults_when_pretrained(with_critics)
+        return {f"algo.{name}": value for name, value in values.items()}
+
 
 _KEPT_ROUNDS, _ENVS_IN_ROUNDS = 64, 8
 _SOURCE, _STORED = "the run that --init-from names", "the stored run"
@@ -41,18 +64,21 @@ def resolve(
     config = experiment.config
     # An inline run keeps the fixed default, as its results follow from the seed alone.
     is_fixed = config.runtime == "inline" or experiment.is_offline or config.algo.depends_on_actor_count
-    if is_fixed or "count" in config.actors.model_fields_set or (seconds := step_seconds(config.source)) is None:
+    if is_fixed or "count" in config.actors.model_fields_set or (seconds := step_seconds(config.env_factory)) is None:
         return experiment
-    return replace(experiment, config=config.with_actors(sizing.actor_count(experiment, seconds)))
+    return replace(experiment, config=config.with_actors(actor_count(experiment, seconds)))
 
 
 def experiment_for(
-    given: Layers, facts: EnvFacts | None = None, stored: Config | None = None, pretrained: Pretrained | None = None
+    given: SettingLayers,
+    facts: EnvInfo | None = None,
+    stored: Config | None = None,
+    pretrained: Pretrained | None = None,
 ) -> Experiment:
     """With the defaults that follow from the environment's spaces. Without those, `algo` cannot be judged."""
     draft = _Draft(given, stored, preset_layers(given), dict(pretrained.observation) if pretrained else {})
     config = validate(draft.layers, skip_algo=True)
-    facts = facts or config.source.probe()
+    facts = facts or config.env_factory.probe()
     learner = _inner_learner(config.algorithm, draft, facts.spec)
     draft.presets = preset_layers(given, learner)
     if pretrained:
@@ -61,33 +87,35 @@ def experiment_for(
         draft.carried |= pretrained.algo_settings(kind, pretrained.brings_critics(config.algorithm, learner))
 
     draft.defaults = _image_defaults(config.algorithm, draft.layers, facts.spec)
-    spec = describe(*facts.spaces, validate(draft.layers, skip_algo=True).pixels)
+    spec = spec_from_spaces(*facts.spaces, validate(draft.layers, skip_algo=True).pixels)
     spec = spec.ordered_like(pretrained.spec) if pretrained else spec
     kind, usual = _algo_defaults(config.algorithm, draft.layers, spec)
     draft.defaults |= usual
     draft.defaults |= _size_defaults(validate(draft.layers).algo, spec)
-    return replace(checked(validate(draft.layers), replace(facts, spec=spec)), carried=draft.changed_by_source(kind))
+    return replace(
+        build_experiment(validate(draft.layers), replace(facts, spec=spec)), carried=draft.changed_by_source(kind)
+    )
 
 
 @dataclass
 class _Draft:
     """The sources of settings, some of which are known only once others have been read."""
 
-    given: Layers
+    given: SettingLayers
     stored: Config | None
-    presets: Layers
-    carried: Flat
+    presets: SettingLayers
+    carried: FlatSettings
     """From the run that `init_from` names."""
-    defaults: Flat = field(default_factory=dict)
+    defaults: FlatSettings = field(default_factory=dict)
 
     @property
-    def layers(self) -> Layers:
+    def layers(self) -> SettingLayers:
         kept = kept_settings(self.stored, self.presets) if self.stored else {}
         listing = {"presets": kept.get("presets", preset_names(self.presets))}
         below = [("", self.defaults), *self.presets, (_SOURCE, self.carried), (_STORED, kept)]
         return [*below, *self.given, ("", listing)]
 
-    def changed_by_source(self, kind: type[AlgorithmConfig]) -> Flat:
+    def changed_by_source(self, kind: type[AlgorithmConfig]) -> FlatSettings:
         """The carried settings that would have had another value."""
         otherwise = {key: each.get_default(call_default_factory=True) for key, each in fields(kind).items()}
         otherwise |= self.defaults | merged(self.presets)
@@ -102,22 +130,22 @@ def _inner_learner(algorithm: str, draft: _Draft, spec: Spec) -> str | None:
     return str((_algo_defaults(algorithm, draft.layers, spec)[1] | merged(draft.layers))["algo.learner"]).lower()
 
 
-def _size_defaults(algo: AlgorithmConfig, spec: Spec) -> Flat:
+def _size_defaults(algo: AlgorithmConfig, spec: Spec) -> FlatSettings:
     if not (round_steps := getattr(algo, "round_steps", None)):
         return {"replay.capacity": default_capacity(spec)}
     # Several envs an actor, as a policy call costs more than most steps, and the learner waits.
     return {"replay.capacity": min(default_capacity(spec), _KEPT_ROUNDS * round_steps), "actors.envs": _ENVS_IN_ROUNDS}
 
 
-def _algo_defaults(algorithm: str, layers: Layers, spec: Spec) -> tuple[type[AlgorithmConfig], Flat]:
+def _algo_defaults(algorithm: str, layers: SettingLayers, spec: Spec) -> tuple[type[AlgorithmConfig], FlatSettings]:
     """And the class of the settings, which they may have chosen."""
     given = section(merged(layers), "algo")
-    given |= {"network": path_of(given.get("network"))}
+    given |= {"network": import_path_of(given.get("network"))}
     kind = config_type(algorithm, config_type(algorithm, given).defaults_for(spec) | given)
     return kind, flatten({"algo": kind.defaults_for(spec)}, "")
 
 
-def _image_defaults(algorithm: str, layers: Layers, spec: Spec) -> Flat:
+def _image_defaults(algorithm: str, layers: SettingLayers, spec: Spec) -> FlatSettings:
     """A small grid is an image after all, if the algorithm or its settings are about images and have no other."""
     algo = section(merged(layers), "algo")
     needs_one = (

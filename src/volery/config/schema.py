@@ -8,15 +8,14 @@ import tomli_w
 from pydantic import BeforeValidator, Field, JsonValue, SerializeAsAny
 
 from volery.actors.config import ActorsConfig, AtariConfig, EvalConfig, PixelsConfig
-from volery.actors.source import EnvSource
+from volery.actors.env_factory import EnvFactory
 from volery.actors.wrappers import Wrappers
-from volery.common.board import REDIS_VARIABLE
-from volery.common.claim import ClaimConfig
-from volery.common.imports import split_path
-from volery.common.ray_job import job_address
+from volery.common.cluster import ResourceConfig, job_address
 from volery.common.settings import Count, FromJson, Names, Positive, PositiveCount, Settings
+from volery.common.store import REDIS_VARIABLE
+from volery.common.user_code import split_import_path
 from volery.learner.algorithm_config import AlgorithmConfig
-from volery.learner.config import LearnerConfig
+from volery.learner.trainer import LearnerConfig
 from volery.replay_server.config import ReplayConfig
 
 
@@ -90,8 +89,8 @@ class Config(Settings):
     algo: SerializeAsAny[AlgorithmConfig]
 
     @property
-    def source(self) -> EnvSource:
-        return EnvSource(
+    def env_factory(self) -> EnvFactory:
+        return EnvFactory(
             self.env, self.env_kwargs, self.pixels, self.atari, self.wrappers, self.info_keys, self.action_mask
         )
 
@@ -100,7 +99,7 @@ class Config(Settings):
         """Those that its import paths name."""
         paths = [path for path in (self.env, self.algorithm) if ":" in path]
         paths += [*(str(wrapper["name"]) for wrapper in self.wrappers), *filter(None, [self.algo.network])]
-        return {split_path(path)[0] for path in paths}
+        return {split_import_path(path)[0] for path in paths}
 
     @property
     def has_own_model(self) -> bool:
@@ -125,7 +124,7 @@ class Config(Settings):
 _CHANGEABLE = (
     *("steps", "runtime", "address", "autoscaling", "redis", "metrics_host", "metrics_port", "info_keys"),
     *("actors.count", "replay.shards", "replay.compress"),
-    *(f"{section}.{key}" for section in ("actors", "replay") for key in ClaimConfig.model_fields),
+    *(f"{section}.{key}" for section in ("actors", "replay") for key in ResourceConfig.model_fields),
     *("learner.", "eval.", "checkpoint.", "recovery."),
 )
 

@@ -7,8 +7,8 @@ from volery.common.errors import UserError
 from volery.common.settings import OBSERVATION_SETTINGS
 from volery.common.storage import Readable
 from volery.config import preset
-from volery.config.keys import Flat, flatten
-from volery.config.layers import Layers, given_layers, merged, preset_names, validate
+from volery.config.keys import FlatSettings, flatten
+from volery.config.layers import SettingLayers, given_layers, merged, preset_names, validate
 from volery.config.schema import Config, is_changeable
 
 _NOT_STORED = {name for name, field in Config.model_fields.items() if field.exclude}
@@ -30,7 +30,7 @@ def stored_config(file: Readable, changes: Mapping[str, Any] | None = None) -> C
     return config
 
 
-def kept_settings(stored: Config, presets: Layers) -> Flat:
+def kept_settings(stored: Config, presets: SettingLayers) -> FlatSettings:
     """The stored values that a repeated command need not give, though its defaults would now be others."""
     values = flatten(stored.model_dump(mode="json"), "")
     keys = {*_ALWAYS_KEPT, *(key for key in values if key.startswith("eval."))}

@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 
 from volery.common.errors import UserError
-from volery.common.settings import plain_key
+from volery.common.settings import normalize_key
 from volery.common.spec import Array, Columns
 
 _NAMES = {
@@ -52,7 +52,7 @@ def read_arrays(path: Path) -> Columns:
 
 def _field(name: str) -> str | None:
     root = name.partition("/")[0]
-    return _FIELDS.get(plain_key(root), root if root in _NAMES else None)
+    return _FIELDS.get(normalize_key(root), root if root in _NAMES else None)
 
 
 def _named(path: Path) -> Iterator[tuple[str, Array]]:

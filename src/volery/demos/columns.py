@@ -3,12 +3,12 @@
 import numpy as np
 
 from volery.common.errors import UserError
-from volery.common.spec import Array, Field
+from volery.common.spec import Array, ArraySpec
 
 _ACTION_SLACK = 1e-3  # of the range, for rounding
 
 
-def converted(name: str, field: Field, raw: Array) -> Array:
+def converted(name: str, field: ArraySpec, raw: Array) -> Array:
     """Rows as the environment gives them, in the form in which they are stored."""
     if raw.dtype.kind not in "biuf":
         raise UserError(f"its {name} holds {raw.dtype}, and not numbers.")
@@ -23,7 +23,7 @@ def converted(name: str, field: Field, raw: Array) -> Array:
             raise UserError(f"its {name} cannot be used: {error}.") from error
 
 
-def _check_shape(name: str, field: Field, raw: Array) -> None:
+def _check_shape(name: str, field: ArraySpec, raw: Array) -> None:
     given, wanted = ([n for n in shape if n != 1] for shape in (raw.shape[1:], field.raw_shape))  # ones change nothing
     if given == wanted:
         return
@@ -37,13 +37,13 @@ def _check_shape(name: str, field: Field, raw: Array) -> None:
     raise UserError(message)
 
 
-def usable(name: str, field: Field, column: Array) -> Array:
+def usable(name: str, field: ArraySpec, column: Array) -> Array:
     if problem := field.problem(column):
         raise UserError(f"its {name} {problem}.")
     return column
 
 
-def within_bounds(action: Field, column: Array) -> Array:
+def within_bounds(action: ArraySpec, column: Array) -> Array:
     flat, low, high = column.reshape(len(column), action.size), np.array(action.low), np.array(action.high)
     slack = _ACTION_SLACK * np.minimum(high - low, 1e3 * np.maximum(1, np.minimum(abs(low), abs(high))))
     if len(outside := np.argwhere((flat < low - slack) | (flat > high + slack))):

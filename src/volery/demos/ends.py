@@ -6,17 +6,17 @@ from typing import Self
 import numpy as np
 
 from volery.common.errors import UserError
-from volery.common.spec import Array, Columns, Field
+from volery.common.spec import Array, ArraySpec, Columns
 from volery.demos.columns import converted
 from volery.demos.steps import first_steps, lengths
 
-_FLAG = Field(dtype="bool")
+_FLAG = ArraySpec(dtype="bool")
 _PER_STEP = "terminated", "truncated", "ended"
 FLAG_EVERY_END = "Set terminals or timeouts at the last step of every episode."
 
 
 @dataclass(frozen=True)
-class Flags:
+class EndFlags:
     columns: Columns
     """Those of `_PER_STEP` that the file has."""
     listed: Array | None
@@ -72,7 +72,7 @@ class Flags:
         return terminated
 
 
-def per_step(name: str, field: Field, raw: Array, count: int) -> Array:
+def per_step(name: str, field: ArraySpec, raw: Array, count: int) -> Array:
     column = converted(name, field, raw)
     if len(column) != count:
         raise UserError(f"it has {len(column):,} rows of {name}, but {count:,} actions.\nSave a row for each step.")
@@ -119,7 +119,7 @@ def check_lengths(ends: Array, time_limit: int | None, longest: int = 0) -> None
         )
 
 
-def check_flags_suffice(flags: Flags, ends: Array, time_limit: int | None) -> None:
+def check_flags_suffice(flags: EndFlags, ends: Array, time_limit: int | None) -> None:
     """Without real next observations, nothing but a flag shows where an episode ends."""
     if not time_limit and not flags.flagged(len(ends)).any():
         raise UserError(f"no step is flagged as an end, so it is unknown where its episodes end.\n{FLAG_EVERY_END}")

@@ -8,7 +8,7 @@ import numpy as np
 from volery.common import tensor_file
 from volery.common.errors import UserError
 from volery.common.settings import Record
-from volery.common.spec import Columns, Field, Spec
+from volery.common.spec import ArraySpec, Columns, Spec
 from volery.common.storage import Readable
 
 _METADATA_KEY = "volery_demonstrations"
@@ -20,9 +20,9 @@ class _Header(Record):
     has_rewards: bool
 
 
-def schema(spec: Spec) -> dict[str, Field]:
-    flags = dict.fromkeys(["terminated", "truncated", "first"], Field(dtype="bool"))
-    return {**spec.observation, "action": spec.action, "reward": Field(dtype="float32"), **flags}
+def schema(spec: Spec) -> dict[str, ArraySpec]:
+    flags = dict.fromkeys(["terminated", "truncated", "first"], ArraySpec(dtype="bool"))
+    return {**spec.observation, "action": spec.action, "reward": ArraySpec(dtype="float32"), **flags}
 
 
 @dataclass(frozen=True)

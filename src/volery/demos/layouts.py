@@ -3,14 +3,14 @@
 import numpy as np
 
 from volery.common.errors import UserError
-from volery.common.spec import Array, Columns, Field, Spec
+from volery.common.spec import Array, ArraySpec, Columns, Spec
 from volery.demos import shifts
 from volery.demos.columns import converted, within_bounds
-from volery.demos.ends import FLAG_EVERY_END, Flags, check_flags_suffice, check_lengths, per_step
-from volery.demos.steps import Steps, lengths
+from volery.demos.ends import FLAG_EVERY_END, EndFlags, check_flags_suffice, check_lengths, per_step
+from volery.demos.steps import Transitions, lengths
 
 
-def read_steps(raw: Columns, spec: Spec, time_limit: int | None, *, whole_episodes: bool = False) -> Steps:
+def read_steps(raw: Columns, spec: Spec, time_limit: int | None, *, whole_episodes: bool = False) -> Transitions:
     """`whole_episodes` says that the source keeps episodes apart, so that ends and next observations are right."""
     has_next_obs = any(name.startswith("next_obs") for name in raw)
     _check_names(raw, spec, has_next_obs)
@@ -18,8 +18,8 @@ def read_steps(raw: Columns, spec: Spec, time_limit: int | None, *, whole_episod
         raise UserError("it holds no step.")
     obs = {name: converted(name, leaf, raw[name]) for name, leaf in spec.observation.items()}
     action = within_bounds(spec.action, converted("action", spec.action, raw["action"]))
-    reward = per_step("reward", Field(dtype="float32"), raw["reward"], count) if "reward" in raw else None
-    flags = Flags.read(raw, count, has_next_obs)
+    reward = per_step("reward", ArraySpec(dtype="float32"), raw["reward"], count) if "reward" in raw else None
+    flags = EndFlags.read(raw, count, has_next_obs)
     ends = np.append(flags.flagged(count)[:-1], True)
     has_final_obs = not has_next_obs and any(len(column) != count for column in obs.values())
     if not (flags.columns or flags.listed is not None or has_final_obs):
@@ -51,7 +51,7 @@ def read_steps(raw: Columns, spec: Spec, time_limit: int | None, *, whole_episod
     if unknown.any():
         _refuse_reset_steps(reward, ends)
         check_flags_suffice(flags, ends, time_limit)
-    return Steps(obs, next_obs, action, reward, flags.terminated(ends, time_limit), ends, unknown)
+    return Transitions(obs, next_obs, action, reward, flags.terminated(ends, time_limit), ends, unknown)
 
 
 def _check_names(raw: Columns, spec: Spec, has_next_obs: bool) -> None:
@@ -85,7 +85,7 @@ def _at_one_precision(columns: Columns, raw: Columns) -> Columns:
         }
 
 
-def _longest_flagged(flags: Flags, ends: Array) -> int:
+def _longest_flagged(flags: EndFlags, ends: Array) -> int:
     """A flag at the last row alone proves nothing: it is where a file of any number of episodes ends."""
     flagged = flags.flagged(len(ends))[ends]
     return int(lengths(ends)[flagged].max()) if flagged[:-1].any() else 0

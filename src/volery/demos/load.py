@@ -1,17 +1,17 @@
-"""From whatever `--demos` names to rows that are known to fit the environment."""
+"""From whatever `--demos` names to rows that fit the run's environment."""
 
+import math
 from pathlib import Path
 
 import numpy as np
 
-from volery.common import masks
 from volery.common.errors import UserError
-from volery.common.spec import Spec
+from volery.common.spec import MASK_COLUMN, MASK_KEY, Array, ArraySpec, Spec, mask_allows
 from volery.demos import minari
 from volery.demos.arrays import read_arrays
-from volery.demos.file import Demos
+from volery.demos.columns import converted, usable, within_bounds
+from volery.demos.file import Demos, schema
 from volery.demos.layouts import read_steps
-from volery.demos.refit import refitted
 
 
 def load_demos(source: str, spec: Spec, time_limit: int | None, env_id: str | None = None) -> Demos:
@@ -38,7 +38,70 @@ def load_demos(source: str, spec: Spec, time_limit: int | None, env_id: str | No
 def _refuse_forbidden(demos: Demos) -> None:
     """Such an action has no probability, so its loss would swamp every other."""
     steps = np.flatnonzero(~demos.rows["first"])
-    if demos.spec.action.discrete and masks.COLUMN in demos.rows:
-        allowed = masks.allows(demos.rows[masks.COLUMN][steps - 1], demos.spec.action, demos.rows["action"][steps])
+    if demos.spec.action.discrete and MASK_COLUMN in demos.rows:
+        allowed = mask_allows(demos.rows[MASK_COLUMN][steps - 1], demos.spec.action, demos.rows["action"][steps])
         if not allowed.all():
-            raise UserError(f"the action of step {allowed.argmin():,} is forbidden by that step's own {masks.KEY}.")
+            raise UserError(f"the action of step {allowed.argmin():,} is forbidden by that step's own {MASK_KEY}.")
+
+
+def refitted(demos: Demos, spec: Spec) -> Demos:
+    rows, recorded, steps = {}, schema(demos.spec), ~demos.rows["first"]
+    for name, field in schema(spec).items():
+        if name not in recorded:
+            raise UserError(f"it has no {name}, only {', '.join(demos.spec.observation)}.")
+        column = _column(name, recorded[name], field, demos.rows[name])
+        rows[name] = usable(name, field, column) if name != "action" else column
+    rows["action"][steps] = within_bounds(spec.action, usable("action", spec.action, rows["action"][steps]))
+    return Demos(spec, rows, demos.has_rewards)
+
+
+def _column(name: str, recorded: ArraySpec, field: ArraySpec, column: Array) -> Array:
+    if recorded.picture and field.picture:
+        if _preparation(recorded) != _preparation(field):
+            raise UserError(
+                f"its {name} is {_preparation(recorded)}, but here it is {_preparation(field)}.\n"
+                "Give the --pixels settings of the run that it was recorded from, or record it again."
+            )
+        return column
+    same_dtype = _widened(recorded.raw_dtype or recorded.dtype) == _widened(field.raw_dtype or field.dtype)
+    if recorded.raw_shape != field.raw_shape or not same_dtype:
+        raise UserError(
+            f"its {name} is {recorded.raw_dtype or recorded.dtype} {recorded.raw_shape}, "
+            f"but here it is {field.raw_dtype or field.dtype} {field.raw_shape}.\n"
+            "Use the environment and wrappers that it was recorded with."
+        )
+    if recorded.picture:
+        return _raw_image(name, recorded, column)
+    if field.picture:
+        return converted(name, field, column)
+    with np.errstate(over="ignore"):  # too large for float32 becomes infinite, which the caller refuses
+        return column.astype(field.dtype, copy=False)
+
+
+def _widened(dtype: str) -> str:
+    return "float64" if dtype == "float32" else dtype
+
+
+def _preparation(image: ArraySpec) -> str:
+    assert image.picture
+    return f"a {image.kind} image, {image.dtype} {image.shape}, from {image.picture.black} to {image.picture.white}"
+
+
+def _raw_image(name: str, recorded: ArraySpec, column: Array) -> Array:
+    """Undo `Picture.convert`, where all that it did was to move the channels."""
+    picture = recorded.picture
+    assert picture
+    shape = picture.raw_shape
+    planar = (*shape[:-3], *shape[-1:], *shape[-3:-1]) if picture.channels_last else shape
+    if (
+        (recorded.raw_dtype or recorded.dtype, recorded.dtype) != ("uint8", "uint8")
+        or (picture.black, picture.white) != (0, 255)
+        or recorded.shape != (math.prod(planar[:-2]), *planar[-2:])
+    ):
+        raise UserError(
+            f"its {name} was scaled, resized or greyed as an image, which cannot be undone, and here it is a plain "
+            "array.\nGive --pixels.smallest-image 8 and the other --pixels settings of the run that it was recorded "
+            "from, or record it again."
+        )
+    images = column.reshape(len(column), *planar)
+    return np.ascontiguousarray(np.moveaxis(images, -3, -1)) if picture.channels_last else images

@@ -1,14 +1,17 @@
-"""Steps in a Minari dataset that is already on this machine."""
+"""Reading a Minari dataset that is on this machine, after checking that it is of the run's environment."""
 
+import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from volery.common.chunk import concatenate
-from volery.common.errors import UserError, summary
-from volery.common.imports import import_module
-from volery.common.spec import Columns, Spec, leaf_of
-from volery.demos.minari_env import check_same_env
+from volery.common.errors import UserError, summarize_error
+from volery.common.spec import NO_LIMIT, ArraySpec, Columns, Spec, get_leaf
+from volery.common.user_code import import_module
 
 PREFIX = "minari:"
 
@@ -37,11 +40,86 @@ def read_minari(folder: Path, spec: Spec, env_id: str | None) -> Columns:
             columns = {"action": episode.actions, "reward": episode.rewards, "terminated": episode.terminations}
             columns["truncated"] = np.append(episode.truncations[:-1], not episode.terminations[-1])
             for name, leaf in spec.observation.items():
-                observed = leaf_of(episode.observations, leaf.path)
+                observed = get_leaf(episode.observations, leaf.path)
                 columns |= {name: observed[:-1], f"next_{name}": observed[1:]}
             episodes.append(columns)
         return concatenate(episodes)
     except UserError:
         raise
     except Exception as error:  # each of its storages fails in its own way
-        raise UserError(f"Minari cannot read it: {summary(error)}") from error
+        raise UserError(f"Minari cannot read it: {summarize_error(error)}") from error
+
+
+_ON_PURPOSE = (
+    "To use it all the same, save its episodes' arrays as a .npz: observations, next_observations, actions, rewards, "
+    "terminations and truncations."
+)
+_BRIGHTNESS_RANGES = (0, 255), (0, 1), (-1, 1)
+
+
+def check_same_env(metadata: Mapping[str, Any], spec: Spec, env_id: str | None) -> None:
+    ids = [json.loads(metadata[key])["id"] for key in ("env_spec", "eval_env_spec") if metadata.get(key)]
+    if env_id and ids and not any(_same_id(stated, env_id) for stated in ids):
+        raise UserError(f"it was recorded in {ids[0]}, but this run is in {env_id}.\nTrain in {ids[0]}. {_ON_PURPOSE}")
+    _check_space("action", json.loads(metadata["action_space"]), spec.action)
+    observation = json.loads(metadata["observation_space"])
+    for name, leaf in spec.observation.items():
+        space = observation
+        try:
+            for key in leaf.path:
+                space = space["subspaces"][key]
+        except (LookupError, TypeError):
+            raise UserError(f"its observations have no {name}.\nTrain in the environment that it is of.") from None
+        _check_space(name, space, leaf)
+
+
+def _same_id(stated: str, env_id: str) -> bool:
+    """Another version is another environment: versions differ in dynamics, rewards or what an observation means."""
+    # Gymnasium allows a module in front, and EnvPool names Atari games without their namespace.
+    stated, env_id = (name.rpartition(":")[2].removeprefix("ALE/") for name in (stated, env_id))
+    return env_id in (stated, re.sub(r"-v\d+$", "", stated))
+
+
+def _check_space(name: str, space: dict[str, Any], field: ArraySpec) -> None:
+    """Shapes are checked with the data. A `Spec` keeps no bounds for a Box of observations, unless it is an image."""
+    kind, dtype = space["type"], space.get("dtype", "int8")
+    low: Any
+    high: Any
+    if kind == "Box":
+        low, high = space["low"], space["high"]
+    elif kind == "MultiBinary":
+        low, high = np.zeros(space["n"]), np.ones(space["n"])
+    elif kind in ("Discrete", "MultiDiscrete"):
+        sizes = np.array(space["n" if kind == "Discrete" else "nvec"])
+        low = np.zeros_like(sizes) + space.get("start", 0)
+        high = low + sizes - 1
+    else:
+        raise UserError(
+            f"its {name} is a {kind} space, but here it is one array.\nTrain in the environment that it is of."
+        )
+    low, high, own_dtype = np.ravel(low), np.ravel(high), field.raw_dtype or field.dtype
+    fits, own = (np.dtype(dtype).kind == "f") == (np.dtype(own_dtype).kind == "f"), own_dtype
+    if field.low:
+        fits &= _same_bounds(low, field.low) and _same_bounds(high, field.high)
+        own += f" from {_shown(field.low)} to {_shown(field.high)}"
+    elif field.picture:
+        ranges = {(low.min(), high.max()), (field.picture.black, field.picture.white)}
+        fits &= len(ranges) == 1 or not ranges <= set(_BRIGHTNESS_RANGES)  # any other may be --pixels' own range
+        own += f" from {field.picture.black:g} to {field.picture.white:g}"
+    elif "Discrete" in kind:
+        fits, own = False, f"a Box or MultiBinary of {own}"
+    if not fits:
+        raise UserError(
+            f"its {name} space is a {kind} of {dtype} from {_shown(low)} to {_shown(high)}, but here it is {own}.\n"
+            f"Train in the environment that it is of, with the same wrappers. {_ON_PURPOSE}"
+        )
+
+
+def _same_bounds(stated: Any, own: Any) -> bool:
+    stated, own = (np.clip(np.array(bounds, float), -NO_LIMIT, NO_LIMIT) for bounds in (stated, own))
+    return bool(stated.shape == own.shape and np.allclose(stated, own, rtol=1e-6))
+
+
+def _shown(bounds: Any) -> str:
+    values = [f"{value:g}" for value in np.array(bounds, float)]
+    return values[0] if len(set(values)) == 1 else f"[{', '.join(values[:8])}{', ...' * (len(values) > 8)}]"

@@ -9,7 +9,7 @@ from volery.demos.file import Demos
 
 
 @dataclass(frozen=True)
-class Steps:
+class Transitions:
     obs: Columns
     next_obs: Columns
     action: Array

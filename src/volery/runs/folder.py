@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from volery.common.cluster import job_working_dir
 from volery.common.errors import UserError
 from volery.common.files import LocalStorage
-from volery.common.ray_job import working_copy
 from volery.common.storage import Storage
 
 _DEEPEST = 4
@@ -25,13 +25,15 @@ OWN_NAMES = frozenset({*_NAMES, "leases", "manifest.json", "output.log", "sweep.
 
 def runs_root() -> Path:
     """Where runs go that are given no folder."""
-    return Path(os.environ.get("VOLERY_RUNS") or ("~/volery-runs" if working_copy() else "runs")).expanduser().resolve()
+    return (
+        Path(os.environ.get("VOLERY_RUNS") or ("~/volery-runs" if job_working_dir() else "runs")).expanduser().resolve()
+    )
 
 
 def refuse_if_unfit(path: Path) -> None:
     if (name := os.fsencode(path).decode(errors="replace")) != str(path):
         raise UserError(f"the name of {name} is not UTF-8, which logs and metrics need. Rename it, or choose another.")
-    if (copy := working_copy()) and path.is_relative_to(copy):
+    if (copy := job_working_dir()) and path.is_relative_to(copy):
         raise UserError(
             f"{path.relative_to(copy)} is inside the job's copy of the working directory, which Ray deletes.\n"
             "Give an absolute path on storage that every node shares."

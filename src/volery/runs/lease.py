@@ -26,7 +26,7 @@ EXPIRY_SECONDS = 20.0
 logger = logging.getLogger(__name__)
 
 
-class Holder(Record):
+class LeaseHolder(Record):
     host: str
     pid: int
     started: float
@@ -51,15 +51,15 @@ def _newest(folder: RunFolder) -> int:
     return max((int(path.name) for path in folder.leases.iterdir() if path.name.isdecimal()), default=0)
 
 
-def _holder(path: Storage) -> Holder | None:
+def _holder(path: Storage) -> LeaseHolder | None:
     """None once the lease is given up, which empties its file."""
     try:
-        return Holder.model_validate_json(path.read_bytes())
+        return LeaseHolder.model_validate_json(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
 
 
-def live_holder(folder: RunFolder) -> Holder | None:
+def live_holder(folder: RunFolder) -> LeaseHolder | None:
     path = folder.leases / str(_newest(folder))
     if (holder := _holder(path)) is None:
         return None
@@ -74,7 +74,7 @@ def refuse_if_held(folder: RunFolder) -> None:
         raise _in_use(folder, holder)
 
 
-def _in_use(folder: RunFolder, holder: Holder) -> UserError:
+def _in_use(folder: RunFolder, holder: LeaseHolder) -> UserError:
     return UserError(
         f"{folder} is in use by a running supervisor (pid {holder.pid} on {holder.host}).\n"
         f"To end that run: volery stop {folder}"
@@ -109,7 +109,7 @@ def hold(folder: RunFolder, after_epoch: int = 0) -> Iterator[Lease]:
     epoch = max(previous, after_epoch) + 1
     if not folder.leases.exists():  # the holder names the folder's inode
         (folder.leases / str(previous)).create(b"")
-    if not (folder.leases / str(epoch)).create(Holder.this_process(folder).model_dump_json().encode()):
+    if not (folder.leases / str(epoch)).create(LeaseHolder.this_process(folder).model_dump_json().encode()):
         raise UserError(f"another supervisor has just taken {folder}.")
     folder = folder.claim(epoch)
     file, released = folder.leases / str(epoch), threading.Event()
@@ -134,7 +134,7 @@ def _detach_logs(folder: RunFolder) -> None:
             file.write(content)
 
 
-def _outlast(folder: RunFolder, path: Storage) -> Holder | None:
+def _outlast(folder: RunFolder, path: Storage) -> LeaseHolder | None:
     """The live holder, if any. Another host's clock may differ, so its lease is watched for renewal instead."""
     holder = _holder(path)
     if holder is None or holder.host == socket.gethostname():

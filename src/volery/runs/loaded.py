@@ -5,12 +5,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from volery.common import masks
 from volery.common.errors import UserError
-from volery.common.imports import import_module
-from volery.common.spec import Array, Columns, Spec, as_array, leaf_of
+from volery.common.spec import MASK_COLUMN, MASK_KEY, Array, Columns, Spec, as_array, empty_mask_parts, get_leaf
 from volery.common.tensor_file import CHECKSUM_KEY
-from volery.runs.description import ACTION, METADATA_KEY, NEXT_STATE, STATE, Description, sealed
+from volery.common.user_code import import_module
+from volery.runs.export_format import ACTION, METADATA_KEY, NEXT_STATE, STATE, ExportDescription, with_checksum
 
 
 class _Engine(Protocol):
@@ -24,12 +23,15 @@ class _Engine(Protocol):
 
 class _InTorch:
     def __init__(self, path: Path, which: str, trust_code: bool) -> None:
-        from volery.learner.networks.raw import RawPolicy
+        from volery.learner.networks.exportable import ExportablePolicy
         from volery.runs.policies import build_agent, open_policy
 
         info, tensors = open_policy(path, which, trust_code)
         self.spec, self._agent = info.spec, build_agent(info, tensors)
-        self.has_state, self.action_repeat = bool(RawPolicy(self._agent.policy, info.spec).state), info.action_repeat
+        self.has_state, self.action_repeat = (
+            bool(ExportablePolicy(self._agent.policy, info.spec).state),
+            info.action_repeat,
+        )
 
     def act(self, observation: Any, stored: Columns, first: Array) -> Array:
         return self._agent.act(stored, first, None)
@@ -41,8 +43,8 @@ class _InOnnx:
         try:
             self._session = runtime.InferenceSession(model := path.read_bytes(), providers=["CPUExecutionProvider"])
             metadata = self._session.get_modelmeta().custom_metadata_map
-            description = Description.model_validate_json(metadata[METADATA_KEY])
-            if (description.format > 1 or CHECKSUM_KEY in metadata) and model != sealed(model):
+            description = ExportDescription.model_validate_json(metadata[METADATA_KEY])
+            if (description.format > 1 or CHECKSUM_KEY in metadata) and model != with_checksum(model):
                 raise ValueError("its content does not match its checksum")
         except Exception as error:  # onnxruntime's have no other base
             raise UserError(f"{path} is not an export of this Volery, or is damaged: {error}") from error
@@ -58,7 +60,7 @@ class _InOnnx:
         for name, port in self._ports.items():
             shape = len(first), *port.shape
             if leaf := self.spec.observation.get(name):
-                inputs[name] = np.asarray(as_array(leaf_of(observation, leaf.path)), port.dtype).reshape(shape)
+                inputs[name] = np.asarray(as_array(get_leaf(observation, leaf.path)), port.dtype).reshape(shape)
             else:
                 is_known = name in self._state and self._state[name].shape == shape
                 inputs[name] = self._state[name] if is_known else np.zeros(shape, port.dtype)
@@ -106,10 +108,10 @@ class LoadedPolicy:
         if (
             not batch
             and spec.action.discrete
-            and masks.COLUMN in obs
-            and masks.empty_parts(obs[masks.COLUMN], spec.action).any()
+            and MASK_COLUMN in obs
+            and empty_mask_parts(obs[MASK_COLUMN], spec.action).any()
         ):
-            raise ValueError(f"the {masks.KEY} allows no action")
+            raise ValueError(f"the {MASK_KEY} allows no action")
         first = np.zeros(batch or 1, bool) | self._starting
         if self._engine.has_state and len(first) != self._count and not first.all():
             raise UserError(

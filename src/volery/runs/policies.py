@@ -14,19 +14,19 @@ from volery.common import tensor_file
 from volery.common.agent import Weights
 from volery.common.errors import UserError
 from volery.common.files import write_atomically
-from volery.common.picture import SMALLEST_IMAGE
-from volery.common.secrets import masked
-from volery.common.settings import OBSERVATION_SETTINGS, Record, plain_key
+from volery.common.image import SMALLEST_IMAGE
+from volery.common.secrets import redacted
+from volery.common.settings import OBSERVATION_SETTINGS, Record, normalize_key
 from volery.common.spec import Columns, Spec
 from volery.common.storage import Readable, Storage
 from volery.learner.agent import TorchAgent
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import config_type, find_algorithm
 from volery.learner.migration import WEIGHTS_FORMAT
-from volery.runs.description import METADATA_KEY, Description
+from volery.runs.export_format import METADATA_KEY, ExportDescription
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import POLICY_FILE, Manifest
-from volery.runs.trust import Named, named_by_policy, refuse_untrusted
+from volery.runs.trust import CodeReference, policy_code_references, refuse_untrusted
 
 _IN_A_RUN = "policy", "checkpoints"
 
@@ -50,12 +50,14 @@ class PolicyInfo(Record):
     @classmethod
     def _with_plain_keys(cls, algo: dict[str, JsonValue]) -> dict[str, JsonValue]:
         """Settings would read `Network` as `network`, so `code` must find it too."""
-        paths = {key: plain_key(key) for key in algo if plain_key(key) in ("learner", "network")}
+        paths = {key: normalize_key(key) for key in algo if normalize_key(key) in ("learner", "network")}
         return {paths.get(key, key): value for key, value in algo.items()}
 
     @property
-    def code(self) -> set[Named]:
-        return named_by_policy({"algorithm": self.algorithm} | {f"algo.{key}": each for key, each in self.algo.items()})
+    def code(self) -> set[CodeReference]:
+        return policy_code_references(
+            {"algorithm": self.algorithm} | {f"algo.{key}": each for key, each in self.algo.items()}
+        )
 
 
 def action_repeat_of(env: str, setting: int) -> int:
@@ -65,7 +67,7 @@ def action_repeat_of(env: str, setting: int) -> int:
 
 def encode_policy(info: PolicyInfo, tensors: Columns) -> bytes:
     """A policy file may be handed on, so it has no secret of the wrappers."""
-    info = info.model_copy(update={"observation": masked(info.observation)})
+    info = info.model_copy(update={"observation": redacted(info.observation)})
     return tensor_file.encode(tensors, {METADATA_KEY: info.model_dump_json()})
 
 
@@ -130,7 +132,7 @@ def _with_settings_from_beside(info: PolicyInfo, path: Path) -> PolicyInfo:
         repeat = action_repeat_of(stored["env"], stored.get("pixels", {}).get("action_repeat", 1))
     elif (beside := path.with_suffix(".json")).is_file():
         with contextlib.suppress(ValidationError):
-            outside = Description.model_validate_json(beside.read_bytes()).outside
+            outside = ExportDescription.model_validate_json(beside.read_bytes()).outside
             repeat = pixels["action_repeat"] = outside["action_repeat"]
             observation["wrappers"] = outside["wrappers"]
     return PolicyInfo.model_validate(dict(info) | {"observation": observation, "action_repeat": repeat})

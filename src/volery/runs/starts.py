@@ -8,16 +8,16 @@ import time
 from importlib import metadata
 from pathlib import Path
 
-from volery.common.secrets import masked_command
+from volery.common.secrets import redacted_command
 from volery.common.storage import line_appender
-from volery.runs.code import Fingerprint, changed_modules
+from volery.runs.fingerprint import CodeFingerprint, changed_modules
 from volery.runs.folder import RunFolder
 from volery.runs.status import Status
 
 _PACKAGES = ("volery", "torch", "ray", "gymnasium", "numpy", "numba")
 
 
-def changed_code(folder: RunFolder, code: Fingerprint, since_training: bool = True) -> list[str]:
+def changed_code(folder: RunFolder, code: CodeFingerprint, since_training: bool = True) -> list[str]:
     """The modules that differ from the run's latest start with steps left to take, or from its latest of any kind.
 
     Format 1 did not record them.
@@ -31,11 +31,11 @@ def changed_code(folder: RunFolder, code: Fingerprint, since_training: bool = Tr
     return [] if before is None else changed_modules(before, code)
 
 
-def record_start(folder: RunFolder, status: Status, code: Fingerprint, changed: list[str]) -> None:
+def record_start(folder: RunFolder, status: Status, code: CodeFingerprint, changed: list[str]) -> None:
     entry = {
         "format": 2,
         "time": time.time(),
-        "command": [Path(sys.argv[0]).name, *masked_command(sys.argv[1:])],
+        "command": [Path(sys.argv[0]).name, *redacted_command(sys.argv[1:])],
         "python": platform.python_version(),
         "platform": platform.platform(),
         "versions": {name: next((d.version for d in metadata.distributions(name=name)), None) for name in _PACKAGES},

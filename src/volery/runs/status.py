@@ -9,8 +9,8 @@ from volery.common.settings import Record
 from volery.runs.folder import RunFolder
 from volery.runs.lease import live_holder
 
-State = Literal["starting", "running", "stopped", "finished", "failed"]
-Part = Literal["actors", "replay", "learner"]
+RunState = Literal["starting", "running", "stopped", "finished", "failed"]
+BottleneckPart = Literal["actors", "replay", "learner"]
 CLOSING = "close()"
 """What a role is waiting on while its environments close."""
 
@@ -31,7 +31,7 @@ class Status(Record):
     run_dir: Path
     algorithm: str
     env: str
-    state: State = "starting"
+    state: RunState = "starting"
     error: str | None = None
     steps: int
     """The env steps at which the run ends; or the updates, if it is offline."""
@@ -41,7 +41,7 @@ class Status(Record):
     updates: int = 0
     replay_steps: int = 0
     replay_capacity: int
-    bottleneck: Part = "actors"
+    bottleneck: BottleneckPart = "actors"
     advice: str = ""
     """What would help with it."""
     steps_per_second: float = 0.0

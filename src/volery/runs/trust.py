@@ -22,14 +22,14 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from volery.common.errors import UserError
-from volery.common.imports import import_module, is_installed, path_of, split_path
+from volery.common.user_code import import_module, import_path_of, is_installed, split_import_path
 from volery.common.working_directory import EXTRAS, is_in_run_folder, make_importable
 
 _BASES = {"gym", "gymnasium", "volery"}
 
 
 @dataclass(frozen=True)
-class Named:
+class CodeReference:
     """An import path in some settings."""
 
     kind: Literal["environment", "wrapper", "algorithm", "network"]
@@ -38,36 +38,36 @@ class Named:
 
     @property
     def module(self) -> str:
-        return split_path(self.path)[0]
+        return split_import_path(self.path)[0]
 
 
-def named_by_policy(settings: Mapping[str, Any]) -> set[Named]:
+def policy_code_references(settings: Mapping[str, Any]) -> set[CodeReference]:
     """`settings` have dotted keys, and have not been validated, as that imports them."""
-    algorithms = (str(path_of(settings.get(key))) for key in ("algorithm", "algo.learner"))
-    found = {Named("algorithm", path) for path in algorithms if ":" in path}
+    algorithms = (str(import_path_of(settings.get(key))) for key in ("algorithm", "algo.learner"))
+    found = {CodeReference("algorithm", path) for path in algorithms if ":" in path}
     network = settings.get("algo.network")
-    return found | {Named("network", str(path_of(network)))} if network else found
+    return found | {CodeReference("network", str(import_path_of(network)))} if network else found
 
 
-def named_by_env(settings: Mapping[str, Any]) -> set[Named]:
+def env_code_references(settings: Mapping[str, Any]) -> set[CodeReference]:
     from volery.actors.wrappers import Wrappers
 
     found, arguments = set(), settings.get("env_kwargs") or {}
     with contextlib.suppress(ValueError, RecursionError):  # validation will refuse it
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if ":" in (env := str(path_of(settings.get("env")))):
-        found.add(Named("environment", env, _canonical(arguments)))
+    if ":" in (env := str(import_path_of(settings.get("env")))):
+        found.add(CodeReference("environment", env, _canonical(arguments)))
     with contextlib.suppress(ValidationError):
         entries = TypeAdapter(Wrappers).validate_python(settings.get("wrappers", ()))
-        found |= {Named("wrapper", str(entry["name"]), _canonical(entry)) for entry in entries}
+        found |= {CodeReference("wrapper", str(entry["name"]), _canonical(entry)) for entry in entries}
     return found
 
 
-def named_by(settings: Mapping[str, Any]) -> set[Named]:
-    return named_by_policy(settings) | named_by_env(settings)
+def code_references(settings: Mapping[str, Any]) -> set[CodeReference]:
+    return policy_code_references(settings) | env_code_references(settings)
 
 
-def refuse_untrusted(source: Path, names: set[Named]) -> None:
+def refuse_untrusted(source: Path, names: set[CodeReference]) -> None:
     """`source` is the run folder or file that has these names."""
     for each in sorted(names, key=repr):
         if not (specs := _locate(each.module)) or os.path.exists(_record(each, specs)):  # noqa: PTH110
@@ -79,7 +79,7 @@ def refuse_untrusted(source: Path, names: set[Named]) -> None:
             )
 
 
-def remember_trusted(names: set[Named]) -> None:
+def remember_trusted(names: set[CodeReference]) -> None:
     """With no home folder to write to, the other rules still hold."""
     for each in names:
         with contextlib.suppress(OSError, RuntimeError):
@@ -87,14 +87,14 @@ def remember_trusted(names: set[Named]) -> None:
             record.touch()
 
 
-def _record(named: Named, specs: list[ModuleSpec]) -> Path:
+def _record(named: CodeReference, specs: list[ModuleSpec]) -> Path:
     """A module of the same name in another place is other code, and other arguments may make it do other things."""
     digest = hashlib.sha256(_canonical([named.path, named.arguments, [str(path) for path in _places(specs)]]).encode())
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111 (a Path may raise)
     return Path(state, "volery", "trusted", digest.hexdigest()[:32])
 
 
-def _against_importing(named: Named, specs: list[ModuleSpec], source: Path) -> str | None:
+def _against_importing(named: CodeReference, specs: list[ModuleSpec], source: Path) -> str | None:
     top, places = specs[0].name, _places(specs)
     if named.module == "__main__":
         return None
@@ -110,18 +110,18 @@ def _against_importing(named: Named, specs: list[ModuleSpec], source: Path) -> s
     if top not in sys.modules and any(source.is_relative_to(place) for place in _places(specs[:1])):
         return f"may have come with it, as both are in the folder {top}"
     is_script = named.kind != "environment" and places[-1].suffix == ".py"  # of which importing may set anything off
-    mention = rb"\b%b\b|import \*" % re.escape(split_path(named.path)[1].encode())
+    mention = rb"\b%b\b|import \*" % re.escape(split_import_path(named.path)[1].encode())
     return "does not define it" if is_script and not re.search(mention, places[-1].read_bytes()) else None
 
 
-def _against_calling(named: Named, specs: list[ModuleSpec]) -> str | None:
+def _against_calling(named: CodeReference, specs: list[ModuleSpec]) -> str | None:
     """An algorithm or network is called only if it has the right base class."""
     if named.kind in ("algorithm", "network"):
         return None
     from gymnasium import Env
     from gymnasium.vector import VectorEnv
 
-    found = getattr(import_module(named.module, named.path), split_path(named.path)[1], None)
+    found = getattr(import_module(named.module, named.path), split_import_path(named.path)[1], None)
     if not callable(found) or (isinstance(found, type) and issubclass(found, Env | VectorEnv)):
         return None
     if inspect.isroutine(found) or isinstance(found, type):  # it may only have been imported there

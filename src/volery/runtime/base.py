@@ -4,20 +4,20 @@ import traceback
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol, Self
 
-from volery.common.board import Store
-from volery.common.errors import RunFailed, UserError, summary
-from volery.common.foreign import CalledExit
+from volery.common.errors import RunFailed, UserError, summarize_error
 from volery.common.replay import Shard
-from volery.common.roles import Finished, RoleName
+from volery.common.roles import RoleFinished, RoleName
 from volery.common.storage import ClaimLost, Storage
-from volery.replay_server.config import Layout
+from volery.common.store import Store
+from volery.common.user_code import UserCodeExited
+from volery.replay_server.config import ShardLayout
 from volery.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from volery.config.experiment import Experiment
 
 
-Cause = Literal["error", "non_finite", "died", "hung", "node_lost", "displaced"]
+RestartCause = Literal["error", "non_finite", "died", "hung", "node_lost", "displaced"]
 """Why a role is replaced."""
 
 
@@ -47,7 +47,7 @@ class RoleJob(Job):
 class ShardJob(Job):
     """Without the experiment, whose classes would make a shard import torch."""
 
-    layout: Layout
+    layout: ShardLayout
     seed: int
     log: Storage | None
     priorities: Storage | None
@@ -55,24 +55,24 @@ class ShardJob(Job):
 
 
 @dataclass(frozen=True)
-class Ending:
+class ExitStatus:
     """Why a role's process is over."""
 
-    kind: Cause | Literal["finished", "fatal"]
+    kind: RestartCause | Literal["finished", "fatal"]
     summary: str = ""
     detail: str = ""
 
     @classmethod
     def of(cls, error: Exception | SystemExit) -> Self:
-        if isinstance(error, Finished):
+        if isinstance(error, RoleFinished):
             return cls("finished", "it ended by itself")
-        if isinstance(error, CalledExit):  # a crash like any other
+        if isinstance(error, UserCodeExited):  # a crash like any other
             return cls("error", str(error).partition("\n")[0], "".join(traceback.format_exception(error)))
         # A shard whose log was deleted starts a new one. If the run's claim is lost, the supervisor knows that itself.
         if isinstance(error, RunFailed | UserError) and not isinstance(error, ClaimLost):
             return cls("fatal", str(error))
-        kind: Cause = "non_finite" if isinstance(error, FloatingPointError) else "error"
-        return cls(kind, summary(error), "".join(traceback.format_exception(error)))
+        kind: RestartCause = "non_finite" if isinstance(error, FloatingPointError) else "error"
+        return cls(kind, summarize_error(error), "".join(traceback.format_exception(error)))
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Process(Protocol):
     location: Location | None
     """None while it waits for a place."""
 
-    def poll(self) -> Ending | None: ...
+    def poll(self) -> ExitStatus | None: ...
 
     def last_output(self) -> str: ...
 

@@ -15,12 +15,11 @@ from typing import Any
 
 import torch
 
-from volery.common import seeds
-from volery.common.board import Store
 from volery.common.replay import Shard
-from volery.common.roles import Clock
-from volery.runtime.base import Ending, Location, RoleJob, ShardJob
-from volery.runtime.host import Host
+from volery.common.roles import Clock, seeded_rng
+from volery.common.store import Store
+from volery.runtime.base import ExitStatus, Location, RoleJob, ShardJob
+from volery.runtime.role_runner import RoleRunner
 from volery.runtime.shard_server import ShardHandle, ShardServer
 
 _STEPS_PER_TURN = 32
@@ -32,8 +31,8 @@ class _Process:
     def __init__(self, name: str, seed: int) -> None:
         self.name = name
         self.location: Location | None = Location(socket.gethostname(), os.getpid())
-        self.ending: Ending | None = None
-        self.host: Host | None = None
+        self.exit_status: ExitStatus | None = None
+        self.runner: RoleRunner | None = None
         self.server: ShardServer | None = None
         self._random_state = torch.Generator().manual_seed(seed).get_state()
 
@@ -45,25 +44,25 @@ class _Process:
         try:
             yield
         except (Exception, SystemExit) as error:  # noqa: BLE001 (the supervisor decides what follows)
-            self.ending = Ending.of(error)
+            self.exit_status = ExitStatus.of(error)
         finally:
             self._random_state = torch.get_rng_state()
             if torch.get_num_threads() != threads:
                 torch.set_num_threads(threads)
 
-    def poll(self) -> Ending | None:
-        return self.server.ending if self.server else self.ending
+    def poll(self) -> ExitStatus | None:
+        return self.server.exit_status if self.server else self.exit_status
 
     def last_output(self) -> str:
         return ""  # it prints to the terminal
 
     def kill(self) -> None:
         with self.guard():
-            if self.host:
-                self.host.close()
+            if self.runner:
+                self.runner.close()
             if self.server:
                 self.server.shard.close()
-        self.host = self.server = None
+        self.runner = self.server = None
 
 
 class InlineRuntime:
@@ -77,14 +76,14 @@ class InlineRuntime:
         self._stepping: tuple[str, float] | None = None  # who, and since when
 
     def launch(self, job: RoleJob | ShardJob) -> _Process:
-        self._processes = {number: p for number, p in self._processes.items() if p.host or p.server}
-        seed = int(seeds.generator(self._seed, "torch", job.incarnation).integers(2**63))
+        self._processes = {number: p for number, p in self._processes.items() if p.runner or p.server}
+        seed = int(seeded_rng(self._seed, "torch", job.incarnation).integers(2**63))
         process = self._processes[job.incarnation] = _Process(job.name, seed)
         with process.guard():
             if isinstance(job, ShardJob):
                 process.server = ShardServer(job)
             else:
-                process.host = Host(job, self.store, self.connect, self.clock)
+                process.runner = RoleRunner(job, self.store, self.connect, self.clock)
         return process
 
     def close(self) -> None:
@@ -96,23 +95,23 @@ class InlineRuntime:
     def advance(self, seconds: float) -> None:
         worked = False
         for process in self._processes.values():
-            if process.host and not process.ending:
+            if process.runner and not process.exit_status:
                 with process.guard():
-                    worked |= self._turn(process.name, process.host)
-                process.host.sync()
+                    worked |= self._turn(process.name, process.runner)
+                process.runner.sync()
         self._stepping = None
         if not worked:  # as while a restart is held back
             time.sleep(min(seconds, 0.001))
 
-    def _turn(self, name: str, host: Host) -> bool:
-        host.sync()
+    def _turn(self, name: str, runner: RoleRunner) -> bool:
+        runner.sync()
         worked = False
         for _ in range(_STEPS_PER_TURN):
             self._stepping = name, time.monotonic()
-            if host.step() is None:
+            if runner.step() is None:
                 worked = True
-            elif host.board.urgent:
-                host.sync()
+            elif runner.store.needs_sync:
+                runner.sync()
             else:
                 break
             if self._interrupted():

@@ -1,21 +1,61 @@
-"""Serving a shard, and the handle that others reach it by."""
+"""Serving a shard: calls are answered once their steps are on disk. Also the handle by which others reach it."""
 
 import itertools
+import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from volery.common import seeds
-from volery.common.messages import Heartbeat, Report, Usage
-from volery.common.replay import Request, Samples, ShardStats
+from volery.common.messages import Heartbeat, ResourceUsage, RoleReport
+from volery.common.replay import SampleReply, SampleRequest, ShardStats
+from volery.common.roles import seeded_rng
 from volery.common.spec import Array
 from volery.common.storage import Storage
-from volery.replay_server.log import Log
-from volery.runtime.base import Ending, ShardJob
-from volery.runtime.group_commit import GroupCommit
+from volery.replay_server.log import WriteAheadLog
+from volery.runtime.base import ExitStatus, ShardJob
 
-_NEED_NO_SYNC = "sample", "reprioritize"
+
+class GroupCommit:
+    """Syncs a log in a thread of its own. Whatever arrives during one sync shares the next."""
+
+    def __init__(self, log: WriteAheadLog) -> None:
+        self._log = log
+        self._waiting: deque[tuple[int, Future[Any], Any]] = deque()  # the changes it needs, the reply, its value
+        self._changed = threading.Condition()
+        self._error: Exception | None = None
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def when_durable(self, value: Any) -> Future[Any]:
+        reply: Future[Any] = Future()
+        with self._changed:
+            self._waiting.append((self._log.queued, reply, value))
+            self._answer()
+            self._changed.notify()
+        return reply
+
+    def _run(self) -> None:
+        while self._error is None:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting)
+            try:
+                self._log.sync()
+            except Exception as error:  # noqa: BLE001 (every reply fails with it)
+                self._error = error
+            with self._changed:
+                self._answer()
+
+    def _answer(self) -> None:
+        while self._waiting and (self._error or self._waiting[0][0] <= self._log.synced):
+            _, reply, value = self._waiting.popleft()
+            if self._error:
+                reply.set_exception(self._error)
+            else:
+                reply.set_result(value)
+
+
+_NEED_NO_SYNC = "sample", "update_priorities"
 
 
 class ShardServer:
@@ -24,10 +64,10 @@ class ShardServer:
     def __init__(self, job: ShardJob, own_process: bool = False) -> None:
         from volery.replay_server.shard import ReplayShard  # here, so that only shards import numba
 
-        self.ending: Ending | None = None
+        self.exit_status: ExitStatus | None = None
         ReplayShard.compile_kernels(job.layout)
-        rng = seeds.generator(job.seed, "shard", job.incarnation)
-        log = Log(job.log, job.incarnation) if job.log else None
+        rng = seeded_rng(job.seed, "shard", job.incarnation)
+        log = WriteAheadLog(job.log, job.incarnation) if job.log else None
         self.shard = ReplayShard(job.layout, rng, log, job.min_incarnation)
         if job.priorities:
             self.shard.load_priorities(job.priorities)
@@ -40,8 +80,8 @@ class ShardServer:
         """An answer that counts steps waits until they are durable. Inline, where no result may depend on the time,
         the call itself waits."""
         reply: Future[Any] = Future()
-        if self.ending:
-            reply.set_exception(ConnectionError(f"the shard has failed: {self.ending.summary}"))
+        if self.exit_status:
+            reply.set_exception(ConnectionError(f"the shard has failed: {self.exit_status.summary}"))
             return reply
         called_at = time.monotonic()
         try:
@@ -59,18 +99,18 @@ class ShardServer:
         return reply
 
     def _note_failure(self, reply: Future[Any]) -> None:
-        if isinstance(error := reply.exception(), Exception) and not self.ending:
-            self.ending = Ending.of(error)
+        if isinstance(error := reply.exception(), Exception) and not self.exit_status:
+            self.exit_status = ExitStatus.of(error)
 
-    def _health(self) -> tuple[ShardStats, Heartbeat[Report]]:
+    def _health(self) -> tuple[ShardStats, Heartbeat[RoleReport]]:
         stats = self.shard.stats()
         idle_seconds = time.monotonic() - self._started_at - self._working_seconds
-        return stats, Heartbeat[Report](
+        return stats, Heartbeat[RoleReport](
             beat=next(self._beats),
             waiting_on=None,
             seconds={"working": self._working_seconds, "idle": idle_seconds},
-            report=Report(progress=stats.served),
-            usage=Usage.now() if self._own_process else None,
+            report=RoleReport(progress=stats.served),
+            usage=ResourceUsage.now() if self._own_process else None,
         )
 
 
@@ -83,11 +123,11 @@ class ShardHandle:
     def insert(self, chunk: bytes) -> Future[str | None]:
         return self._submit("insert", chunk)
 
-    def sample(self, request: Request) -> Future[Samples]:
+    def sample(self, request: SampleRequest) -> Future[SampleReply]:
         return self._submit("sample", request)
 
-    def reprioritize(self, keys: Array, errors: Array) -> None:
-        self._submit("reprioritize", keys, errors)
+    def update_priorities(self, keys: Array, errors: Array) -> None:
+        self._submit("update_priorities", keys, errors)
 
     def retire(self, slot: int, incarnation: int) -> Future[int]:
         return self._submit("retire", slot, incarnation)
@@ -95,5 +135,5 @@ class ShardHandle:
     def save(self, file: Storage | None) -> Future[None]:
         return self._submit("save", file)
 
-    def health(self) -> Future[tuple[ShardStats, Heartbeat[Report]]]:
+    def health(self) -> Future[tuple[ShardStats, Heartbeat[RoleReport]]]:
         return self._submit("health")

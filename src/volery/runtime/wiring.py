@@ -1,46 +1,47 @@
-"""Building each role from an experiment. Both runtimes use these same objects."""
+"""Building each role, and the learner's batch source, from an experiment. Both runtimes use these same objects."""
 
 import logging
 import os
+from dataclasses import replace
 
 import torch
 
-from volery.actors.actor import Actor, Identity
+from volery.actors.actor import Actor, ActorId
 from volery.actors.envs import make_envs
-from volery.actors.evaluator import Evaluator
-from volery.actors.outbox import Outbox
-from volery.actors.router import Router, stretch_length
-from volery.actors.trial import Trial
-from volery.common import machine, seeds
+from volery.actors.evaluator import Evaluation, Evaluator
+from volery.actors.writer import ChunkSender, ShardRouter, steps_per_shard_visit
+from volery.common import machine
 from volery.common.agent import Weights
-from volery.common.board import Board
-from volery.common.replay import Connect
-from volery.common.roles import Clock, Role
+from volery.common.errors import RunFailed, UserError
+from volery.common.replay import BatchSource, ConnectToShard
+from volery.common.roles import Clock, Role, seeded_rng
 from volery.common.settings import OBSERVATION_SETTINGS
+from volery.common.store import StoreClient
 from volery.config.experiment import Experiment
 from volery.learner.agent import TorchAgent
-from volery.learner.augment.preview import preview_png
-from volery.learner.feed import Feed
+from volery.learner.augment.pipeline import preview_png
 from volery.learner.learner import Learner
+from volery.learner.prefetcher import Prefetcher
 from volery.learner.trainer import Trainer
-from volery.runs.initial import read_initial
+from volery.replay_server.config import ShardLayout
+from volery.replay_server.samplers import ReplaySampler, RolloutSampler
+from volery.runs.init_from import read_initial
 from volery.runs.manifest import LEARNER_FILE, POLICY_FILE
 from volery.runs.policies import BestPolicyFile, PolicyInfo, action_repeat_of, encode_policy
 from volery.runtime.base import RoleJob
-from volery.runtime.sources import batch_source, block_batches
 
 logger = logging.getLogger(__name__)
 
 
-def build_role(job: RoleJob, board: Board, connect: Connect, clock: Clock) -> Role:
+def build_role(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock: Clock) -> Role:
     machine.keep_freed_memory()
     match job.role:
         case "actor":
-            return _actor(job, board, connect, clock)
+            return _actor(job, store, connect, clock)
         case "learner":
-            return _learner(job, board, connect)
+            return _learner(job, store, connect)
         case _:
-            return _evaluator(job, board)
+            return _evaluator(job, store)
 
 
 def _agent(experiment: Experiment) -> TorchAgent:
@@ -64,26 +65,26 @@ def _first_env(job: RoleJob) -> int:
     return 1 + (job.index + 1 if job.role == "actor" else 0) * job.experiment.config.actors.envs
 
 
-def _actor(job: RoleJob, board: Board, connect: Connect, clock: Clock) -> Actor:
+def _actor(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock: Clock) -> Actor:
     experiment, config = job.experiment, job.experiment.config
-    envs = make_envs(experiment.source, experiment.spec, config.actors.envs, True, _first_env(job))
+    envs = make_envs(experiment.env_factory, experiment.spec, config.actors.envs, True, _first_env(job))
     window = experiment.needs.window
-    stretch = stretch_length(window, config.replay.capacity // config.replay.shards, envs.count)
+    visit_steps = steps_per_shard_visit(window, config.replay.capacity // config.replay.shards, envs.count)
     return Actor(
-        Identity(config.env, job.index, job.incarnation),
+        ActorId(config.env, job.index, job.incarnation),
         envs,
         experiment.spec.action,
         _agent(experiment),
-        Router(config.replay.shards, job.index, window, stretch),
-        Outbox(job.index, job.incarnation, connect),
-        board,
-        seeds.generator(config.seed, "actor", job.incarnation),
+        ShardRouter(config.replay.shards, job.index, window, visit_steps),
+        ChunkSender(job.index, job.incarnation, connect),
+        store,
+        seeded_rng(config.seed, "actor", job.incarnation),
         clock,
         experiment.needs.stored.extras,
     )
 
 
-def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
+def _learner(job: RoleJob, store: StoreClient, connect: ConnectToShard) -> Learner:
     experiment, config = job.experiment, job.experiment.config
     trainer = Trainer(experiment.algorithm, config.algo, experiment.spec, config.learner, config.seed)
     if job.checkpoint:
@@ -104,18 +105,63 @@ def _learner(job: RoleJob, board: Board, connect: Connect) -> Learner:
         info = _policy_info(experiment, trainer.updates)
         (folder / POLICY_FILE).write(encode_policy(info, trainer.policy_weights()))
 
-    feed = Feed(batch_source(job, connect, trainer.updates), config.algo, backend.device, block_batches(job))
-    return Learner(job.incarnation, trainer, feed, experiment.pacing, board, save_checkpoint)
+    prefetcher = Prefetcher(
+        batch_source(job, connect, trainer.updates), config.algo, backend.device, batches_per_fetch(job)
+    )
+    return Learner(job.incarnation, trainer, prefetcher, experiment.pacing, store, save_checkpoint)
 
 
-def _evaluator(job: RoleJob, board: Board) -> Evaluator:
+def _evaluator(job: RoleJob, store: StoreClient) -> Evaluator:
     experiment, config = job.experiment, job.experiment.config
     count = experiment.evaluation_envs(config.eval.episodes)
-    envs, agent = make_envs(experiment.source, experiment.spec, count, False, _first_env(job)), _agent(experiment)
+    envs, agent = make_envs(experiment.env_factory, experiment.spec, count, False, _first_env(job)), _agent(experiment)
 
-    def new_trial(weights: Weights, seed: int) -> Trial:
+    def new_evaluation(weights: Weights, seed: int) -> Evaluation:
         agent.load(weights.tensors)
-        return Trial(experiment.evaluation_rules, envs, agent, config.eval.episodes, seed)
+        return Evaluation(experiment.evaluation_settings, envs, agent, config.eval.episodes, seed)
 
     best = BestPolicyFile(job.folder.policy("best"), _policy_info(experiment))
-    return Evaluator(job.incarnation, envs, new_trial, best, board)
+    return Evaluator(job.incarnation, envs, new_evaluation, best, store)
+
+
+_FETCH_BYTES = 4 << 20
+_FETCH_BATCHES = 64
+_PRIORITIZED_FETCH_BATCHES = 8  # a block is drawn by the priorities from before its own updates
+
+
+def batches_per_fetch(job: RoleJob) -> int:
+    experiment, algo, window = job.experiment, job.experiment.config.algo, job.experiment.needs.window
+    if experiment.needs.round_steps:
+        return 1
+    batch_bytes = algo.batch_size * (2 * window.stack + window.sequence) * experiment.layouts()[0].row_bytes
+    return max(2, min(_PRIORITIZED_FETCH_BATCHES if algo.prioritized else _FETCH_BATCHES, _FETCH_BYTES // batch_bytes))
+
+
+def batch_source(job: RoleJob, connect: ConnectToShard, updates: int) -> BatchSource:
+    config, needs = job.experiment.config, job.experiment.needs
+    rng = seeded_rng(config.seed, "learner", job.incarnation)
+    replay = ReplaySampler(connect, config.replay.shards, config.algo.batch_size, rng)
+    own: BatchSource = RolloutSampler(connect, needs.round_steps, updates) if needs.round_steps else replay
+    if not config.demos:
+        return own
+    from volery.demos.file import Demos
+    from volery.replay_server.demonstrations import (  # here, as they need a whole shard
+        DemoSampler,
+        MixedSampler,
+        PairedSampler,
+    )
+
+    try:
+        demos = Demos.read(job.folder.demos)
+    except UserError as error:
+        raise RunFailed(f"{job.folder.demos}: {str(error).splitlines()[0]}\nRestore it from a copy.") from error
+    # Where the environment's reward is not learned from, a demonstrated step is worth 1.
+    window = replace(needs.window, extras={}, reward=None if needs.window.reward is None else 1.0)
+    demonstrations = DemoSampler(ShardLayout(demos.spec, window, demos.steps), demos.rows, config.algo.batch_size, rng)
+    match needs.demonstrations:
+        case "only":
+            return demonstrations
+        case "paired":
+            return PairedSampler(own, demonstrations)
+        case _:
+            return MixedSampler(replay, demonstrations, config.algo.demo_share, rng)

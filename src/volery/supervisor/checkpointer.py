@@ -19,7 +19,7 @@ from volery.runs.manifest import (
     checksum,
     priorities_file,
 )
-from volery.supervisor.shards import Broadcast, Shards
+from volery.supervisor.shards import ShardBroadcast, ShardMonitor
 
 
 @dataclass
@@ -27,12 +27,12 @@ class _Pending:
     name: str
     is_last: bool
     counts: dict[str, int] | None = None
-    saving: Broadcast[None] | None = None
+    saving: ShardBroadcast[None] | None = None
 
 
 class Checkpointer:
     def __init__(
-        self, experiment: Experiment, manifest: ManifestFile, shards: Shards, epoch: int, last: Checkpoint | None
+        self, experiment: Experiment, manifest: ManifestFile, shards: ShardMonitor, epoch: int, last: Checkpoint | None
     ) -> None:
         config = experiment.config
         self.committed_at = time.monotonic()
@@ -73,7 +73,7 @@ class Checkpointer:
         if pending.saving is None and learner and learner.checkpoint and learner.checkpoint[0] == pending.name:
             # Only now, so that the steps which paid for these updates are all on disk before the commit.
             pending.counts = {"updates": learner.checkpoint[1], "env_steps": env_steps, "episodes": episodes}
-            pending.saving = Broadcast(
+            pending.saving = ShardBroadcast(
                 self._shards,
                 lambda index, shard: shard.save(path / priorities_file(index) if self._with_priorities else None),
             )

@@ -2,12 +2,11 @@
 
 import logging
 
-from volery.common import seeds
-from volery.common.roles import INCARNATIONS_PER_EPOCH
+from volery.common.roles import INCARNATIONS_PER_EPOCH, seeded_rng
 from volery.config.experiment import Experiment
 from volery.runs.manifest import ManifestFile, priorities_file
 from volery.runtime.shard_server import ShardServer
-from volery.supervisor.jobs import shard_job
+from volery.supervisor.workers import shard_job
 
 logger = logging.getLogger(__name__)
 
@@ -27,18 +26,18 @@ def prepare_replay(experiment: Experiment, manifest: ManifestFile, epoch: int) -
 
 
 def _reshard(experiment: Experiment, manifest: ManifestFile, epoch: int) -> None:
-    from volery.replay_server.log import Log
-    from volery.replay_server.reshard import fill
+    from volery.replay_server.log import WriteAheadLog
+    from volery.replay_server.reshard import fill_shard
     from volery.replay_server.shard import ReplayShard
 
     incarnation = epoch * INCARNATIONS_PER_EPOCH
     jobs = [shard_job(index, incarnation, experiment, manifest, epoch) for index in range(manifest.current.shards)]
     sources = [ShardServer(job).shard for job in jobs]
-    evicted = sum(source.book.inserted - source.ring.held for source in sources)
+    evicted = sum(source.ingest.inserted - source.ring.held for source in sources)
     for index, layout in enumerate(layouts := experiment.layouts()):
         path = manifest.folder.shard_log(manifest.current.replay_generation + 1, index)
-        target = ReplayShard(layout, seeds.generator(0, "unused"), Log(path, incarnation))
-        fill(target, index, len(layouts), sources)
+        target = ReplayShard(layout, seeded_rng(0, "unused"), WriteAheadLog(path, incarnation))
+        fill_shard(target, index, len(layouts), sources)
         if index == 0:
             target.count_evicted(evicted)
         target.save(path / priorities_file(index) if experiment.config.algo.prioritized else None)

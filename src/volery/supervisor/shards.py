@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from volery.common.messages import Heartbeat, Report
-from volery.common.replay import Connect, Shard, ShardStats
-from volery.supervisor.crew import Member
+from volery.common.messages import Heartbeat, RoleReport
+from volery.common.replay import ConnectToShard, Shard, ShardStats
+from volery.supervisor.workers import Worker
 
 T = TypeVar("T")
 
@@ -17,22 +17,25 @@ _ASK_EVERY_SECONDS = 0.5
 _LAST_ANSWER_SECONDS = 5.0
 
 
-class Shards:
+class ShardMonitor:
     """Shards only answer calls, so their heartbeat is their answer to `health`."""
 
     def __init__(
-        self, members: list[Member], connect: Connect, hear: Callable[[Member, Heartbeat[Report]], None]
+        self,
+        workers: list[Worker],
+        connect: ConnectToShard,
+        receive_heartbeat: Callable[[Worker, Heartbeat[RoleReport]], None],
     ) -> None:
-        self.stats: list[ShardStats | None] = [None] * len(members)
+        self.stats: list[ShardStats | None] = [None] * len(workers)
         self.connect = connect
         self.latency_seconds: dict[int, float] = {}
-        self._members = members
-        self._hear = hear
+        self._workers = workers
+        self._on_heartbeat = receive_heartbeat
         self._asked: dict[int, tuple[int, float, Future[Any] | None]] = {}  # incarnation, time, reply
 
     @property
     def directory(self) -> tuple[int | None, ...]:
-        return tuple(member.incarnation if member.process and member.heartbeat else None for member in self._members)
+        return tuple(worker.incarnation if worker.process and worker.heartbeat else None for worker in self._workers)
 
     @property
     def held(self) -> int:
@@ -46,27 +49,27 @@ class Shards:
     def inserted(self) -> int:
         return sum(stats.inserted for stats in self.stats if stats)
 
-    def poll(self) -> list[tuple[Member, int]]:
+    def poll(self) -> list[tuple[Worker, int]]:
         """The replacements that have just begun to serve, each with the steps that it lacks of its predecessor's."""
         replaced = []
-        for index, member in enumerate(self._members):
-            if member.process is None or member.location is None:
+        for index, worker in enumerate(self._workers):
+            if worker.process is None or worker.location is None:
                 continue
             incarnation, asked_at, reply = self._asked.get(index, (0, 0.0, None))
             due = reply is None and time.monotonic() - asked_at >= _ASK_EVERY_SECONDS
-            if due or incarnation != member.incarnation:
-                asked_at, reply = time.monotonic(), self.connect(index, member.incarnation).health()
-                if member.heartbeat:  # the first call waits for it to start
+            if due or incarnation != worker.incarnation:
+                asked_at, reply = time.monotonic(), self.connect(index, worker.incarnation).health()
+                if worker.heartbeat:  # the first call waits for it to start
                     reply.add_done_callback(partial(self._note_latency, index, asked_at))
             if reply and reply.done():
                 if not reply.exception():
                     old, (new, heartbeat) = self.stats[index], reply.result()
-                    if old and member.heartbeat is None:
-                        replaced.append((member, max(0, old.inserted - new.inserted)))
+                    if old and worker.heartbeat is None:
+                        replaced.append((worker, max(0, old.inserted - new.inserted)))
                     self.stats[index] = new
-                    self._hear(member, heartbeat)
+                    self._on_heartbeat(worker, heartbeat)
                 reply = None
-            self._asked[index] = member.incarnation, asked_at, reply
+            self._asked[index] = worker.incarnation, asked_at, reply
         return replaced
 
     def refresh(self) -> None:
@@ -82,10 +85,10 @@ class Shards:
         self.latency_seconds = self.latency_seconds | {index: time.monotonic() - asked_at}
 
 
-class Broadcast(Generic[T]):
+class ShardBroadcast(Generic[T]):
     """One call to every shard, repeated at a successor until each has answered."""
 
-    def __init__(self, shards: Shards, call: Callable[[int, Shard], Future[T]]) -> None:
+    def __init__(self, shards: ShardMonitor, call: Callable[[int, Shard], Future[T]]) -> None:
         self._shards = shards
         self._call = call
         self._attempts: dict[int, tuple[int, Future[T]]] = {}

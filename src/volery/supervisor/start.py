@@ -17,18 +17,17 @@ from volery.config.stored import stored_config
 from volery.demos.file import Demos
 from volery.demos.load import load_demos
 from volery.runs import commands, lease
-from volery.runs.code import fingerprint
-from volery.runs.config_file import write_config
+from volery.runs.experiments import write_config
+from volery.runs.fingerprint import fingerprint
 from volery.runs.folder import RunFolder, refuse_if_unfit, runs_root
-from volery.runs.initial import initial_weights
+from volery.runs.init_from import initial_weights
 from volery.runs.manifest import Manifest, ManifestFile
 from volery.runs.starts import changed_code, record_start
 from volery.runs.status import Status, read_status
-from volery.runs.trust import named_by, remember_trusted
-from volery.supervisor.announce import announce_end
-from volery.supervisor.conduct import conduct
-from volery.telemetry.logs import FileHandler, logging_to
-from volery.telemetry.prometheus import Exporter
+from volery.runs.trust import code_references, remember_trusted
+from volery.supervisor.training import log_end, run_training
+from volery.telemetry.files import FileHandler, logging_to
+from volery.telemetry.prometheus import PrometheusExporter
 from volery.telemetry.terminal import ConsoleHandler
 
 _UNSCORED = {"eval_return": None, "eval_success_rate": None, "eval_bad_episodes": 0, "eval_cut_episodes": 0}
@@ -51,7 +50,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
                     with _as_bad_input(folder), lease.hold(folder, _last_epoch(folder)) as held:
                         write_config(held.folder, config)
                     logger.info("the changed settings are stored, and apply once the run is given more --steps")
-                announce_end(previous)
+                log_end(previous)
                 return previous
             previous = previous.model_copy(update=_UNSCORED)
         refuse_if_unfit(folder.path if folder else runs_root())
@@ -63,10 +62,10 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
         initial = initial_weights(experiment, config.init_from) if config.init_from and is_new else None
         demos = _demonstrations(experiment, config.demos) if config.demos and is_new else None
         if config.redis:
-            from volery.store.redis import RedisStore
+            from volery.runtime.redis_store import RedisStore
 
             RedisStore(config.redis, "check").check()
-        exporter = stack.enter_context(contextlib.closing(Exporter(config.metrics_host, config.metrics_port)))
+        exporter = stack.enter_context(contextlib.closing(PrometheusExporter(config.metrics_host, config.metrics_port)))
         with _as_bad_input(folder):
             if config.cluster:
                 from volery.runtime.ray.cluster import joined_cluster
@@ -79,7 +78,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
             if folder.holds_run and (is_new or not may_resume):  # another run got here first
                 raise _already_holds(folder)
         folder = held.folder
-        remember_trusted(named_by(flatten(config.model_dump(mode="json"), "")))
+        remember_trusted(code_references(flatten(config.model_dump(mode="json"), "")))
         stack.enter_context(logging_to(FileHandler(folder.log("supervisor"))))
         commands.clear(folder)
 
@@ -117,7 +116,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
             fresh = Manifest(spec=experiment.spec, shards=config.replay.shards, warmup_steps=config.algo.warmup_steps)
             manifest = ManifestFile(folder, fresh)
             manifest.commit()
-        return conduct(experiment, manifest, held, exporter, status, run_id=secrets.token_hex(8))
+        return run_training(experiment, manifest, held, exporter, status, run_id=secrets.token_hex(8))
 
 
 def _demonstrations(experiment: Experiment, source: str) -> Demos:

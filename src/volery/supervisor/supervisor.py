@@ -1,36 +1,67 @@
-"""The supervisor: hears the roles, decides what the run does next, and posts that as the plan."""
+"""The supervisor: reads the heartbeats, decides what the run does next, and publishes that as the control state."""
 
 import contextlib
 import logging
+import math
 import time
 from typing import Any
 
-from volery.common.board import Board, StoreUnavailable, marker_key
 from volery.common.errors import RunFailed
 from volery.common.messages import (
-    PLAN_KEY,
+    CONTROL_KEY,
     ActorReport,
+    ControlState,
+    EvaluationRequest,
     EvaluatorReport,
-    Grant,
     Heartbeat,
     LearnerReport,
-    Plan,
-    grant_key,
+    StepQuota,
     heartbeat_key,
+    quota_key,
     weights_key,
 )
 from volery.common.pacing import Pacing
+from volery.common.store import StoreClient, StoreUnavailable, marker_key
 from volery.config.experiment import Experiment
+from volery.config.schema import Config
 from volery.runs.manifest import ManifestFile
 from volery.runtime.base import Runtime
 from volery.supervisor.checkpointer import Checkpointer
-from volery.supervisor.crew import Crew, Member
-from volery.supervisor.evaluations import Evaluations
-from volery.supervisor.jobs import job_for
-from volery.supervisor.ledger import Account, Ledger, grant_size
-from volery.supervisor.shards import Shards
-from volery.supervisor.step_count import StepCount
-from volery.supervisor.tally import Tally
+from volery.supervisor.counters import Counters
+from volery.supervisor.quotas import ActorQuota, QuotaAllocator, StepCounter, quota_size
+from volery.supervisor.shards import ShardMonitor
+from volery.supervisor.workers import Worker, WorkerPool, job_for
+
+
+class EvaluationScheduler:
+    """A *position* is in env steps, or in updates if the run takes no steps."""
+
+    def __init__(self, config: Config, pool: WorkerPool) -> None:
+        self.request: EvaluationRequest | None = None
+        self._config = config
+        self._pool = pool
+        self._evaluator = pool.add("evaluator")
+        self._position = 0
+        if not config.cluster:  # it starts after the first steps, which then come sooner
+            self._evaluator.start_at = math.inf
+
+    def follow(self, position: int) -> None:
+        evaluator = self._evaluator
+        if position and evaluator.start_at == math.inf:
+            evaluator.start_at = 0.0
+        if position > self._position:  # its faults do not end a run that is still training
+            evaluator.excused, self._position = evaluator.repeats, position
+
+    def ask_if_due(self, position: int) -> None:
+        if (every := self._config.eval.every) <= position < self._config.steps:
+            self.request = EvaluationRequest(env_steps=position - position % every)
+
+    def ask_for_the_last(self, position: int) -> None:
+        self.request = EvaluationRequest(env_steps=position, final=True)
+
+    def end(self) -> None:
+        self._pool.request_stop(self._evaluator)
+
 
 _HEARTBEATS: dict[str, type[Heartbeat[Any]]] = {
     "actor": Heartbeat[ActorReport],
@@ -51,47 +82,49 @@ class Supervisor:
         self.store_away_seconds = 0.0
 
         config = self._config = experiment.config
-        self.crew = Crew(config.recovery, epoch, lambda m: runtime.launch(job_for(m, experiment, manifest, epoch)))
-        shards = [self.crew.hire("shard", index) for index in range(config.replay.shards)]
-        self.shards = Shards(shards, runtime.connect, self._hear)
+        self.pool = WorkerPool(
+            config.recovery, epoch, lambda w: runtime.launch(job_for(w, experiment, manifest, epoch))
+        )
+        shards = [self.pool.add("shard", index) for index in range(config.replay.shards)]
+        self.shards = ShardMonitor(shards, runtime.connect, self._on_heartbeat)
         last = manifest.newest_intact()
-        self.ledger = Ledger(last.env_steps if last else 0)
-        self.tally = Tally(last.updates if last else 0, last.episodes if last else 0)
-        self.steps = StepCount(experiment, manifest, self.shards, self.ledger, is_resumed=epoch > 1)
+        self.quotas = QuotaAllocator(last.env_steps if last else 0)
+        self.counters = Counters(last.updates if last else 0, last.episodes if last else 0)
+        self.steps = StepCounter(experiment, manifest, self.shards, self.quotas, is_resumed=epoch > 1)
         self.checkpointer = Checkpointer(experiment, manifest, self.shards, epoch, last)
         self.actor_count = config.actors.count
-        self._staff()
-        self._learner = self.crew.hire("learner")
-        self._evaluations = Evaluations(config, self.crew) if config.eval.every else None
+        self._scale_actors()
+        self._learner = self.pool.add("learner")
+        self._evaluations = EvaluationScheduler(config, self.pool) if config.eval.every else None
 
-        self._board = Board(runtime.store, "supervisor")
+        self._store = StoreClient(runtime.store, "supervisor")
         self._store_has_answered = False
         self._largest_chunk = max(1, _LARGEST_CHUNK_BYTES // experiment.layouts()[0].row_bytes)
         self._ticked_at = time.monotonic()
 
     def tick(self) -> bool:
         """One round. True if steps were granted or stored, so that the next should follow soon."""
-        env_steps = self.ledger.env_steps
-        self._staff()
-        self._tend(self._listen())
+        env_steps = self.quotas.env_steps
+        self._scale_actors()
+        self._restart_workers(self._read_heartbeats())
         self._check_reward_keys()
-        self.steps.poll(self.tally.updates)
-        granted = self._grant()
+        self.steps.poll(self.counters.updates)
+        allocated = self._allocate()
         self._checkpoint()
         self._evaluate()
         self._post()
-        return granted or self.ledger.env_steps > env_steps
+        return allocated or self.quotas.env_steps > env_steps
 
     def wind_down(self) -> bool:
         """One round after a failure, so that environments are closed and not killed. False once they are."""
-        for member in self.crew.members:
-            if member.role in ("actor", "evaluator"):
-                self.crew.dismiss(member, at_once=True)
-        self.crew.kill_all("learner", "shard")
+        for worker in self.pool.workers:
+            if worker.role in ("actor", "evaluator"):
+                self.pool.request_stop(worker, at_once=True)
+        self.pool.kill_all("learner", "shard")
         with contextlib.suppress(RunFailed):  # the first failure is the one to report
-            list(self.crew.reap(self._listen()))
-            self._post_grants()
-        return not self.store_away_seconds and any(member.process for member in self.crew.members)
+            list(self.pool.reap(self._read_heartbeats()))
+            self._post_quotas()
+        return not self.store_away_seconds and any(worker.process for worker in self.pool.workers)
 
     @property
     def pacing(self) -> Pacing:
@@ -105,51 +138,53 @@ class Supervisor:
     def is_over(self) -> bool:
         """The last checkpoint is committed, or there is nothing for it to hold, and the roles have left."""
         saved = self.checkpointer.has_last or (self.stopping and not (self.learner or self.checkpointer.requested))
-        return saved and self.steps.is_settled and not (self.crew.of("actor") or self.crew.of("evaluator"))
+        return saved and self.steps.is_settled and not (self.pool.of("actor") or self.pool.of("evaluator"))
 
     @property
     def is_complete(self) -> bool:
         """Every step is stored, and the weights hold every update."""
-        if not self.steps.is_known or self.ledger.env_steps < self.pacing.total_steps:
+        if not self.steps.is_known or self.quotas.env_steps < self.pacing.total_steps:
             return False
-        return self.pacing.free_running or self.tally.updates >= self.pacing.total_updates
+        return self.pacing.free_running or self.counters.updates >= self.pacing.total_updates
 
     @property
     def is_scored(self) -> bool:
         """The closing evaluation is done, or none is wanted."""
-        return self._evaluations is None or bool(self.tally.evaluation and self.tally.evaluation.request.final)
+        return self._evaluations is None or bool(self.counters.evaluation and self.counters.evaluation.request.final)
 
-    def _staff(self) -> None:
-        collecting = not self.stopping and self.ledger.env_steps < self.pacing.total_steps
+    def _scale_actors(self) -> None:
+        collecting = not self.stopping and self.quotas.env_steps < self.pacing.total_steps
         wanted = self.actor_count if collecting else 0
-        present = {member.index: member for member in self.crew.of("actor")}
+        present = {worker.index: worker for worker in self.pool.of("actor")}
         for index in set(range(wanted)) - set(present):
-            self.crew.hire("actor", index)
-        for index, member in present.items():
+            self.pool.add("actor", index)
+        for index, worker in present.items():
             if index >= wanted:
-                self.crew.dismiss(member)
+                self.pool.request_stop(worker)
 
-    def _listen(self) -> float:
+    def _read_heartbeats(self) -> float:
         """Take in the heartbeats. Gives the time that counts towards hangs: none while the store is away."""
         store_is_there = self._sync()
         now = time.monotonic()
         elapsed, self._ticked_at = now - self._ticked_at, now
         self.store_away_seconds = 0.0 if store_is_there else self.store_away_seconds + elapsed
-        for member in self.crew.members:
-            if member.process and member.role in _HEARTBEATS:
-                self._hear(member, self._board.watch(heartbeat_key(member.incarnation), _HEARTBEATS[member.role]))
+        for worker in self.pool.workers:
+            if worker.process and worker.role in _HEARTBEATS:
+                self._on_heartbeat(
+                    worker, self._store.watch(heartbeat_key(worker.incarnation), _HEARTBEATS[worker.role])
+                )
         return min(elapsed, _LONGEST_TICK_SECONDS) if store_is_there else 0.0
 
-    def _hear(self, member: Member, heartbeat: Heartbeat[Any] | None) -> None:
-        previous = member.heartbeat
-        if heartbeat and member.hear(heartbeat):
-            self.tally.add(member, previous, heartbeat)
-            if member.role == "actor":
-                self.ledger.accounts[member.incarnation].acknowledged = heartbeat.report.acknowledged
+    def _on_heartbeat(self, worker: Worker, heartbeat: Heartbeat[Any] | None) -> None:
+        previous = worker.heartbeat
+        if heartbeat and worker.receive_heartbeat(heartbeat):
+            self.counters.add(worker, previous, heartbeat)
+            if worker.role == "actor":
+                self.quotas.accounts[worker.incarnation].acknowledged = heartbeat.report.acknowledged
 
     def _sync(self) -> bool:
         try:
-            self._board.sync()
+            self._store.sync()
         except StoreUnavailable as error:
             if self.store_away_seconds == 0 and self._store_has_answered:
                 logger.warning("waiting for the store: %s", error)
@@ -159,55 +194,57 @@ class Supervisor:
         self._store_has_answered = True
         return True
 
-    def _tend(self, elapsed_seconds: float) -> None:
-        for member in self.crew.reap(elapsed_seconds):
-            for key in heartbeat_key, grant_key, weights_key:
-                self._board.remove(key(member.incarnation))
-            self._board.remove(marker_key(str(member.incarnation)))
-            if member.role == "learner":
+    def _restart_workers(self, elapsed_seconds: float) -> None:
+        for worker in self.pool.reap(elapsed_seconds):
+            for key in heartbeat_key, quota_key, weights_key:
+                self._store.remove(key(worker.incarnation))
+            self._store.remove(marker_key(str(worker.incarnation)))
+            if worker.role == "learner":
                 self.checkpointer.abandon()
-            elif member.role == "actor":
-                self.steps.retire(member.index, member.incarnation)
-        for member in self.crew.start_due():
-            if member.role == "actor":
-                self.ledger.accounts[member.incarnation] = Account(member.index)
+            elif worker.role == "actor":
+                self.steps.retire(worker.index, worker.incarnation)
+        for worker in self.pool.start_due():
+            if worker.role == "actor":
+                self.quotas.accounts[worker.incarnation] = ActorQuota(worker.index)
 
     def _check_reward_keys(self) -> None:
         """A key may be absent from a step, but not from the whole run. Actors find a misspelt one sooner."""
-        missing = [key for key in self.experiment.source.reward_keys if key not in self.tally.info_keys]
-        has_seen_most = 2 * self.tally.actor_steps > self._config.steps
+        missing = [key for key in self.experiment.env_factory.reward_keys if key not in self.counters.info_keys]
+        has_seen_most = 2 * self.counters.actor_steps > self._config.steps
         if missing and has_seen_most and self.is_complete and self.checkpointer.has_last:
             raise RunFailed(
                 f"{missing[0]} was to be learned from, but no info had a number under it in "
-                f"{self.tally.actor_steps:,} steps.\n`volery check` lists the keys that the environment gives."
+                f"{self.counters.actor_steps:,} steps.\n`volery check` lists the keys that the environment gives."
             )
 
-    def _grant(self) -> bool:
+    def _allocate(self) -> bool:
         pacing, learner = self.pacing, self.learner
         allowed = pacing.steps_allowed(learner.published if learner else None)
         if learner and learner.starved_at is not None:  # no window is complete yet, and only more steps can change that
             allowed = max(allowed, learner.starved_at + self.actor_count * self._config.actors.envs)
-        placed = {m.incarnation for m in self.crew.of("actor") if m.process and m.location and m.dismissed_at is None}
+        placed = {
+            w.incarnation for w in self.pool.of("actor") if w.process and w.location and w.stop_requested_at is None
+        }
         random_steps = 0 if self._config.init_from else self._config.algo.warmup_steps
-        return self.steps.is_known and self.ledger.grant(
-            placed, min(allowed, pacing.total_steps), self._grant_size, random_steps
+        return self.steps.is_known and self.quotas.allocate(
+            placed, min(allowed, pacing.total_steps), self._quota_size, random_steps
         )
 
     @property
-    def _grant_size(self) -> int:
-        remaining = self.pacing.total_steps - self.ledger.env_steps
-        return grant_size(self.pacing.slack_steps, remaining, self.actor_count, self._config.actors.envs)
+    def _quota_size(self) -> int:
+        remaining = self.pacing.total_steps - self.quotas.env_steps
+        return quota_size(self.pacing.slack_steps, remaining, self.actor_count, self._config.actors.envs)
 
     def _checkpoint(self) -> None:
         if self.learner and self.steps.is_known:
             is_last = self.stopping or self.is_complete
-            self.checkpointer.request_if_due(self.ledger.env_steps, self.tally.updates, is_last)
-        self.checkpointer.poll(self.learner, self.ledger.env_steps, self.tally.episodes)
+            self.checkpointer.request_if_due(self.quotas.env_steps, self.counters.updates, is_last)
+        self.checkpointer.poll(self.learner, self.quotas.env_steps, self.counters.episodes)
 
     def _evaluate(self) -> None:
         if (evaluations := self._evaluations) is None:
             return
-        position = self.pacing.position(self.ledger.env_steps, self.tally.updates)
+        position = self.pacing.position(self.quotas.env_steps, self.counters.updates)
         evaluations.follow(position)
         if self.stopping or self.is_scored:
             evaluations.end()
@@ -219,32 +256,37 @@ class Supervisor:
 
     def _post(self) -> None:
         learner = self.learner
-        plan = Plan(
+        control = ControlState(
             shards=self.shards.directory,
-            env_steps=self.ledger.env_steps if self.steps.is_known else 0,
+            env_steps=self.quotas.env_steps if self.steps.is_known else 0,
             warmup_steps=self.pacing.warmup_steps,
-            chunk_steps=max(1, min(self._grant_size // 2, self._largest_chunk)),  # one travels while the next is made
+            chunk_steps=max(1, min(self._quota_size // 2, self._largest_chunk)),  # one travels while the next is made
             learner=self._learner.incarnation,
             weights=(self._learner.incarnation, learner.published) if learner else None,
-            round=self.pacing.round(self.ledger.env_steps),
+            round=self.pacing.round(self.quotas.env_steps),
             free_running=self.pacing.free_running,
             halted=self.stopping or (self.is_complete and self.pacing.free_running),
             checkpoint=self.checkpointer.requested,
             evaluation=self._evaluations.request if self._evaluations else None,
         )
-        self._board.post(PLAN_KEY, plan, with_others=True)  # a grant must not be used with an older plan's weights
-        self._post_grants()
+        self._store.post(
+            CONTROL_KEY, control, send_with_every_post=True
+        )  # a grant must not be used with an older plan's weights
+        self._post_quotas()
 
-    def _post_grants(self) -> None:
-        for member in self.crew.members:
-            if member.process and member.role in ("actor", "evaluator"):
-                self._board.post(grant_key(member.incarnation), self._grant_for(member))
-        if self._board.urgent and not self.store_away_seconds:
+    def _post_quotas(self) -> None:
+        for worker in self.pool.workers:
+            if worker.process and worker.role in ("actor", "evaluator"):
+                self._store.post(quota_key(worker.incarnation), self._quota_for(worker))
+        if self._store.needs_sync and not self.store_away_seconds:
             self._sync()
 
-    def _grant_for(self, member: Member) -> Grant:
-        account = self.ledger.accounts.get(member.incarnation, Account(member.index))
-        dismissed = member.dismissed_at is not None
-        return Grant(
-            steps=account.granted, random_steps=account.random, dismissed=dismissed, abandoned=member.is_overdue
+    def _quota_for(self, worker: Worker) -> StepQuota:
+        account = self.quotas.accounts.get(worker.incarnation, ActorQuota(worker.index))
+        stop_requested = worker.stop_requested_at is not None
+        return StepQuota(
+            steps=account.allocated,
+            random_steps=account.random,
+            stop_requested=stop_requested,
+            stop_now=worker.is_overdue,
         )

@@ -9,11 +9,11 @@ from typing import get_args
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
-from volery.common.odd_files import printable, refuse_special_files
+from volery.common.files import printable, refuse_special_files
 from volery.runs.folder import RunFolder, run_folders
-from volery.runs.status import State, read_status
+from volery.runs.status import RunState, read_status
+from volery.telemetry.metrics import METRICS, STATE, MetricValue
 from volery.telemetry.prometheus import PREFIX, families, read_families
-from volery.telemetry.table import METRICS, STATE, Reading
 
 _ENDED_SECONDS = 24 * 3600
 _ONLY_LIVE = {PREFIX + metric.name for metric in METRICS if metric.live}
@@ -24,8 +24,8 @@ _Version = tuple[Path, int, int, int]
 """A run's folder, and the times and size by which a change to its files shows."""
 
 
-def state_reading(state: State) -> Reading:
-    return Reading(STATE, {(each,): each == state for each in get_args(State)})
+def state_reading(state: RunState) -> MetricValue:
+    return MetricValue(STATE, {(each,): each == state for each in get_args(RunState)})
 
 
 class FolderCollector(Collector):

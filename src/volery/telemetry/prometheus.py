@@ -13,14 +13,14 @@ from prometheus_client.samples import Sample
 
 from volery.common.errors import UserError
 from volery.common.storage import Readable
-from volery.telemetry.table import Reading
+from volery.telemetry.metrics import MetricValue
 
 PREFIX = "volery_"
 _LARGEST_FILE_BYTES = 4 << 20
 _RUN_LABEL = re.compile(r'\brun="[^"\\]*(?:\\.[^"\\]*)*"')
 
 
-class Server:
+class MetricsServer:
     def __init__(self, collector: Collector, host: str, port: int, port_flag: str) -> None:
         registry = CollectorRegistry()
         registry.register(collector)
@@ -38,15 +38,15 @@ class Server:
         self._server.server_close()
 
 
-class Exporter(Collector):
+class PrometheusExporter(Collector):
     """A scrape gets the latest readings, and never waits for the run."""
 
     def __init__(self, host: str, port: int) -> None:
-        self._latest: tuple[str, Sequence[Reading]] = ("", ())
-        self._server = Server(self, host, port, "--metrics-port")
+        self._latest: tuple[str, Sequence[MetricValue]] = ("", ())
+        self._server = MetricsServer(self, host, port, "--metrics-port")
         self.url = self._server.url
 
-    def publish(self, run: str, readings: Sequence[Reading]) -> None:
+    def publish(self, run: str, readings: Sequence[MetricValue]) -> None:
         self._latest = run, readings
 
     def collect(self) -> Iterator[Family]:
@@ -59,7 +59,7 @@ class Exporter(Collector):
         self._server.close()
 
 
-def families(run: str, readings: Iterable[Reading]) -> Iterator[Family]:
+def families(run: str, readings: Iterable[MetricValue]) -> Iterator[Family]:
     for reading in readings:
         metric = reading.metric
         kind = CounterMetricFamily if metric.counter else GaugeMetricFamily

@@ -15,15 +15,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from volery.common.episode import EPISODE_LIMIT
-from volery.common.secrets import hidden
+from volery.common.metrics import DEFAULT_MAX_EPISODE_STEPS
+from volery.common.secrets import redact_text
 from volery.common.signals import leave_closed_terminal
 from volery.runs.status import Status
 
 _LINE_EVERY_SECONDS = 10.0
 
 
-def facts(status: Status) -> dict[str, str]:
+def status_fields(status: Status) -> dict[str, str]:
     """What the panel, the plain lines and `volery status` all say."""
     found = {
         "steps": f"{status.position:,}/{status.steps:,}",
@@ -56,9 +56,7 @@ def _evaluation(status: Status) -> str:
         return f"none (a bad step cut {count} episode{'s' * (count > 1)} short)"
     text = _score(status.eval_return, status.eval_success_rate)
     if count := status.eval_cut_episodes:
-        text += (
-            f" ({count} episode{'s' * (count > 1)} cut off at {EPISODE_LIMIT:,} steps: set --eval.max-episode-steps)"
-        )
+        text += f" ({count} episode{'s' * (count > 1)} cut off at {DEFAULT_MAX_EPISODE_STEPS:,} steps: set --eval.max-episode-steps)"
     return text
 
 
@@ -67,7 +65,7 @@ def _score(value: float | None, success_rate: float | None) -> str:
     return text if success_rate is None else f"{text} ({success_rate:.0%} success)"
 
 
-class Display:
+class StatusDisplay:
     def __init__(self) -> None:
         self._live = Live(console=Console(), auto_refresh=False, transient=True) if sys.stdout.isatty() else None
         self._printed_at = time.monotonic()
@@ -79,7 +77,7 @@ class Display:
                 self._live.update(_panel(status), refresh=True)
         elif time.monotonic() - self._printed_at >= _LINE_EVERY_SECONDS:
             self._printed_at = time.monotonic()
-            say(" | ".join(f"{name} {value}" for name, value in facts(status).items()))
+            print_message(" | ".join(f"{name} {value}" for name, value in status_fields(status).items()))
 
     def close(self) -> None:
         if self._live:
@@ -100,16 +98,16 @@ def _panel(status: Status) -> RenderableType:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim")
     grid.add_row(f"{status.position / status.steps:.0%}", ProgressBar(status.steps, status.position, width=40))
-    for name, value in facts(status).items():
+    for name, value in status_fields(status).items():
         grid.add_row(name, Text(value))
     title = Text(f"{status.algorithm} on {status.env}: {status.state}")
     return Panel(grid, title=title, title_align="left")
 
 
-def say(message: str, *, is_problem: bool = False) -> None:
+def print_message(message: str, *, is_problem: bool = False) -> None:
     """The streams are looked up each time, because the live panel replaces them to keep lines above itself."""
     with _even_if_closed():
-        print(hidden(message), file=sys.stderr if is_problem else sys.stdout, flush=True)
+        print(redact_text(message), file=sys.stderr if is_problem else sys.stdout, flush=True)
 
 
 class ConsoleHandler(logging.Handler):
@@ -117,4 +115,4 @@ class ConsoleHandler(logging.Handler):
         if not logging.INFO <= record.levelno < logging.ERROR:  # errors are raised too, and the caller shows them
             return
         is_warning = record.levelno == logging.WARNING
-        say(f"warning: {record.getMessage()}" if is_warning else record.getMessage(), is_problem=is_warning)
+        print_message(f"warning: {record.getMessage()}" if is_warning else record.getMessage(), is_problem=is_warning)

@@ -1,26 +1,34 @@
-"""Scoring a stored policy."""
+"""Running a stored policy: to score it, or to record its episodes as demonstrations."""
 
 import contextlib
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
+import numpy as np
 import torch
 
 from volery.actors.envs import as_envs, make_envs
-from volery.actors.outcome import Envs
-from volery.actors.trial import Trial
-from volery.common.episode import success_rate
-from volery.runs.code import fingerprint
+from volery.actors.evaluator import Evaluation
+from volery.actors.step_result import BatchedEnvs, StepResult
+from volery.actors.writer import RowWriter, select_rows
+from volery.common.chunk import concatenate
+from volery.common.errors import RunFailed, UserError
+from volery.common.files import write_atomically
+from volery.common.metrics import success_rate
+from volery.common.spec import Array, Columns, Spec
+from volery.demos.file import Demos, schema
+from volery.runs.experiments import stored_experiment
+from volery.runs.fingerprint import fingerprint
 from volery.runs.folder import RunFolder
 from volery.runs.policies import build_agent, open_policy
-from volery.runs.request import stored_experiment
 from volery.runs.starts import changed_code
-from volery.telemetry.terminal import say
+from volery.telemetry.terminal import print_message
+from volery.tools.outputs import output_path
 from volery.tools.video import filmed
 
 
-class Player:
+class PolicyRunner:
     def __init__(
         self, folder: RunFolder, which: str, max_episode_steps: int | None = None, trust_code: bool = False
     ) -> None:
@@ -28,21 +36,23 @@ class Player:
         limit = {} if max_episode_steps is None else {"eval.max_episode_steps": max_episode_steps}
         self.experiment = stored_experiment(folder, limit, trust_code)
         if changed := changed_code(folder, fingerprint(self.experiment)):
-            say(f"warning: the code of {', '.join(changed)} has changed since {folder} was trained", is_problem=True)
+            print_message(
+                f"warning: the code of {', '.join(changed)} has changed since {folder} was trained", is_problem=True
+            )
         torch.set_num_threads(1)  # beside a live run, more threads would spend their time waiting for one another
         self._agent = build_agent(self.info, tensors)
 
-    def play(self, envs: Envs, episodes: int, seed: int) -> Trial:
-        trial = Trial(self.experiment.evaluation_rules, envs, self._agent, episodes, seed)
-        while not trial.finished:
-            trial.step()
-        return trial
+    def play(self, envs: BatchedEnvs, episodes: int, seed: int) -> Evaluation:
+        evaluation = Evaluation(self.experiment.evaluation_settings, envs, self._agent, episodes, seed)
+        while not evaluation.finished:
+            evaluation.step()
+        return evaluation
 
 
-def evaluate(player: Player, episodes: int | None, seed: int, video: Path | None = None) -> dict[str, Any]:
+def evaluate(player: PolicyRunner, episodes: int | None, seed: int, video: Path | None = None) -> dict[str, Any]:
     """By default as many episodes as the run's own evaluations have. With faults there is no score."""
     experiment = player.experiment
-    source, spec = experiment.source, experiment.spec
+    source, spec = experiment.env_factory, experiment.spec
     episodes = episodes or experiment.config.eval.episodes
     with contextlib.ExitStack() as stack:
         if video:
@@ -50,15 +60,59 @@ def evaluate(player: Player, episodes: int | None, seed: int, video: Path | None
         else:
             envs = make_envs(source, spec, experiment.evaluation_envs(episodes))
         stack.callback(envs.close)
-        trial = player.play(envs, episodes, seed)
-    is_scored = not trial.faults
+        evaluation = player.play(envs, episodes, seed)
+    is_scored = not evaluation.faults
     return {
-        "mean_return": fmean(trial.returns) if is_scored else None,
-        "std_return": pstdev(trial.returns) if is_scored else None,
-        "success_rate": success_rate(trial.episodes) if is_scored else None,
-        "returns": [each.total_reward if each.length else None for each in trial.episodes],
-        "lengths": [each.length or None for each in trial.episodes],
-        "faults": trial.faults,
-        "cut_episodes": trial.cut_off,
+        "mean_return": fmean(evaluation.returns) if is_scored else None,
+        "std_return": pstdev(evaluation.returns) if is_scored else None,
+        "success_rate": success_rate(evaluation.episodes) if is_scored else None,
+        "returns": [each.total_reward if each.length else None for each in evaluation.episodes],
+        "lengths": [each.length or None for each in evaluation.episodes],
+        "faults": evaluation.faults,
+        "cut_episodes": evaluation.cut_off,
         "updates": player.info.updates,
     }
+
+
+class _Recorded:
+    """One environment's rows, without the reset that follows an episode's end, as the next episode has its own."""
+
+    def __init__(self, envs: BatchedEnvs, spec: Spec) -> None:
+        self.count, self.close = envs.count, envs.close
+        self.parts: list[Columns] = []
+        self._envs, self._spec, self._writer = envs, spec, RowWriter(envs.count)
+
+    def reset(self, seeds: list[int]) -> StepResult:
+        result = self._envs.reset(seeds)
+        self.parts.append(self._writer.rows(result, self._spec.action.zeros(self.count), 0))
+        return result
+
+    def step(self, actions: Array) -> StepResult:
+        result = self._envs.step(actions)
+        rows = self._writer.rows(result, actions, 0)
+        self.parts.append(select_rows(rows, rows["counted"]))
+        return result
+
+
+def record(
+    folder: RunFolder, which: str, episodes: int, seed: int, out: str, trust_code: bool = False
+) -> tuple[Demos, float]:
+    """And their mean return. They are the episodes that `eval` plays."""
+    path = output_path(out)
+    if path.suffix.lower() in (".npy", ".npz"):
+        raise UserError(f"{out} would not be a NumPy file, but safetensors. Give it another ending.")
+    if path.exists() and path.stat().st_size:
+        raise UserError(f"{out} exists, and is something else. Choose another --out.")
+    player = PolicyRunner(folder, which, trust_code=trust_code)
+    spec = player.experiment.spec
+    with contextlib.closing(envs := _Recorded(make_envs(player.experiment.env_factory, spec, 1), spec)):
+        if envs.count > 1:
+            raise UserError("recording needs one environment at a time. Give the factory the argument num_envs.")
+        evaluation = player.play(envs, episodes, seed)
+    if evaluation.faults:
+        raise RunFailed(f"nothing was recorded, as a bad step cut an episode short: {evaluation.faults[0]}.")
+    rows = concatenate(envs.parts)
+    rows["truncated"] |= np.roll(rows["first"], -1) & ~rows["first"] & ~rows["terminated"]  # where it was cut off
+    demos = Demos(spec, {name: rows[name] for name in schema(spec)})
+    write_atomically(output_path(out), demos.encode())  # checked again, as recording takes long
+    return demos, fmean(evaluation.returns)

@@ -13,25 +13,34 @@ import numpy as np
 import torch
 from pydantic import JsonValue, ValidationError
 
-from volery.actors.atari import ale_arguments
 from volery.actors.images import DEFAULT_SIZE
+from volery.actors.native_envs import ale_arguments
 from volery.common.errors import RunFailed, UserError
 from volery.common.files import write_atomically
-from volery.common.imports import import_module
-from volery.common.secrets import MASK, masked
-from volery.common.spec import NO_LIMIT, Array, Field, Spec
+from volery.common.secrets import REDACTED, redacted
+from volery.common.spec import NO_LIMIT, Array, ArraySpec, Spec
 from volery.common.tensor_file import CHECKSUM_KEY
+from volery.common.user_code import import_module
 from volery.config.schema import Config
 from volery.config.stored import stored_config
-from volery.learner.backend.defaults import with_torch_defaults
+from volery.learner.backend.hardware import with_torch_defaults
 from volery.learner.networks.encoders import Moments
-from volery.learner.networks.raw import RawPolicy
-from volery.runs.config_file import refuse_untrusted_config
-from volery.runs.description import ACTION, CHECKSUM_DIGITS, METADATA_KEY, NEXT_STATE, STATE, Description, Port, sealed
+from volery.learner.networks.exportable import ExportablePolicy
+from volery.runs.experiments import refuse_untrusted_config
+from volery.runs.export_format import (
+    ACTION,
+    CHECKSUM_DIGITS,
+    METADATA_KEY,
+    NEXT_STATE,
+    STATE,
+    ExportDescription,
+    TensorSpec,
+    with_checksum,
+)
 from volery.runs.folder import RunFolder
 from volery.runs.loaded import LoadedPolicy
 from volery.runs.policies import PolicyInfo, build_agent, encode_policy, holds_policy, open_policy, write_policy
-from volery.runs.trust import named_by_policy
+from volery.runs.trust import policy_code_references
 from volery.tools.outputs import output_path, refuse_if_irreplaceable
 
 TOLERANCE = 1e-4
@@ -41,15 +50,15 @@ _TRIAL_BATCHES = 1, 3, 16
 
 
 @with_torch_defaults
-def export(folder: RunFolder, which: str, out: str, trust_code: bool = False) -> tuple[Description, list[str]]:
+def export(folder: RunFolder, which: str, out: str, trust_code: bool = False) -> tuple[ExportDescription, list[str]]:
     """Gives what was done, in words. Neither the environment nor Ray is needed."""
     path = output_path(out, ".onnx", ".safetensors")
     info, tensors = open_policy(folder.path, which, trust_code)
     if not trust_code:
-        refuse_untrusted_config(folder, {}, named_by_policy)
-    policy = RawPolicy(build_agent(info, tensors).policy, info.spec).eval()
+        refuse_untrusted_config(folder, {}, policy_code_references)
+    policy = ExportablePolicy(build_agent(info, tensors).policy, info.spec).eval()
     parts = {str(key) for leaf in info.spec.observation.values() for key in leaf.path}
-    algo = {key: value if str(value) in parts else masked(value, key) for key, value in info.algo.items()}
+    algo = {key: value if str(value) in parts else redacted(value, key) for key, value in info.algo.items()}
     handed_on = info.model_copy(update={"algo": algo})
     description = _describe(handed_on, policy, stored_config(folder.config))
     if path.suffix.lower() == ".safetensors":
@@ -72,7 +81,7 @@ def export(folder: RunFolder, which: str, out: str, trust_code: bool = False) ->
     return description, [f"wrote {path}", verdict]
 
 
-def _refuse_if_needed(secrets: list[str], whole: bytes, without: bytes, spec: Spec, policy: RawPolicy) -> None:
+def _refuse_if_needed(secrets: list[str], whole: bytes, without: bytes, spec: Spec, policy: ExportablePolicy) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name, data in ("whole", whole), ("without", without):
             Path(scratch, name).write_bytes(data)
@@ -93,27 +102,27 @@ def _refuse_stranger(path: Path, is_export: Callable[[Path], bool]) -> None:
 
 def _holds_description(path: Path) -> bool:
     try:
-        return bool(Description.model_validate_json(path.read_bytes()))
+        return bool(ExportDescription.model_validate_json(path.read_bytes()))
     except (OSError, ValidationError):
         return False
 
 
-def _describe(info: PolicyInfo, policy: RawPolicy, config: Config) -> Description:
+def _describe(info: PolicyInfo, policy: ExportablePolicy, config: Config) -> ExportDescription:
     action = info.spec.action
     leaves = [
-        Port(name=name, shape=leaf.raw_shape, dtype=leaf.raw_dtype or leaf.dtype)
+        TensorSpec(name=name, shape=leaf.raw_shape, dtype=leaf.raw_dtype or leaf.dtype)
         for name, leaf in info.spec.observation.items()
     ]
 
-    def state(prefix: str) -> Iterator[Port]:
+    def state(prefix: str) -> Iterator[TensorSpec]:
         for name, value in policy.state.items():
-            yield Port(name=prefix + name, shape=tuple(value.shape[1:]), dtype=value.numpy().dtype.name)
+            yield TensorSpec(name=prefix + name, shape=tuple(value.shape[1:]), dtype=value.numpy().dtype.name)
 
-    return Description(
+    return ExportDescription(
         algorithm=info.algorithm,
         updates=info.updates,
         inputs=(*leaves, *state(STATE)),
-        outputs=(Port(name=ACTION, shape=action.shape, dtype=action.dtype), *state(NEXT_STATE)),
+        outputs=(TensorSpec(name=ACTION, shape=action.shape, dtype=action.dtype), *state(NEXT_STATE)),
         outside=_outside(config),
         spec=info.spec,
         algo=info.algo,
@@ -122,8 +131,8 @@ def _describe(info: PolicyInfo, policy: RawPolicy, config: Config) -> Descriptio
 
 def _outside(config: Config) -> dict[str, JsonValue]:
     pixels = config.pixels
-    found: dict[str, JsonValue] = {"env": config.env, "env_kwargs": dict.fromkeys(config.env_kwargs, MASK)}
-    found |= {"wrappers": masked(list(config.wrappers)), "action_repeat": pixels.action_repeat}
+    found: dict[str, JsonValue] = {"env": config.env, "env_kwargs": dict.fromkeys(config.env_kwargs, REDACTED)}
+    found |= {"wrappers": redacted(list(config.wrappers)), "action_repeat": pixels.action_repeat}
     if pixels.render:
         size = pixels.size or DEFAULT_SIZE
         found["observation"] = f"render() in rgb_array mode; MuJoCo is made with a width and height of {size}"
@@ -137,7 +146,7 @@ def _outside(config: Config) -> dict[str, JsonValue]:
     return found
 
 
-def _to_onnx(policy: RawPolicy, description: Description) -> bytes:
+def _to_onnx(policy: ExportablePolicy, description: ExportDescription) -> bytes:
     for name in "onnx", "onnxscript", "onnxruntime":
         import_module(name, "an export to ONNX")
     example = tuple(torch.from_numpy(np.zeros((2, *port.shape), port.dtype)) for port in description.inputs)
@@ -165,7 +174,7 @@ def _to_onnx(policy: RawPolicy, description: Description) -> bytes:
     model.metadata_props.add(key=METADATA_KEY, value=description.model_dump_json())
     last = type(model)()  # protobuf joins messages that follow one another
     last.metadata_props.add(key=CHECKSUM_KEY, value="0" * CHECKSUM_DIGITS)
-    return sealed(model.SerializeToString() + last.SerializeToString())
+    return with_checksum(model.SerializeToString() + last.SerializeToString())
 
 
 @contextlib.contextmanager
@@ -205,7 +214,7 @@ def _compare(expected: LoadedPolicy, actual: LoadedPolicy, spec: Spec, seen: dic
     return verdict
 
 
-def _made_up(leaf: Field, count: int, rng: np.random.Generator, seen: Moments | None) -> Array:
+def _made_up(leaf: ArraySpec, count: int, rng: np.random.Generator, seen: Moments | None) -> Array:
     shape, dtype = (count, *leaf.raw_shape), np.dtype(leaf.raw_dtype or leaf.dtype)
     if leaf.discrete:
         return leaf.draw(count, rng)

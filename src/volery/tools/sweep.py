@@ -12,26 +12,25 @@ from pathlib import Path
 
 import tomli_w
 
-from volery.actors.source import probing_once
+from volery.actors.env_factory import probing_once
 from volery.common.errors import RunFailed, UserError
-from volery.common.files import write_atomically, writing
-from volery.common.odd_files import printable, refuse_special_files
-from volery.common.secrets import masked
+from volery.common.files import printable, refuse_special_files, write_atomically, writing
+from volery.common.secrets import redacted
 from volery.common.signals import StopSignals
 from volery.config.experiment import Experiment
 from volery.config.grid import read_grid
-from volery.config.keys import Flat, read_toml
+from volery.config.keys import FlatSettings, read_toml
 from volery.config.layers import given_layers, validate, with_presets
-from volery.config.memory.estimate import Estimator
-from volery.config.memory.refusal import check_memory, check_memory_together
+from volery.config.memory.estimate import MemoryEstimator
+from volery.config.memory.limits import check_memory, check_memory_together
 from volery.config.resolve import experiment_for
 from volery.config.stored import stored_config
+from volery.runs.experiments import new_experiment, repeated_experiment
 from volery.runs.folder import RunFolder, refuse_if_unfit, runs_root
 from volery.runs.lease import live_holder
 from volery.runs.manifest import Manifest
-from volery.runs.request import new_experiment, repeated_experiment
 from volery.runs.status import Status, read_status
-from volery.telemetry.terminal import facts, say
+from volery.telemetry.terminal import print_message, status_fields
 
 _LOOK_EVERY_SECONDS = 0.2
 _REFUSED = 2
@@ -40,7 +39,7 @@ _REFUSED = 2
 @dataclass
 class _Run:
     folder: RunFolder
-    settings: Flat
+    settings: FlatSettings
     steps: int
     needs_scoring: bool = False
     """It is stored with other settings for its evaluation."""
@@ -85,7 +84,7 @@ class _Run:
         command = [sys.executable, "-P", "-m", "volery", "train", f"--config={file}", f"--run-dir={self.folder.path}"]
         try:
             with writing(self.folder.path):
-                has_secret = masked(self.settings) != self.settings
+                has_secret = redacted(self.settings) != self.settings
                 write_atomically(file, tomli_w.dumps(self.settings).encode(), private=has_secret)
                 with self.output.open("ab") as output:
                     self.process = subprocess.Popen(
@@ -102,29 +101,29 @@ def sweep(file: Path, folder: str | None, parallel: int) -> None:
     runs = _checked_runs(file, root, parallel)
     queue = deque(sorted((run for run in runs if not run.is_finished), key=lambda run: not run.is_busy))
     counts = f"{len(runs) - len(queue):,} finished, {len(queue):,} to do, {parallel} at a time"
-    say(f"{len(runs):,} runs in {printable(root)}: {counts}")
-    outcomes, active = Counter(finished=len(runs) - len(queue)), list[_Run]()
+    print_message(f"{len(runs):,} runs in {printable(root)}: {counts}")
+    results, active = Counter(finished=len(runs) - len(queue)), list[_Run]()
     with StopSignals() as signals:
         while (queue or active) and not signals.received:
             while queue and len(active) < parallel:
                 active.append(run := queue.popleft())
                 if not run.damage:
                     doing = "waiting for" if run.is_busy else "resuming" if run.folder.holds_run else "starting"
-                    say(f"{doing} {run.name}")
+                    print_message(f"{doing} {run.name}")
             for run in [run for run in active if not run.is_busy]:
                 if run.process or run.damage or run.is_finished:
                     active.remove(run)
-                    outcomes[_conclude(run)] += 1
+                    results[_conclude(run)] += 1
                 else:
                     run.start()
             time.sleep(_LOOK_EVERY_SECONDS)
-        outcomes.update(_stop([run for run in active if run.process]))
+        results.update(_stop([run for run in active if run.process]))
 
-    left = len(runs) - outcomes["finished"] - outcomes["failed"]
-    summary = f"{outcomes['finished']:,} finished, {outcomes['failed']:,} failed, {left:,} left"
-    if outcomes["failed"]:
+    left = len(runs) - results["finished"] - results["failed"]
+    summary = f"{results['finished']:,} finished, {results['failed']:,} failed, {left:,} left"
+    if results["failed"]:
         raise RunFailed(f"{summary}.\nRepeat the command to try those again.")
-    say(f"{summary}. Repeat the command to go on." if left else summary)
+    print_message(f"{summary}. Repeat the command to go on." if left else summary)
 
 
 def submit_sweep(address: str, file: Path, folder: str | None, parallel: int) -> int:
@@ -140,22 +139,22 @@ def submit_sweep(address: str, file: Path, folder: str | None, parallel: int) ->
     return submit(address, [*arguments, f"--dir={folder}"] if folder else arguments, detach=True)
 
 
-def _check_for_cluster(settings: Flat) -> None:
+def _check_for_cluster(settings: FlatSettings) -> None:
     """The environment may exist only there. It is made here only for settings that its spaces might make right."""
     try:
         validate(with_presets(settings))
     except UserError as doubt:
         try:
-            facts = validate(with_presets(settings), skip_algo=True).source.probe()
+            env_info = validate(with_presets(settings), skip_algo=True).env_factory.probe()
         except UserError:
             raise doubt from None
-        experiment_for(given_layers(settings), facts)
+        experiment_for(given_layers(settings), env_info)
 
 
 @probing_once()
 def _checked_runs(file: Path, root: Path, parallel: int) -> list[_Run]:
     """A mistake in the last run is found before the first starts."""
-    runs, to_start, estimator = [], [], Estimator()
+    runs, to_start, estimator = [], [], MemoryEstimator()
     new: dict[str, Experiment] = {}
     for name, settings in read_grid(file).items():
         with _about(name):
@@ -209,18 +208,22 @@ def _stop(runs: list[_Run]) -> list[str]:
 
 def _conclude(run: _Run, interrupted: bool = False) -> str:
     if run.is_finished and (status := run.status):
-        say(f"finished {run.name}: return {facts(status)['return']}, eval {facts(status)['eval']}")
+        print_message(
+            f"finished {run.name}: return {status_fields(status)['return']}, eval {status_fields(status)['eval']}"
+        )
         return "finished"
     if run.damage:
-        say(printable(f"failed {run.name}: {run.damage}\n  Repair or delete {run.folder.path}"), is_problem=True)
+        print_message(
+            printable(f"failed {run.name}: {run.damage}\n  Repair or delete {run.folder.path}"), is_problem=True
+        )
         return "failed"
     if interrupted or (run.process and run.process.returncode == 0):
-        say(f"stopped {run.name}")
+        print_message(f"stopped {run.name}")
         return "stopped"
     status = run.status
     if run.process and run.process.returncode == _REFUSED:
         cause = run.output.read_text(errors="replace").rpartition("error: ")[2].partition("\n")[0]
     else:
         cause = status.error.partition("\n")[0] if status and status.error else "it did not start"
-    say(printable(f"failed {run.name}: {cause}\n  see {run.output}"), is_problem=True)
+    print_message(printable(f"failed {run.name}: {cause}\n  see {run.output}"), is_problem=True)
     return "failed"

@@ -10,14 +10,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from volery.actors.source import AnyVectorEnv, Env, EnvSource, single_spaces
-from volery.actors.spaces import describe
-from volery.common.errors import RunFailed, UserError, summary
+from volery.actors.env_factory import AnyVectorEnv, Env, EnvFactory, single_spaces
+from volery.actors.spaces import spec_from_spaces
+from volery.common.errors import RunFailed, UserError, summarize_error
 from volery.common.files import write_atomically
-from volery.common.imports import import_module
-from volery.common.picture import SMALLEST_IMAGE
+from volery.common.image import SMALLEST_IMAGE
 from volery.common.spec import Array, Spec
-from volery.telemetry.terminal import say
+from volery.common.user_code import import_module
+from volery.telemetry.terminal import print_message
 
 FILMED_EPISODES = 3
 SUFFIXES = ".mp4", ".gif"
@@ -27,10 +27,10 @@ _USUAL_FPS, _SMALLEST_SIDE = 30, 256
 class _Camera:
     """Takes what the environment renders or, if it renders nothing, the first image that the policy sees."""
 
-    def __init__(self, env: Env | AnyVectorEnv, source: EnvSource, spec: Spec, path: Path) -> None:
+    def __init__(self, env: Env | AnyVectorEnv, source: EnvFactory, spec: Spec, path: Path) -> None:
         small_too = source.pixels.model_copy(update={"smallest_image": SMALLEST_IMAGE})
         self._env, self._source, self._path = env, source, path
-        self._spec = spec if spec.images else describe(*single_spaces(env), small_too)
+        self._spec = spec if spec.images else spec_from_spaces(*single_spaces(env), small_too)
         self._ffmpeg = import_module("imageio_ffmpeg", "a video")
         self._writer: Generator[None, Any, None] | None = None
         self._episodes = 0
@@ -49,7 +49,9 @@ class _Camera:
         if frame is None:
             frame = self._observed(observation)
             if self._writer is None:
-                say("the environment renders nothing, so the video shows what the policy sees", is_problem=True)
+                print_message(
+                    "the environment renders nothing, so the video shows what the policy sees", is_problem=True
+                )
         if self._writer is None:
             self._writer = self._open(*frame.shape[:2])
         self._writer.send(np.ascontiguousarray(frame))
@@ -66,7 +68,7 @@ class _Camera:
         except NotImplementedError:
             return None
         except Exception as error:
-            raise UserError(f"{self._source.id} cannot render: {summary(error)}") from error
+            raise UserError(f"{self._source.id} cannot render: {summarize_error(error)}") from error
         if frame is None:
             return None
         image: Array = np.asarray(frame[0] if isinstance(self._env, VectorEnv) else frame)
@@ -127,7 +129,7 @@ class _FilmedVectorEnv(_Filmed, VectorWrapper):
 
 
 @contextlib.contextmanager
-def filmed(source: EnvSource, spec: Spec, path: Path) -> Iterator[Env | AnyVectorEnv]:
+def filmed(source: EnvFactory, spec: Spec, path: Path) -> Iterator[Env | AnyVectorEnv]:
     """An environment whose first episodes are in `path` once the block has ended well."""
     with tempfile.TemporaryDirectory() as scratch:
         partial, env = Path(scratch, f"video{path.suffix.lower()}"), source.make_for_video()

@@ -30,7 +30,7 @@ class TooLarge(BaseException):
         self.counted_bytes, self.too_many_tensors = counted_bytes, too_many_tensors
 
 
-class Allocations(TorchDispatchMode):
+class AllocationCounter(TorchDispatchMode):
     """Large tensors, and all that is computed from them, go to the meta device, where they have shapes but no data.
 
     Small ones stay real: the first arithmetic on that device takes seconds to import, and not all code works there.
@@ -111,7 +111,7 @@ def _asked_bytes(op: Any, args: Any, kwargs: dict[str, Any]) -> int:
 
 
 @contextlib.contextmanager
-def counting(allocations: Allocations) -> Iterator[Allocations]:
+def counting(allocations: AllocationCounter) -> Iterator[AllocationCounter]:
     """Every global random stream is left as it was found."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
@@ -127,7 +127,7 @@ def dry_build(build: Callable[[], T], runs_users_code: bool) -> T:
 
     The user's code always does, as it may cache a part for the real build.
     """
-    allocations = Allocations()
+    allocations = AllocationCounter()
     try:
         if not runs_users_code:
             with counting(allocations):
@@ -138,5 +138,5 @@ def dry_build(build: Callable[[], T], runs_users_code: bool) -> T:
     limit = machine.process_memory_bytes() // _FEWEST_COPIES
     if allocations.peak_bytes > limit:
         raise TooLarge(_FEWEST_COPIES * allocations.peak_bytes)
-    with counting(Allocations(limit)):
+    with counting(AllocationCounter(limit)):
         return build()

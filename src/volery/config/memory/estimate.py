@@ -8,21 +8,21 @@ from dataclasses import dataclass
 
 import torch
 
-from volery.actors.footprint import Footprint, measure_footprint
+from volery.actors.footprint import EnvFootprint, measure_footprint
 from volery.config.experiment import Experiment
 from volery.config.memory.allocations import TooLarge
 from volery.config.memory.networks import (
-    Activations,
-    Networks,
+    ActivationSizes,
+    NetworkSizes,
     batch_samples,
     batch_schema,
     measure_networks,
     trace_update,
 )
 from volery.learner.backend.hardware import resolve_device
-from volery.learner.trainer import MOST_TAPED, precision_for
+from volery.learner.trainer import MAX_TAPED_SIZE, precision_for
 
-Parts = Counter[str]
+BytesByPart = Counter[str]
 """Bytes, by what they hold: networks, batches, replay, environments or processes."""
 
 _MB = 10**6
@@ -40,8 +40,8 @@ _ROUGH_MARGIN, _MOST_RESERVED_BYTES = 6, 32 * _MB
 
 
 @dataclass(frozen=True)
-class Estimate:
-    parts: Parts
+class MemoryEstimate:
+    parts: BytesByPart
     """Over all processes."""
     address_space_bytes: int
     """Of the largest process."""
@@ -54,24 +54,24 @@ class Estimate:
         return self.parts.total()
 
 
-class Estimator:
+class MemoryEstimator:
     """Remembers its measurements, for experiments that share a network or an environment."""
 
     def __init__(self) -> None:
-        self._networks: dict[str, Networks | TooLarge] = {}
-        self._activations: dict[str, Activations | None] = {}
-        self._footprints: dict[tuple[str, int, int], Footprint] = {}
+        self._networks: dict[str, NetworkSizes | TooLarge] = {}
+        self._activations: dict[str, ActivationSizes | None] = {}
+        self._footprints: dict[tuple[str, int, int], EnvFootprint] = {}
 
-    def upper_bound(self, experiment: Experiment) -> Estimate:
+    def upper_bound(self, experiment: Experiment) -> MemoryEstimate:
         """Quick, as it runs no update and makes no environment. Most runs fit even by this."""
         if isinstance(networks := self._networks_of(experiment), TooLarge):
             return _uncounted(networks)
         rough = _rough_activations(experiment, networks, _ROUGH_MARGIN)
         env_bytes = experiment.first_env_bytes + _MB  # the first may have been made in memory that had been freed
-        most = Footprint(env_bytes=env_bytes, reserved_bytes=_MOST_RESERVED_BYTES, episode_steps=1)
+        most = EnvFootprint(env_bytes=env_bytes, reserved_bytes=_MOST_RESERVED_BYTES, episode_steps=1)
         return _estimate(experiment, networks, rough, most)
 
-    def estimate(self, experiment: Experiment, footprint: Footprint | None = None) -> Estimate:
+    def estimate(self, experiment: Experiment, footprint: EnvFootprint | None = None) -> MemoryEstimate:
         if isinstance(networks := self._networks_of(experiment), TooLarge):
             return _uncounted(networks)
         if (key := _learner_key(experiment)) not in self._activations:
@@ -79,13 +79,13 @@ class Estimator:
         activations = self._activations[key] or _rough_activations(experiment, networks, 1)
         return _estimate(experiment, networks, activations, footprint or self.footprint(experiment))
 
-    def footprint(self, experiment: Experiment) -> Footprint:
-        key = experiment.source.recipe, experiment.config.actors.envs, experiment.total_envs
+    def footprint(self, experiment: Experiment) -> EnvFootprint:
+        key = experiment.env_factory.recipe, experiment.config.actors.envs, experiment.total_envs
         if key not in self._footprints:
-            self._footprints[key] = measure_footprint(experiment.source, *key[1:])
+            self._footprints[key] = measure_footprint(experiment.env_factory, *key[1:])
         return self._footprints[key]
 
-    def _networks_of(self, experiment: Experiment) -> Networks | TooLarge:
+    def _networks_of(self, experiment: Experiment) -> NetworkSizes | TooLarge:
         if (key := _learner_key(experiment)) not in self._networks:
             try:
                 self._networks[key] = measure_networks(experiment)
@@ -104,51 +104,59 @@ def _precision(experiment: Experiment) -> torch.dtype:
     return precision_for(learner.precision, resolve_device(learner.device), experiment.needs, experiment.spec)
 
 
-def _uncounted(error: TooLarge) -> Estimate:
+def _uncounted(error: TooLarge) -> MemoryEstimate:
     size = error.counted_bytes
-    return Estimate(Parts(networks=size), size, too_many_tensors=error.too_many_tensors)
+    return MemoryEstimate(BytesByPart(networks=size), size, too_many_tensors=error.too_many_tensors)
 
 
-def _rough_activations(experiment: Experiment, networks: Networks, margin: int) -> Activations:
+def _rough_activations(experiment: Experiment, networks: NetworkSizes, margin: int) -> ActivationSizes:
     passes = batch_samples(experiment) * (1 + experiment.needs.window.sequence)
     size = margin * (networks.trained_bytes + passes * networks.sample_bytes)
-    return Activations(size, margin * size)
+    return ActivationSizes(size, margin * size)
 
 
-def _estimate(experiment: Experiment, networks: Networks, activations: Activations, footprint: Footprint) -> Estimate:
+def _estimate(
+    experiment: Experiment, networks: NetworkSizes, activations: ActivationSizes, footprint: EnvFootprint
+) -> MemoryEstimate:
     config = experiment.config
     learner, gpu_bytes = _learner(experiment, networks, activations)
     actor = _actor(experiment, networks, footprint, config.actors.envs)
     evaluator = _actor(experiment, networks, footprint, experiment.evaluation_envs(config.eval.episodes))
     layouts = [] if experiment.is_offline else experiment.layouts(episode_steps=footprint.episode_steps)
-    shards = [Parts(replay=layout.peak_bytes) for layout in layouts]
+    shards = [BytesByPart(replay=layout.peak_bytes) for layout in layouts]
     # The store holds the published weights, and actors take a copy of them to load.
-    store, loading = Parts(networks=networks.policy_bytes), Parts(networks=2 * networks.policy_bytes)
+    store, loading = BytesByPart(networks=networks.policy_bytes), BytesByPart(networks=2 * networks.policy_bytes)
     players = [(actor, 0 if experiment.is_offline else config.actors.count), (evaluator, int(bool(config.eval.every)))]
 
     reserved = config.actors.envs * footprint.reserved_bytes
 
     if config.runtime == "inline":
-        roles = [(learner + store + Parts(processes=_INLINE_BYTES), 1), *players, *((shard, 1) for shard in shards)]
+        roles = [
+            (learner + store + BytesByPart(processes=_INLINE_BYTES), 1),
+            *players,
+            *((shard, 1) for shard in shards),
+        ]
         parts = _summed(roles)
-        return Estimate(parts, parts.total() + _MAPPED_BYTES + config.actors.count * reserved, gpu_bytes)
+        return MemoryEstimate(parts, parts.total() + _MAPPED_BYTES + config.actors.count * reserved, gpu_bytes)
     imported = max(0, experiment.first_env_bytes - footprint.env_bytes)
-    worker = loading + Parts(processes=_TORCH_ROLE_BYTES, environments=imported)
+    worker = loading + BytesByPart(processes=_TORCH_ROLE_BYTES, environments=imported)
     roles = [
-        (learner + Parts(processes=_TORCH_ROLE_BYTES + _INLINE_BYTES // 3), 1),
+        (learner + BytesByPart(processes=_TORCH_ROLE_BYTES + _INLINE_BYTES // 3), 1),
         *((player + worker, count) for player, count in players),
-        *((shard + Parts(processes=_SHARD_BYTES), 1) for shard in shards),
-        (store + store + Parts(processes=_RAY_BYTES), 1),
+        *((shard + BytesByPart(processes=_SHARD_BYTES), 1) for shard in shards),
+        (store + store + BytesByPart(processes=_RAY_BYTES), 1),
     ]
     largest = max((actor + worker).total() + reserved, *(role.total() for role, count in roles if count))
-    return Estimate(_summed(roles), largest, gpu_bytes)
+    return MemoryEstimate(_summed(roles), largest, gpu_bytes)
 
 
-def _summed(roles: list[tuple[Parts, int]]) -> Parts:
-    return sum((Parts({part: size * count for part, size in role.items()}) for role, count in roles), Parts())
+def _summed(roles: list[tuple[BytesByPart, int]]) -> BytesByPart:
+    return sum(
+        (BytesByPart({part: size * count for part, size in role.items()}) for role, count in roles), BytesByPart()
+    )
 
 
-def _learner(experiment: Experiment, networks: Networks, activations: Activations) -> tuple[Parts, int]:
+def _learner(experiment: Experiment, networks: NetworkSizes, activations: ActivationSizes) -> tuple[BytesByPart, int]:
     """On the host, and on its GPU. An update, a fetch and a checkpoint take turns, so only the largest counts."""
     config, samples, state = experiment.config, batch_samples(experiment), networks.state_bytes
     held = state + networks.trained_bytes  # and the gradient
@@ -159,28 +167,28 @@ def _learner(experiment: Experiment, networks: Networks, activations: Activation
     queued, fetching = (batch, 2 * batch) if experiment.needs.round_steps else (4 * batch, 2 * batch)
     fetching += batch * 2 * (config.runtime == "ray")
     gradients = min(networks.trained_bytes, activations.peak_bytes)
-    update = Parts(networks=gradients, batches=activations.peak_bytes - gradients)
-    checkpoint = Parts(networks=_STATE_COPIES_IN_A_CHECKPOINT * state)
-    capture = Parts(networks=_STATE_COPIES_IN_A_CAPTURE * state) + update
+    update = BytesByPart(networks=gradients, batches=activations.peak_bytes - gradients)
+    checkpoint = BytesByPart(networks=_STATE_COPIES_IN_A_CHECKPOINT * state)
+    capture = BytesByPart(networks=_STATE_COPIES_IN_A_CAPTURE * state) + update
     is_captured = config.learner.capture and bool(vars(experiment.algorithm).get("capturable"))
 
     if resolve_device(config.learner.device).type == "cuda":
         on_gpu = held + queued + (capture if is_captured else update).total()
-        return max(checkpoint, Parts(batches=queued + fetching), key=Parts.total), on_gpu
-    resident, turns = Parts(networks=held, batches=queued), [update, checkpoint, Parts(batches=fetching)]
-    if is_captured and not experiment.spec.images and samples * networks.weights_bytes / 4 <= MOST_TAPED:
-        resident += Parts(batches=activations.total_bytes)
+        return max(checkpoint, BytesByPart(batches=queued + fetching), key=BytesByPart.total), on_gpu
+    resident, turns = BytesByPart(networks=held, batches=queued), [update, checkpoint, BytesByPart(batches=fetching)]
+    if is_captured and not experiment.spec.images and samples * networks.weights_bytes / 4 <= MAX_TAPED_SIZE:
+        resident += BytesByPart(batches=activations.total_bytes)
         turns.append(capture)
-    return resident + max(turns, key=Parts.total), 0
+    return resident + max(turns, key=BytesByPart.total), 0
 
 
-def _actor(experiment: Experiment, networks: Networks, footprint: Footprint, envs: int) -> Parts:
+def _actor(experiment: Experiment, networks: NetworkSizes, footprint: EnvFootprint, envs: int) -> BytesByPart:
     """Or the evaluator. Its environments' last rows are on their way to replay."""
     spec, is_inline = experiment.spec, experiment.config.runtime == "inline"
     frames = spec.stack * sum(leaf.nbytes for leaf in spec.observation.values())
     rows = _OBSERVATION_COPIES * experiment.layouts()[0].row_bytes
     acting = networks.acting_bytes // (experiment.config.actors.count if is_inline else 1)  # there, they take turns
-    return Parts(
+    return BytesByPart(
         networks=networks.policy_bytes + networks.policy_modules * _MODULE_BYTES,
         environments=envs * (footprint.env_bytes + frames + rows + acting),
         processes=_ROLE_BYTES,

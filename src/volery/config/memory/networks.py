@@ -10,22 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from volery.common.chunk import Schema, stored_schema
-from volery.common.spec import Field as Column
+from volery.common.spec import ArraySpec
 from volery.config.experiment import Experiment
-from volery.config.memory.allocations import META, Allocations, TooLarge, counting, dry_build
+from volery.config.memory.allocations import META, AllocationCounter, TooLarge, counting, dry_build
 from volery.learner.backend.backend import Backend, ModuleT
-from volery.learner.backend.defaults import with_torch_defaults
-from volery.learner.backend.optimizer import Optimizer
-from volery.learner.backend.target import Target
+from volery.learner.backend.hardware import with_torch_defaults
+from volery.learner.backend.optimizer import Optimizer, TargetNetwork
 from volery.learner.batch import Batch
 from volery.learner.networks.policy import Policy
 
 _MOST_PLANNED = 100_000
-_FLOAT = Column(dtype="float32")
+_FLOAT = ArraySpec(dtype="float32")
 
 
 @dataclass(frozen=True)
-class Networks:
+class NetworkSizes:
     policy_bytes: int = 0
     trained_bytes: int = 0
     """Of the parameters that have an optimiser."""
@@ -44,7 +43,7 @@ class Networks:
 
 
 @dataclass(frozen=True)
-class Activations:
+class ActivationSizes:
     """Of one update, with its gradients."""
 
     peak_bytes: int
@@ -52,7 +51,7 @@ class Activations:
     """If none were freed, as in a recording."""
 
 
-class _Uncopied(Target):
+class _Uncopied(TargetNetwork):
     def __init__(self, source: nn.Module) -> None:
         nn.Module.__init__(self)
         self.network = source
@@ -76,34 +75,36 @@ class _CountingBackend(Backend):
         self.trained_bytes += _bytes(module.parameters())
         return Optimizer()
 
-    def target(self, module: nn.Module) -> Target:
+    def target(self, module: nn.Module) -> TargetNetwork:
         self.target_bytes += _bytes(_tensors(module))
         return _Uncopied(module)
 
 
 @with_torch_defaults
-def measure_networks(experiment: Experiment) -> Networks:
+def measure_networks(experiment: Experiment) -> NetworkSizes:
     """Quick. Raises TooLarge. A mistake in the user's algorithm is left for the learner to report."""
     algo, spec = experiment.config.algo, experiment.spec
 
-    def build() -> Networks:
+    def build() -> NetworkSizes:
         algorithm = experiment.algorithm(algo, spec, backend := _CountingBackend())
         weights_bytes = _bytes(_tensors(algorithm)) + backend.target_bytes
         return _of(experiment, algorithm.policy, algorithm, weights_bytes, backend.trained_bytes)
 
-    def build_policy() -> Networks:
+    def build_policy() -> NetworkSizes:
         policy = experiment.algorithm.make_policy(algo, spec)
         return _of(experiment, policy, policy, _bytes(_tensors(policy)), _bytes(policy.parameters()))
 
     for attempt in build, build_policy:
         with contextlib.suppress(Exception, SystemExit):
             return dry_build(attempt, experiment.config.has_own_model)
-    return Networks()
+    return NetworkSizes()
 
 
-def _of(experiment: Experiment, policy: Policy, whole: nn.Module, weights_bytes: int, trained_bytes: int) -> Networks:
+def _of(
+    experiment: Experiment, policy: Policy, whole: nn.Module, weights_bytes: int, trained_bytes: int
+) -> NetworkSizes:
     encoded = _encoder_bytes(experiment, policy)
-    return Networks(
+    return NetworkSizes(
         _bytes(_tensors(policy)),
         trained_bytes,
         weights_bytes,
@@ -122,19 +123,19 @@ def _encoder_bytes(experiment: Experiment, policy: Policy) -> int:
     """All that it makes for one observation."""
     with contextlib.suppress(Exception), torch.no_grad():
         obs = {name: _zeros(leaf, 2) for name, leaf in _stacked(experiment).items()}
-        with Allocations() as allocations:
+        with AllocationCounter() as allocations:
             policy.encoder.eval().perceive(obs, None)
         return int(allocations.total_bytes) // 2
     return 0
 
 
 @with_torch_defaults
-def trace_update(experiment: Experiment, dtype: torch.dtype) -> Activations | None:
+def trace_update(experiment: Experiment, dtype: torch.dtype) -> ActivationSizes | None:
     """Runs each step of an update on the meta device, which takes seconds. None if it does not work there."""
     if experiment.config.has_own_model:  # a module that it has cached would be left there
         return None
     samples = batch_samples(experiment)
-    with contextlib.suppress(Exception, SystemExit, TooLarge), counting(Allocations()) as allocations:
+    with contextlib.suppress(Exception, SystemExit, TooLarge), counting(AllocationCounter()) as allocations:
         algorithm = experiment.algorithm(experiment.config.algo, experiment.spec, Backend(META, dtype))
         batch = Batch({name: _zeros(column, samples, META) for name, column in batch_schema(experiment).items()})
         plans = itertools.chain.from_iterable(map(algorithm.plan, range(experiment.needs.period)))
@@ -142,7 +143,7 @@ def trace_update(experiment: Experiment, dtype: torch.dtype) -> Activations | No
         batch = algorithm.augmented(batch)
         for step in dict.fromkeys(itertools.islice(plans, _MOST_PLANNED)):
             step(batch)
-        return Activations(allocations.peak_bytes - before, allocations.total_bytes - before)
+        return ActivationSizes(allocations.peak_bytes - before, allocations.total_bytes - before)
     return None
 
 
@@ -153,10 +154,10 @@ def batch_samples(experiment: Experiment) -> int:
 def batch_schema(experiment: Experiment) -> Schema:
     """One sample, as `volery.replay_server.gather` and the batch sources make it."""
     needs, spec, observations = experiment.needs, experiment.spec, _stacked(experiment)
-    window, flag = needs.window, Column(dtype="bool")
+    window, flag = needs.window, ArraySpec(dtype="bool")
     schema = observations | {f"next_{name}": leaf for name, leaf in observations.items()}
     schema |= {"action": spec.action, "reward": _FLOAT, "discount": _FLOAT}
-    if needs.demonstrations == "beside":
+    if needs.demonstrations == "paired":
         schema |= {f"demo_{name}": column for name, column in schema.items()}
     if window.sequence:
         for name, column in (stored_schema(spec) | dict(window.extras) | {"mask": flag}).items():
@@ -169,11 +170,11 @@ def _stacked(experiment: Experiment) -> Schema:
     return {name: _repeated(leaf, spec.stack) if spec.stack > 1 else leaf for name, leaf in spec.observation.items()}
 
 
-def _repeated(column: Column, count: int) -> Column:
-    return Column(shape=(count, *column.shape), dtype=column.dtype)
+def _repeated(column: ArraySpec, count: int) -> ArraySpec:
+    return ArraySpec(shape=(count, *column.shape), dtype=column.dtype)
 
 
-def _zeros(column: Column, count: int, device: torch.device | None = None) -> Tensor:
+def _zeros(column: ArraySpec, count: int, device: torch.device | None = None) -> Tensor:
     return torch.zeros(count, *column.shape, dtype=getattr(torch, column.dtype), device=device)
 
 

@@ -1,20 +1,21 @@
-"""Joining a cluster that is already running, once it is known to be fit for the run."""
+"""Joining a running cluster after checking its nodes, and calling one function on a worker."""
 
 import contextlib
 import logging
+import os
+import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from volery.common.cluster import job_address, job_working_dir
 from volery.common.errors import RunFailed, UserError
-from volery.common.ray_job import job_address, working_copy
 from volery.config.experiment import Experiment
-from volery.runtime import placement
 from volery.runtime.ray.launcher import ray_session
-from volery.runtime.ray.shipping import PACKAGE, shipment
-from volery.runtime.room import check_room
+from volery.runtime.ray.uploads import PACKAGE, runtime_env_with_code
+from volery.runtime.resources import check_cluster_capacity, fits, needed_roles, resource_request
 
 _SURVEY_SECONDS = 300
 
@@ -47,7 +48,7 @@ def joined_cluster(experiment: Experiment, folder: Path) -> Iterator[None]:
             return
     with_module = bool(modules) and not (answers and has_module)
     logger.info("sending %s to the cluster", "Volery and the working directory" if with_module else "Volery")
-    with shipment(working_dir=with_module) as runtime_env, ray_session(config.cluster, runtime_env):
+    with runtime_env_with_code(working_dir=with_module) as runtime_env, ray_session(config.cluster, runtime_env):
         yield
 
 
@@ -55,17 +56,17 @@ def _own_modules(experiment: Experiment) -> list[Path]:
     """Those that come from the working directory, and are not shipped with a job."""
     names = sorted({module.partition(".")[0] for module in experiment.config.modules} & sys.modules.keys())
     paths = (path.absolute() for name in names for path in (Path(name), Path(f"{name}.py")) if path.exists())
-    return [] if working_copy() else list(paths)
+    return [] if job_working_dir() else list(paths)
 
 
 def _usable_nodes(experiment: Experiment) -> list[str]:
     from volery.runtime.ray.process import live_nodes
 
     nodes = live_nodes()
-    if not experiment.config.autoscaling and (warning := check_room(experiment, nodes)):
+    if not experiment.config.autoscaling and (warning := check_cluster_capacity(experiment, nodes)):
         logger.warning("%s", warning)
-    claims = [placement.claim_of(role, experiment, nodes) for role in set(placement.needed_roles(experiment))]
-    return [node for node, has in nodes.items() if any(placement.fits([claim], has) for claim in claims)]
+    requests = [resource_request(role, experiment, nodes) for role in set(needed_roles(experiment))]
+    return [node for node, has in nodes.items() if any(fits([request], has) for request in requests)]
 
 
 def _fingerprint() -> Any:
@@ -113,3 +114,31 @@ def _survey(nodes: Sequence[str], folder: Path, modules: list[Path]) -> list[dic
         except ray.exceptions.RayError as error:
             raise RunFailed(f"the cluster's nodes could not be asked what they have: {error}") from error
     return answers
+
+
+_CALL_TIMEOUT_SECONDS = 120
+
+
+def call_on_worker(address: str | None, function: Callable[..., str | None], *arguments: Any) -> tuple[str, str | None]:
+    """The worker's host, and what went wrong: what `function` gives, or why it gave nothing."""
+    environment = {} if address else {"HOME": str(Path.home())}  # a private Ray is started with another
+
+    def run() -> tuple[str, str | None]:
+        os.environ.update(environment)
+        return socket.gethostname(), function(*arguments)
+
+    with contextlib.ExitStack() as stack:
+        shipped = (
+            stack.enter_context(runtime_env_with_code(working_dir=True)) if address and not job_address() else None
+        )
+        stack.enter_context(ray_session(address, shipped))
+        import ray
+
+        try:
+            reply = ray.remote(num_cpus=0.01, max_retries=0)(run).remote()  # some, so that no bare head takes it
+            result: tuple[str, str | None] = ray.get(reply, timeout=_CALL_TIMEOUT_SECONDS)
+        except ray.exceptions.GetTimeoutError:
+            return address or socket.gethostname(), f"it gave no answer in {_CALL_TIMEOUT_SECONDS} s."
+        except ray.exceptions.RayError as error:
+            return address or socket.gethostname(), str(error).strip().splitlines()[-1]
+        return result

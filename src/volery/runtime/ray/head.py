@@ -17,7 +17,7 @@ T = TypeVar("T")
 _LOOK_EVERY_SECONDS = 0.1
 
 
-class Head:
+class HeadMonitor:
     def __init__(self, is_private: bool) -> None:
         own = psutil.Process().children() if is_private else []
         self._processes = [

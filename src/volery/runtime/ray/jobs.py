@@ -15,7 +15,7 @@ from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
 from volery.common.errors import RunFailed, UserError
 from volery.runtime.ray.launcher import WRONG_TOKEN
-from volery.runtime.ray.shipping import shipment
+from volery.runtime.ray.uploads import runtime_env_with_code
 
 _STOP_SECONDS = 45  # by default Ray kills a job 3 s after asking it to stop
 _TALKATIVE = (
@@ -26,7 +26,7 @@ _TALKATIVE = (
 _RAY_S_OWN_LINES = ("Runtime env is setting up", "Running entrypoint for job")
 
 
-class Jobs:
+class JobClient:
     def __init__(self, address: str) -> None:
         if urlsplit(address).scheme not in ("http", "https"):
             raise UserError(f"{address} is not the URL of a Ray dashboard. Write it like http://127.0.0.1:8265.")
@@ -49,7 +49,7 @@ class Jobs:
         """Gives the job's id."""
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS)}
         entrypoint = "exec " + shlex.join(["python3", "-P", "-m", "volery", *arguments])  # Ubuntu has no `python`
-        with shipment(working_dir=working_dir) as runtime_env:
+        with runtime_env_with_code(working_dir=working_dir) as runtime_env:
             try:
                 job: str = self._client.submit_job(
                     entrypoint=entrypoint, runtime_env=runtime_env | {"env_vars": variables}

@@ -20,7 +20,7 @@ import psutil
 
 from volery.common import machine
 from volery.common.errors import RunFailed, UserError
-from volery.runtime.ray.janitor import janitor
+from volery.runtime.ray.reaper import reaper
 
 _NO_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -113,7 +113,7 @@ def ray_session(address: str | None, runtime_env: dict[str, Any] | None = None) 
             raise RunFailed(f"Ray could not be started: {error}") from error
         os.environ.update(real_home)
         if scratch:
-            stack.enter_context(janitor(scratch, set(psutil.Process().children(recursive=True)) - earlier))
+            stack.enter_context(reaper(scratch, set(psutil.Process().children(recursive=True)) - earlier))
         stack.callback(ray.shutdown)
         yield scratch is not None
 

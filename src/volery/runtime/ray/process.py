@@ -8,11 +8,11 @@ from typing import Any
 
 import ray
 
-from volery.runtime.base import Ending, Location, RoleJob, RuntimeDied, ShardJob
-from volery.runtime.patience import HEARTBEAT_SECONDS
-from volery.runtime.placement import Nodes, Seat
-from volery.runtime.ray.head import Head
-from volery.runtime.ray.links import Links
+from volery.runtime.base import ExitStatus, Location, RoleJob, RuntimeDied, ShardJob
+from volery.runtime.ray.connections import Connections
+from volery.runtime.ray.head import HeadMonitor
+from volery.runtime.resources import Nodes, Placement
+from volery.runtime.role_runner import HEARTBEAT_SECONDS
 
 _LAST_OUTPUT_BYTES = 4_000
 
@@ -24,48 +24,48 @@ def live_nodes() -> Nodes:
 class RayProcess:
     """It waits until it is given an actor."""
 
-    def __init__(self, job: RoleJob | ShardJob, seat: Seat, head: Head) -> None:
+    def __init__(self, job: RoleJob | ShardJob, placement: Placement, head: HeadMonitor) -> None:
         self.job = job
-        self.seat = seat
+        self.placement = placement
         self.location: Location | None = None
         self.actor: Any = None
-        self.ending: Ending | None = None
+        self.exit_status: ExitStatus | None = None
         self._head = head
         self._log = job.folder.log(job.name)
         self._log_start = self._log.stat().st_size if self._log.exists() else 0
 
-    def start(self, actor: Any, links: Links, environment: Mapping[str, str]) -> None:
+    def start(self, actor: Any, connections: Connections, environment: Mapping[str, str]) -> None:
         self.actor = actor
         self._located: Future[tuple[Location, str]] = actor.locate.remote().future()
-        self._reply: Future[Ending | None] = actor.start.remote(self.job, links, environment).future()
+        self._reply: Future[ExitStatus | None] = actor.start.remote(self.job, connections, environment).future()
         self._asked_at = time.monotonic()
 
-    def poll(self) -> Ending | None:
+    def poll(self) -> ExitStatus | None:
         if self.actor is None:
-            return self.ending
+            return self.exit_status
         if self.location is None and self._located.done() and not self._located.exception():
-            self.location, self.seat.node = self._located.result()
+            self.location, self.placement.node = self._located.result()
         if not self._reply.done():
             return None
         error = self._reply.exception()
         # "Unavailable" means that Ray does not know yet. Asking again tells a dead process from a lost node.
         if error and not isinstance(error, ray.exceptions.ActorUnavailableError):
             return self._death(error)
-        ending = None if error else self._reply.result()
-        if ending is None and time.monotonic() - self._asked_at >= HEARTBEAT_SECONDS:
+        exit_status = None if error else self._reply.result()
+        if exit_status is None and time.monotonic() - self._asked_at >= HEARTBEAT_SECONDS:
             self._reply, self._asked_at = self.actor.check.remote().future(), time.monotonic()
-        return ending
+        return exit_status
 
     def withdraw(self) -> None:
         """Give up its actor, and wait for another."""
-        actor, self.actor, self.seat.node = self.actor, None, None
+        actor, self.actor, self.placement.node = self.actor, None, None
         if actor is not None:
             with contextlib.suppress(RuntimeDied):  # and the actor with it
                 self._head.ask(lambda: ray.kill(actor))
 
     def kill(self) -> None:
         self.withdraw()
-        self.ending = Ending("displaced", "another role needed its place on the cluster")
+        self.exit_status = ExitStatus("displaced", "another role needed its place on the cluster")
 
     def last_output(self) -> str:
         if not self._log.exists():
@@ -74,13 +74,13 @@ class RayProcess:
             file.seek(max(self._log_start, self._log.stat().st_size - _LAST_OUTPUT_BYTES))
             return f"The end of {self._log}:\n{file.read().decode(errors='replace')}"
 
-    def _death(self, error: BaseException) -> Ending:
-        if self.seat.node and self.seat.node not in self._head.ask(live_nodes):
-            return Ending("node_lost", "its node was lost")
+    def _death(self, error: BaseException) -> ExitStatus:
+        if self.placement.node and self.placement.node not in self._head.ask(live_nodes):
+            return ExitStatus("node_lost", "its node was lost")
         if isinstance(error, ray.exceptions.RayTaskError):  # such as a job that cannot be imported there
-            return Ending("error", f"{type(error.cause).__name__}: {error.cause}", str(error))
+            return ExitStatus("error", f"{type(error.cause).__name__}: {error.cause}", str(error))
         for_memory = isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error)
         summary = (
             "Ray killed it, as its machine was low on memory" if for_memory else "its process was killed or crashed"
         )
-        return Ending("died", summary, self.last_output() or str(error))
+        return ExitStatus("died", summary, self.last_output() or str(error))

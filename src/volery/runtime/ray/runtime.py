@@ -11,14 +11,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from volery.common.replay import Shard
 from volery.config.experiment import Experiment
 from volery.runtime.base import RoleJob, RuntimeDied, ShardJob
-from volery.runtime.placement import Seat, claim_of
-from volery.runtime.ray.head import Head
-from volery.runtime.ray.links import Links, MemoryStoreActor
+from volery.runtime.ray.connections import Connections, MemoryStoreActor
+from volery.runtime.ray.head import HeadMonitor
 from volery.runtime.ray.process import RayProcess, live_nodes
-from volery.runtime.ray.seating import Seating
-from volery.runtime.ray.worker import ShardWorker, Worker
+from volery.runtime.ray.scheduler import Scheduler
+from volery.runtime.ray.worker import RayShardWorker, RayWorker
+from volery.runtime.resources import Placement, resource_request
 
-_ARRANGE_EVERY_SECONDS = 0.25
+_SCHEDULE_EVERY_SECONDS = 0.25
 
 
 class RayRuntime:
@@ -27,32 +27,32 @@ class RayRuntime:
     def __init__(self, experiment: Experiment, run_id: str, is_private: bool) -> None:
         self._experiment = experiment
         self._is_private = is_private
-        self._head = Head(is_private)
-        self._worker, self._shard_worker = ray.remote(Worker), ray.remote(ShardWorker)
-        self._seating = Seating(experiment, self._start)
-        self._arranged_at = 0.0
+        self._head = HeadMonitor(is_private)
+        self._worker, self._shard_worker = ray.remote(RayWorker), ray.remote(RayShardWorker)
+        self._scheduler = Scheduler(experiment, self._start)
+        self._scheduled_at = 0.0
         store = experiment.config.redis or self._head.ask(self._start_store)
-        self._for_workers = Links(run_id, store)
-        self._links = Links(run_id, store)
-        self.store = self._links.open_store(is_owner=True)
+        self._for_workers = Connections(run_id, store)
+        self._connections = Connections(run_id, store)
+        self.store = self._connections.open_store(is_owner=True)
 
     def launch(self, job: RoleJob | ShardJob) -> RayProcess:
-        claim = {} if self._is_private else claim_of(job.role, self._experiment, live_nodes())
-        process = RayProcess(job, Seat(job.role, claim), self._head)
+        request = {} if self._is_private else resource_request(job.role, self._experiment, live_nodes())
+        process = RayProcess(job, Placement(job.role, request), self._head)
         if self._is_private:
             self._start(process)
         else:
-            self._seating.add(process)
+            self._scheduler.add(process)
         return process
 
     def connect(self, index: int, incarnation: int) -> Shard:
-        return self._links.connect(index, incarnation)
+        return self._connections.connect(index, incarnation)
 
     def advance(self, seconds: float) -> None:
         self._head.check()
-        if not self._is_private and time.monotonic() - self._arranged_at >= _ARRANGE_EVERY_SECONDS:
-            self._arranged_at = time.monotonic()
-            self._seating.arrange()
+        if not self._is_private and time.monotonic() - self._scheduled_at >= _SCHEDULE_EVERY_SECONDS:
+            self._scheduled_at = time.monotonic()
+            self._scheduler.schedule()
         time.sleep(seconds)
 
     def close(self) -> None:
@@ -68,17 +68,17 @@ class RayRuntime:
         return ray.remote(MemoryStoreActor).options(num_cpus=0, max_restarts=-1, scheduling_strategy=here).remote()
 
     def _start(self, process: RayProcess) -> None:
-        job, seat, custom = process.job, process.seat, dict(process.seat.claim)
+        job, placement, custom = process.job, process.placement, dict(process.placement.request)
         options: dict[str, Any] = {"num_cpus": custom.pop("CPU", 0), "num_gpus": custom.pop("GPU", 0)}
         options |= {"memory": custom.pop("memory", None), "resources": custom}
-        if seat.node:
+        if placement.node:
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(
-                seat.node, soft=True, _spill_on_unavailable=True
+                placement.node, soft=True, _spill_on_unavailable=True
             )
         elif job.role == "shard":
             options["scheduling_strategy"] = "SPREAD"
         if job.role == "shard":
-            options["name"] = self._links.actor_name(job.incarnation)
+            options["name"] = self._connections.actor_name(job.incarnation)
 
         environment = {}
         if self._is_private:  # Ray itself was started with another; see the launcher
@@ -89,4 +89,4 @@ class RayRuntime:
         actor = self._head.ask(worker.options(**options).remote)
         self._head.ask(lambda: process.start(actor, self._for_workers, environment))
         if job.role == "shard":
-            self._links.remember(job.index, job.incarnation, actor)
+            self._connections.remember(job.index, job.incarnation, actor)

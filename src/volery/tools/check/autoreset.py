@@ -10,11 +10,10 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from volery.actors.autoreset import declared_mode, how_to_declare
-from volery.actors.outcome import BadNumber, checked_obs
-from volery.actors.rows import select
-from volery.actors.source import AnyVectorEnv
-from volery.common.masks import random_actions
-from volery.common.spec import Array, Columns, Spec, as_array
+from volery.actors.env_factory import AnyVectorEnv
+from volery.actors.step_result import InvalidStep, validate_obs
+from volery.actors.writer import select_rows
+from volery.common.spec import Array, Columns, Spec, as_array, random_actions
 from volery.tools.check.findings import Finding, action_stream
 
 _MOST_SECONDS, _TRIES = 5.0, 4
@@ -35,7 +34,7 @@ def autoreset(env: AnyVectorEnv, spec: Spec) -> Iterator[Finding]:
     if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
         return
     mode = declared_mode(env)
-    with contextlib.suppress(BadNumber):  # which playing it has reported
+    with contextlib.suppress(InvalidStep):  # which playing it has reported
         if mode is not AutoresetMode.SAME_STEP and (sign := _sign_of_another_mode(env, spec, mode)):
             yield Finding(f"it declares the autoreset mode {mode.name}, but {sign}.", _FIX)
 
@@ -52,7 +51,7 @@ def _sign_of_another_mode(env: AnyVectorEnv, spec: Spec, mode: AutoresetMode) ->
     ended = last.ended
 
     def alike(one: Columns, other: Columns) -> bool:
-        return data_equivalence(select(one, ended), select(other, ended), exact=True)
+        return data_equivalence(select_rows(one, ended), select_rows(other, ended), exact=True)
 
     is_at_start = alike(first, other_first) and alike(last.obs, first) and not alike(last.obs, before.obs)
     if mode is AutoresetMode.DISABLED:
@@ -86,4 +85,4 @@ def _step(env: AnyVectorEnv, spec: Spec, actions: Array) -> _Step:
 
 
 def _observed(env: AnyVectorEnv, spec: Spec, observation: Any) -> Columns:
-    return checked_obs(spec, observation, (env.num_envs,))
+    return validate_obs(spec, observation, (env.num_envs,))

@@ -10,25 +10,24 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from volery.actors.env_factory import AnyVectorEnv, Env, EnvFactory, EnvInfo, single_spaces
 from volery.actors.envs import make_envs
-from volery.actors.source import AnyVectorEnv, Env, EnvFacts, EnvSource, single_spaces
-from volery.common import machine, seeds
-from volery.common.errors import UserError, summary
-from volery.common.foreign import CalledExit
-from volery.common.masks import COLUMN, random_actions
-from volery.config import sizing
-from volery.config.doubts import doubts
-from volery.config.experiment import Experiment
-from volery.config.keys import Flat
+from volery.common import machine
+from volery.common.errors import UserError, summarize_error
+from volery.common.roles import seeded_rng
+from volery.common.spec import MASK_COLUMN, random_actions
+from volery.common.user_code import UserCodeExited
+from volery.config.checks import experiment_warnings
+from volery.config.experiment import Experiment, actor_count, actors_needed, describe_preprocessing
+from volery.config.keys import FlatSettings
 from volery.config.layers import given_layers, merged, validate, with_presets
-from volery.config.memory.refusal import check_memory
+from volery.config.memory.limits import check_memory
 from volery.config.resolve import experiment_for
 from volery.config.schema import Config
-from volery.config.treatment import treatments
 from volery.learner.algorithms import ALGORITHMS
 from volery.replay_server.config import row_bytes
 from volery.tools.check.autoreset import autoreset
-from volery.tools.check.findings import Finding, Played, by_gymnasium, info_findings, play, seeding
+from volery.tools.check.findings import Finding, RandomRollout, by_gymnasium, info_findings, play, seeding
 
 Line = tuple[str, str] | Finding
 _WORKER_STEPS = 10
@@ -39,15 +38,15 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
     settings = merged(given_layers(given, file))
     chosen = settings.get("algorithm")
     config = validate(with_presets(given if chosen else {"algorithm": "dqn", **given}, file), skip_algo=True)
-    source = config.source
+    source = config.env_factory
     facts = source.probe()
     spec = facts.spec
     with contextlib.closing(_second(source)) as env:
         yield "observations", str(single_spaces(env)[0])
         fitting, refusals = _fitting(settings, facts, [config.algorithm] if chosen else list(ALGORITHMS))
         first = next(iter(fitting.values()), None)
-        spec, source = (first.spec, first.source) if first else (spec, source)
-        for line in treatments(spec, first.config.algo.normalize_observations if first else True):
+        spec, source = (first.spec, first.env_factory) if first else (spec, source)
+        for line in describe_preprocessing(spec, first.config.algo.normalize_observations if first else True):
             yield "input", line
         yield "actions", spec.action_space
         yield "replay", f"{row_bytes(spec):,} bytes a step"
@@ -58,7 +57,7 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
         if not any(finding.is_problem for finding in findings):
             findings += [*seeding(env, spec), *(autoreset(env, spec) if isinstance(env, VectorEnv) else ())]
         # Its checker would repeat a finding without the fix, and takes actions that a mask forbids.
-        if not findings and isinstance(env, gym.Env) and COLUMN not in spec.observation:
+        if not findings and isinstance(env, gym.Env) and MASK_COLUMN not in spec.observation:
             findings += by_gymnasium(env)
 
     if "failed" not in played.findings and config.runtime == "ray":
@@ -68,7 +67,7 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
             findings.append(Finding.of(str(error)))
     yield from findings
     for experiment in list(fitting.values())[:1]:
-        yield from (Finding(warning, is_problem=False) for warning in doubts(experiment))
+        yield from (Finding(warning, is_problem=False) for warning in experiment_warnings(experiment))
     usual = config.algorithm if chosen else "dqn" if spec.action.discrete else "sac"
     if usual in refusals:
         yield Finding.of(refusals[usual])
@@ -79,19 +78,19 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
             yield Finding.of(str(error))
 
 
-def _second(source: EnvSource) -> Env | AnyVectorEnv:
+def _second(source: EnvFactory) -> Env | AnyVectorEnv:
     try:
         return source.make(1)
-    except (UserError, CalledExit):
+    except (UserError, UserCodeExited):
         raise
     except Exception as error:
         raise UserError(
-            f"{source.id} cannot be made again after one was closed: {summary(error)}\n"
+            f"{source.id} cannot be made again after one was closed: {summarize_error(error)}\n"
             "A run makes several. Give up in close() what the first one holds, such as a port."
         ) from error
 
 
-def _fitting(settings: Flat, facts: EnvFacts, names: list[str]) -> tuple[dict[str, Experiment], dict[str, str]]:
+def _fitting(settings: FlatSettings, facts: EnvInfo, names: list[str]) -> tuple[dict[str, Experiment], dict[str, str]]:
     """Those algorithms that would start, and what the others say."""
     fitting, refusals = {}, {}
     for name in names:
@@ -102,7 +101,7 @@ def _fitting(settings: Flat, facts: EnvFacts, names: list[str]) -> tuple[dict[st
     return fitting, refusals
 
 
-def _measured(played: Played, facts: EnvFacts, experiment: Experiment | None) -> Iterator[Line]:
+def _measured(played: RandomRollout, facts: EnvInfo, experiment: Experiment | None) -> Iterator[Line]:
     if not played.steps:
         return
     ended = (
@@ -124,7 +123,7 @@ def _measured(played: Played, facts: EnvFacts, experiment: Experiment | None) ->
     seconds = played.seconds / played.steps
     yield "speed", f"{1 / seconds:,.0f} steps/s, over {played.steps:,} steps"
     if experiment:
-        count, needed = sizing.actor_count(experiment, seconds), sizing.actors_needed(experiment, seconds)
+        count, needed = actor_count(experiment, seconds), actors_needed(experiment, seconds)
         more = f"; {needed} would keep the learner busy" if needed > count else ""
         yield (
             "actors",
@@ -132,10 +131,10 @@ def _measured(played: Played, facts: EnvFacts, experiment: Experiment | None) ->
         )
 
 
-def _on_a_worker(config: Config, facts: EnvFacts) -> str:
-    from volery.runtime.ray.errand import on_a_worker
+def _on_a_worker(config: Config, facts: EnvInfo) -> str:
+    from volery.runtime.ray.cluster import call_on_worker
 
-    host, failure = on_a_worker(config.cluster, _step_a_little, config.source, facts)
+    host, failure = call_on_worker(config.cluster, _step_a_little, config.env_factory, facts)
     if failure:
         raise UserError(
             f"it works here, but not in a Ray worker on {host}: {failure}\n"
@@ -144,15 +143,15 @@ def _on_a_worker(config: Config, facts: EnvFacts) -> str:
     return f"stepped by Ray on {host}"
 
 
-def _step_a_little(source: EnvSource, facts: EnvFacts) -> str | None:
+def _step_a_little(source: EnvFactory, facts: EnvInfo) -> str | None:
     """Two at once, as every run has several. Gives what went wrong."""
     try:
         if not source.probe().spec.ordered_like(facts.spec).matches(facts.spec):
             return "its spaces are different there."
         with contextlib.closing(make_envs(source, facts.spec, 2, first_index=1)) as envs:
-            outcome = envs.reset(list(range(envs.count)))
+            result = envs.reset(list(range(envs.count)))
             for step in range(_WORKER_STEPS):
-                outcome = envs.step(random_actions(facts.spec.action, outcome.obs, seeds.generator(step, "check")))
+                result = envs.step(random_actions(facts.spec.action, result.obs, seeded_rng(step, "check")))
     except Exception as error:  # noqa: BLE001 (it is the user's)
-        return str(error) if isinstance(error, UserError) else summary(error)
+        return str(error) if isinstance(error, UserError) else summarize_error(error)
     return None

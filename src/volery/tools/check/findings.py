@@ -13,15 +13,14 @@ import numpy as np
 from gymnasium.utils.env_checker import check_env, data_equivalence
 from gymnasium.vector import VectorEnv
 
+from volery.actors.env_factory import AnyVectorEnv, Env, EnvFactory, single_spaces
 from volery.actors.envs import as_envs
-from volery.actors.info import InfoReader, number
-from volery.actors.source import AnyVectorEnv, Env, EnvSource, single_spaces
+from volery.actors.info import InfoReader, as_number
 from volery.actors.spaces import column_name, leaf_spaces
-from volery.common import seeds
-from volery.common.episode import SUCCESS_KEY
-from volery.common.errors import UserError, nearest, summary
-from volery.common.masks import COLUMN, KEY, random_actions
-from volery.common.spec import Spec, as_array, leaf_of
+from volery.common.errors import UserError, did_you_mean, summarize_error
+from volery.common.metrics import SUCCESS_KEY
+from volery.common.roles import seeded_rng
+from volery.common.spec import MASK_COLUMN, MASK_KEY, Spec, as_array, get_leaf, random_actions
 
 _LEAST_SECONDS, _MOST_SECONDS, _MOST_STEPS, _EPISODES, _REPEATED_STEPS = 2.0, 10.0, 20_000, 3, 8
 _BESIDE_THE_POINT = re.compile(
@@ -45,7 +44,7 @@ class Finding:
 
 
 @dataclass
-class Played:
+class RandomRollout:
     steps: int = 0
     seconds: float = 0.0
     lengths: list[int] = field(default_factory=list)
@@ -60,7 +59,7 @@ class _Watched:
     """Sees the raw results, before they are converted."""
 
     env: Any
-    played: Played
+    played: RandomRollout
     spec_of_env: Spec
 
     def reset(self, **arguments: Any) -> Any:
@@ -81,13 +80,17 @@ class _Watched:
                 self._note_keys(value)
             elif not (is_vector and (str(key).startswith("_") or key == "final_obs")) and not self.played.info.get(key):
                 first = value[0] if is_vector and hasattr(value, "__array__") and np.ndim(value) else value
-                self.played.info[str(key)] = number(first) is not None
+                self.played.info[str(key)] = as_number(first) is not None
 
     def _look(self, result: Any, size: int) -> Any:
         if isinstance(result, tuple) and len(result) == size:  # anything else is the old API, which `Envs` reports
-            if isinstance(result[-1], dict) and KEY in result[-1] and COLUMN not in self.spec_of_env.observation:
-                what, fix = f"its info has an {KEY}, which is not used.", "Add --action-mask info."
-                self.played.findings.setdefault(KEY, Finding(what, fix, is_problem=False))
+            if (
+                isinstance(result[-1], dict)
+                and MASK_KEY in result[-1]
+                and MASK_COLUMN not in self.spec_of_env.observation
+            ):
+                what, fix = f"its info has an {MASK_KEY}, which is not used.", "Add --action-mask info."
+                self.played.findings.setdefault(MASK_KEY, Finding(what, fix, is_problem=False))
             for path, space in leaf_spaces(single_spaces(self.env)[0]):
                 name = column_name("obs", path)
                 is_depth = (
@@ -112,7 +115,7 @@ class _WatchedVectorEnv(_Watched, gym.vector.VectorWrapper):
 
 def _outside(name: str, space: gym.spaces.Box, observation: Any, path: tuple[str | int, ...]) -> Finding | None:
     try:
-        raw = as_array(leaf_of(observation, path))
+        raw = as_array(get_leaf(observation, path))
         value = raw.astype(space.dtype) if raw.dtype.kind == space.dtype.kind == "f" else raw  # as its bounds were
         beyond = (value < space.low) | (value > space.high)
     except (LookupError, TypeError, ValueError):  # `Envs` reports that too
@@ -123,7 +126,7 @@ def _outside(name: str, space: gym.spaces.Box, observation: Any, path: tuple[str
         seen = np.broadcast_to(value, beyond.shape)[at]
         what = f"{name} is outside its space: {seen:g} at {list(at)}, where the bounds are {low:g} to {high:g}."
         return Finding(what, "Widen the bounds of observation_space, or clip the observation.")
-    if raw.dtype != space.dtype and isinstance(leaf_of(observation, path), np.ndarray):
+    if raw.dtype != space.dtype and isinstance(get_leaf(observation, path), np.ndarray):
         fix = f"Return it with .astype(np.{space.dtype}). An ONNX export takes only the space's dtype."
         fix = "Bring it into the space's range, and then cast it." if space.dtype.kind != "f" else fix
         return Finding(
@@ -136,19 +139,21 @@ def _outside(name: str, space: gym.spaces.Box, observation: Any, path: tuple[str
 
 def action_stream() -> np.random.Generator:
     """Not one that an environment's seed gives, or the actions would follow its own draws."""
-    return seeds.generator(0, "check")
+    return seeded_rng(0, "check")
 
 
-def play(env: Env | AnyVectorEnv, spec: Spec, time_limit: int | None, reward_keys: Collection[str] = ()) -> Played:
+def play(
+    env: Env | AnyVectorEnv, spec: Spec, time_limit: int | None, reward_keys: Collection[str] = ()
+) -> RandomRollout:
     watched = _WatchedVectorEnv(env) if isinstance(env, VectorEnv) else _WatchedEnv(env)
-    played = watched.played = Played()
+    played = watched.played = RandomRollout()
     watched.spec_of_env = spec
     envs, rng, started = as_envs(watched, spec, InfoReader(rewards=reward_keys)), action_stream(), time.monotonic()
     lengths = np.zeros(envs.count, int)
     try:
-        outcome = envs.reset(list(range(envs.count)))
+        result = envs.reset(list(range(envs.count)))
         while True:
-            for problem in outcome.problems.values():
+            for problem in result.problems.values():
                 fix = (
                     "Find where it arises. A run drops such a step and cuts its episode, and fails if that is constant."
                 )
@@ -156,18 +161,18 @@ def play(env: Env | AnyVectorEnv, spec: Spec, time_limit: int | None, reward_key
             enough = _LEAST_SECONDS if len(played.lengths) >= _EPISODES else _MOST_SECONDS
             if played.steps >= _MOST_STEPS or time.monotonic() - started > enough:
                 break
-            outcome = envs.step(random_actions(spec.action, outcome.obs, rng))
-            played.steps, lengths = played.steps + envs.count, lengths + outcome.stepped
-            rewards = [*played.rewards[: 2 * (played.rewards[0] < np.inf)], *outcome.reward[outcome.stepped]]
+            result = envs.step(random_actions(spec.action, result.obs, rng))
+            played.steps, lengths = played.steps + envs.count, lengths + result.stepped
+            rewards = [*played.rewards[: 2 * (played.rewards[0] < np.inf)], *result.reward[result.stepped]]
             played.rewards = min(rewards, default=np.inf), max(rewards, default=-np.inf)
-            ended = outcome.stepped & (outcome.terminated | outcome.truncated)
+            ended = result.stepped & (result.terminated | result.truncated)
             played.lengths += lengths[ended].tolist()
-            lengths[ended | ~outcome.stepped] = 0
+            lengths[ended | ~result.stepped] = 0
     except UserError as error:
         played.findings["failed"] = Finding.of(str(error))
     except Exception as error:  # noqa: BLE001 (it is the user's)
         played.findings["failed"] = Finding(
-            f"after {played.steps:,} steps it raised {summary(error)}.", "Mend that line."
+            f"after {played.steps:,} steps it raised {summarize_error(error)}.", "Mend that line."
         )
     if not (played.lengths or time_limit or played.findings):
         fix = (
@@ -180,14 +185,14 @@ def play(env: Env | AnyVectorEnv, spec: Spec, time_limit: int | None, reward_key
     return played
 
 
-def info_findings(played: Played, source: EnvSource) -> Iterator[Finding]:
+def info_findings(played: RandomRollout, source: EnvFactory) -> Iterator[Finding]:
     """Random actions may not reach the step that has a key, so a missing one need not be a mistake."""
     for key in (*source.info_keys, SUCCESS_KEY) if played.steps else ():
         if key in played.info and not played.info[key]:
             yield Finding(f"info[{key!r}] is never a single finite number.", "Give one number, or a bool.")
         elif key not in played.info and key != SUCCESS_KEY:
             what = f"the settings name {key}, but no info had it in {played.steps:,} steps."
-            similar = nearest(key, played.info)
+            similar = did_you_mean(key, played.info)
             fix = f"Correct the name, or give it in every step.{similar}"
             yield Finding(what, fix, is_problem=key in source.reward_keys or bool(similar))
 
@@ -196,17 +201,19 @@ def seeding(env: Env | AnyVectorEnv, spec: Spec) -> Iterator[Finding]:
     envs = as_envs(env, spec)
 
     def opening(seed: int) -> list[Any]:
-        rng, outcomes = action_stream(), [envs.reset(list(range(seed, seed + envs.count)))]
-        while len(outcomes) <= _REPEATED_STEPS and not (outcomes[-1].terminated | outcomes[-1].truncated).any():
-            outcomes.append(envs.step(random_actions(spec.action, outcomes[-1].obs, rng)))
+        rng, results = action_stream(), [envs.reset(list(range(seed, seed + envs.count)))]
+        while len(results) <= _REPEATED_STEPS and not (results[-1].terminated | results[-1].truncated).any():
+            results.append(envs.step(random_actions(spec.action, results[-1].obs, rng)))
         return copy.deepcopy(
-            [(outcome.reached if outcome.stepped.any() else outcome.obs, outcome.reward) for outcome in outcomes]
+            [(result.final_obs if result.stepped.any() else result.obs, result.reward) for result in results]
         )
 
     try:
         first, others, again = opening(1), [opening(seed) for seed in range(2, 7)], [opening(1) for _ in range(2)]
     except Exception as error:  # noqa: BLE001 (it is the user's)
-        yield Finding(f"when it was given a seed again it raised {summary(error)}.", "Every evaluation does that.")
+        yield Finding(
+            f"when it was given a seed again it raised {summarize_error(error)}.", "Every evaluation does that."
+        )
         return
     fix = "Call super().reset(seed=seed) in reset(), and draw every random number from self.np_random."
     if not all(data_equivalence(first, each) for each in again):
@@ -223,7 +230,7 @@ def by_gymnasium(env: Env) -> Iterator[Finding]:
         try:
             check_env(env, skip_render_check=True, skip_close_check=True)
         except Exception as error:  # noqa: BLE001 (it asserts, and passes on what the environment raises)
-            warnings.warn(str(error) or summary(error), stacklevel=1)
+            warnings.warn(str(error) or summarize_error(error), stacklevel=1)
     texts = (re.sub(r"\x1b\[\d+m|WARN: ", "", str(each.message)) for each in caught if each.category is UserWarning)
     for text in dict.fromkeys(texts):
         if not _BESIDE_THE_POINT.search(text):

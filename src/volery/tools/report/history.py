@@ -1,15 +1,78 @@
-"""What changed between a run's starts: its target, and the user's code."""
+"""What changed between a run's starts: its target, and the user's code. For format 1, only its log says."""
 
+import contextlib
+import io
 import itertools
 import json
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, NamedTuple, Self
 
-from volery.tools.report.log import SupervisorLog
+from volery.common.storage import Readable
+
+_LINE = re.compile(r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}) [A-Z]+ (.*)")
+_START = re.compile(r"\S+ on .+ for (\d[\d,]*) steps, seed \d+$")
+_LEARNER = re.compile(r"learner: .*from update (\d[\d,]*)")
+_END = re.compile(r"(finished|stopped|failed) at .* updates$")
+_BAD_EPISODES = re.compile(r"a bad number cut (\d+) evaluation episodes short")
+_ZONE_SECONDS = 900  # every time zone is a whole number of these from UTC
 
 
-class Target(NamedTuple):
+@dataclass
+class LoggedStart:
+    """Its times are the local time of the machine that trained, read as if that were UTC."""
+
+    time: float
+    steps: int
+    updates: int | None = None
+    """Done before it. None if its learner never came up."""
+    end_time: float | None = None
+    bad_evaluations: list[tuple[float, int]] = field(default_factory=list)
+    """The time of each, and the episodes that were cut short."""
+
+
+@dataclass(frozen=True)
+class SupervisorLog:
+    starts: list[LoggedStart]
+
+    @classmethod
+    def read(cls, path: Readable) -> Self:
+        starts: list[LoggedStart] = []
+        with (
+            contextlib.suppress(OSError),
+            io.TextIOWrapper(path.open("rb"), encoding="utf-8", errors="replace") as file,
+        ):
+            for line in filter(None, map(_LINE.match, file)):
+                with contextlib.suppress(ValueError):
+                    _take(starts, datetime.fromisoformat(f"{line[1]}+00:00").timestamp(), line[2])
+        return cls(starts)
+
+    def bad_evaluations(self, last_start_time: float, last_row_time: float) -> list[tuple[float, int]]:
+        """With Unix times. The log names no time zone, so that is found from a moment that is recorded twice."""
+        if not self.starts:
+            return []
+        last = self.starts[-1]
+        ahead = last.time - last_start_time if last.end_time is None else last.end_time - last_row_time
+        zone = round(ahead / _ZONE_SECONDS) * _ZONE_SECONDS
+        return [(time - zone, episodes) for start in self.starts for time, episodes in start.bad_evaluations]
+
+
+def _take(starts: list[LoggedStart], time: float, message: str) -> None:
+    if found := _START.match(message):
+        starts.append(LoggedStart(time, int(found[1].replace(",", ""))))
+    elif not starts:
+        return
+    elif (found := _LEARNER.match(message)) and starts[-1].updates is None:
+        starts[-1].updates = int(found[1].replace(",", ""))
+    elif found := _BAD_EPISODES.match(message):
+        starts[-1].bad_evaluations.append((time, int(found[1])))
+    elif _END.match(message):
+        starts[-1].end_time = time
+
+
+class StepTarget(NamedTuple):
     """A value of `steps` that the run had before its present one."""
 
     steps: int
@@ -24,11 +87,11 @@ class _Start(NamedTuple):
 
 
 @dataclass(frozen=True)
-class History:
+class RunHistory:
     origin: str | None = None
     """The record of its first start, which its copies share."""
     starts: int = 0
-    earlier_targets: tuple[Target, ...] = ()
+    earlier_targets: tuple[StepTarget, ...] = ()
     """Only those under which it made updates."""
     code: dict[str, str] | None = None
     """The hashes of the user's modules at the last start. None if they were not recorded."""
@@ -68,14 +131,14 @@ def _with_targets(starts: Sequence[dict[str, Any]], log: SupervisorLog) -> list[
     return [_Start(old.steps, old.updates, time) for old, time in logged if old.updates is not None] + recorded
 
 
-def _earlier_targets(starts: Sequence[_Start], position_at: Callable[[float], int | None]) -> tuple[Target, ...]:
-    targets: list[Target] = []
+def _earlier_targets(starts: Sequence[_Start], position_at: Callable[[float], int | None]) -> tuple[StepTarget, ...]:
+    targets: list[StepTarget] = []
     for start, following in itertools.pairwise(starts):
         if following.updates > start.updates:
             if targets and targets[-1].steps == start.steps:
                 targets.pop()
             position = None if following.time is None else position_at(following.time)
-            targets.append(Target(start.steps, position if position and position < start.steps else None))
+            targets.append(StepTarget(start.steps, position if position and position < start.steps else None))
     if targets and targets[-1].steps == starts[-1].steps:
         targets.pop()
     return tuple(targets)

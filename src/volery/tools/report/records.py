@@ -13,15 +13,14 @@ import numpy as np
 from pydantic import JsonValue
 
 from volery.common.errors import UserError
-from volery.common.secrets import MASK, hidden, is_ambiguous, masked, remember
+from volery.common.secrets import REDACTED, is_ambiguous, redact_text, redacted, register_secrets
 from volery.common.spec import Array
 from volery.common.storage import Readable
-from volery.config.keys import Flat, flatten, read_toml
+from volery.config.keys import FlatSettings, flatten, read_toml
 from volery.runs.folder import RunFolder
 from volery.runs.status import read_status
-from volery.tools.report.history import History
-from volery.tools.report.log import SupervisorLog
-from volery.tools.report.values import UNSET, Value
+from volery.tools.report.history import RunHistory, SupervisorLog
+from volery.tools.report.values import UNSET, SettingValue
 
 Row = dict[str, Any]
 
@@ -31,13 +30,13 @@ _NUMBERS: dict[str, int] = {}
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class RunRecord:
     name: str
-    settings: Flat
+    settings: FlatSettings
     state: str
     rows: list[Row]
     """Of metrics.jsonl, each with the `seconds` for which the run had been live."""
-    history: History = field(default_factory=History)
+    history: RunHistory = field(default_factory=RunHistory)
     pictures: frozenset[str] = frozenset()
     """The parts of the observation that are images."""
     bad_steps: int = 0
@@ -57,11 +56,11 @@ class Run:
             return next((int(row.get(axis, 0)) for row in reversed(rows) if row["time"] < time), None)
 
         return cls(
-            hidden(name),
+            redact_text(name),
             settings,
             status.state,
             _timed_rows(rows, sorted(start["time"] for start in starts)),
-            History.of(starts, log, position_at),
+            RunHistory.of(starts, log, position_at),
             _pictures(folder),
             int(max([status.bad_steps, *(row.get("bad_steps") or 0 for row in rows)])),
             has_unplaced_warning=unplaced > 0,
@@ -80,10 +79,10 @@ class Run:
         return int(self.settings["seed"])
 
     @cached_property
-    def values(self) -> dict[str, Value]:
-        return {key: Value.of(plain) for key, plain in self.settings.items()}
+    def values(self) -> dict[str, SettingValue]:
+        return {key: SettingValue.of(plain) for key, plain in self.settings.items()}
 
-    def value(self, key: str) -> Value:
+    def value(self, key: str) -> SettingValue:
         return self.values.get(key, UNSET)
 
     @cached_property
@@ -108,7 +107,7 @@ class Run:
         return float(self.rows[-1].get(key, 0)) if self.rows else 0.0
 
 
-def _settings(folder: RunFolder) -> Flat:
+def _settings(folder: RunFolder) -> FlatSettings:
     settings = flatten(read_toml(folder.config), str(folder.config))
     if missing := {"algorithm", "env", "seed"} - settings.keys():
         raise UserError(f"{folder.config} has no {min(missing)}, so it is not a run's own config.")
@@ -117,15 +116,15 @@ def _settings(folder: RunFolder) -> Flat:
     for key in "env_kwargs", "wrappers":  # stored as JSON text
         with contextlib.suppress(KeyError, TypeError, ValueError):
             settings[key] = json.loads(settings[key])
-    remember(settings)
-    return {key: masked(value, key, _mask) for key, value in settings.items()}
+    register_secrets(settings)
+    return {key: redacted(value, key, _mask) for key, value in settings.items()}
 
 
 def _mask(name: str, value: JsonValue) -> str:
     """A new password leaves the task the same. Another `door_key` may not, so such values are told apart."""
     if not is_ambiguous(name):
-        return MASK
-    return f"{MASK} #{_NUMBERS.setdefault(json.dumps(value, sort_keys=True, default=str), len(_NUMBERS) + 1)}"
+        return REDACTED
+    return f"{REDACTED} #{_NUMBERS.setdefault(json.dumps(value, sort_keys=True, default=str), len(_NUMBERS) + 1)}"
 
 
 def _pictures(folder: RunFolder) -> frozenset[str]:

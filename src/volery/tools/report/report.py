@@ -5,18 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from volery.common.errors import UserError, summary
-from volery.common.files import write_atomically
-from volery.common.imports import import_module
-from volery.common.odd_files import printable, refuse_special_files
+from volery.common.errors import UserError, summarize_error
+from volery.common.files import printable, refuse_special_files, write_atomically
+from volery.common.user_code import import_module
 from volery.runs.folder import RunFolder, run_folders
 from volery.tools.outputs import output_path
-from volery.tools.report.duplicates import without_duplicates
 from volery.tools.report.formats import CSV_HEADERS, to_csv, to_latex
-from volery.tools.report.records import Run
-from volery.tools.report.scores import Scores
+from volery.tools.report.records import RunRecord
+from volery.tools.report.scores import ScoreTable
 from volery.tools.report.settings import comparable, differing, grouped, shown
-from volery.tools.report.variants import variants
+from volery.tools.report.variants import variants, without_duplicates
 
 _COLOURS = "#1f77b4 #e8710a #2ca02c #d62728 #9467bd #8c564b #e377c2 #5f6368 #a0a11b #17becf"
 _NUMBERS = {
@@ -34,7 +32,7 @@ def report(roots: Sequence[str], out: str) -> tuple[list[Path], list[str]]:
     page = output_path(out, ".html", ".htm")
     counted = without_duplicates(comparable(runs))
     by_label = variants(list(counted))
-    scores = Scores(by_label, counted, unread)
+    scores = ScoreTable(by_label, counted, unread)
     files = {
         page: _page(by_label, scores),
         page.with_suffix(".csv"): to_csv(scores),
@@ -56,7 +54,7 @@ def _is_ours(path: Path, text: str) -> bool:
     return not line or line.decode(errors="replace").rstrip("\r\n") in openings
 
 
-def _read(roots: Sequence[str]) -> tuple[list[Run], list[str]]:
+def _read(roots: Sequence[str]) -> tuple[list[RunRecord], list[str]]:
     folders: dict[Path, str] = {}
     for root in roots:
         base = RunFolder.at(root).path
@@ -70,16 +68,16 @@ def _read(roots: Sequence[str]) -> tuple[list[Run], list[str]]:
         except (UserError, OSError) as error:
             unread.append(printable(f"{name} is left out: {error}"))
         except Exception as error:  # noqa: BLE001 (a file may hold anything)
-            unread.append(printable(f"{name} is left out: its files are damaged. {summary(error)}"))
+            unread.append(printable(f"{name} is left out: its files are damaged. {summarize_error(error)}"))
     if not runs:
         raise UserError("\n".join(unread))
     return runs, unread
 
 
-def _checked_run(path: Path, name: str) -> Run:
+def _checked_run(path: Path, name: str) -> RunRecord:
     """What is wrong with one run must show here, before it is drawn together with the others."""
     refuse_special_files(path, path / "leases", path / "logs")
-    run = Run.read(RunFolder(path), name)
+    run = RunRecord.read(RunFolder(path), name)
     for row in run.rows:
         for key in row.keys() & _NUMBERS:
             if not _is_usable(key, row[key]):
@@ -93,13 +91,13 @@ def _is_usable(key: str, value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value < _LARGEST_COUNT
 
 
-def _page(by_label: dict[str, list[Run]], scores: Scores) -> str:
+def _page(by_label: dict[str, list[RunRecord]], scores: ScoreTable) -> str:
     import jinja2
 
-    from volery.tools.report.charts import curves
+    from volery.tools.report.formats import curves
 
     colours = dict(zip(by_label, itertools.cycle(_COLOURS.split())))
-    envs: dict[str, dict[str, list[Run]]] = {}
+    envs: dict[str, dict[str, list[RunRecord]]] = {}
     for label, runs in by_label.items():
         for env, same in grouped(runs, lambda run: run.env).items():
             envs.setdefault(env, {})[label] = same
@@ -119,7 +117,7 @@ def _page(by_label: dict[str, list[Run]], scores: Scores) -> str:
     return template.render(scores=scores, sections=sections, colours=colours)
 
 
-def _speeds(runs: Sequence[Run]) -> list[str]:
+def _speeds(runs: Sequence[RunRecord]) -> list[str]:
     """Medians over the seeds, of the whole run with its start-up."""
     seconds = round(median(run.last("seconds") for run in runs))
     rates = (median(run.last(key) / max(run.last("seconds"), 1e-9) for run in runs) for key in ("env_steps", "updates"))
@@ -131,10 +129,10 @@ def _speeds(runs: Sequence[Run]) -> list[str]:
     ]
 
 
-def _settings(groups: dict[str, list[Run]]) -> dict[str, list[str]]:
+def _settings(groups: dict[str, list[RunRecord]]) -> dict[str, list[str]]:
     keys = [key for key in differing([run for runs in groups.values() for run in runs]) if key != "seed"]
     return {key: [_distinct(runs, key) for runs in groups.values()] for key in keys}
 
 
-def _distinct(runs: Sequence[Run], key: str) -> str:
+def _distinct(runs: Sequence[RunRecord], key: str) -> str:
     return ", ".join(shown(same[0], key) for same in grouped(runs, lambda run: run.value(key)).values())

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from volery.tools.report.atari import RANDOM_AND_HUMAN
 from volery.tools.report.marks import EVERY_SEED, first_few, marks, missing
-from volery.tools.report.records import Run
+from volery.tools.report.records import RunRecord
 from volery.tools.report.settings import grouped, task_differences
-from volery.tools.report.statistics import interquartile_mean, interval
+from volery.tools.report.statistics import RANDOM_AND_HUMAN, interquartile_mean, interval
 from volery.tools.report.variants import between_environments
 
 
 @dataclass(frozen=True)
-class Cell:
+class ScoreCell:
     """Of one variant: on one environment, or over the Atari games."""
 
     row: str
@@ -42,9 +41,9 @@ class Cell:
         return text + (f" [{self.interval[0]:.3f}, {self.interval[1]:.3f}]" if self.interval else "")
 
 
-class Scores:
+class ScoreTable:
     def __init__(
-        self, variants: dict[str, list[Run]], duplicates: Mapping[Run, Sequence[str]], unread: Sequence[str]
+        self, variants: dict[str, list[RunRecord]], duplicates: Mapping[RunRecord, Sequence[str]], unread: Sequence[str]
     ) -> None:
         runs = [run for same in variants.values() for run in same]
         by_env = grouped(runs, lambda run: run.env)
@@ -64,8 +63,8 @@ class Scores:
             self.general_notes.append(f"No human score is known for {', '.join(unknown)}.")
 
     @property
-    def rows(self) -> dict[str, list[Cell]]:
-        rows: dict[str, list[Cell]] = {}
+    def rows(self) -> dict[str, list[ScoreCell]]:
+        rows: dict[str, list[ScoreCell]] = {}
         for cell in self.cells:
             rows.setdefault(cell.row, []).append(cell)
         return rows
@@ -74,14 +73,14 @@ class Scores:
     def notes(self) -> list[str]:
         return [*dict.fromkeys(note for cell in self.cells for note in cell.notes), *self.general_notes]
 
-    def _column(self, label: str, runs: list[Run]) -> Iterator[Cell]:
+    def _column(self, label: str, runs: list[RunRecord]) -> Iterator[ScoreCell]:
         keys = between_environments(runs)
         uneven = [f"From one environment to another, {label} differs in {', '.join(keys)}."] if keys else []
         by_env = grouped(runs, lambda run: run.env)
         for env in self._envs:
             here = by_env.get(env, [])
             scores = _finals(here)
-            yield Cell(
+            yield ScoreCell(
                 env,
                 label,
                 len(scores),
@@ -92,7 +91,7 @@ class Scores:
                 notes=(*(note for run in here for note in self._duplicates[run]), *(uneven if here else ())),
             )
 
-    def _over_atari(self, label: str, runs: list[Run], cells: Sequence[Cell]) -> Iterator[Cell]:
+    def _over_atari(self, label: str, runs: list[RunRecord], cells: Sequence[ScoreCell]) -> Iterator[ScoreCell]:
         """The mean and the median are over each game's mean, and the interquartile mean over all runs."""
         wanted = [env for env in self._envs if env in RANDOM_AND_HUMAN]
         games = []
@@ -106,7 +105,7 @@ class Scores:
         values = [np.mean(means), np.median(means), interquartile_mean(np.concatenate(games))] if games else []
         spread = interval(games).tolist() if count > len(games) else None
         for index, name in enumerate(["mean", "median", "interquartile mean"] if wanted else []):
-            yield Cell(
+            yield ScoreCell(
                 f"Human-normalised {name} ({len(wanted)} game{'s' * (len(wanted) > 1)})",
                 label,
                 count,
@@ -118,11 +117,11 @@ class Scores:
             )
 
 
-def _finals(runs: Sequence[Run]) -> list[float]:
+def _finals(runs: Sequence[RunRecord]) -> list[float]:
     return [score for run in runs if (score := run.final_score) is not None]
 
 
-def _footnotes(label: str, cells: Sequence[Cell]) -> Iterator[str]:
+def _footnotes(label: str, cells: Sequence[ScoreCell]) -> Iterator[str]:
     if empty := [cell.row for cell in cells if cell.missing == EVERY_SEED]:
         yield f"{label} on {first_few(empty)} lacks {EVERY_SEED}."
     for cell in cells:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from volery.config.keys import Flat
+from volery.config.keys import FlatSettings
 from volery.config.schema import is_changeable
-from volery.tools.report.records import Run
-from volery.tools.report.values import Value
+from volery.tools.report.records import RunRecord
+from volery.tools.report.values import SettingValue
 
 K = TypeVar("K", bound=Hashable)
 
@@ -23,14 +23,14 @@ _NORMALIZE_REWARDS = "algo.normalize_rewards"
 _HASH_CHARACTERS = 12
 
 
-def grouped(runs: Iterable[Run], key: Callable[[Run], K]) -> dict[K, list[Run]]:
-    groups: defaultdict[K, list[Run]] = defaultdict(list)
+def grouped(runs: Iterable[RunRecord], key: Callable[[RunRecord], K]) -> dict[K, list[RunRecord]]:
+    groups: defaultdict[K, list[RunRecord]] = defaultdict(list)
     for run in runs:
         groups[key(run)].append(run)
     return dict(groups)
 
 
-def comparable(runs: Sequence[Run]) -> list[Run]:
+def comparable(runs: Sequence[RunRecord]) -> list[RunRecord]:
     """With the settings that their configs only imply, and without those that had no effect."""
     normalizing = {run.algorithm for run in runs if _NORMALIZE_REWARDS in run.settings}
     runs = [replace(run, settings=_effective(run, run.algorithm in normalizing)) for run in runs]
@@ -43,32 +43,32 @@ def comparable(runs: Sequence[Run]) -> list[Run]:
     ]
 
 
-def defining(run: Run) -> dict[str, Value]:
+def defining(run: RunRecord) -> dict[str, SettingValue]:
     """The settings that make it this experiment, as against those that say how it is carried out."""
     return {key: value for key, value in run.values.items() if _is_defining(run, key)}
 
 
-def shown(run: Run, key: str) -> str:
+def shown(run: RunRecord, key: str) -> str:
     text = run.value(key).text
     return text[:_HASH_CHARACTERS] if key.startswith(CODE) else text
 
 
-def differing(runs: Sequence[Run]) -> list[str]:
+def differing(runs: Sequence[RunRecord]) -> list[str]:
     """A module's hash is compared only between the runs that recorded one."""
 
-    def values(key: str) -> set[Value]:
+    def values(key: str) -> set[SettingValue]:
         is_code = key.startswith(CODE)
         return {run.value(key) for run in runs if not is_code or run.settings.get(key, UNKNOWN_CODE) != UNKNOWN_CODE}
 
     return [key for key in dict.fromkeys(key for run in runs for key in run.settings) if len(values(key)) > 1]
 
 
-def task_differences(runs: Sequence[Run]) -> list[str]:
+def task_differences(runs: Sequence[RunRecord]) -> list[str]:
     """The keys in which runs on one environment differ in their task or budget."""
     return [key for key in differing(runs) if any(_is_of_the_task(run, key) for run in runs)]
 
 
-def extension(run: Run) -> str:
+def extension(run: RunRecord) -> str:
     """How its target changed, if it has a schedule that follows the run's length. Otherwise nothing."""
     decays = run.settings.get("algo.learning_rate_schedule", "constant") != "constant"
     is_scheduled = decays or run.settings.get("algo.prioritized")
@@ -79,7 +79,7 @@ def extension(run: Run) -> str:
     return f"{'extended' if is_longer else 'shortened'} from {' and '.join(changes)}"
 
 
-def _is_defining(run: Run, key: str) -> bool:
+def _is_defining(run: RunRecord, key: str) -> bool:
     if key == "actors.count":  # each actor has a rate of exploration of its own
         return run.settings.get("algo.exploration") == "ladder"
     if key == "actors.envs":
@@ -87,7 +87,7 @@ def _is_defining(run: Run, key: str) -> bool:
     return key in _SHAPING_THE_SCORE or not (key in ("seed", "presets") or is_changeable(key))
 
 
-def _is_of_the_task(run: Run, key: str) -> bool:
+def _is_of_the_task(run: RunRecord, key: str) -> bool:
     if not key.startswith(CODE):
         return key in _OF_THE_TASK or key.startswith(("pixels.", "atari."))
     module = key.removeprefix(CODE)
@@ -96,7 +96,7 @@ def _is_of_the_task(run: Run, key: str) -> bool:
     return key in run.settings and (of_the_env or not of_the_agent)
 
 
-def _effective(run: Run, can_normalize_rewards: bool) -> Flat:
+def _effective(run: RunRecord, can_normalize_rewards: bool) -> FlatSettings:
     settings = dict(run.settings)
     if settings.pop("format", 1) == 1:  # it has no keys for these, which could not be chosen
         settings.setdefault(SMALLEST_IMAGE, 8)
@@ -110,9 +110,9 @@ def _effective(run: Run, can_normalize_rewards: bool) -> Flat:
     return settings
 
 
-def _smallest_images(runs: Sequence[Run]) -> dict[Run, Flat]:
+def _smallest_images(runs: Sequence[RunRecord]) -> dict[RunRecord, FlatSettings]:
     """The threshold counts only where it decided which parts are images. Values that decided alike are one."""
-    found: dict[Run, Flat] = {run: {} for run in runs}
+    found: dict[RunRecord, FlatSettings] = {run: {} for run in runs}
     for peers in grouped(runs, lambda run: (run.env, run.value("pixels.render"), run.value("pixels.per_key"))).values():
         alike = grouped(peers, lambda run: run.pictures).values()
         texts = [" or ".join(sorted({shown(run, SMALLEST_IMAGE) for run in same})) for same in alike]
@@ -121,9 +121,9 @@ def _smallest_images(runs: Sequence[Run]) -> dict[Run, Flat]:
     return found
 
 
-def _code(runs: Sequence[Run]) -> dict[Run, Flat]:
+def _code(runs: Sequence[RunRecord]) -> dict[RunRecord, FlatSettings]:
     """A run that recorded no hashes goes with its peers if they agree, as nothing says that its code was another."""
-    found: dict[Run, Flat] = {}
+    found: dict[RunRecord, FlatSettings] = {}
     naming_modules = "env", "algorithm", "wrappers", "algo.network"
     for peers in grouped(runs, lambda run: tuple(map(run.value, naming_modules))).values():
         known = [run.history.code for run in peers if run.history.code is not None]

@@ -1,4 +1,4 @@
-"""The interquartile mean and its bootstrap interval (Agarwal et al., 2021)."""
+"""The interquartile mean and its bootstrap interval (Agarwal et al., 2021), and Atari's scores to normalise by."""
 
 from collections.abc import Sequence
 
@@ -27,3 +27,33 @@ def interval(strata: Sequence[Array]) -> Array:
         samples = [rows[indices[start : start + block]] for rows, indices in zip(strata, drawn, strict=True)]
         means.append(interquartile_mean(np.concatenate(samples, axis=1), axis=1))
     return np.percentile(np.concatenate(means), [2.5, 97.5], axis=0)
+
+
+RANDOM_AND_HUMAN = {
+    "ALE/Alien-v5": (227.8, 7127.7),
+    "ALE/Amidar-v5": (5.8, 1719.5),
+    "ALE/Assault-v5": (222.4, 742.0),
+    "ALE/Asterix-v5": (210.0, 8503.3),
+    "ALE/BankHeist-v5": (14.2, 753.1),
+    "ALE/BattleZone-v5": (2360.0, 37187.5),
+    "ALE/Boxing-v5": (0.1, 12.1),
+    "ALE/Breakout-v5": (1.7, 30.5),
+    "ALE/ChopperCommand-v5": (811.0, 7387.8),
+    "ALE/CrazyClimber-v5": (10780.5, 35829.4),
+    "ALE/DemonAttack-v5": (152.1, 1971.0),
+    "ALE/Freeway-v5": (0.0, 29.6),
+    "ALE/Frostbite-v5": (65.2, 4334.7),
+    "ALE/Gopher-v5": (257.6, 2412.5),
+    "ALE/Hero-v5": (1027.0, 30826.4),
+    "ALE/Jamesbond-v5": (29.0, 302.8),
+    "ALE/Kangaroo-v5": (52.0, 3035.0),
+    "ALE/Krull-v5": (1598.0, 2665.5),
+    "ALE/KungFuMaster-v5": (258.5, 22736.3),
+    "ALE/MsPacman-v5": (307.3, 6951.6),
+    "ALE/Pong-v5": (-20.7, 14.6),
+    "ALE/PrivateEye-v5": (24.9, 69571.3),
+    "ALE/Qbert-v5": (163.9, 13455.0),
+    "ALE/RoadRunner-v5": (11.5, 7845.0),
+    "ALE/Seaquest-v5": (68.4, 42054.7),
+    "ALE/UpNDown-v5": (533.4, 11693.2),
+}

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 
 @dataclass(frozen=True)
-class Value:
+class SettingValue:
     canonical: str
     """The same for equal values, whatever the order of their keys, and for 1 and 1.0."""
     text: str = field(compare=False)
@@ -20,7 +20,7 @@ class Value:
         return self.text
 
 
-UNSET = Value("", "unset")
+UNSET = SettingValue("", "unset")
 
 
 def _with_whole_numbers(plain: Any) -> Any:

@@ -1,8 +1,8 @@
-"""Which runs are seeds of the same experiment."""
+"""Which runs are seeds of the same experiment, and which are copies or repeats that count once."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
-from volery.tools.report.records import Run
+from volery.tools.report.records import RunRecord
 from volery.tools.report.settings import (
     CODE,
     SMALLEST_IMAGE,
@@ -14,19 +14,19 @@ from volery.tools.report.settings import (
     shown,
     task_differences,
 )
-from volery.tools.report.values import UNSET, Value
+from volery.tools.report.values import UNSET, SettingValue
 
-Identity = dict[str, Value | None]
+VariantKey = dict[str, SettingValue | None]
 """A run's values for the keys that tell variants apart. None where a key does not apply to it."""
 
 
-def variants(runs: Sequence[Run]) -> dict[str, list[Run]]:
+def variants(runs: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
     """By a label: the algorithm, and its settings that differ on one environment. A variant spans environments.
 
     Settings that only say how a run is carried out, such as its device, tell variants apart only if a seed would
     otherwise come twice.
     """
-    found: dict[str, list[Run]] = {}
+    found: dict[str, list[RunRecord]] = {}
     for same in grouped(runs, lambda run: run.algorithm).values():
         for text, seeds in _of_one_algorithm(same):
             label, count = text, 1
@@ -37,13 +37,13 @@ def variants(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return dict(sorted(found.items()))
 
 
-def between_environments(runs: Sequence[Run]) -> list[str]:
+def between_environments(runs: Sequence[RunRecord]) -> list[str]:
     """The settings that one variant does not have everywhere, as presets follow the environment."""
     keys = {key for run in runs for key in defining(run)} - {"env"}
     return [key for key in differing(runs) if key in keys]
 
 
-def _of_one_algorithm(runs: Sequence[Run]) -> Iterator[tuple[str, list[Run]]]:
+def _of_one_algorithm(runs: Sequence[RunRecord]) -> Iterator[tuple[str, list[RunRecord]]]:
     by_env = grouped(runs, lambda run: run.env).values()
     identities = _identities(runs, by_env)
     groups = list(grouped(runs, lambda run: (*identities[run].values(), extension(run))).values())
@@ -58,10 +58,10 @@ def _of_one_algorithm(runs: Sequence[Run]) -> Iterator[tuple[str, list[Run]]]:
         yield " ".join(filter(None, [same[0].algorithm, *settings, extension(same[0])])), same
 
 
-def _identities(runs: Sequence[Run], by_env: Collection[list[Run]]) -> dict[Run, Identity]:
+def _identities(runs: Sequence[RunRecord], by_env: Collection[list[RunRecord]]) -> dict[RunRecord, VariantKey]:
     own = {run: defining(run) for run in runs}
 
-    def value(run: Run, key: str) -> Value | None:
+    def value(run: RunRecord, key: str) -> SettingValue | None:
         applies = not (key in run.settings or key in (STREAMS, SMALLEST_IMAGE) or key.startswith(CODE))
         return own[run].get(key, UNSET if applies else None)
 
@@ -74,7 +74,7 @@ def _identities(runs: Sequence[Run], by_env: Collection[list[Run]]) -> dict[Run,
     keys.sort(key=lambda key: key == "replay.capacity")  # its default follows other settings, which make a better label
     identities = {run: {key: value(run, key) for key in keys} for run in runs}
 
-    def repeated_seeds() -> list[list[Run]]:
+    def repeated_seeds() -> list[list[RunRecord]]:
         seeds = grouped(runs, lambda run: (run.env, run.seed, *identities[run].values(), extension(run)))
         return [same for same in seeds.values() if len(same) > 1]
 
@@ -86,7 +86,7 @@ def _identities(runs: Sequence[Run], by_env: Collection[list[Run]]) -> dict[Run,
     return identities
 
 
-def _brief(rows: Sequence[Identity], always: Collection[str]) -> list[str]:
+def _brief(rows: Sequence[VariantKey], always: Collection[str]) -> list[str]:
     """Without the keys that tell nothing more than the ones before, as the many that one preset sets."""
     kept: list[str] = []
     for key in rows[0]:
@@ -94,3 +94,46 @@ def _brief(rows: Sequence[Identity], always: Collection[str]) -> list[str]:
         if key in always or len(after) > len(before):
             kept.append(key)
     return kept
+
+
+def without_duplicates(runs: Sequence[RunRecord]) -> dict[RunRecord, list[str]]:
+    """The runs that count, each with a note for every one that it stands for."""
+    left_out: dict[RunRecord, list[tuple[RunRecord, str]]] = {run: [] for run in runs}
+    for identity, relation in (
+        (_of_a_copy, "shares its first start with"),
+        (_of_a_repeat, "has the settings and seed of"),
+    ):
+        for same in grouped(list(left_out), identity).values():
+            kept = max(same, key=_progress)
+            for run in same:
+                if run is not kept:
+                    left_out[kept] += [(run, f"{relation} {kept.name}"), *left_out.pop(run)]
+    return {
+        kept: [f"{run.name} is left out as a duplicate: it {why}." for run, why in others]
+        for kept, others in left_out.items()
+    }
+
+
+def _of_a_copy(run: RunRecord) -> Hashable:
+    """A copy stays one if it is resumed with other actors, but not if it is extended or scored in another way."""
+    if run.history.origin is None:
+        return run
+    settings = frozenset(item for item in defining(run).items() if item[0] not in ("actors.count", STREAMS))
+    return run.history.origin, run.seed, settings, run.value("eval.episodes"), extension(run)
+
+
+def _of_a_repeat(run: RunRecord) -> Hashable:
+    return frozenset(item for item in run.values.items() if item[0] != "presets"), extension(run)
+
+
+def _progress(run: RunRecord) -> tuple[float, ...]:
+    """Of two that got equally far, a score on the common episodes wins, and then the one that was resumed less."""
+    is_scored = run.final_score is not None
+    return (
+        run.last("env_steps") or run.last("updates"),
+        run.state == "finished",
+        0 if run.state == "finished" else run.last("updates"),
+        "eval_episodes" in run.closing,
+        is_scored,
+        -run.history.starts,
+    )

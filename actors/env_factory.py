@@ -1,0 +1,248 @@
+"""Making an environment as the config describes it: with its arguments, wrappers, rendering and action repeat."""
+
+import contextlib
+import copy
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
+from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import RepeatAction, TransformAction
+
+from volery.actors.autoreset import copy_final_observations, declared_mode
+from volery.actors.config import AtariConfig, PixelsConfig
+from volery.actors.env_id import EnvId
+from volery.actors.images import DEFAULT_SIZE
+from volery.actors.masks import refuse_unseen_mask, with_mask
+from volery.actors.native_envs import ENVPOOL_PREFIX, FRAMES_PER_GAME, EnvPoolVectorEnv, atari_factory
+from volery.actors.rendering import choose_mujoco_gl, make_rendered, require_gl
+from volery.actors.spaces import spec_from_spaces
+from volery.actors.wrappers import WrapperEntry, guarded, refuse_normalizing, time_limit, wrap, wrapper_chain
+from volery.common import machine
+from volery.common.errors import UserError, did_you_mean, summarize_error
+from volery.common.spec import Spec
+from volery.common.user_code import UserCodeExited, UserCodeGuard
+
+Env = gym.Env[Any, Any]
+AnyVectorEnv = VectorEnv[Any, Any, Any]
+
+_FEWEST_NATIVE = 8  # for fewer, NumPy costs more than a loop
+
+
+@dataclass(frozen=True)
+class EnvInfo:
+    spec: Spec
+    time_limit: int | None
+    spaces: tuple[gym.Space[Any], gym.Space[Any]]
+    """Of one environment's observations and actions."""
+    registered: str | None = None
+    """Its id, if it has one, however it was made."""
+    classes: tuple[str, ...] = ()
+    """The import paths of it and its wrappers."""
+    first_bytes: int = 0
+    """The memory that making it took, with all that it imported and started."""
+
+
+_PROBED: ContextVar[dict[str, EnvInfo] | None] = ContextVar("probed", default=None)
+
+
+@contextlib.contextmanager
+def probing_once() -> Iterator[None]:
+    """For checking many configs, as a simulator may take long to start."""
+    token = _PROBED.set({})
+    try:
+        yield
+    finally:
+        _PROBED.reset(token)
+
+
+@dataclass(frozen=True)
+class EnvFactory:
+    id: str
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    pixels: PixelsConfig = field(default_factory=PixelsConfig)
+    atari: AtariConfig = field(default_factory=AtariConfig)
+    wrappers: tuple[WrapperEntry, ...] = ()
+    info_keys: tuple[str, ...] = ()
+    action_mask: str = "auto"
+    directory: Path = field(default_factory=Path.cwd)
+    """Where the user's own modules are imported from, in every process."""
+    reward_keys: tuple[str, ...] = ()
+    """Those of `info_keys` that are learned from."""
+
+    def make(self, count: int, training: bool = False, index: int = 0) -> Env | AnyVectorEnv:
+        """One environment, or a vector env. A factory that asks gets `count` as `num_envs`, and `index` as `env_index`.
+
+        An id's native vector env serves only for training, as its members may share one random stream.
+        """
+        if self.pixels.render:
+            choose_mujoco_gl()
+        guard = UserCodeGuard(self.id, self.name.chosen_directory())
+        env: Env | AnyVectorEnv = guarded(guard.call(self._make_unguarded, count, training, index), guard)
+        with contextlib.ExitStack() as opened:
+            opened.callback(env.close)
+            refuse_normalizing(env)
+            if isinstance(env, VectorEnv):
+                declared_mode(env)
+                copy_final_observations(env)
+            opened.pop_all()
+        return env
+
+    def _make_unguarded(self, count: int, training: bool, index: int) -> Any:
+        if training and count >= _FEWEST_NATIVE and self._has_native_vector:
+            return gym.make_vec(self.name.registered, count, "vector_entry_point", **copy.deepcopy(self.kwargs))
+        if not self.pixels.render:
+            return self._make(count, index)
+        if self.name.is_atari:
+            raise UserError(f"{self.id} gives images already. Leave out pixels.render.")
+        rendered = make_rendered(
+            partial(self._make, count, index), self.name.is_mujoco, self.pixels.size or DEFAULT_SIZE
+        )
+        return with_mask(rendered, self.action_mask)
+
+    def make_for_video(self) -> Env | AnyVectorEnv:
+        """With rendering on, if it has the argument for that."""
+        choose_mujoco_gl()
+        if self.pixels.render or not (self.name.is_mujoco or "render_mode" in self._parameters):
+            return self.make(1)
+        if self.name.is_mujoco:
+            require_gl()
+        return replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"}).make(1)
+
+    def probe(self) -> EnvInfo:
+        """Inside `probing_once`, an environment that has been probed is not made again."""
+        if (known := _PROBED.get()) is None:
+            return self._probe()
+        if (facts := known.get(key := self.recipe)) is None:
+            facts = known[key] = self._probe()
+        return replace(facts, spec=spec_from_spaces(*facts.spaces, self.pixels))
+
+    @property
+    def recipe(self) -> str:
+        """The same for sources that make the same environment. The other settings only change how it is read."""
+        pixels = self.pixels
+        images = (pixels.size, pixels.grey, pixels.per_key) if pixels.render or self.name.is_atari else None
+        made_by = self.id, self.kwargs, self.wrappers, self.action_mask, self.atari, self.directory
+        return repr((*made_by, pixels.render, pixels.action_repeat, images))
+
+    def _probe(self) -> EnvInfo:
+        grown = machine.growth_meter()
+        try:
+            env = self.make(1)
+        except (UserError, UserCodeExited):
+            raise
+        except Exception as error:
+            raise UserError(f"{self.id} cannot be made: {summarize_error(error)}") from error
+        try:
+            frames = FRAMES_PER_GAME if self.name.is_atari else time_limit(env)
+            inner = env.unwrapped
+            return EnvInfo(
+                spec_from_spaces(*single_spaces(env), self.pixels),
+                frames and math.ceil(frames / self.pixels.action_repeat),
+                single_spaces(env),
+                inner.task
+                if isinstance(inner, EnvPoolVectorEnv)
+                else self.name.registered or getattr(inner.spec, "id", None),
+                tuple({f"{type(layer).__module__}:{type(layer).__qualname__}" for layer in wrapper_chain(env)}),
+                grown(),
+            )
+        finally:
+            env.close()
+
+    @property
+    def name(self) -> EnvId:
+        return EnvId(self.id, self.directory)
+
+    @property
+    def makes_identical_copies(self) -> bool:
+        """So a seed starts the same episode in any of them, however many there are."""
+        return not {"num_envs", "env_index"} & {*self._parameters}
+
+    def _make(self, count: int, index: int, **rendering: Any) -> Any:
+        factory, offered = self._factory(), {"num_envs": count, "env_index": index}
+        kwargs = {name: value for name, value in offered.items() if name in self._parameters} | rendering | self.kwargs
+        try:
+            env = factory(**copy.deepcopy(kwargs))  # an environment may change what it is given
+        except TypeError as error:
+            if "argument" not in str(error):
+                raise
+            raise UserError(
+                f"{self.id} cannot be made with the env_kwargs {rendering | self.kwargs}: {error}"
+            ) from error
+        except (gym.error.Error, ImportError) as error:
+            raise UserError(f"{self.id} cannot be made: {self.name.explain(error)}") from error
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise UserError(
+                f"{self.id} returned a {type(env).__name__}, not a gymnasium.Env or a VectorEnv.\n"
+                "Subclass gymnasium.Env. An environment with the old Gym API can be wrapped by the package shimmy."
+            )
+        env = wrap(env, self.wrappers, self.directory)
+        if rendering or isinstance(env, VectorEnv):
+            refuse_unseen_mask(env, self.action_mask)
+        repeat = 1 if self.name.is_atari else self.pixels.action_repeat
+        if isinstance(env, gym.Env):
+            # Each repeat gets a copy, as an environment may change its action in place.
+            env = RepeatAction(TransformAction(env, copy.copy, None), repeat) if repeat > 1 else env
+            return env if rendering else with_mask(env, self.action_mask)
+        if rendering or repeat > 1:
+            raise UserError(
+                f"{self.id} makes a vector env, to which pixels.render and pixels.action_repeat cannot be applied.\n"
+                "Do those inside the factory, and give --pixels.action-repeat 1 in case a preset sets another."
+            )
+        return env
+
+    @property
+    def _parameters(self) -> Collection[str]:
+        """Of the user's own function or class, which for an id lies behind `gym.make`."""
+        maker: Any = self._factory()
+        if self.name.registered and not self.name.is_atari:
+            maker = gym.registry[self.name.registered].entry_point
+        try:
+            return inspect.signature(load_env_creator(maker) if isinstance(maker, str) else maker).parameters
+        except (gym.error.Error, ImportError):  # which making it will explain
+            return ()
+
+    @property
+    def _has_native_vector(self) -> bool:
+        """And nothing that only a single environment can be given."""
+        if not self.name.registered or self.name.is_atari or self.pixels.render or self.pixels.action_repeat > 1:
+            return False
+        spec = gym.registry[self.name.registered]
+        return (
+            spec.vector_entry_point is not None
+            and not spec.additional_wrappers
+            and not self.wrappers
+            and self.action_mask != "info"
+        )
+
+    def _factory(self) -> Callable[..., Any]:
+        module, name = self.name.module(), self.id.rpartition(":")[2]
+        if self.id.startswith(ENVPOOL_PREFIX):
+            return partial(EnvPoolVectorEnv, name)
+        if registered := self.name.registered:
+            if self.name.is_atari:
+                return atari_factory(registered, self.pixels, self.atari, self.kwargs)
+            return partial(gym.make, registered, disable_env_checker=True)
+        if callable(factory := getattr(module, name, None)):
+            return factory  # type: ignore[no-any-return]
+        known = [*gym.registry, *(vars(module) if module else ())]
+        raise UserError(
+            f"there is no environment {self.id}.{did_you_mean(name, known)}\n"
+            "Give a Gymnasium id, or your own as module:Id or module:factory."
+        )
+
+
+def single_spaces(env: Env | AnyVectorEnv) -> tuple[gym.Space[Any], gym.Space[Any]]:
+    """Of one environment's observations and actions."""
+    prefix = "single_" if isinstance(env, VectorEnv) else ""
+    for name in "observation_space", "action_space":
+        if not isinstance(getattr(env, prefix + name, None), gym.Space):
+            raise UserError(f"the environment has no {prefix}{name}. Set it to a space from gymnasium.spaces.")
+    return getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")

@@ -1,0 +1,68 @@
+"""What algorithms that learn from whole rounds share: their settings, and minibatches."""
+
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from volery.common.replay import SampleWindow
+from volery.common.settings import NonNegative, Positive, PositiveCount, with_defaults, without_settings
+from volery.common.spec import ArraySpec, Spec
+from volery.learner.algorithm_config import REPLAY_SETTINGS, AlgorithmConfig
+from volery.learner.algorithms.base import Requirements
+from volery.learner.networks.stochastic import StochasticConfig
+
+
+@without_settings(*REPLAY_SETTINGS)
+@with_defaults(warmup_steps=0, width=64, activation="tanh", image_features=512)
+@with_defaults(learning_rate_schedule="linear")
+class OnPolicyConfig(StochasticConfig, AlgorithmConfig):
+    usual_augment: ClassVar[str] = "none"
+
+    round_steps: Annotated[PositiveCount, Field(ge=2, le=1 << 24)] = 2048
+    """Env steps in each round, over all actors. A round is learned from once, and that is one update."""
+    learning_rate: Positive = 3e-4
+    """Adam's."""
+    max_gradient_norm: Positive = 0.5
+    """A longer gradient is scaled down to this."""
+    entropy_weight: NonNegative = 0.0
+    """Of the bonus for the policy's entropy."""
+    normalize_returns: bool = True
+    """The critic predicts returns standardised by their running mean and variance."""
+
+    @property
+    def depends_on_actor_count(self) -> bool:
+        """Each environment's part of a round gets shorter with more of them."""
+        return True
+
+    def needs(self, spec: Spec, extras: dict[str, ArraySpec]) -> Requirements:
+        """A batch's discount is then 1, or 0 after a terminal."""
+        window = SampleWindow(discount=1.0, stack=spec.stack, clip_rewards=self.clip_rewards, extras=extras)
+        return Requirements(window, round_steps=self.round_steps)
+
+    @classmethod
+    def defaults_for(cls, spec: Spec) -> dict[str, Any]:
+        return {"activation": "relu", "depth": 1, "width": 512} if spec.images else {}
+
+
+class Minibatches(nn.Module):
+    """Deals a round out in sequences of `length` neighbouring steps. Its place is a tensor, so it can be captured."""
+
+    order: Tensor
+    offsets: Tensor
+
+    def __init__(self, steps: int, size: int, length: int) -> None:
+        super().__init__()
+        self.count, self._length = steps // size, length
+        self.register_buffer("order", torch.zeros(self.count, size // length, dtype=torch.long), persistent=False)
+        self.register_buffer("offsets", torch.arange(length)[:, None], persistent=False)
+
+    def shuffle(self) -> None:
+        starts = torch.rand(self.order.numel(), device=self.order.device).argsort() * self._length
+        self.order.copy_(starts.view_as(self.order))
+
+    def take(self) -> Tensor:
+        """The rows of the next: [length, sequences]."""
+        self.order.copy_(self.order.roll(1, dims=0))
+        return self.order[0] + self.offsets

@@ -1,0 +1,43 @@
+"""What an export says about itself: all that a program without Volery needs to call it."""
+
+import hashlib
+from typing import Literal
+
+from pydantic import JsonValue
+
+from volery.common.settings import Record
+from volery.common.spec import Spec
+
+METADATA_KEY = "volery"
+ACTION, STATE, NEXT_STATE = "action", "state/", "next_state/"
+CHECKSUM_DIGITS = 64
+
+
+def with_checksum(model: bytes) -> bytes:
+    """An ONNX export ends with the SHA-256 of all before it, as the value of its last metadata key."""
+    content = model[:-CHECKSUM_DIGITS]
+    return content + hashlib.sha256(content).hexdigest().encode()
+
+
+class TensorSpec(Record):
+    """An input or an output. It has a batch axis in front of `shape`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class ExportDescription(Record):
+    format: Literal[1, 2] = 2
+    algorithm: str
+    updates: int
+    inputs: tuple[TensorSpec, ...]
+    """Each leaf of the observation, as the environment gives it, and then the state."""
+    outputs: tuple[TensorSpec, ...]
+    """The action, and then the state for the next step."""
+    state: str = f"Every {STATE} input is zero at an episode's start, and from then on the last step's {NEXT_STATE}."
+    outside: dict[str, JsonValue]
+    """The environment, and what was done to its observations and actions before the policy saw them."""
+    spec: Spec
+    """The spaces, and how images are prepared inside."""
+    algo: dict[str, JsonValue]

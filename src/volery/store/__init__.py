@@ -1,1 +1,0 @@
-"""The store, in memory or in Redis. `volery.common.board` has its protocol."""

@@ -1,0 +1,102 @@
+"""Adding up what roles report, so that no total falls when one of them restarts."""
+
+import logging
+import time
+from collections import defaultdict, deque
+from typing import Any, NamedTuple
+
+from volery.common.messages import ActorReport, EvaluationResult, EvaluatorReport, Heartbeat, LearnerReport
+from volery.common.metrics import EpisodeStats, success_rate
+from volery.supervisor.bottleneck import ACTORS, Bottleneck, find_bottleneck
+from volery.supervisor.workers import Worker
+
+_RATE_SECONDS = 10.0
+_WARN_EVERY_SECONDS = 10.0
+
+logger = logging.getLogger(__name__)
+
+
+class Rates(NamedTuple):
+    steps_per_second: float = 0.0
+    updates_per_second: float = 0.0
+    verdict: Bottleneck = ACTORS
+
+
+class Counters:
+    def __init__(self, updates: int, episodes: int) -> None:
+        self.updates = self.most_updates = updates
+        self.episodes = episodes
+        self.bad_steps = 0
+        self.info_keys: set[str] = set()
+        self.actor_steps = 0  # acknowledged under this supervisor
+        self.recent_episodes: deque[EpisodeStats] = deque(maxlen=100)
+        self.success_rate: float | None = None
+        self.evaluation: EvaluationResult | None = None
+        self.learner_metrics: dict[str, float] = {}
+        self.seconds: defaultdict[tuple[str, str], float] = defaultdict(float)  # by role and activity
+        self.cpu_seconds: defaultdict[str, float] = defaultdict(float)  # by role
+        self.weight_lags: dict[int, int] = {}  # by actor
+        self._updates_done = 0  # repeated ones included
+        self._warned_at = -_WARN_EVERY_SECONDS
+        self._history: deque[tuple[float, int, int, dict[tuple[str, str], float]]] = deque()
+
+    def add(self, worker: Worker, previous: Heartbeat[Any] | None, heartbeat: Heartbeat[Any]) -> None:
+        for activity, seconds in heartbeat.seconds.items():
+            self.seconds[worker.role, activity] += seconds - (previous.seconds.get(activity, 0) if previous else 0)
+        if heartbeat.usage:
+            earlier = previous.usage.cpu_seconds if previous and previous.usage else 0
+            self.cpu_seconds[worker.role] += heartbeat.usage.cpu_seconds - earlier
+        for level, message in heartbeat.log_messages[len(previous.log_messages) if previous else 0 :]:
+            logger.log(level, "%s", message)
+        match report := heartbeat.report:
+            case ActorReport():
+                self._add_actor(worker.index, report, previous.report if previous else None)
+            case LearnerReport():
+                self._updates_done += report.updates - previous.report.updates if previous else 0
+                self.updates, self.most_updates = report.updates, max(self.most_updates, report.updates)
+                self.learner_metrics |= report.metrics
+            case EvaluatorReport():
+                if report.latest and report.latest.faults and report.latest != self.evaluation:
+                    logger.warning(
+                        "a bad number cut %d evaluation episodes short, so it has no score",
+                        report.latest.faults,
+                    )
+                self.evaluation = report.latest or self.evaluation
+
+    def rates(self, env_steps: int) -> Rates:
+        """Steps and updates per second lately, and who set that pace."""
+        now = time.monotonic()
+        self._history.append((now, env_steps, self._updates_done, self.seconds.copy()))
+        while len(self._history) > 2 and self._history[1][0] < now - _RATE_SECONDS:
+            self._history.popleft()
+        then, steps, updates, seconds = self._history[0]
+        learner, actors = (
+            {key[1]: value - seconds.get(key, 0) for key, value in self.seconds.items() if key[0] == role}
+            for role in ("learner", "actor")
+        )
+        span = max(now - then, 1e-9)
+        return Rates(
+            (env_steps - steps) / span,
+            (self._updates_done - updates) / span,
+            find_bottleneck(learner, actors, self.updates > 0),
+        )
+
+    def info(self, key: str) -> list[tuple[float, float]]:
+        """Its mean and last value in each recent episode that had it."""
+        return [episode.info[key] for episode in self.recent_episodes if key in episode.info]
+
+    def _add_actor(self, index: int, report: ActorReport, previous: ActorReport | None) -> None:
+        self.info_keys.update(report.info_keys)
+        self.actor_steps += report.acknowledged - (previous.acknowledged if previous else 0)
+        if report.acting_updates is not None and report.acknowledged > (previous.acknowledged if previous else 0):
+            self.weight_lags[index] = max(0, self.updates - report.acting_updates)
+        if episodes := report.episodes - (previous.episodes if previous else 0):
+            self.episodes += episodes
+            self.recent_episodes += report.recent_episodes[-episodes:]
+            if (rate := success_rate(self.recent_episodes)) is not None or self.success_rate:
+                self.success_rate = rate or 0.0
+        if bad_steps := report.bad_steps - (previous.bad_steps if previous else 0):
+            self.bad_steps += bad_steps
+            if time.monotonic() - self._warned_at >= _WARN_EVERY_SECONDS:
+                self._warned_at = time.monotonic()
+                logger.warning("%s. The episode was cut there (%d bad so far).", report.last_bad_step, self.bad_steps)

@@ -1,0 +1,131 @@
+"""Reading each metric off the supervisor."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any, get_args
+
+from volery.common import machine
+from volery.common.metrics import Metric
+from volery.common.roles import RoleName
+from volery.runs.status import Status
+from volery.runtime.base import RestartCause
+from volery.supervisor.supervisor import Supervisor
+from volery.telemetry.collector import state_reading
+from volery.telemetry.metrics import METRICS, MetricValue
+from volery.telemetry.prometheus import PREFIX, read_families
+
+Values = dict[str, float | Mapping[Any, float] | None]
+
+_CHECKPOINTED = ("env_steps", "updates", "episodes")
+
+
+class MetricReader:
+    """Counters go on from where the run's previous supervisor left them."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        own = supervisor.experiment.algorithm.metrics_for(supervisor.experiment.config.algo)
+        self._table = {metric.name: metric for metric in (*own, *METRICS)}
+        self._cpu_before = time.process_time()
+        counters = {PREFIX + metric.name: metric for metric in METRICS if metric.counter}
+        self._earlier = {
+            metric.name: {
+                tuple(sample.labels.get(label, "") for label in metric.labels): sample.value
+                for sample in family.samples
+            }
+            for family in read_families(supervisor.manifest.folder.latest_metrics)
+            if (metric := counters.get(family.name))
+        }
+
+    def take(self, status: Status, *, never_falling: bool) -> list[MetricValue]:
+        """Without `never_falling`, the counts that a checkpoint holds go back with it, as a curve's axis should."""
+        learned = self._supervisor.counters.learner_metrics
+        values = learned | self._progress(status) | self._evaluation() | self._replay() | self._processes()
+        for name in learned.keys() - self._table.keys():  # a user's algorithm need not declare its own
+            self._table[name] = Metric(name, "", "From the algorithm's latest update", f"train/{name}")
+        readings = []
+        for metric in self._table.values():
+            value = values.get(metric.name)
+            labelled: dict[Any, float] = (
+                dict(value) if isinstance(value, Mapping) else {} if value is None else {(): value}
+            )
+            for labels, earlier in self._earlier.get(metric.name, {}).items():
+                if metric.name not in _CHECKPOINTED:
+                    labelled[labels] = labelled.get(labels, 0) + earlier
+                elif never_falling:
+                    labelled[labels] = max(labelled.get(labels, 0), earlier)
+            readings.append(MetricValue(metric, labelled))
+        return readings
+
+    def _progress(self, status: Status) -> Values:
+        supervisor, counters, pacing = self._supervisor, self._supervisor.counters, self._supervisor.pacing
+        info = {key: pairs for key in supervisor.experiment.env_factory.info_keys if (pairs := counters.info(key))}
+        return {
+            "info": {(status.algorithm, status.env): 1},
+            "state": state_reading(status.state).values,
+            "env_steps": status.env_steps,
+            "target_env_steps": status.steps,
+            "warmup_steps": status.warmup_steps,
+            "updates": counters.most_updates,
+            "target_updates_per_step": float(pacing.updates_per_step),
+            "episodes": counters.episodes,
+            "steps_per_second": status.steps_per_second,
+            "updates_per_second": status.updates_per_second,
+            "bottleneck": {(status.bottleneck, status.advice): 1},
+            "episode_return": status.episode_return,
+            "episode_length": fmean(each.length for each in counters.recent_episodes)
+            if counters.recent_episodes
+            else None,
+            "eval_return": status.eval_return,
+            "success_rate": status.success_rate,
+            "eval_success_rate": status.eval_success_rate,
+            "env_info_mean": {(key,): fmean(mean for mean, _ in pairs) for key, pairs in info.items()},
+            "env_info_last": {(key,): fmean(last for _, last in pairs) for key, pairs in info.items()},
+            "update_backlog": max(0, pacing.updates_due(status.env_steps) - counters.updates),
+            "weight_lag_updates": max(
+                (counters.weight_lags.get(w.index, 0) for w in supervisor.pool.of("actor")), default=0
+            ),
+            "max_lag_updates": pacing.max_lag + pacing.in_rounds,
+            "bad_steps": counters.bad_steps,
+            "checkpoint_age_seconds": time.monotonic() - supervisor.checkpointer.committed_at,
+            "checkpoint_interval_seconds": supervisor.experiment.config.checkpoint.every_seconds,
+        }
+
+    def _evaluation(self) -> Values:
+        if (evaluation := self._supervisor.counters.evaluation) is None:
+            return {}
+        return {
+            "eval_env_steps": evaluation.env_steps,
+            "eval_episodes": len(evaluation.returns),
+            "eval_bad_episodes": evaluation.faults,
+            "eval_cut_episodes": evaluation.cut_off,
+            "eval_length": None if evaluation.faults else fmean(evaluation.lengths),
+        }
+
+    def _replay(self) -> Values:
+        shards, layouts = self._supervisor.shards, self._supervisor.experiment.layouts()
+        known = {(str(index),): stats for index, stats in enumerate(shards.stats) if stats}
+        return {
+            "replay_steps": {label: stats.held for label, stats in known.items()},
+            "replay_capacity_steps": {(str(index),): layout.capacity for index, layout in enumerate(layouts)},
+            "replay_bytes": {label: stats.bytes for label, stats in known.items()},
+            "replay_latency_seconds": {(str(index),): seconds for index, seconds in shards.latency_seconds.items()},
+        }
+
+    def _processes(self) -> Values:
+        pool, counters = self._supervisor.pool, self._supervisor.counters
+        memory = Counter({("supervisor",): machine.resident_bytes()})
+        for worker in pool.workers:
+            if worker.process and worker.heartbeat and worker.heartbeat.usage:
+                memory[worker.role,] += worker.heartbeat.usage.memory_bytes
+        # Each starts at 0, or Prometheus would not see its first rise.
+        none = {(role, cause): 0 for role in get_args(RoleName) for cause in get_args(RestartCause)}
+        cpu = {(role,): seconds for role, seconds in counters.cpu_seconds.items()}
+        return {
+            "restarts": none | dict(pool.restarts),
+            "role_seconds": counters.seconds,
+            "cpu_seconds": cpu | {("supervisor",): time.process_time() - self._cpu_before},
+            "memory_bytes": memory,
+        }

@@ -1,0 +1,166 @@
+"""Telling the world how the run is doing: its status and its metrics."""
+
+import contextlib
+import os
+import socket
+import time
+from statistics import fmean
+
+from volery.common.errors import RunFailed
+from volery.common.secrets import redact_text
+from volery.runs.status import CLOSING, RoleStatus, RunState, Status
+from volery.supervisor import bottleneck
+from volery.supervisor.bottleneck import Bottleneck
+from volery.supervisor.counters import Rates
+from volery.supervisor.metrics import MetricReader
+from volery.supervisor.supervisor import Supervisor
+from volery.supervisor.watchdog import Watchdog
+from volery.supervisor.workers import Worker
+from volery.telemetry.files import MetricsWriter
+from volery.telemetry.prometheus import PrometheusExporter
+from volery.telemetry.terminal import StatusDisplay
+
+_SHOW_EVERY_SECONDS = 0.25
+_RECORD_EVERY_SECONDS = 5.0
+
+
+class StatusReporter:
+    def __init__(self, supervisor: Supervisor, status: Status, exporter: PrometheusExporter, epoch: int) -> None:
+        self.status = status
+        self._supervisor = supervisor
+        self._exporter = exporter
+        self._metrics_writer = MetricsWriter(
+            supervisor.manifest.folder.metrics, supervisor.manifest.folder.tensorboard, epoch
+        )
+        self._display = StatusDisplay()
+        self._metric_reader = MetricReader(supervisor)
+        self._watchdog = Watchdog(supervisor)
+        self._shown_at = self._recorded_at = 0.0
+        self._evaluation = supervisor.counters.evaluation
+        self._earlier_bad_steps = status.bad_steps
+
+    def update(self) -> None:
+        now, counters = time.monotonic(), self._supervisor.counters
+        evaluated = counters.evaluation != self._evaluation
+        if now - self._shown_at < _SHOW_EVERY_SECONDS and not evaluated:
+            return
+        self._shown_at = now
+        pool = self._supervisor.pool
+        has_actor = any(worker.location for worker in pool.of("actor"))  # the others may be waiting for a node
+        is_up = self.status.state == "running" or all(
+            w.location or (w.role == "actor" and has_actor) for w in pool.workers
+        )
+        self._refresh("running" if is_up and self._supervisor.steps.is_known else "starting")
+        self._display.show(self.status)
+        if self._supervisor.steps.is_known and (evaluated or now - self._recorded_at >= _RECORD_EVERY_SECONDS):
+            self._record()
+        self._watchdog.check(self.status)
+
+    def finish(self, state: RunState, error: str | None = None) -> Status:
+        self._display.close()
+        self._watchdog.check_info_keys()
+        with contextlib.suppress(RunFailed) if error else contextlib.nullcontext():  # the disk may be the error
+            self._refresh(state, error)
+            self._record()
+        return self.status
+
+    def close(self) -> None:
+        self._display.close()
+        self._metrics_writer.close()
+
+    def _refresh(self, state: RunState, error: str | None = None) -> None:
+        supervisor, counters = self._supervisor, self._supervisor.counters
+        live = state in ("starting", "running")
+        rates = counters.rates(supervisor.quotas.env_steps) if supervisor.steps.is_known else Rates()
+        verdict = self._verdict(rates.verdict) if live else rates.verdict
+        itself = RoleStatus(
+            role="supervisor",
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            waiting_on="the store" if live and supervisor.store_away_seconds else None,
+        )
+        workers = [
+            w for w in supervisor.pool.workers if w.role != "actor" or w.index < supervisor.actor_count or w.process
+        ]
+        changes = {
+            "state": state,
+            "error": error,
+            "env_steps": supervisor.quotas.env_steps,
+            "warmup_steps": supervisor.pacing.warmup_steps,
+            "updates": counters.updates,
+            "replay_steps": supervisor.shards.held,
+            "steps_per_second": rates.steps_per_second,
+            "updates_per_second": rates.updates_per_second,
+            "bottleneck": verdict.part,
+            "advice": verdict.advice,
+            "bad_steps": self._earlier_bad_steps + counters.bad_steps,
+            "roles": (
+                itself,
+                *(_role_status(worker, live) for worker in sorted(workers, key=lambda w: (w.role, w.index))),
+            ),
+        }
+        if counters.recent_episodes:
+            changes["episode_return"] = fmean(episode.total_reward for episode in counters.recent_episodes)
+            changes["success_rate"] = counters.success_rate
+        if counters.evaluation:
+            changes["eval_return"] = counters.evaluation.mean_return
+            changes["eval_success_rate"] = counters.evaluation.success_rate
+            changes |= {
+                "eval_bad_episodes": counters.evaluation.faults,
+                "eval_cut_episodes": counters.evaluation.cut_off,
+            }
+        if not supervisor.steps.is_known:  # a resumed run's last figures are nearer the truth than its checkpoint's
+            del changes["env_steps"], changes["replay_steps"]
+        self.status = self.status.model_copy(update=changes | ({} if live else {"metrics_url": None}))
+        self._publish()
+        self.status.write(self._supervisor.manifest.folder)
+
+    def _publish(self) -> None:
+        self._exporter.publish(self.status.run_dir.name, self._metric_reader.take(self.status, never_falling=True))
+        # Written each time, so that after a kill the next supervisor's counters start no lower than any scrape saw.
+        self._supervisor.manifest.folder.latest_metrics.write(self._exporter.text(), durable=False)
+
+    def _verdict(self, measured: Bottleneck) -> Bottleneck:
+        is_placed = all(worker.location for worker in self._supervisor.pool.of("learner"))
+        if not is_placed or not (learner := self._supervisor.learner):
+            return bottleneck.NO_LEARNER
+        if None in self._supervisor.shards.directory:
+            return bottleneck.NO_SHARD
+        is_due = self._supervisor.pacing.updates_due(self._supervisor.quotas.env_steps) > learner.updates
+        if is_due and learner.starved_at is None and not learner.has_updated:
+            return bottleneck.FIRST_UPDATE
+        measured = bottleneck.for_pacing(measured, self._supervisor.pacing)
+        if measured.part == "actors" and self._supervisor.experiment.config.runtime == "inline":
+            return bottleneck.INLINE
+        unplaced = any(worker.process and not worker.location for worker in self._supervisor.pool.of("actor"))
+        on_cluster = self._supervisor.experiment.config.cluster
+        return bottleneck.NO_ROOM if measured == bottleneck.ACTORS and unplaced and on_cluster else measured
+
+    def _record(self) -> None:
+        """An evaluation goes into the history once, and not again with every later row."""
+        evaluation = self._supervisor.counters.evaluation
+        is_new, self._evaluation, self._recorded_at = evaluation != self._evaluation, evaluation, time.monotonic()
+        readings = self._metric_reader.take(self.status, never_falling=False)
+        readings = [each for each in readings if is_new or not each.metric.name.startswith("eval_")]
+        self._metrics_writer.write(self.status.position, readings, durable=is_new or not self.status.is_live)
+
+
+def _role_status(worker: Worker, live: bool) -> RoleStatus:
+    if live and worker.is_closing:
+        waiting_on: str | None = CLOSING
+    elif not live or worker.stop_requested_at is not None:
+        waiting_on = None
+    elif worker.process and worker.heartbeat:
+        waiting_on = worker.heartbeat.waiting_on
+    else:
+        waiting_on = "a place on Ray" if worker.process and not worker.location else "start-up"
+    location = worker.location if worker.process or worker.stop_requested_at is not None or not live else None
+    return RoleStatus(
+        role=worker.role,
+        index=worker.index,
+        host=location.host if location else None,
+        pid=location.pid if location else None,
+        restarts=worker.restarts,
+        waiting_on=waiting_on,
+        last_fault=worker.last_fault and redact_text(worker.last_fault),
+    )

@@ -1,0 +1,172 @@
+"""The main loop of a run: start the runtime, supervise until the end, and log the start and the result."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterator
+
+from volery.actors.config import MAX_ACTORS
+from volery.common.errors import RunFailed
+from volery.common.secrets import redact_text
+from volery.common.signals import StopSignals
+from volery.common.storage import ClaimLost
+from volery.common.store import MemoryStore
+from volery.config.checks import experiment_warnings
+from volery.config.experiment import Experiment, describe_preprocessing, learner_threads
+from volery.runs import commands
+from volery.runs.experiments import write_config
+from volery.runs.folder import RunFolder
+from volery.runs.lease import Lease
+from volery.runs.manifest import ManifestFile
+from volery.runs.status import RunState, Status
+from volery.runtime.base import Runtime, RuntimeDied
+from volery.runtime.role_runner import Backoff
+from volery.supervisor.replay_folder import prepare_replay
+from volery.supervisor.reporter import StatusReporter
+from volery.supervisor.supervisor import Supervisor
+from volery.telemetry.prometheus import PrometheusExporter
+from volery.telemetry.terminal import status_fields
+
+_LONGEST_PAUSE_SECONDS = 0.1
+_STOP_SECONDS = 30.0
+
+logger = logging.getLogger(__name__)
+
+
+def run_training(
+    experiment: Experiment,
+    manifest: ManifestFile,
+    lease: Lease,
+    exporter: PrometheusExporter,
+    status: Status,
+    run_id: str,
+) -> Status:
+    log_start(experiment, status)
+    reporter: StatusReporter | None = None
+    state: RunState
+    error: Exception | None = None
+    with StopSignals() as signals:
+        try:
+            prepare_replay(experiment, manifest, lease.epoch)
+            with _runtime(experiment, run_id, signals) as runtime:
+                supervisor = Supervisor(experiment, manifest, runtime, lease.epoch)
+                reporter = StatusReporter(supervisor, status, exporter, lease.epoch)
+                try:
+                    state = _supervise(supervisor, reporter, runtime, lease, signals)
+                except Exception as failure:
+                    while not isinstance(failure, RuntimeDied) and supervisor.wind_down():
+                        runtime.advance(_LONGEST_PAUSE_SECONDS)
+                    raise
+                finally:
+                    supervisor.pool.kill_all()
+                    runtime.close()
+        except KeyboardInterrupt:
+            state = "stopped"
+        except Exception as caught:
+            state, error = "failed", caught
+            if not lease.held:  # and that is why a file was missing, or a role failed
+                error = ClaimLost(f"{manifest.folder} was taken over by another supervisor, moved or deleted.")
+            logger.error("%s", error, exc_info=not isinstance(error, RunFailed))
+
+        message = None if error is None else redact_text(str(error) or repr(error))
+        if lease.held and reporter:
+            status = reporter.finish(state, message)
+        elif lease.held:
+            status = status.model_copy(update={"state": state, "error": message})
+            with contextlib.suppress(RunFailed):
+                status.write(manifest.folder)
+        if reporter:
+            reporter.close()
+    if error:
+        raise error
+    log_end(status)
+    return status
+
+
+@contextlib.contextmanager
+def _runtime(experiment: Experiment, run_id: str, signals: StopSignals) -> Iterator[Runtime]:
+    config = experiment.config
+    if config.runtime == "inline":
+        from volery.runtime.inline import inline_runtime
+        from volery.runtime.redis_store import RedisStore
+
+        store = RedisStore(config.redis, run_id) if config.redis else MemoryStore()
+        threads, hang_seconds = learner_threads(experiment), config.recovery.hang_seconds
+        with inline_runtime(store, threads, hang_seconds, config.seed, lambda: signals.received) as runtime:
+            yield runtime
+    else:
+        from volery.runtime.ray.launcher import ray_session
+
+        with ray_session(None) as is_private:
+            from volery.runtime.ray.runtime import RayRuntime
+
+            signals.install()
+            yield RayRuntime(experiment, run_id, is_private)
+
+
+def _supervise(
+    supervisor: Supervisor, reporter: StatusReporter, runtime: Runtime, lease: Lease, signals: StopSignals
+) -> RunState:
+    folder, backoff = supervisor.manifest.folder, Backoff(_LONGEST_PAUSE_SECONDS, supervisor.pacing.in_rounds)
+    give_up_at = float("inf")
+    while not supervisor.is_over:
+        lease.check()
+        if not supervisor.stopping and (signals.received or commands.take(folder, commands.STOP) is not None):
+            logger.info("stopping: waiting for the roles to save and leave (a second Ctrl-C does not wait)")
+            supervisor.stopping, give_up_at = True, time.monotonic() + _STOP_SECONDS
+        if time.monotonic() > give_up_at and not any(worker.is_closing for worker in supervisor.pool.workers):
+            logger.warning(
+                "not every role answered within %.0f s; a resume starts from the last checkpoint", _STOP_SECONDS
+            )
+            break
+        if (count := commands.take(folder, commands.SCALE)) and count <= MAX_ACTORS:
+            _scale(supervisor, count)
+        try:
+            if supervisor.tick():
+                backoff.reset()
+            reporter.update()
+            runtime.advance(backoff.next_delay())
+        except RuntimeDied as error:
+            if not signals.received:
+                raise
+            logger.warning("%s", error)  # a job system's SIGTERM goes to Ray's processes too
+            return "stopped"
+    supervisor.shards.refresh()
+    is_finished = supervisor.is_complete and supervisor.checkpointer.has_last and supervisor.is_scored
+    return "finished" if is_finished else "stopped"
+
+
+def _scale(supervisor: Supervisor, count: int) -> None:
+    logger.info("scaling from %d actors to %d", supervisor.actor_count, count)
+    supervisor.actor_count, scaled = count, supervisor.experiment.config.with_actors(count)
+    write_config(supervisor.manifest.folder, scaled)
+
+
+def log_start(experiment: Experiment, status: Status) -> None:
+    config, replay = experiment.config, experiment.config.replay
+    logger.info("%s on %s for %s steps, seed %d", config.algorithm, config.env, f"{config.steps:,}", config.seed)
+    logger.info("  presets  %s", ", ".join(config.presets) or "none")
+    logger.info("  actors   %d x %d envs, %s runtime", config.actors.count, config.actors.envs, config.runtime)
+    for line in describe_preprocessing(experiment.spec, config.algo.normalize_observations):
+        logger.info("  input    %s", line)
+    usual, most = (math.ceil(size / 1e6) for size in (experiment.replay_bytes, experiment.most_replay_bytes))
+    size = f"{usual:,} MB" if usual == most else f"about {usual:,} MB; with very short episodes {most:,} MB"
+    logger.info("  replay   %d x %s steps, %s at most", replay.shards, f"{replay.capacity // replay.shards:,}", size)
+    logger.info("  folder   %s", RunFolder(status.run_dir))
+    logger.info("  metrics  %s", status.metrics_url)
+    for warning in experiment_warnings(experiment):
+        logger.warning("%s", warning)
+
+
+def log_end(status: Status) -> None:
+    folder, shown = RunFolder(status.run_dir), status_fields(status)
+    steps = "" if status.offline else f"{status.env_steps:,} steps and "
+    logger.info("%s at %s%s updates", status.state, steps, shown["updates"])
+    if status.bad_steps:
+        logger.info("bad steps: %s", shown["bad steps"])
+    if status.eval_return is not None or status.eval_bad_episodes:
+        logger.info("%s evaluation: mean return %s", "final" if status.state == "finished" else "last", shown["eval"])
+    elif status.episode_return is not None:
+        logger.info("last training episodes: mean return %s", shown["return"])
+    logger.info("next: volery %s %s", "eval" if status.state == "finished" else "resume", folder)

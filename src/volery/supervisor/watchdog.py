@@ -1,0 +1,72 @@
+"""Warning of what only shows once a run is under way."""
+
+import logging
+import time
+
+from volery.common import machine
+from volery.common.errors import RunFailed
+from volery.runs.status import Status
+from volery.supervisor.supervisor import Supervisor
+from volery.telemetry.terminal import status_fields
+
+_STEPS_TO_JUDGE_SIZE = 2_000
+_EPISODES_TO_JUDGE_INFO = 5
+
+logger = logging.getLogger(__name__)
+
+
+class Watchdog:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._judged_steps, self._watches_info = _STEPS_TO_JUDGE_SIZE, True
+        self._progress, self._stalled_since = (-1, 0.0), time.monotonic()
+
+    def check(self, status: Status) -> None:
+        self._check_for_stall(status)
+        self._check_replay_size()
+        self.check_info_keys()
+
+    def _check_replay_size(self) -> None:
+        """Its size was only projected: episodes may be shorter than they seemed, and images compress less."""
+        shards, experiment = self._supervisor.shards, self._supervisor.experiment
+        steps = min(experiment.config.replay.capacity, experiment.config.steps)
+        if not self._judged_steps < shards.held < steps or experiment.config.cluster:
+            return
+        self._judged_steps = 2 * shards.held
+        taken = sum(stats.bytes for stats in shards.stats if stats)
+        full = taken / shards.held * steps
+        if full <= 1.1 * experiment.replay_bytes + 1e6 or full - taken <= (free := machine.memory_bytes()):
+            return
+        fitting = int(0.5 * (free + taken) * shards.held / taken)  # a ring that grows holds its rows twice
+        message = (
+            f"replay would take about {full / 1e9:,.1f} GB when full, more than was projected, and only "
+            f"{free / 1e9:,.1f} GB more is available.\nFree some memory and resume, or start a run with "
+            f"replay.capacity {fitting:,} or less."
+        )
+        if 2 * taken > free:  # it would not last until the next look
+            raise RunFailed(message)
+        logger.warning("%s", message)
+
+    def check_info_keys(self) -> None:
+        counters = self._supervisor.counters
+        if self._watches_info and len(counters.recent_episodes) >= _EPISODES_TO_JUDGE_INFO:
+            self._watches_info = False
+            for key in self._supervisor.experiment.env_factory.info_keys:
+                if key not in counters.info_keys:
+                    logger.warning("the settings name %s, but no step's info has had a single number under it yet", key)
+
+    def _check_for_stall(self, status: Status) -> None:
+        now, learner = time.monotonic(), self._supervisor.learner
+        progress = (
+            status.env_steps + status.updates,
+            self._supervisor.counters.seconds.get(("evaluator", "working"), 0.0),
+        )
+        if progress != self._progress:
+            self._progress, self._stalled_since = progress, now
+        elif now - self._stalled_since > self._supervisor.experiment.config.recovery.hang_seconds:
+            self._stalled_since = now
+            if learner and learner.starved_at == status.steps and not status.replay_steps:
+                raise RunFailed("updates are due, but replay was lost and no steps are left. Resume with more --steps.")
+            logger.warning(
+                "no progress at step %s. Waiting: %s", f"{status.env_steps:,}", status_fields(status)["waiting"]
+            )

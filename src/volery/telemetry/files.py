@@ -1,0 +1,79 @@
+"""The files in which a run records itself: metrics.jsonl, TensorBoard events and the supervisor's log."""
+
+import contextlib
+import json
+import logging
+import socket
+import struct
+import time
+from collections.abc import Iterator, Sequence
+
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
+
+from volery.common.errors import RunFailed
+from volery.common.secrets import RedactingFormatter
+from volery.common.storage import Storage, line_appender
+from volery.telemetry.metrics import MetricValue
+
+FORMAT = 2
+
+
+class MetricsWriter:
+    """Writes as it is called, without SummaryWriter's thread, so that a kill loses nothing and a full disk is seen."""
+
+    def __init__(self, lines: Storage, events: Storage, epoch: int) -> None:
+        self._lines = line_appender(lines)
+        self._events = (events / f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{epoch}").appender()
+        self._write_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+    def write(self, env_steps: int, readings: Sequence[MetricValue], durable: bool = False) -> None:
+        known = [(r.metric, suffix, value) for r in readings for suffix, value in r.series().items()]
+        row = {"format": FORMAT, "time": round(time.time(), 3)} | {m.name + end: value for m, end, value in known}
+        self._lines.append(json.dumps(row).encode() + b"\n", durable=durable)
+        scalars = [Summary.Value(tag=m.tag + end, simple_value=value) for m, end, value in known if m.tag]
+        self._write_event(Event(wall_time=time.time(), step=env_steps, summary=Summary(value=scalars)))
+
+    def close(self) -> None:
+        self._lines.close()
+        self._events.close()
+
+    def _write_event(self, event: Event) -> None:
+        """As a TFRecord. The library's own writer takes only a path."""
+        parts = struct.pack("<Q", event.ByteSize()), event.SerializeToString()
+        self._events.append(b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))
+
+
+_LOGGER = logging.getLogger("volery")
+
+
+class FileHandler(logging.Handler):
+    def __init__(self, file: Storage) -> None:
+        super().__init__()
+        self.setFormatter(RedactingFormatter())
+        self._file = file.appender()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # A full disk is reported once, by the write that ends the run, and not by every message about it.
+        with contextlib.suppress(RunFailed):
+            self._file.append(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+@contextlib.contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    level, propagate = _LOGGER.level, _LOGGER.propagate
+    _LOGGER.setLevel(logging.DEBUG)
+    _LOGGER.propagate = False
+    _LOGGER.addHandler(handler)
+    try:
+        yield
+    finally:
+        _LOGGER.removeHandler(handler)
+        _LOGGER.setLevel(level)
+        _LOGGER.propagate = propagate
+        handler.close()
