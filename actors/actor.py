@@ -114,7 +114,7 @@ class Actor:
             else:
                 return False
             self._record(self._envs.step(actions), actions)
-        elif control.round is not None and self._version[1] < control.round:  # taken past the end of the last round
+        elif self._version[1] < control.required_weights.min_updates:  # left over from the previous rollout
             self._unsent = as_context(self._unsent)
         self._route(quota.steps - self._routed)
         return True
@@ -127,10 +127,7 @@ class Actor:
         ):
             self._agent.load(weights.tensors)
             self._version = weights.version
-        if control.free_running:
-            return self._version > _NO_WEIGHTS
-        is_in_round = control.round in (None, self._version[1])  # a restarted learner's are not, until it has caught up
-        return control.weights is not None and self._version >= control.weights and is_in_round
+        return self._version in control.required_weights
 
     def _record(self, result: StepResult, actions: Array) -> None:
         self._result = result

@@ -165,7 +165,7 @@ def main() -> None:
             victim.process.wait()
         steps = (read_status(folder).env_steps // 1_000 + 2) * 1_000
         volery("resume", folder.path, "--steps", steps)
-        status, due = read_status(folder), stored_experiment(folder).pacing.total_updates
+        status, due = read_status(folder), stored_experiment(folder).regime.total_updates
         print(f"\n{status.state} at {status.env_steps:,} steps and {status.updates:,} updates, of {due:,} due")
         print(audit(stored_steps(folder), ledger))
         print(f"mean return over 100 episodes: {mean_return(folder.path):.0f}")

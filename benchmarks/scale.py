@@ -142,7 +142,7 @@ def _supervise(supervisor: Supervisor, backlogs: list[int]) -> Iterator[float]:
     while True:
         if supervisor.tick():
             patience.rewarded()
-        backlogs.append(supervisor.pacing.updates_due(supervisor.quotas.env_steps) - supervisor.counters.updates)
+        backlogs.append(supervisor.regime.updates_due(supervisor.quotas.env_steps) - supervisor.counters.updates)
         yield patience.pause()
 
 

@@ -33,6 +33,20 @@ class EvaluationRequest(Record):
     final: bool = False
 
 
+class VersionRange(Record):
+    """The weights with which actors may take steps."""
+
+    oldest: Version | None = None
+    """None if no weights may, as while there is no learner."""
+    min_updates: int = 0
+    """A step that was already taken by weights with fewer updates is not counted."""
+    max_updates: int | None = None
+
+    def __contains__(self, version: Version) -> bool:
+        is_too_new = self.max_updates is not None and version[1] > self.max_updates
+        return self.oldest is not None and version >= self.oldest and version[1] >= self.min_updates and not is_too_new
+
+
 class ControlState(Record):
     """The state of the run, for everybody."""
 
@@ -43,9 +57,7 @@ class ControlState(Record):
     chunk_steps: int = 1
     learner: int = 0
     weights: Version | None = None
-    round: int | None = None
-    """If the run goes in rounds, the one that is being played: by the weights with this many updates, and no others."""
-    free_running: bool = False
+    required_weights: VersionRange = VersionRange()
     halted: bool = False
     checkpoint: str | None = None
     evaluation: EvaluationRequest | None = None

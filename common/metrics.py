@@ -1,8 +1,8 @@
-"""What is measured: the definition of a metric, and the statistics of an episode."""
+"""What is measured: metrics, the statistics of an episode, and the progress and bottleneck of a run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -38,3 +38,20 @@ def success_rate(episodes: Sequence[EpisodeStats]) -> float | None:
     """An episode that says nothing has failed, as some environments only speak of success. None if none speaks."""
     said = [episode.info[SUCCESS_KEY][1] != 0 for episode in episodes if SUCCESS_KEY in episode.info]
     return sum(said) / len(episodes) if said else None
+
+
+ProgressUnit = Literal["steps", "updates"]
+"""What a run's --steps counts."""
+
+
+def position_in(unit: ProgressUnit, env_steps: int, updates: int) -> int:
+    """How much of its --steps a run has done."""
+    return {"steps": env_steps, "updates": updates}[unit]
+
+
+BottleneckPart = Literal["actors", "replay", "learner"]
+
+
+class Bottleneck(NamedTuple):
+    part: BottleneckPart
+    advice: str

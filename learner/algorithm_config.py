@@ -78,6 +78,11 @@ class AlgorithmConfig(EncoderConfig):
         """Whether another number of actors would learn something else."""
         return False
 
+    @property
+    def samples_per_update(self) -> int:
+        """The steps in the batch that one update is given."""
+        return self.batch_size
+
     def scheduled(self, learning_rate: float) -> Schedule:
         if (span := _DECAY_SHARES.get(self.learning_rate_schedule)) is None:
             return lambda _: learning_rate
@@ -99,6 +104,10 @@ REPLAY_SETTINGS = (
     *("prioritized", "priority_exponent", "importance_exponent", "new_priority"),
 )
 """Those that mean something only to an algorithm that samples its own earlier steps."""
+
+
+class OfflineConfig(AlgorithmConfig):
+    """The base for algorithms that collect no steps, and learn only from --demos."""
 
 
 class ValueLearningConfig(AlgorithmConfig):

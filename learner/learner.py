@@ -1,11 +1,10 @@
 """The learner: does the updates that are due, and publishes the weights."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from typing import Protocol, Self
 
 from volery.common.agent import Weights
 from volery.common.messages import CONTROL_KEY, ControlState, LearnerReport, weights_key
-from volery.common.pacing import Pacing
 from volery.common.roles import RoleFinished, Waiting
 from volery.common.store import StoreClient
 from volery.learner.backend.hardware import gpu_memory_bytes
@@ -15,23 +14,42 @@ from volery.learner.trainer import Trainer
 _PUBLICATIONS_PER_LAG = 2  # so that actors refill the allowance before the learner has used it up
 
 
+class UpdateSchedule(Protocol):
+    """What the learner asks of the run's regime. `volery.config.regimes.Regime` explains each."""
+
+    @property
+    def warmup_steps(self) -> int: ...
+
+    @property
+    def max_lag(self) -> int: ...
+
+    @property
+    def total_updates(self) -> int: ...
+
+    def updates_due(self, env_steps: int) -> int: ...
+
+    def steps_allowed(self, published_updates: int | None) -> int: ...
+
+    def with_warmup(self, warmup_steps: int) -> Self: ...
+
+
 class Learner:
     def __init__(
         self,
         incarnation: int,
         trainer: Trainer,
         prefetcher: Prefetcher,
-        pacing: Pacing,
+        schedule: UpdateSchedule,
         store: StoreClient,
         save_checkpoint: Callable[[str], None],
     ) -> None:
         self._incarnation = incarnation
         self._trainer = trainer
         self._prefetcher = prefetcher
-        self._pacing = pacing
+        self._schedule = schedule
         self._store = store
         self._save_checkpoint = save_checkpoint
-        self._publish_every = max(1, pacing.max_lag // _PUBLICATIONS_PER_LAG)
+        self._publish_every = max(1, schedule.max_lag // _PUBLICATIONS_PER_LAG)
         self._checkpoint: tuple[str, int] | None = None
         self._starved_at: int | None = None
         self._env_steps, self._first_update = 0, trainer.updates
@@ -44,17 +62,17 @@ class Learner:
         if control.learner > self._incarnation:
             raise RoleFinished
         self._env_steps = control.env_steps
-        if control.warmup_steps != self._pacing.warmup_steps:
-            self._pacing = replace(self._pacing, warmup_steps=control.warmup_steps)
+        if control.warmup_steps != self._schedule.warmup_steps:
+            self._schedule = self._schedule.with_warmup(control.warmup_steps)
         if control.checkpoint and (self._checkpoint is None or self._checkpoint[0] != control.checkpoint):
             self._save_checkpoint(control.checkpoint)
             self._checkpoint = control.checkpoint, self._trainer.updates
             self._store.needs_sync = True
 
-        due = self._pacing.updates_due(control.env_steps) - self._trainer.updates
+        due = self._schedule.updates_due(control.env_steps) - self._trainer.updates
         if due > 0 and not control.halted:
             return self._update(control, due)
-        blocks_actors = control.env_steps >= self._pacing.steps_allowed(self._published)
+        blocks_actors = control.env_steps >= self._schedule.steps_allowed(self._published)
         if self._published < self._trainer.updates and (blocks_actors or control.halted):
             self._publish()
         return Waiting("supervisor" if control.halted else "actors")
@@ -74,7 +92,7 @@ class Learner:
         pass
 
     def _update(self, control: ControlState, due: int) -> Waiting | None:
-        progress = self._trainer.updates / self._pacing.total_updates
+        progress = self._trainer.updates / self._schedule.total_updates
         batch = self._prefetcher.take(due, progress, control.shards)
         if isinstance(batch, Waiting):
             if self._prefetcher.source.starved and batch.until is None:

@@ -36,10 +36,15 @@ class OnPolicyConfig(StochasticConfig, AlgorithmConfig):
         """Each environment's part of a round gets shorter with more of them."""
         return True
 
+    @property
+    def samples_per_update(self) -> int:
+        return self.round_steps
+
     def needs(self, spec: Spec, extras: dict[str, ArraySpec]) -> Requirements:
         """A batch's discount is then 1, or 0 after a terminal."""
         window = SampleWindow(discount=1.0, stack=spec.stack, clip_rewards=self.clip_rewards, extras=extras)
-        return Requirements(window, round_steps=self.round_steps)
+        # Probabilities are compared with the actors' fp32 ones, and small networks gain nothing from bf16.
+        return Requirements(window, prefers_fp32=not spec.images)
 
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:

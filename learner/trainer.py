@@ -61,9 +61,8 @@ MAX_TAPED_SIZE = (
 logger = logging.getLogger(__name__)
 
 
-def precision_for(name: str, device: torch.device, needs: Requirements, spec: Spec) -> torch.dtype:
-    """A round's probabilities are compared with the actors' fp32 ones, and its small networks gain nothing by bf16."""
-    return resolve_precision("fp32" if name == "auto" and needs.round_steps and not spec.images else name, device)
+def precision_for(name: str, device: torch.device, needs: Requirements) -> torch.dtype:
+    return resolve_precision("fp32" if name == "auto" and needs.prefers_fp32 else name, device)
 
 
 class Trainer:
@@ -77,13 +76,13 @@ class Trainer:
         torch.manual_seed(seed)
         needs = algorithm.needs(config, spec)
         self._new_algorithm = partial(algorithm, config, spec)
-        self.backend = Backend(device, precision_for(learner.precision, device, needs, spec))
+        self.backend = Backend(device, precision_for(learner.precision, device, needs))
         self.algorithm = self._new_algorithm(self.backend)
         self.updates = 0
         self.execute: capture.Execute = capture.eager
         self.show_first_batch: Callable[[TensorDict, TensorDict], None] | None = None
         """Is given its observations before and after augmentation."""
-        samples = needs.round_steps or config.batch_size
+        samples = config.samples_per_update
         is_small = not spec.images and samples * sum(map(torch.numel, self.algorithm.parameters())) <= MAX_TAPED_SIZE
         self._wants_capture = learner.capture and (device.type == "cuda" or is_small)
         self._chooses_precision = learner.precision == "auto"

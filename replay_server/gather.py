@@ -4,7 +4,7 @@ import numpy as np
 from numba import njit
 
 from volery.common.spec import Array, Columns
-from volery.replay_server import links
+from volery.replay_server import episode_links
 from volery.replay_server.ring import RingBuffer
 
 _END_FLAGS = ("terminated", "truncated")
@@ -24,7 +24,7 @@ def gather(ring: RingBuffer, rows: Array) -> Columns:
     """
     window, observations, stored = ring.layout.window, ring.layout.spec.observation, ring.columns
     stack, n_step, length = window.stack, window.n_step, window.sequence
-    path = links.trace(ring.links.previous, ring.links.following, rows, stack, window.horizon)
+    path = episode_links.trace(ring.links.previous, ring.links.following, rows, stack, window.horizon)
 
     limit = 1.0 if window.clip_rewards else np.inf
     rewards = stored["reward"].take(path[:, stack : stack + n_step], 0)
@@ -44,7 +44,7 @@ def gather(ring: RingBuffer, rows: Array) -> Columns:
             samples[f"sequence_{name}"] = column.take(path[:, start : stack + length], axis=0)
     if length:
         samples["sequence_reward"].clip(-limit, limit, out=samples["sequence_reward"])
-        samples["sequence_mask"] = path[:, stack : stack + length] != links.NO_ROW
+        samples["sequence_mask"] = path[:, stack : stack + length] != episode_links.NO_ROW
         if window.reward is not None:
             samples["sequence_reward"][samples["sequence_mask"]] = window.reward
     return samples
@@ -57,7 +57,7 @@ def _n_steps(path: Array, rewards: Array, stack: int, discount: float, limit: fl
     sums, discounts = np.empty(len(path), np.float32), np.empty(len(path), np.float32)
     for i in range(len(path)):
         taken, total, factor = 0, 0.0, 1.0
-        while taken < rewards.shape[1] and path[i, stack + taken] != links.NO_ROW:
+        while taken < rewards.shape[1] and path[i, stack + taken] != episode_links.NO_ROW:
             total += factor * min(max(rewards[i, taken], -limit), limit)
             taken, factor = taken + 1, factor * discount
         sums[i], discounts[i] = total, factor

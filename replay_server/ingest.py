@@ -7,7 +7,7 @@ import numpy as np
 
 from volery.common.chunk import Chunk
 from volery.common.spec import Array
-from volery.replay_server.links import NO_ROW
+from volery.replay_server.episode_links import NO_ROW
 
 
 def _no_tails(envs: int = 0) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 
 from volery.common.chunk import Chunk
 from volery.common.spec import Array, Columns
-from volery.replay_server import links
+from volery.replay_server import episode_links
 from volery.replay_server.config import even_shares
 from volery.replay_server.ring import RingBuffer
 from volery.replay_server.shard import ReplayShard
@@ -54,8 +54,10 @@ def _excerpt(ring: RingBuffer, steps: Array) -> tuple[Columns, Array]:
     Also gives each row's priority.
     """
     window = ring.layout.window
-    path = links.trace(ring.links.previous, ring.links.following, steps % ring.size, window.stack, window.horizon)
-    serials = np.unique(ring.serials(path[path != links.NO_ROW]))
+    path = episode_links.trace(
+        ring.links.previous, ring.links.following, steps % ring.size, window.stack, window.horizon
+    )
+    serials = np.unique(ring.serials(path[path != episode_links.NO_ROW]))
     previous = ring.links.previous[serials % ring.size]
 
     heads = np.where(np.isin(previous, serials), np.searchsorted(serials, previous), np.arange(len(serials)))
@@ -67,6 +69,6 @@ def _excerpt(ring: RingBuffer, steps: Array) -> tuple[Columns, Array]:
     rows = {name: column.take(serials % ring.size, 0) for name, column in ring.columns.items()}
     rows["env"] = np.zeros(len(serials), np.uint16)
     rows["index"] = np.cumsum(1 + (heads[order] == order))
-    rows["first"] = previous == links.NO_ROW
+    rows["first"] = previous == episode_links.NO_ROW
     rows["counted"] = np.isin(serials, steps)
     return rows, ring.tree.leaves[serials % ring.size]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from volery.common.spec import Array, Columns
-from volery.replay_server import links
+from volery.replay_server import episode_links
 from volery.replay_server.compression import CompressedFrames
 from volery.replay_server.config import GROWTH, ShardLayout
 from volery.replay_server.sum_tree import SumTree
@@ -28,7 +28,7 @@ class RingBuffer:
         return min(self.size, self.end) * self._unpacked_row_bytes + packed
 
     def append(self, rows: Columns, tails: Array) -> None:
-        """Add one actor's rows. `tails` is where its streams left off; see `links.append`."""
+        """Add one actor's rows. `tails` is where its streams left off; see `episode_links.append`."""
         window, count = self.layout.window, len(rows["env"])
         if (needed := self.end - self.oldest + count) > self.size:
             self._grow(int(needed * GROWTH))
@@ -42,7 +42,7 @@ class RingBuffer:
         ends = rows["terminated"] | rows["truncated"]
         placement = np.array([rows["env"], rows["index"], rows["first"], rows["counted"], ends], np.int64)
         changed = np.empty(count + len(tails) * window.horizon + window.stack, np.int64)
-        added, ready = links.append(
+        added, ready = episode_links.append(
             self.links, self.oldest, self.end, window.stack, window.horizon, tails, placement, changed
         )
         self.tree.set(changed[:ready], self.new_priority)
@@ -50,7 +50,7 @@ class RingBuffer:
         self.held += added
 
         if (excess := self.held - self.layout.capacity) > 0:
-            self.oldest, evicted = links.evict(self.links, self.oldest, window.stack, excess, changed)
+            self.oldest, evicted = episode_links.evict(self.links, self.oldest, window.stack, excess, changed)
             self.tree.set(changed[:evicted], 0.0)
             self.held -= evicted
 
@@ -60,12 +60,12 @@ class RingBuffer:
         ready = np.empty(len(tails) * horizon, np.int64)
         found = 0
         for serial in tails[:, 0]:
-            found = links.release(self.links, self.oldest, serial, 0, horizon, ready, found)
+            found = episode_links.release(self.links, self.oldest, serial, 0, horizon, ready, found)
         self.tree.set(ready[:found], self.new_priority)
 
     def prioritize(self, serials: Array, priorities: Array) -> None:
         """Steps that have been evicted since they were sampled are passed over, as are values that are not finite."""
-        rows, values, highest = links.still_ready(self.links.state, self.oldest, self.end, serials, priorities)
+        rows, values, highest = episode_links.still_ready(self.links.state, self.oldest, self.end, serials, priorities)
         self.tree.set(rows, values)
         self.max_priority = max(self.max_priority, highest)
 
@@ -75,12 +75,12 @@ class RingBuffer:
 
     def ready_serials(self) -> Array:
         """Every step that can be sampled, oldest first."""
-        return np.sort(self.serials(np.flatnonzero(self.links.state == links.READY)))
+        return np.sort(self.serials(np.flatnonzero(self.links.state == episode_links.READY)))
 
     def ready_rows(self, version: int) -> Array:
         versions = self.columns["version"]
         assert isinstance(versions, np.ndarray)
-        return np.flatnonzero((self.links.state == links.READY) & (versions[: self.size] == version))
+        return np.flatnonzero((self.links.state == episode_links.READY) & (versions[: self.size] == version))
 
     def _allocate(self, size: int) -> None:
         self.size = size
@@ -89,7 +89,7 @@ class RingBuffer:
             name: CompressedFrames(field, size + 1) if name in self.layout.packed else field.zeros(size + 1)
             for name, field in self.layout.schema.items()
         }
-        self.links = links.new_links(size)
+        self.links = episode_links.new_links(size)
         self.tree = SumTree(size)
 
     def _grow(self, size: int) -> None:

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
 from volery.common.metrics import Metric
-from volery.common.replay import POSITION, STREAM, SampleWindow
-from volery.common.spec import ArraySpec, Spec
+from volery.common.replay import SampleWindow
+from volery.common.spec import Spec
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, TensorDict, UpdateStep
@@ -24,16 +24,10 @@ class Requirements:
     window: SampleWindow
     period: int = 1
     """The updates within which `plan` has yielded each of its steps. Any other is not captured."""
-    round_steps: int | None = None
-    """In place of samples, each update gets this many fresh steps, in order, with the column `continues`."""
+    prefers_fp32: bool = False
+    """With learner.precision auto, it trains in fp32 even on hardware that has bf16."""
     demonstrations: Literal["mixed", "paired", "only"] | None = None
-    """How they reach its batches, if it cannot do without them. With alone, the run takes no steps."""
-
-    @property
-    def stored(self) -> SampleWindow:
-        """The window, with the columns that put a round in order."""
-        order = dict.fromkeys([STREAM, POSITION], ArraySpec(dtype="int64")) if self.round_steps else {}
-        return replace(self.window, extras={**self.window.extras, **order})
+    """If it needs demonstrations: whether they are mixed into each batch, paired with it, or all that it holds."""
 
 
 class Algorithm(nn.Module, ABC):

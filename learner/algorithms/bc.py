@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from volery.common.settings import Positive, with_defaults, without_settings
 from volery.common.spec import Spec
-from volery.learner.algorithm_config import REPLAY_SETTINGS, AlgorithmConfig
+from volery.learner.algorithm_config import REPLAY_SETTINGS, OfflineConfig
 from volery.learner.algorithms.base import POLICY_LOSS, Algorithm, Requirements
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Update, UpdateStep
@@ -13,7 +13,7 @@ from volery.learner.networks.stochastic import StochasticConfig, StochasticPolic
 
 @without_settings(*REPLAY_SETTINGS, "discount", "clip_rewards")
 @with_defaults(warmup_steps=0, learning_rate_schedule="linear")
-class BCConfig(StochasticConfig, AlgorithmConfig):
+class BCConfig(StochasticConfig, OfflineConfig):
     learning_rate: Positive = 1e-3
     """Adam's."""
 

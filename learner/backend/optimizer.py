@@ -47,7 +47,7 @@ class Adam(Optimizer):
         self.flat.refresh()
 
     def _step_with_our_kernel(self, excess: Tensor | None) -> None:
-        from volery.learner.backend.cpu.kernels import adam  # here, so that actors do not import numba
+        from volery.learner.backend.cpu.fused_kernels import adam  # here, so that actors do not import numba
 
         gradient = self._gradient if excess is None else self._gradient.div_(excess)
         tensors = self.flat.master, gradient, self._mean, self._square, self.steps, self._learning_rate

@@ -18,6 +18,9 @@ from volery.learner.losses.auxiliary import discrimination_loss, gradient_penalt
 from volery.learner.networks.actions import UnitActions
 from volery.learner.networks.encoders import OneHot
 
+_DISCRIMINATOR_STEPS = {"sac": 1, "ppo": 10}
+"""By learner, the default for each of its updates."""
+
 
 class AdversarialConfig(Settings):
     critic_settings: ClassVar[Collection[str]] = ("discriminator_width",)
@@ -79,7 +82,7 @@ class AdversarialImitation(ImitationAlgorithm):
         inputs = self._features + (sum(action.choices) if action.discrete else action.size)
         self.discriminator = backend.place(self.networks(self._features, inputs))
         self.discriminator_optimizer = backend.optimizer(self.discriminator, config.discriminator_learning_rate)
-        self._discriminator_steps = config.discriminator_steps or (10 if self.needs(config, spec).round_steps else 1)
+        self._discriminator_steps = config.discriminator_steps or _DISCRIMINATOR_STEPS[config.learner]
 
     @abstractmethod
     def networks(self, features: int, inputs: int) -> nn.ModuleDict:

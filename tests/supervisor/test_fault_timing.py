@@ -97,7 +97,7 @@ def test_random_kills_lost_replies_and_emptied_stores(seed, tmp_path, monkeypatc
 
 
 def test_free_running_actors_go_on_while_the_learner_is_away(tmp_path, monkeypatch):
-    step, launch, tick, seen = Learner.step, pool.WorkerPool._schedule_restart, Supervisor.tick, []
+    step, launch, tick, seen = Learner.step, workers.WorkerPool._schedule_restart, Supervisor.tick, []
 
     def fail_once(learner):
         seen.append(learner._env_steps)
@@ -114,7 +114,7 @@ def test_free_running_actors_go_on_while_the_learner_is_away(tmp_path, monkeypat
 
     monkeypatch.setattr(Learner, "step", fail_once)
     monkeypatch.setattr(Supervisor, "tick", restart_once_they_have)
-    monkeypatch.setattr(pool.WorkerPool, "_schedule_restart", restart_late)
+    monkeypatch.setattr(workers.WorkerPool, "_schedule_restart", restart_late)
     train_counting(tmp_path, 1500, actors={"free_running": True}, env_kwargs={"delay": 0.0005})
     at_its_death, on_its_return, *_ = filter(None, seen)
     assert on_its_return > at_its_death + 200

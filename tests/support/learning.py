@@ -9,6 +9,7 @@ from volery.actors.spaces import spec_from_spaces
 from volery.common.spec import ArraySpec, Spec
 from volery.learner.algorithms import ALGORITHMS, find_algorithm
 from volery.learner.batch import Batch
+from volery.learner.on_policy import OnPolicyConfig
 from volery.learner.trainer import LearnerConfig, Trainer
 
 SPEC = Spec(
@@ -102,11 +103,12 @@ def fixed_batch(number, size=32, device="cpu", spec=SPEC, sequence=0):
 def batch_for(trainer, number, device=None):
     algorithm, spec = trainer.algorithm, trainer.spec
     needs, device = algorithm.needs(trainer.config, spec), device or trainer.backend.device
-    size = needs.round_steps or (8 if spec.images else 32)
+    is_on_policy = isinstance(trainer.config, OnPolicyConfig)
+    size = trainer.config.round_steps if is_on_policy else 8 if spec.images else 32
     columns = fixed_batch(number, size, device, spec, needs.window.sequence).columns
-    if needs.demonstrations == "beside":
+    if needs.demonstrations == "paired":
         columns |= {f"demo_{name}": x for name, x in fixed_batch(number + 1000, size, device, spec).columns.items()}
-    if needs.round_steps:
+    if is_on_policy:
         rng = np.random.default_rng(number)
         extras = {
             name: rng.uniform(0, 1.5, (size, *x.shape)).astype(x.dtype) for name, x in needs.window.extras.items()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from volery.common.spec import Array
-from volery.learner.backend.cpu import kernels
+from volery.learner.backend.cpu import fused_kernels
 from volery.learner.backend.cpu.product import COLUMNS, ROWS
 from volery.learner.backend.parameters import FusableMLP
 from volery.learner.backend.tape import outside_torch
@@ -30,20 +30,20 @@ class FusedMLP:
         self.kind = np.empty(0, np.uint32 if dtype == torch.bfloat16 else np.float32)
         self.layers = self.as_layers([parameter.detach().numpy() for parameter in self.parameters])
         rows = (_NO_ROWS,) * (self.depth + 1)
-        self.no_layers = kernels.MLPWeights((_NO_WEIGHTS,) * len(rows), rows, rows[1:], rows[1:])
+        self.no_layers = fused_kernels.MLPWeights((_NO_WEIGHTS,) * len(rows), rows, rows[1:], rows[1:])
 
     @staticmethod
     def fits(module: FusableMLP, dtype: torch.dtype) -> bool:
         width = module.weights_and_biases()[0].shape[-2]
         return module.is_relu and width % COLUMNS == 0 and (dtype == torch.bfloat16 or width <= _WIDEST_IN_FP32)
 
-    def as_layers(self, arrays: Sequence[Array]) -> kernels.MLPWeights:
+    def as_layers(self, arrays: Sequence[Array]) -> fused_kernels.MLPWeights:
         """Views of arrays that are shaped like the parameters."""
         count = 2 * self.depth + 2
         weights = tuple(array if self.is_ensemble else array[None] for array in arrays[:count:2])
         biases = tuple(array.reshape(self.members, -1) for array in arrays[1:count:2])
         norms = tuple(array.reshape(self.members, -1) for array in arrays[count:]) or (_NO_ROWS,) * (2 * self.depth)
-        return kernels.MLPWeights(weights, biases, norms[::2], norms[1::2])
+        return fused_kernels.MLPWeights(weights, biases, norms[::2], norms[1::2])
 
     def __call__(self, x: Tensor) -> Tensor:
         if extra := -len(x) % ROWS:
@@ -53,12 +53,14 @@ class FusedMLP:
         output: Tensor = _Node.apply(self, x, *self.parameters)  # type: ignore[no-untyped-call]
         return output
 
-    def forward(self, x: Array) -> tuple[Tensor, kernels.SavedActivations]:
+    def forward(self, x: Array) -> tuple[Tensor, fused_kernels.SavedActivations]:
         shape = self.members, self.depth, len(x), self.layers.biases[0].shape[1]
         normalised = shape if self.layers.gains[0].size else (*shape[:2], 0, 0)
-        saved = kernels.SavedActivations(*(torch.empty(each).numpy() for each in (shape, normalised, normalised[:3])))
+        saved = fused_kernels.SavedActivations(
+            *(torch.empty(each).numpy() for each in (shape, normalised, normalised[:3]))
+        )
         output = torch.empty(self.members, len(x), self.layers.biases[-1].shape[1])
-        outside_torch(kernels.forward, x, self.layers, saved, output.numpy(), self.kind)
+        outside_torch(fused_kernels.forward, x, self.layers, saved, output.numpy(), self.kind)
         return output if self.is_ensemble else output[0], saved
 
 
@@ -77,5 +79,5 @@ class _Node(torch.autograd.Function):
         found = [torch.empty(each.shape) for each in network.parameters] if network.learning else []
         of_layers = network.as_layers([each.numpy() for each in found]) if found else network.no_layers
         arguments = of_output, ctx.x, network.layers, ctx.saved, of_x.numpy(), of_layers, network.kind
-        outside_torch(kernels.backward, *arguments)
+        outside_torch(fused_kernels.backward, *arguments)
         return None, of_x if len(of_x) else None, *(found or (None for _ in network.parameters))

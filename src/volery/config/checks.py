@@ -12,6 +12,7 @@ from volery.common.spec import Spec, keys_to_columns
 from volery.config.experiment import Experiment
 from volery.config.memory.allocations import TooLarge, dry_build
 from volery.config.memory.limits import check_memory
+from volery.config.regimes import regime_for
 from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
 from volery.learner.algorithms.base import Requirements
@@ -80,12 +81,7 @@ def _check_data(config: Config, needs: Requirements) -> None:
         raise UserError(f"{name} learns from demonstrations.\nGive them with --demos; `volery record` makes some.")
     if config.algo.demo_share and not config.demos:
         raise UserError("algo.demo_share is set, but there are no --demos.")
-    if needs.round_steps and config.demos and not needs.demonstrations:
-        raise UserError(
-            f"{name} learns only from its own fresh steps.\nFor --demos, use gail or airl with --algo.learner ppo."
-        )
-    if needs.round_steps and (config.actors.free_running or config.actors.max_lag):
-        raise UserError(f"{name} acts only with its newest weights. Leave out actors.max_lag and actors.free_running.")
+    regime_for(config).check(config, needs)
 
 
 def _with_rewards_from_info(source: EnvFactory, needs: Requirements) -> EnvFactory:
@@ -131,15 +127,17 @@ def experiment_warnings(experiment: Experiment) -> list[str]:
 
 
 def _about_length(experiment: Experiment) -> Iterator[str]:
-    config, envs, round_steps = experiment.config, experiment.total_envs, experiment.needs.round_steps
-    if not experiment.is_offline and config.steps / envs < (experiment.time_limit or 100):
+    config, envs, regime = experiment.config, experiment.total_envs, experiment.regime
+    if regime.collects_steps and config.steps / envs < (experiment.time_limit or 100):
         yield (
             f"{config.steps:,} steps over {envs:,} environments is {config.steps // envs:,} "
             "each, which may be too few for episodes to finish. Use more steps, or fewer actors or envs."
         )
-    if experiment.pacing.total_updates == 0:
-        cause = f"a round of {round_steps:,}" if round_steps else f"the warm-up of {config.algo.warmup_steps:,}"
-        yield f"{cause} steps leaves no update: nothing will be learned."
+    if regime.total_updates == 0:
+        yield (
+            f"the first update is due after {regime.first_update_step:,} steps, but --steps is {config.steps:,}: "
+            "nothing will be learned."
+        )
 
 
 def _about_observations(experiment: Experiment) -> Iterator[str]:

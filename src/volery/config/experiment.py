@@ -1,23 +1,21 @@
 """A config together with its environment's spaces, and what follows from the two: sizes, actors and preprocessing."""
 
 import math
-from dataclasses import dataclass, field
-from fractions import Fraction
+from dataclasses import dataclass, field, replace
 
 from volery.actors.env_factory import EnvFactory
 from volery.actors.evaluator import EvaluationSettings
 from volery.common import machine
 from volery.common.metrics import DEFAULT_MAX_EPISODE_STEPS
-from volery.common.pacing import Pacing
+from volery.common.replay import SampleWindow
 from volery.common.spec import MASK_COLUMN, ArraySpec, Spec
 from volery.config.keys import FlatSettings
+from volery.config.regimes import DEFAULT_MAX_LAG, Regime, regime_for
 from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
 from volery.learner.algorithms.base import Algorithm, Requirements
 from volery.learner.backend.hardware import resolve_device
 from volery.replay_server.config import ShardLayout, even_shares
-
-DEFAULT_LAG = 256
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Experiment:
     registered_env: str | None = None
     env_classes: tuple[str, ...] = ()
     first_env_bytes: int = 0
-    """These three as in `EnvFacts`."""
+    """These three as in `EnvInfo`."""
     carried: FlatSettings = field(default_factory=dict)
     """The settings that `init_from` has changed."""
 
@@ -43,19 +41,13 @@ class Experiment:
         return self.config.actors.count * self.config.actors.envs
 
     @property
-    def is_offline(self) -> bool:
-        return self.needs.demonstrations == "only"
+    def regime(self) -> Regime:
+        return regime_for(self.config)
 
     @property
-    def pacing(self) -> Pacing:
-        if self.needs.round_steps:
-            return Pacing.rounds(self.config.steps, self.needs.round_steps)
-        if self.is_offline:
-            return Pacing.offline(self.config.steps, DEFAULT_LAG)
-        config, ratio = self.config, Fraction(str(self.config.algo.updates_per_step))  # so that 0.1 is a tenth
-        default_lag = max(DEFAULT_LAG, math.ceil(2 * ratio * self.total_envs))
-        lag = default_lag if config.actors.max_lag is None else config.actors.max_lag
-        return Pacing(config.steps, config.algo.warmup_steps, ratio, lag, config.actors.free_running)
+    def stored_window(self) -> SampleWindow:
+        """The algorithm's window, with the columns that the regime adds."""
+        return replace(self.needs.window, extras={**self.needs.window.extras, **self.regime.stored_columns})
 
     def layouts(self, shards: int | None = None, episode_steps: float | None = None) -> list[ShardLayout]:
         """By default, episodes are taken to last until their time limit."""
@@ -63,11 +55,11 @@ class Experiment:
         algo, replay = self.config.algo, self.config.replay
         exponent = algo.priority_exponent if algo.prioritized else 0.0
         new_priority = algo.new_priority if algo.prioritized else None
-        shares = even_shares(replay.capacity, shards or replay.shards)
-        shares = [max(share, 2 * (self.needs.round_steps or 0)) for share in shares]  # any one may get a whole round
+        min_capacity = self.regime.min_shard_capacity
+        shares = [max(share, min_capacity) for share in even_shares(replay.capacity, shards or replay.shards)]
         expected = math.ceil(self.config.steps / len(shares))
         return [
-            ShardLayout(self.spec, self.needs.stored, share, exponent, new_priority, replay.compress, expected, length)
+            ShardLayout(self.spec, self.stored_window, share, exponent, new_priority, replay.compress, expected, length)
             for share in shares
         ]
 
@@ -95,7 +87,6 @@ class Experiment:
 _ON_A_CPU, _ON_A_GPU = (2.5e-3, 1e-8), (6e-4, 4e-10)
 """Roughly the seconds for an update, and for each pixel of its batch."""
 _POLICY_SECONDS = {False: 3e-4, True: 1e-3}
-_ROUND_SECONDS, _STREAM_STEPS = 0.1, 32
 _ACTOR_BYTES = 500 << 20
 
 
@@ -106,15 +97,9 @@ def actors_needed(experiment: Experiment, step_seconds: float) -> int:
         config.learner.device == "auto" and resolve_device("auto").type == "cuda"
     )
     seconds = step_seconds + _POLICY_SECONDS[has_images] / config.actors.envs
-    if round_steps := experiment.needs.round_steps:  # the two take turns, so more always help, until streams get short
-        return max(
-            1,
-            min(math.ceil(round_steps * seconds / _ROUND_SECONDS), round_steps // (_STREAM_STEPS * config.actors.envs)),
-        )
     pixels = config.algo.batch_size * experiment.spec.stack * sum(leaf.size for leaf in experiment.spec.images.values())
     each, per_pixel = _ON_A_GPU if on_gpu else _ON_A_CPU
-    wanted = 1 / (config.algo.updates_per_step * (each + per_pixel * pixels))  # steps per second
-    return math.ceil(wanted * seconds)
+    return experiment.regime.actors_needed(seconds, each + per_pixel * pixels, config.actors.envs)
 
 
 def actor_count(experiment: Experiment, step_seconds: float) -> int:
@@ -123,7 +108,7 @@ def actor_count(experiment: Experiment, step_seconds: float) -> int:
     if config.algo.depends_on_actor_count:
         return config.actors.count
     # With more, the default of actors.max_lag would rise, and so follow the machine.
-    within_lag = max(2, int(DEFAULT_LAG / (2 * config.algo.updates_per_step * config.actors.envs)))
+    within_lag = max(2, int(DEFAULT_MAX_LAG / (2 * config.algo.updates_per_step * config.actors.envs)))
     cores = max(2, machine.cores() - learner_threads(experiment))
     memory = machine.memory_bytes() // 2 // _ACTOR_BYTES
     episodes = config.steps // (4 * config.actors.envs * (experiment.time_limit or 100))

@@ -18,6 +18,7 @@ from volery.config.checks import build_experiment
 from volery.config.experiment import Experiment, actor_count
 from volery.config.keys import FlatSettings, fields, flatten, section
 from volery.config.layers import SettingLayers, given_keys, given_layers, merged, preset_layers, preset_names, validate
+from volery.config.regimes import regime_for
 from volery.config.schema import Config
 from volery.config.stored import kept_settings
 from volery.learner.algorithm_config import AlgorithmConfig
@@ -49,7 +50,6 @@ class Pretrained:
         return {f"algo.{name}": value for name, value in values.items()}
 
 
-_KEPT_ROUNDS, _ENVS_IN_ROUNDS = 64, 8
 _SOURCE, _STORED = "the run that --init-from names", "the stored run"
 
 
@@ -63,7 +63,7 @@ def resolve(
     experiment = experiment_for(given_layers(settings, file), stored=stored, pretrained=pretrained)
     config = experiment.config
     # An inline run keeps the fixed default, as its results follow from the seed alone.
-    is_fixed = config.runtime == "inline" or experiment.is_offline or config.algo.depends_on_actor_count
+    is_fixed = config.runtime == "inline" or not experiment.regime.collects_steps or config.algo.depends_on_actor_count
     if is_fixed or "count" in config.actors.model_fields_set or (seconds := step_seconds(config.env_factory)) is None:
         return experiment
     return replace(experiment, config=config.with_actors(actor_count(experiment, seconds)))
@@ -91,7 +91,7 @@ def experiment_for(
     spec = spec.ordered_like(pretrained.spec) if pretrained else spec
     kind, usual = _algo_defaults(config.algorithm, draft.layers, spec)
     draft.defaults |= usual
-    draft.defaults |= _size_defaults(validate(draft.layers).algo, spec)
+    draft.defaults |= _regime_defaults(validate(draft.layers), spec)
     return replace(
         build_experiment(validate(draft.layers), replace(facts, spec=spec)), carried=draft.changed_by_source(kind)
     )
@@ -130,11 +130,9 @@ def _inner_learner(algorithm: str, draft: _Draft, spec: Spec) -> str | None:
     return str((_algo_defaults(algorithm, draft.layers, spec)[1] | merged(draft.layers))["algo.learner"]).lower()
 
 
-def _size_defaults(algo: AlgorithmConfig, spec: Spec) -> FlatSettings:
-    if not (round_steps := getattr(algo, "round_steps", None)):
-        return {"replay.capacity": default_capacity(spec)}
-    # Several envs an actor, as a policy call costs more than most steps, and the learner waits.
-    return {"replay.capacity": min(default_capacity(spec), _KEPT_ROUNDS * round_steps), "actors.envs": _ENVS_IN_ROUNDS}
+def _regime_defaults(config: Config, spec: Spec) -> FlatSettings:
+    regime = regime_for(config)
+    return {"replay.capacity": regime.default_capacity(default_capacity(spec)), **regime.default_settings}
 
 
 def _algo_defaults(algorithm: str, layers: SettingLayers, spec: Spec) -> tuple[type[AlgorithmConfig], FlatSettings]:

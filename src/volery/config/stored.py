@@ -9,6 +9,7 @@ from volery.common.storage import Readable
 from volery.config import preset
 from volery.config.keys import FlatSettings, flatten
 from volery.config.layers import SettingLayers, given_layers, merged, preset_names, validate
+from volery.config.regimes import regime_for
 from volery.config.schema import Config, is_changeable
 
 _NOT_STORED = {name for name, field in Config.model_fields.items() if field.exclude}
@@ -39,7 +40,7 @@ def kept_settings(stored: Config, presets: SettingLayers) -> FlatSettings:
         keys |= {key for key in values if key.partition(".")[0] in OBSERVATION_SETTINGS}
         keys |= {f"algo.{name}" for name in algo}
     if stored.format == 1:
-        keys |= {*_NEW_DEFAULTS_IN_FORMAT_2, *["actors.envs"] * hasattr(stored.algo, "round_steps")}
+        keys |= {*_NEW_DEFAULTS_IN_FORMAT_2, *regime_for(stored).default_settings}
         names = set(preset_names(presets))
         if set(stored.presets) <= names <= {*stored.presets, *preset.brought_by(stored.presets, stored.env)}:
             keys |= {"presets", *merged(presets)}  # the same presets, which now set more

@@ -65,7 +65,7 @@ def repeated_experiment(
             f"the code of {', '.join(changed)} has changed since {folder} was trained, so that run is not this one.\n"
             f"Start a new run in another folder, or train on with the new code: volery resume {folder} --steps N"
         )
-    reached = (experiment.pacing.position(each.env_steps, each.updates) for each in manifest.checkpoints)
+    reached = (experiment.regime.position(each.env_steps, each.updates) for each in manifest.checkpoints)
     if max(reached, default=0) > experiment.config.steps:  # a resume has extended it
         experiment = replace(experiment, config=experiment.config.model_copy(update={"steps": stored.steps}))
     return _with_stored_spaces(experiment, folder, manifest)

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Literal
 
 from volery.common.errors import UserError
+from volery.common.metrics import BottleneckPart, ProgressUnit, position_in
 from volery.common.settings import Record
 from volery.runs.folder import RunFolder
 from volery.runs.lease import live_holder
 
 RunState = Literal["starting", "running", "stopped", "finished", "failed"]
-BottleneckPart = Literal["actors", "replay", "learner"]
 CLOSING = "close()"
 """What a role is waiting on while its environments close."""
 
@@ -63,9 +63,13 @@ class Status(Record):
         return self.state in ("starting", "running")
 
     @property
+    def unit(self) -> ProgressUnit:
+        return "updates" if self.offline else "steps"
+
+    @property
     def position(self) -> int:
         """How many of `steps` are done."""
-        return self.updates if self.offline else self.env_steps
+        return position_in(self.unit, self.env_steps, self.updates)
 
     def write(self, folder: RunFolder) -> None:
         data = self.model_dump_json(indent=1, exclude={"run_dir"}).encode()  # a folder may be moved

@@ -24,10 +24,10 @@ _SHORTEST_SECONDS = 0.001
 class Backoff:
     """A share of the usual wait. A look costs a millisecond of CPU, so slow runs look seldom, fast ones often."""
 
-    def __init__(self, longest_seconds: float, in_rounds: bool = False) -> None:
-        """In rounds the roles take turns, so the whole run stands still for as long as one of them looks late."""
+    def __init__(self, longest_seconds: float, takes_turns: bool = False) -> None:
+        """If the roles take turns, the whole run stands still while one of them is late, so they poll more often."""
         self._longest = longest_seconds
-        self._looks = 16 if in_rounds else 4
+        self._looks = 16 if takes_turns else 4
         self._usual = 0.0
         self._since: float | None = None
 
@@ -67,7 +67,7 @@ class RoleRunner:
         self._backoff = (
             Backoff(_EVALUATOR_PAUSE_SECONDS)
             if job.role == "evaluator"
-            else Backoff(LONGEST_PAUSE_SECONDS, job.experiment.pacing.in_rounds)
+            else Backoff(LONGEST_PAUSE_SECONDS, job.experiment.regime.takes_turns)
         )
         self._beat = 0
         self._is_closing = False

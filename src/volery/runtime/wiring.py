@@ -24,7 +24,7 @@ from volery.learner.learner import Learner
 from volery.learner.prefetcher import Prefetcher
 from volery.learner.trainer import Trainer
 from volery.replay_server.config import ShardLayout
-from volery.replay_server.samplers import ReplaySampler, RolloutSampler
+from volery.replay_server.samplers import ReplaySampler
 from volery.runs.init_from import read_initial
 from volery.runs.manifest import LEARNER_FILE, POLICY_FILE
 from volery.runs.policies import BestPolicyFile, PolicyInfo, action_repeat_of, encode_policy
@@ -80,7 +80,7 @@ def _actor(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock: Clo
         store,
         seeded_rng(config.seed, "actor", job.incarnation),
         clock,
-        experiment.needs.stored.extras,
+        experiment.stored_window.extras,
     )
 
 
@@ -108,7 +108,7 @@ def _learner(job: RoleJob, store: StoreClient, connect: ConnectToShard) -> Learn
     prefetcher = Prefetcher(
         batch_source(job, connect, trainer.updates), config.algo, backend.device, batches_per_fetch(job)
     )
-    return Learner(job.incarnation, trainer, prefetcher, experiment.pacing, store, save_checkpoint)
+    return Learner(job.incarnation, trainer, prefetcher, experiment.regime, store, save_checkpoint)
 
 
 def _evaluator(job: RoleJob, store: StoreClient) -> Evaluator:
@@ -125,23 +125,21 @@ def _evaluator(job: RoleJob, store: StoreClient) -> Evaluator:
 
 
 _FETCH_BYTES = 4 << 20
-_FETCH_BATCHES = 64
 _PRIORITIZED_FETCH_BATCHES = 8  # a block is drawn by the priorities from before its own updates
 
 
 def batches_per_fetch(job: RoleJob) -> int:
     experiment, algo, window = job.experiment, job.experiment.config.algo, job.experiment.needs.window
-    if experiment.needs.round_steps:
-        return 1
     batch_bytes = algo.batch_size * (2 * window.stack + window.sequence) * experiment.layouts()[0].row_bytes
-    return max(2, min(_PRIORITIZED_FETCH_BATCHES if algo.prioritized else _FETCH_BATCHES, _FETCH_BYTES // batch_bytes))
+    batches = min(experiment.regime.max_batches_per_fetch, max(2, _FETCH_BYTES // batch_bytes))
+    return min(batches, _PRIORITIZED_FETCH_BATCHES) if algo.prioritized else batches
 
 
 def batch_source(job: RoleJob, connect: ConnectToShard, updates: int) -> BatchSource:
     config, needs = job.experiment.config, job.experiment.needs
     rng = seeded_rng(config.seed, "learner", job.incarnation)
     replay = ReplaySampler(connect, config.replay.shards, config.algo.batch_size, rng)
-    own: BatchSource = RolloutSampler(connect, needs.round_steps, updates) if needs.round_steps else replay
+    own = job.experiment.regime.batch_source(replay, connect, updates)
     if not config.demos:
         return own
     from volery.demos.file import Demos

@@ -1,7 +1,6 @@
 """Taking checkpoints: the learner writes its files, the shards theirs, and one change to the manifest commits them."""
 
 import itertools
-import math
 import re
 import time
 from dataclasses import dataclass
@@ -44,8 +43,7 @@ class Checkpointer:
         self._names = (f"{epoch}-{number}" for number in itertools.count(1))
         self._config = config.checkpoint
         self._with_priorities = config.algo.prioritized and config.replay.log
-        # A restarted learner does the rounds since its checkpoint again, so replay must still hold them.
-        self._most_steps_between = config.replay.capacity // 3 if experiment.pacing.in_rounds else math.inf
+        self._most_steps_between = experiment.regime.max_steps_between_checkpoints(config.replay.capacity)
         self._saved_steps, self._saved_updates = (last.env_steps, last.updates) if last else (0, 0)
         self._pending: _Pending | None = None
 

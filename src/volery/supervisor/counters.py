@@ -3,14 +3,16 @@
 import logging
 import time
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from volery.common.messages import ActorReport, EvaluationResult, EvaluatorReport, Heartbeat, LearnerReport
 from volery.common.metrics import EpisodeStats, success_rate
-from volery.supervisor.bottleneck import ACTORS, Bottleneck, find_bottleneck
+from volery.config.regimes import SlowPart
 from volery.supervisor.workers import Worker
 
 _RATE_SECONDS = 10.0
+_BUSY_SHARE = 0.75
 _WARN_EVERY_SECONDS = 10.0
 
 logger = logging.getLogger(__name__)
@@ -19,7 +21,7 @@ logger = logging.getLogger(__name__)
 class Rates(NamedTuple):
     steps_per_second: float = 0.0
     updates_per_second: float = 0.0
-    verdict: Bottleneck = ACTORS
+    slow_part: SlowPart = "actors"
 
 
 class Counters:
@@ -78,7 +80,7 @@ class Counters:
         return Rates(
             (env_steps - steps) / span,
             (self._updates_done - updates) / span,
-            find_bottleneck(learner, actors, self.updates > 0),
+            find_slow_part(learner, actors, self.updates > 0),
         )
 
     def info(self, key: str) -> list[tuple[float, float]]:
@@ -100,3 +102,17 @@ class Counters:
             if time.monotonic() - self._warned_at >= _WARN_EVERY_SECONDS:
                 self._warned_at = time.monotonic()
                 logger.warning("%s. The episode was cut there (%d bad so far).", report.last_bad_step, self.bad_steps)
+
+
+def find_slow_part(learner: Mapping[str, float], actors: Mapping[str, float], has_updated: bool) -> SlowPart:
+    """From the seconds that each spent working, or waiting for another part.
+
+    It is the learner, unless that waited. A learner that reports no time at all is paused or being restarted.
+    """
+    total, working = sum(learner.values()), learner.get("working", 0)
+    if working > _BUSY_SHARE * total or (total == 0 and has_updated):
+        return "learner"
+    half_of_actors = sum(actors.values()) / 2
+    if learner.get("replay", 0) > (total - working) / 2 or actors.get("replay", 0) > half_of_actors:
+        return "replay"
+    return "max_lag" if has_updated and actors.get("learner", 0) > half_of_actors else "actors"

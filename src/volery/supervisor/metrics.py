@@ -60,7 +60,7 @@ class MetricReader:
         return readings
 
     def _progress(self, status: Status) -> Values:
-        supervisor, counters, pacing = self._supervisor, self._supervisor.counters, self._supervisor.pacing
+        supervisor, counters, regime = self._supervisor, self._supervisor.counters, self._supervisor.regime
         info = {key: pairs for key in supervisor.experiment.env_factory.info_keys if (pairs := counters.info(key))}
         return {
             "info": {(status.algorithm, status.env): 1},
@@ -69,7 +69,7 @@ class MetricReader:
             "target_env_steps": status.steps,
             "warmup_steps": status.warmup_steps,
             "updates": counters.most_updates,
-            "target_updates_per_step": float(pacing.updates_per_step),
+            "target_updates_per_step": float(regime.updates_per_step),
             "episodes": counters.episodes,
             "steps_per_second": status.steps_per_second,
             "updates_per_second": status.updates_per_second,
@@ -83,11 +83,11 @@ class MetricReader:
             "eval_success_rate": status.eval_success_rate,
             "env_info_mean": {(key,): fmean(mean for mean, _ in pairs) for key, pairs in info.items()},
             "env_info_last": {(key,): fmean(last for _, last in pairs) for key, pairs in info.items()},
-            "update_backlog": max(0, pacing.updates_due(status.env_steps) - counters.updates),
+            "update_backlog": max(0, regime.updates_due(status.env_steps) - counters.updates),
             "weight_lag_updates": max(
                 (counters.weight_lags.get(w.index, 0) for w in supervisor.pool.of("actor")), default=0
             ),
-            "max_lag_updates": pacing.max_lag + pacing.in_rounds,
+            "max_lag_updates": regime.max_measured_lag,
             "bad_steps": counters.bad_steps,
             "checkpoint_age_seconds": time.monotonic() - supervisor.checkpointer.committed_at,
             "checkpoint_interval_seconds": supervisor.experiment.config.checkpoint.every_seconds,

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from volery.common.errors import UserError
 from volery.config.experiment import Experiment
@@ -80,7 +80,7 @@ class StepCounter:
         quotas: QuotaAllocator,
         is_resumed: bool,
     ) -> None:
-        self.pacing = replace(experiment.pacing, warmup_steps=manifest.current.warmup_steps)
+        self.regime = experiment.regime.with_warmup(manifest.current.warmup_steps)
         """Its warm-up grows by the steps that refill lost replay."""
         self.is_known = not is_resumed
         """After a resume, that takes every shard's answer."""
@@ -115,7 +115,7 @@ class StepCounter:
     def _count_stored_steps(self, updates: int) -> None:
         """The logs go further than the last checkpoint, unless they have been lost."""
         known = self._shards.inserted + self._manifest.current.lost_steps
-        if known > self.pacing.total_steps:
+        if known > self.regime.total_steps:
             raise UserError(f"{self._manifest.folder} has {known:,} steps already, so --steps cannot be fewer.")
         missing = max(0, self._quotas.settled - known)
         self._quotas.settled, self.is_known = known + missing, True
@@ -127,9 +127,12 @@ class StepCounter:
         """Updates pause until replay holds a warm-up's worth again, and those steps earn none."""
         missing = max(self._config.algo.warmup_steps, 1) - self._shards.held
         then = "it refills as the run goes on"
-        if missing > 0 and self.pacing.samples_replay:
-            self.pacing = self.pacing.refilling(self._quotas.env_steps, updates, missing)
+        if (
+            missing > 0
+            and (after := self.regime.after_replay_loss(self._quotas.env_steps, updates, missing)) != self.regime
+        ):
+            self.regime = after
             then = f"refilling with {missing:,} steps before the next update"
         lost_steps += self._manifest.current.lost_steps
-        self._manifest.commit(lost_steps=lost_steps, warmup_steps=self.pacing.warmup_steps)
+        self._manifest.commit(lost_steps=lost_steps, warmup_steps=self.regime.warmup_steps)
         logger.warning("%s: %s", what_happened, then)

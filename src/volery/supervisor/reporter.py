@@ -7,10 +7,10 @@ import time
 from statistics import fmean
 
 from volery.common.errors import RunFailed
+from volery.common.metrics import Bottleneck
 from volery.common.secrets import redact_text
+from volery.config.regimes import SlowPart
 from volery.runs.status import CLOSING, RoleStatus, RunState, Status
-from volery.supervisor import bottleneck
-from volery.supervisor.bottleneck import Bottleneck
 from volery.supervisor.counters import Rates
 from volery.supervisor.metrics import MetricReader
 from volery.supervisor.supervisor import Supervisor
@@ -72,7 +72,7 @@ class StatusReporter:
         supervisor, counters = self._supervisor, self._supervisor.counters
         live = state in ("starting", "running")
         rates = counters.rates(supervisor.quotas.env_steps) if supervisor.steps.is_known else Rates()
-        verdict = self._verdict(rates.verdict) if live else rates.verdict
+        bottleneck = self._live_bottleneck(rates.slow_part) if live else supervisor.regime.bottlenecks[rates.slow_part]
         itself = RoleStatus(
             role="supervisor",
             host=socket.gethostname(),
@@ -86,13 +86,13 @@ class StatusReporter:
             "state": state,
             "error": error,
             "env_steps": supervisor.quotas.env_steps,
-            "warmup_steps": supervisor.pacing.warmup_steps,
+            "warmup_steps": supervisor.regime.warmup_steps,
             "updates": counters.updates,
             "replay_steps": supervisor.shards.held,
             "steps_per_second": rates.steps_per_second,
             "updates_per_second": rates.updates_per_second,
-            "bottleneck": verdict.part,
-            "advice": verdict.advice,
+            "bottleneck": bottleneck.part,
+            "advice": bottleneck.advice,
             "bad_steps": self._earlier_bad_steps + counters.bad_steps,
             "roles": (
                 itself,
@@ -120,21 +120,26 @@ class StatusReporter:
         # Written each time, so that after a kill the next supervisor's counters start no lower than any scrape saw.
         self._supervisor.manifest.folder.latest_metrics.write(self._exporter.text(), durable=False)
 
-    def _verdict(self, measured: Bottleneck) -> Bottleneck:
-        is_placed = all(worker.location for worker in self._supervisor.pool.of("learner"))
-        if not is_placed or not (learner := self._supervisor.learner):
-            return bottleneck.NO_LEARNER
-        if None in self._supervisor.shards.directory:
-            return bottleneck.NO_SHARD
-        is_due = self._supervisor.pacing.updates_due(self._supervisor.quotas.env_steps) > learner.updates
+    def _live_bottleneck(self, slow_part: SlowPart) -> Bottleneck:
+        """The measured one, unless a role that is missing or starting explains the measurement."""
+        supervisor, config = self._supervisor, self._supervisor.experiment.config
+        is_placed = all(worker.location for worker in supervisor.pool.of("learner"))
+        if not is_placed or not (learner := supervisor.learner):
+            return Bottleneck("learner", "it is starting, or waits for a node")
+        if None in supervisor.shards.directory:
+            return Bottleneck("replay", "a shard is starting, or waits for a node")
+        is_due = supervisor.regime.updates_due(supervisor.quotas.env_steps) > learner.updates
         if is_due and learner.starved_at is None and not learner.has_updated:
-            return bottleneck.FIRST_UPDATE
-        measured = bottleneck.for_pacing(measured, self._supervisor.pacing)
-        if measured.part == "actors" and self._supervisor.experiment.config.runtime == "inline":
-            return bottleneck.INLINE
-        unplaced = any(worker.process and not worker.location for worker in self._supervisor.pool.of("actor"))
-        on_cluster = self._supervisor.experiment.config.cluster
-        return bottleneck.NO_ROOM if measured == bottleneck.ACTORS and unplaced and on_cluster else measured
+            return Bottleneck("learner", "it is compiling its first update")
+        measured = supervisor.regime.bottlenecks[slow_part]
+        if measured.part == "actors" and config.runtime == "inline":
+            return Bottleneck(
+                "actors", "inline they take turns with the learner: use --runtime ray, or raise --actors.envs"
+            )
+        unplaced = any(worker.process and not worker.location for worker in supervisor.pool.of("actor"))
+        if measured.part == slow_part == "actors" and unplaced and config.cluster:
+            return Bottleneck("actors", "some have no place on the cluster: add nodes, or lower --actors.cpus")
+        return measured
 
     def _record(self) -> None:
         """An evaluation goes into the history once, and not again with every later row."""

@@ -88,7 +88,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
             algorithm=config.algorithm,
             env=config.env,
             steps=config.steps,
-            offline=experiment.is_offline,
+            offline=experiment.regime.unit == "updates",
             replay_capacity=config.replay.capacity,
             metrics_url=exporter.url,
             **(previous.model_dump(include=carried) if previous else {}),

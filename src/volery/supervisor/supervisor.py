@@ -20,9 +20,9 @@ from volery.common.messages import (
     quota_key,
     weights_key,
 )
-from volery.common.pacing import Pacing
 from volery.common.store import StoreClient, StoreUnavailable, marker_key
 from volery.config.experiment import Experiment
+from volery.config.regimes import Regime
 from volery.config.schema import Config
 from volery.runs.manifest import ManifestFile
 from volery.runtime.base import Runtime
@@ -127,8 +127,8 @@ class Supervisor:
         return not self.store_away_seconds and any(worker.process for worker in self.pool.workers)
 
     @property
-    def pacing(self) -> Pacing:
-        return self.steps.pacing
+    def regime(self) -> Regime:
+        return self.steps.regime
 
     @property
     def learner(self) -> LearnerReport | None:
@@ -143,9 +143,7 @@ class Supervisor:
     @property
     def is_complete(self) -> bool:
         """Every step is stored, and the weights hold every update."""
-        if not self.steps.is_known or self.quotas.env_steps < self.pacing.total_steps:
-            return False
-        return self.pacing.free_running or self.counters.updates >= self.pacing.total_updates
+        return self.steps.is_known and self.regime.is_complete(self.quotas.env_steps, self.counters.updates)
 
     @property
     def is_scored(self) -> bool:
@@ -153,7 +151,7 @@ class Supervisor:
         return self._evaluations is None or bool(self.counters.evaluation and self.counters.evaluation.request.final)
 
     def _scale_actors(self) -> None:
-        collecting = not self.stopping and self.quotas.env_steps < self.pacing.total_steps
+        collecting = not self.stopping and self.quotas.env_steps < self.regime.total_steps
         wanted = self.actor_count if collecting else 0
         present = {worker.index: worker for worker in self.pool.of("actor")}
         for index in set(range(wanted)) - set(present):
@@ -218,8 +216,8 @@ class Supervisor:
             )
 
     def _allocate(self) -> bool:
-        pacing, learner = self.pacing, self.learner
-        allowed = pacing.steps_allowed(learner.published if learner else None)
+        regime, learner = self.regime, self.learner
+        allowed = regime.steps_allowed(learner.published if learner else None)
         if learner and learner.starved_at is not None:  # no window is complete yet, and only more steps can change that
             allowed = max(allowed, learner.starved_at + self.actor_count * self._config.actors.envs)
         placed = {
@@ -227,13 +225,13 @@ class Supervisor:
         }
         random_steps = 0 if self._config.init_from else self._config.algo.warmup_steps
         return self.steps.is_known and self.quotas.allocate(
-            placed, min(allowed, pacing.total_steps), self._quota_size, random_steps
+            placed, min(allowed, regime.total_steps), self._quota_size, random_steps
         )
 
     @property
     def _quota_size(self) -> int:
-        remaining = self.pacing.total_steps - self.quotas.env_steps
-        return quota_size(self.pacing.slack_steps, remaining, self.actor_count, self._config.actors.envs)
+        remaining = self.regime.total_steps - self.quotas.env_steps
+        return quota_size(self.regime.slack_steps, remaining, self.actor_count, self._config.actors.envs)
 
     def _checkpoint(self) -> None:
         if self.learner and self.steps.is_known:
@@ -244,7 +242,7 @@ class Supervisor:
     def _evaluate(self) -> None:
         if (evaluations := self._evaluations) is None:
             return
-        position = self.pacing.position(self.quotas.env_steps, self.counters.updates)
+        position = self.regime.position(self.quotas.env_steps, self.counters.updates)
         evaluations.follow(position)
         if self.stopping or self.is_scored:
             evaluations.end()
@@ -255,23 +253,21 @@ class Supervisor:
             evaluations.ask_if_due(position)
 
     def _post(self) -> None:
-        learner = self.learner
+        weights = (self._learner.incarnation, self.learner.published) if self.learner else None
         control = ControlState(
             shards=self.shards.directory,
             env_steps=self.quotas.env_steps if self.steps.is_known else 0,
-            warmup_steps=self.pacing.warmup_steps,
+            warmup_steps=self.regime.warmup_steps,
             chunk_steps=max(1, min(self._quota_size // 2, self._largest_chunk)),  # one travels while the next is made
             learner=self._learner.incarnation,
-            weights=(self._learner.incarnation, learner.published) if learner else None,
-            round=self.pacing.round(self.quotas.env_steps),
-            free_running=self.pacing.free_running,
-            halted=self.stopping or (self.is_complete and self.pacing.free_running),
+            weights=weights,
+            required_weights=self.regime.required_weights(self.quotas.env_steps, weights),
+            halted=self.stopping or self.is_complete,
             checkpoint=self.checkpointer.requested,
             evaluation=self._evaluations.request if self._evaluations else None,
         )
-        self._store.post(
-            CONTROL_KEY, control, send_with_every_post=True
-        )  # a grant must not be used with an older plan's weights
+        # Or an actor could use a new quota with the weights of an older control state.
+        self._store.post(CONTROL_KEY, control, send_with_every_post=True)
         self._post_quotas()
 
     def _post_quotas(self) -> None:

@@ -108,7 +108,7 @@ def _runtime(experiment: Experiment, run_id: str, signals: StopSignals) -> Itera
 def _supervise(
     supervisor: Supervisor, reporter: StatusReporter, runtime: Runtime, lease: Lease, signals: StopSignals
 ) -> RunState:
-    folder, backoff = supervisor.manifest.folder, Backoff(_LONGEST_PAUSE_SECONDS, supervisor.pacing.in_rounds)
+    folder, backoff = supervisor.manifest.folder, Backoff(_LONGEST_PAUSE_SECONDS, supervisor.regime.takes_turns)
     give_up_at = float("inf")
     while not supervisor.is_over:
         lease.check()
@@ -161,7 +161,7 @@ def log_start(experiment: Experiment, status: Status) -> None:
 
 def log_end(status: Status) -> None:
     folder, shown = RunFolder(status.run_dir), status_fields(status)
-    steps = "" if status.offline else f"{status.env_steps:,} steps and "
+    steps = f"{status.env_steps:,} steps and " if status.unit == "steps" else ""
     logger.info("%s at %s%s updates", status.state, steps, shown["updates"])
     if status.bad_steps:
         logger.info("bad steps: %s", shown["bad steps"])

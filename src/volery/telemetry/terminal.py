@@ -35,10 +35,8 @@ def status_fields(status: Status) -> dict[str, str]:
     if status.bad_steps:
         found["bad steps"] = f"{status.bad_steps:,} (their episodes are left out of the return)"
     if status.is_live:
-        rate, left = (
-            status.updates_per_second if status.offline else status.steps_per_second,
-            status.steps - status.position,
-        )
+        rate = {"steps": status.steps_per_second, "updates": status.updates_per_second}[status.unit]
+        left = status.steps - status.position
         waiting = Counter((role.role, role.waiting_on) for role in status.roles if role.waiting_on)
         waits = [f"{f'{n} {role}s' if n > 1 else role} for {on}" for (role, on), n in waiting.items()]
         found |= {

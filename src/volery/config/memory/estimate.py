@@ -14,7 +14,6 @@ from volery.config.memory.allocations import TooLarge
 from volery.config.memory.networks import (
     ActivationSizes,
     NetworkSizes,
-    batch_samples,
     batch_schema,
     measure_networks,
     trace_update,
@@ -101,7 +100,7 @@ def _learner_key(experiment: Experiment) -> str:
 
 def _precision(experiment: Experiment) -> torch.dtype:
     learner = experiment.config.learner
-    return precision_for(learner.precision, resolve_device(learner.device), experiment.needs, experiment.spec)
+    return precision_for(learner.precision, resolve_device(learner.device), experiment.needs)
 
 
 def _uncounted(error: TooLarge) -> MemoryEstimate:
@@ -110,7 +109,7 @@ def _uncounted(error: TooLarge) -> MemoryEstimate:
 
 
 def _rough_activations(experiment: Experiment, networks: NetworkSizes, margin: int) -> ActivationSizes:
-    passes = batch_samples(experiment) * (1 + experiment.needs.window.sequence)
+    passes = experiment.config.algo.samples_per_update * (1 + experiment.needs.window.sequence)
     size = margin * (networks.trained_bytes + passes * networks.sample_bytes)
     return ActivationSizes(size, margin * size)
 
@@ -122,11 +121,12 @@ def _estimate(
     learner, gpu_bytes = _learner(experiment, networks, activations)
     actor = _actor(experiment, networks, footprint, config.actors.envs)
     evaluator = _actor(experiment, networks, footprint, experiment.evaluation_envs(config.eval.episodes))
-    layouts = [] if experiment.is_offline else experiment.layouts(episode_steps=footprint.episode_steps)
+    collects = experiment.regime.collects_steps
+    layouts = experiment.layouts(episode_steps=footprint.episode_steps) if collects else []
     shards = [BytesByPart(replay=layout.peak_bytes) for layout in layouts]
     # The store holds the published weights, and actors take a copy of them to load.
     store, loading = BytesByPart(networks=networks.policy_bytes), BytesByPart(networks=2 * networks.policy_bytes)
-    players = [(actor, 0 if experiment.is_offline else config.actors.count), (evaluator, int(bool(config.eval.every)))]
+    players = [(actor, config.actors.count if collects else 0), (evaluator, int(bool(config.eval.every)))]
 
     reserved = config.actors.envs * footprint.reserved_bytes
 
@@ -158,13 +158,13 @@ def _summed(roles: list[tuple[BytesByPart, int]]) -> BytesByPart:
 
 def _learner(experiment: Experiment, networks: NetworkSizes, activations: ActivationSizes) -> tuple[BytesByPart, int]:
     """On the host, and on its GPU. An update, a fetch and a checkpoint take turns, so only the largest counts."""
-    config, samples, state = experiment.config, batch_samples(experiment), networks.state_bytes
+    config, samples, state = experiment.config, experiment.config.algo.samples_per_update, networks.state_bytes
     held = state + networks.trained_bytes  # and the gradient
     if _precision(experiment) != torch.float32:
         held += networks.weights_bytes // 2
     batch = samples * sum(column.nbytes for column in batch_schema(experiment).values())
     # A block of batches is gathered, joined and, for a round, put in order, while the last one is still in use.
-    queued, fetching = (batch, 2 * batch) if experiment.needs.round_steps else (4 * batch, 2 * batch)
+    queued, fetching = min(4, experiment.regime.max_batches_per_fetch) * batch, 2 * batch
     fetching += batch * 2 * (config.runtime == "ray")
     gradients = min(networks.trained_bytes, activations.peak_bytes)
     update = BytesByPart(networks=gradients, batches=activations.peak_bytes - gradients)

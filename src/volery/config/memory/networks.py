@@ -134,7 +134,7 @@ def trace_update(experiment: Experiment, dtype: torch.dtype) -> ActivationSizes 
     """Runs each step of an update on the meta device, which takes seconds. None if it does not work there."""
     if experiment.config.has_own_model:  # a module that it has cached would be left there
         return None
-    samples = batch_samples(experiment)
+    samples = experiment.config.algo.samples_per_update
     with contextlib.suppress(Exception, SystemExit, TooLarge), counting(AllocationCounter()) as allocations:
         algorithm = experiment.algorithm(experiment.config.algo, experiment.spec, Backend(META, dtype))
         batch = Batch({name: _zeros(column, samples, META) for name, column in batch_schema(experiment).items()})
@@ -145,10 +145,6 @@ def trace_update(experiment: Experiment, dtype: torch.dtype) -> ActivationSizes 
             step(batch)
         return ActivationSizes(allocations.peak_bytes - before, allocations.total_bytes - before)
     return None
-
-
-def batch_samples(experiment: Experiment) -> int:
-    return experiment.needs.round_steps or experiment.config.algo.batch_size
 
 
 def batch_schema(experiment: Experiment) -> Schema:
@@ -162,7 +158,7 @@ def batch_schema(experiment: Experiment) -> Schema:
     if window.sequence:
         for name, column in (stored_schema(spec) | dict(window.extras) | {"mask": flag}).items():
             schema[f"sequence_{name}"] = _repeated(column, window.sequence + window.stack * (name in observations))
-    return schema | dict(window.extras) | {"weight": _FLOAT} | ({"continues": flag} if needs.round_steps else {})
+    return schema | dict(window.extras) | {"weight": _FLOAT} | dict(experiment.regime.batch_columns)
 
 
 def _stacked(experiment: Experiment) -> Schema:

@@ -52,7 +52,7 @@ class RunRecord:
         unplaced = _strike_bad_evaluations(rows, warnings)
 
         def position_at(time: float) -> int | None:
-            axis = "updates" if status.offline else "env_steps"
+            axis = {"steps": "env_steps", "updates": "updates"}[status.unit]
             return next((int(row.get(axis, 0)) for row in reversed(rows) if row["time"] < time), None)
 
         return cls(
