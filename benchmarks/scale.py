@@ -107,9 +107,9 @@ class SimulatedRuntime(InlineRuntime):
 
     def launch(self, job: Any) -> Any:
         process = super().launch(job)
-        assert process.ending is None, process.ending
+        assert process.exit_status is None, process.exit_status
         if not isinstance(job, ShardJob):
-            self._world.add(job.role, process.host.pauses())
+            self._world.add(job.role, process.runner.run())
         return process
 
     def _call(self, incarnation: int, method: str, *arguments: Any) -> Any:

@@ -51,7 +51,7 @@ tests:
         alertname: VoleryRestartLoop
         exp_alerts:
           - exp_labels: {run: loop, role: actor, severity: warning}
-            exp_annotations: {summary: The actor of loop keeps being replaced. See logs/supervisor.log.}
+            exp_annotations: {summary: The actor of loop keeps restarting. See logs/supervisor.log.}
       - eval_time: 8m
         alertname: VoleryNonFiniteLoss
         exp_alerts:

@@ -26,7 +26,7 @@ groups:
         expr: sum by (run, role) (changes(volery_restarts_total{cause!~"node_lost|displaced"}[10m])) >= 3
         labels: {severity: warning}
         annotations:
-          summary: "The {{ $labels.role }} of {{ $labels.run }} keeps being replaced. See logs/supervisor.log."
+          summary: "The {{ $labels.role }} of {{ $labels.run }} keeps restarting. See logs/supervisor.log."
 
       - alert: VoleryNonFiniteLoss
         expr: sum by (run) (increase(volery_restarts_total{role="learner", cause="non_finite"}[15m])) > 0

@@ -93,7 +93,7 @@ def test_a_failed_sync_acknowledges_nothing_and_ends_the_run(tmp_path, monkeypat
 
     monkeypatch.setattr(os, "fsync", fail)
     assert shard.call("insert", chunk_of(0)).exception(60)
-    assert wait_until(lambda: shard.ending, "it has ended").kind == "fatal"
+    assert wait_until(lambda: shard.exit_status, "it has ended").kind == "fatal"
     assert shard.call("insert", chunk_of(0)).exception(60), "nor does a retry count as stored"
 
 

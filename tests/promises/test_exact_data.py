@@ -42,7 +42,7 @@ def test_what_ray_shards_serve_while_their_rings_wrap(prioritized, n_step, tmp_p
             supervisor.tick()
             if isinstance(block := client.poll(4, supervisor.shards.directory), BatchGroup):
                 blocks.append(block.columns)
-            return supervisor.ledger.env_steps > 4000
+            return supervisor.quotas.env_steps > 4000
 
         wait_until(sample_as_it_runs, "the rings have wrapped ten times")
         assert not supervisor.pool.restarts

@@ -23,13 +23,13 @@ from volery.supervisor.supervisor import Supervisor
 
 @pytest.fixture(autouse=True)
 def no_back_off(monkeypatch):
-    monkeypatch.setattr(workers, "_FIRST_BACK_OFF_SECONDS", 0)
+    monkeypatch.setattr(workers, "_FIRST_BACKOFF_SECONDS", 0)
 
 
 def kill(runtime, name):
     for process in runtime._processes.values():
         if process.name == name:
-            (process.server or process).ending = ExitStatus("died", "killed")
+            (process.server or process).exit_status = ExitStatus("died", "killed")
 
 
 def assert_whole(folder, status, steps, updates, n_step=1):
@@ -108,7 +108,7 @@ def test_free_running_actors_go_on_while_the_learner_is_away(tmp_path, monkeypat
         worker.start_at += 60
 
     def restart_once_they_have(supervisor):
-        if supervisor.ledger.env_steps > max(seen, default=0) + 300:
+        if supervisor.quotas.env_steps > max(seen, default=0) + 300:
             supervisor._learner.start_at = 0
         return tick(supervisor)
 

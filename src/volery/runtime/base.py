@@ -1,5 +1,6 @@
-"""What the supervisor needs from a runtime."""
+"""What the supervisor needs from a runtime, and how often both poll the store."""
 
+import time
 import traceback
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol, Self
@@ -17,16 +18,22 @@ if TYPE_CHECKING:
     from volery.config.experiment import Experiment
 
 
+HEARTBEAT_SECONDS = 0.25
+MAX_POLL_SECONDS = 0.15
+_MIN_DELAY_SECONDS = 0.001
+
 RestartCause = Literal["error", "non_finite", "died", "hung", "node_lost", "displaced"]
-"""Why a role is replaced."""
+"""Why a role is restarted."""
 
 
 class RuntimeDied(RunFailed):
-    """No role can run any more."""
+    """The runtime itself has failed, so no role can run any more."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """What every role is started with."""
+
     role: RoleName
     index: int
     incarnation: int
@@ -39,13 +46,15 @@ class Job:
 
 @dataclass(frozen=True)
 class RoleJob(Job):
+    """All that an actor, the learner or the evaluator is started with."""
+
     experiment: "Experiment"
     checkpoint: Storage | None = None
 
 
 @dataclass(frozen=True)
 class ShardJob(Job):
-    """Without the experiment, whose classes would make a shard import torch."""
+    """All that a shard is started with. It leaves out the experiment, whose classes would make it import torch."""
 
     layout: ShardLayout
     seed: int
@@ -56,14 +65,14 @@ class ShardJob(Job):
 
 @dataclass(frozen=True)
 class ExitStatus:
-    """Why a role's process is over."""
+    """Why a role's process has ended. With the kind `fatal`, a restart would not help."""
 
     kind: RestartCause | Literal["finished", "fatal"]
     summary: str = ""
     detail: str = ""
 
     @classmethod
-    def of(cls, error: Exception | SystemExit) -> Self:
+    def from_error(cls, error: Exception | SystemExit) -> Self:
         if isinstance(error, RoleFinished):
             return cls("finished", "it ended by itself")
         if isinstance(error, UserCodeExited):  # a crash like any other
@@ -77,13 +86,17 @@ class ExitStatus:
 
 @dataclass(frozen=True)
 class Location:
+    """Where a role runs."""
+
     host: str
     pid: int
 
 
 class Process(Protocol):
+    """The supervisor's handle on one incarnation of a role."""
+
     location: Location | None
-    """None while it waits for a place."""
+    """None until it has been placed on a node."""
 
     def poll(self) -> ExitStatus | None: ...
 
@@ -93,6 +106,8 @@ class Process(Protocol):
 
 
 class Runtime(Protocol):
+    """Starts roles and connects them: in turn in one process, or on Ray."""
+
     store: Store
 
     def launch(self, job: RoleJob | ShardJob) -> Process: ...
@@ -100,7 +115,33 @@ class Runtime(Protocol):
     def connect(self, index: int, incarnation: int) -> Shard: ...
 
     def advance(self, seconds: float) -> None:
-        """Let the roles work, for about this long if they do so by themselves."""
+        """Lets the roles work: inline by giving each a turn, and on Ray by sleeping this long."""
 
     def close(self) -> None:
-        """Discard what the store holds."""
+        """Discards what the store holds."""
+
+
+class Backoff:
+    """The delay between two polls of the store: a fraction of the usual wait.
+
+    A poll costs a millisecond of CPU, so slow runs poll seldom and fast ones often.
+    """
+
+    def __init__(self, max_seconds: float, takes_turns: bool = False) -> None:
+        """If the roles take turns, the whole run stands still while one of them is late, so they poll more often."""
+        self._max_seconds = max_seconds
+        self._polls_per_wait = 16 if takes_turns else 4
+        self._usual_wait = 0.0
+        self._waiting_since: float | None = None
+
+    def reset(self) -> None:
+        """Call when the wait is over."""
+        if self._waiting_since is not None:
+            waited = min(time.monotonic() - self._waiting_since, self._polls_per_wait * self._max_seconds)
+            self._usual_wait, self._waiting_since = (self._usual_wait + waited) / 2, None
+
+    def next_delay(self) -> float:
+        if self._waiting_since is None:
+            self._waiting_since = time.monotonic()
+        wait = max(self._usual_wait, time.monotonic() - self._waiting_since)
+        return min(self._max_seconds, max(_MIN_DELAY_SECONDS, wait / self._polls_per_wait))

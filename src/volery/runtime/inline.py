@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 
 class _Process:
+    """A `Process` that is only an object in this one."""
+
     def __init__(self, name: str, seed: int) -> None:
         self.name = name
         self.location: Location | None = Location(socket.gethostname(), os.getpid())
@@ -37,14 +39,14 @@ class _Process:
         self._random_state = torch.Generator().manual_seed(seed).get_state()
 
     @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
+    def isolated(self) -> Iterator[None]:
         """Like a process, it has torch's generator and threads to itself: an environment may set them."""
         torch.set_rng_state(self._random_state)
         threads = torch.get_num_threads()
         try:
             yield
         except (Exception, SystemExit) as error:  # noqa: BLE001 (the supervisor decides what follows)
-            self.exit_status = ExitStatus.of(error)
+            self.exit_status = ExitStatus.from_error(error)
         finally:
             self._random_state = torch.get_rng_state()
             if torch.get_num_threads() != threads:
@@ -57,7 +59,7 @@ class _Process:
         return ""  # it prints to the terminal
 
     def kill(self) -> None:
-        with self.guard():
+        with self.isolated():
             if self.runner:
                 self.runner.close()
             if self.server:
@@ -66,6 +68,8 @@ class _Process:
 
 
 class InlineRuntime:
+    """A `Runtime` that steps every role in turn, in this process."""
+
     def __init__(self, store: Store, seed: int, interrupted: Callable[[], bool]) -> None:
         """While `interrupted`, turns are cut short, so that a slow environment does not hold up a stop."""
         self.store = store
@@ -79,7 +83,7 @@ class InlineRuntime:
         self._processes = {number: p for number, p in self._processes.items() if p.runner or p.server}
         seed = int(seeded_rng(self._seed, "torch", job.incarnation).integers(2**63))
         process = self._processes[job.incarnation] = _Process(job.name, seed)
-        with process.guard():
+        with process.isolated():
             if isinstance(job, ShardJob):
                 process.server = ShardServer(job)
             else:
@@ -96,7 +100,7 @@ class InlineRuntime:
         worked = False
         for process in self._processes.values():
             if process.runner and not process.exit_status:
-                with process.guard():
+                with process.isolated():
                     worked |= self._turn(process.name, process.runner)
                 process.runner.sync()
         self._stepping = None
@@ -118,8 +122,8 @@ class InlineRuntime:
                 break
         return worked
 
-    def watch(self, hang_seconds: float, thread: int, ended: threading.Event) -> None:
-        """In a thread of its own. A role that hangs here cannot be replaced, but it can be named."""
+    def warn_of_hangs(self, hang_seconds: float, thread: int, ended: threading.Event) -> None:
+        """Runs in a thread of its own. A role that hangs inline cannot be restarted, but it can be named."""
         while not ended.wait(hang_seconds):
             if (stepping := self._stepping) and (seconds := time.monotonic() - stepping[1]) > hang_seconds:
                 place = "".join(traceback.format_stack(sys._current_frames()[thread], limit=3)).rstrip()
@@ -139,7 +143,9 @@ def inline_runtime(
 ) -> Iterator[InlineRuntime]:
     """The caller's thread count and random state are put back afterwards."""
     runtime, ended = InlineRuntime(store, seed, interrupted), threading.Event()
-    threading.Thread(target=runtime.watch, args=(hang_seconds, threading.get_ident(), ended), daemon=True).start()
+    threading.Thread(
+        target=runtime.warn_of_hangs, args=(hang_seconds, threading.get_ident(), ended), daemon=True
+    ).start()
     previous = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:

@@ -13,7 +13,7 @@ from volery.common.store import StoreUnavailable
 
 _TIMEOUT_SECONDS = 5
 _EXPIRY_SECONDS = 24 * 3600  # after the last exchange, so that a killed run's values do not stay for ever
-_LARGEST_VALUE_BYTES = 512 << 20
+_MAX_VALUE_BYTES = 512 << 20
 _OPEN = "open"
 _DROP_UNLESS_OPEN = f"""
 if redis.call('hexists', KEYS[1], '{_OPEN}') == 1 then return 1 end
@@ -23,9 +23,9 @@ return 0
 
 
 class RedisStore:
-    """All of a run's values are fields of one hash, so they expire, or are evicted, together.
+    """A `Store` in Redis. A run's values are the fields of one hash, so they expire, or are evicted, together.
 
-    Only the owner, who is the supervisor, brings the hash into being. So a role that outlives `close` leaves no key.
+    Only the owner, which is the supervisor, creates the hash. So a role that outlives `close` leaves no key.
     """
 
     def __init__(self, url: str, run_id: str, is_owner: bool = True) -> None:
@@ -38,7 +38,7 @@ class RedisStore:
                 protocol=2,  # Redis 7.0, as Debian 12 has it, predates what the client expects of protocol 3
                 socket_timeout=_TIMEOUT_SECONDS,
                 socket_connect_timeout=_TIMEOUT_SECONDS,
-                retry=Retry(NoBackoff(), 0),  # a board must know of every reply that it missed
+                retry=Retry(NoBackoff(), 0),  # a store client must know of every reply that it missed
             )
         except ValueError as error:
             raise UserError("the Redis URL is malformed. Write it like redis://:PASSWORD@HOST:6379.") from error
@@ -55,7 +55,7 @@ class RedisStore:
     def exchange(self, reads: Sequence[str], writes: Mapping[str, bytes | None]) -> list[bytes | None]:
         transaction = self._client.pipeline()
         for key, value in writes.items():
-            if value and len(value) > _LARGEST_VALUE_BYTES:
+            if value and len(value) > _MAX_VALUE_BYTES:
                 raise RunFailed(f"{key} takes {len(value):,} bytes, and Redis holds at most 512 MB in one value.")
         if reads:
             transaction.hmget(self._key, list(reads))

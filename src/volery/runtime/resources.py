@@ -12,23 +12,26 @@ from volery.config.experiment import Experiment
 
 Resources = Mapping[str, float]
 Nodes = Mapping[str, Resources]
-"""All that each live node has, by its id."""
+"""The total resources of each live node, by its id."""
 
 SECTIONS = {"actor": "actors", "shard": "replay", "learner": "learner", "evaluator": "eval"}
 
 
 @dataclass(eq=False)
 class Placement:
+    """One role on a cluster: the resources that it requests, and its node."""
+
     role: RoleName
     request: Resources
     node: str | None = None
-    """Where it is, or has been sent."""
+    """The node that it runs on, or has been sent to."""
 
 
 def resource_request(role: RoleName, experiment: Experiment, nodes: Nodes) -> Resources:
-    """A sliver of a CPU lets any number of roles start on any cluster, and none on a head that offers no CPUs.
+    """What a role reserves.
 
-    An autoscaler adds nodes only for what does not fit, so there they claim what they use.
+    By default that is a tiny share of a CPU, so any number of roles can start, but none on a head without CPUs.
+    An autoscaler adds nodes only for what does not fit, so with one, roles reserve what they use.
     """
     config = experiment.config
     given: ResourceConfig = getattr(config, SECTIONS[role])
@@ -52,25 +55,27 @@ def reserves_any(request: Resources, names: Iterable[str]) -> bool:
 
 
 def can_pack(requests: Sequence[Resources], free: Sequence[Resources]) -> bool:
-    """Whether all fit at once. Every way is tried, which is quick as only one claim, the shards', comes many times."""
+    """Whether all fit at once. Trying every assignment is quick, as only the shards' request comes many times."""
     if not requests:
         return True
     if all(request == requests[0] for request in requests):
         return sum(times_it_fits(requests[0], room) for room in free) >= len(requests)
     rare = min(requests, key=requests.count)
     rest = [*requests[: requests.index(rare)], *requests[requests.index(rare) + 1 :]]
-    unlike = {
+    distinct_nodes = {
         tuple(room.get(name, 0) for name in summed(requests)): at for at, room in enumerate(free) if fits([rare], room)
     }
-    return any(can_pack(rest, [*free[:at], left_after(free[at], [rare]), *free[at + 1 :]]) for at in unlike.values())
+    return any(
+        can_pack(rest, [*free[:at], left_after(free[at], [rare]), *free[at + 1 :]]) for at in distinct_nodes.values()
+    )
 
 
 def choose_node(
     placement: Placement, others: Sequence[Placement], nodes: Nodes, later: Sequence[Resources] = ()
 ) -> str | None:
-    """Of the nodes with room, the one with the fewest roles for each of its CPUs. Shards avoid one another first.
+    """Returns the node with the fewest roles per CPU, among those with room. Shards go on different nodes first.
 
-    If it can be helped, not one that leaves no room for the `later` claims.
+    Where possible, the choice leaves room for the `later` requests.
     """
 
     def leaves_room(chosen: str) -> bool:
@@ -87,7 +92,7 @@ def choose_node(
 
 
 def actors_to_preempt(placement: Placement, others: Sequence[Placement], nodes: Nodes) -> list[Placement]:
-    """The fewest that must leave for `placement` to fit. None if it fits already, or would not fit without them either."""
+    """The fewest actors that must stop for `placement` to fit. Empty if it fits already, or could not fit anyway."""
     ways = []
     for node in nodes:
         actors = [other for other in others if other.node == node and other.role == "actor"]
@@ -100,7 +105,7 @@ def actors_to_preempt(placement: Placement, others: Sequence[Placement], nodes: 
 
 
 def needed_roles(experiment: Experiment) -> list[RoleName]:
-    """The least that a run can work with."""
+    """The smallest set of roles that a run can work with."""
     roles: list[RoleName] = ["learner", "actor", "evaluator"] if experiment.config.eval.every else ["learner", "actor"]
     return roles + ["shard"] * experiment.config.replay.shards
 
@@ -122,44 +127,45 @@ def left_after(available: Resources, requests: Iterable[Resources]) -> Resources
 
 
 def times_it_fits(request: Resources, available: Resources) -> int:
-    """How many of it fit."""
     counts = ((available.get(name, 0) + MIN_RESOURCE_REQUEST / 2) // amount for name, amount in request.items())
     return max(0, int(min(counts, default=MAX_ACTORS)))
 
 
 def check_cluster_capacity(experiment: Experiment, nodes: Nodes) -> str | None:
-    """Refuses a run that these nodes cannot hold even with one actor. Gives a warning if not all its actors fit."""
+    """Refuses a run that these nodes cannot hold even with one actor. Returns a warning if not all its actors fit."""
     config = experiment.config
     roles = needed_roles(experiment)
     requests = {role: resource_request(role, experiment, nodes) for role in roles}
     for role, request in requests.items():
         if not any(fits([request], node) for node in nodes.values()):
-            # The sliver of a CPU is worth a mention only if some node is ruled out by it alone.
+            # The tiny default share of a CPU is worth a mention only if some node is ruled out by it alone.
             rest = {name: amount for name, amount in request.items() if amount > MIN_RESOURCE_REQUEST}
             shown = request if any(fits([rest], node) for node in nodes.values()) else rest
             raise UserError(
                 f"the {role} needs {_describe(shown)} on one node, but the cluster has "
-                f"{_describe_nodes(nodes, shown)}.\n{_way_out([role], request)}"
+                f"{_describe_nodes(nodes, shown)}.\n{_how_to_fix([role], request)}"
             )
     total, needed = summed(nodes.values()), summed(requests[role] for role in roles)
     if short := {name: amount for name, amount in needed.items() if not fits([{name: amount}], total)}:
         asking = [role for role, request in requests.items() if set(request) & set(short)]
         raise UserError(
             f"with one actor the run needs {_describe(short)}, but the cluster has "
-            f"{_describe({name: total[name] for name in short})}.\n{_way_out(asking, short)}"
+            f"{_describe({name: total[name] for name in short})}.\n{_how_to_fix(asking, short)}"
         )
     if not can_pack([requests[role] for role in roles], list(nodes.values())):
         wanted = "; ".join(f"the {role} {_describe(request)}" for role, request in requests.items())
         raise UserError(
             f"the roles do not fit on the nodes together. They need: {wanted}.\n"
-            f"The cluster has {_describe_nodes(nodes, needed)}. Lower a claim, or add nodes."
+            f"The cluster has {_describe_nodes(nodes, needed)}. Lower their cpus, gpus or resources, or add nodes."
         )
-    most = min(
+    max_actors = min(
         1 + times_it_fits(requests["actor"], left_after(total, [needed])),
         sum(times_it_fits(requests["actor"], n) for n in nodes.values()),
     )
-    if most < config.actors.count:
-        return f"at most {most} of the {config.actors.count} actors fit on the cluster. The others wait for a node."
+    if max_actors < config.actors.count:
+        return (
+            f"at most {max_actors} of the {config.actors.count} actors fit on the cluster. The others wait for a node."
+        )
     return None
 
 
@@ -175,7 +181,7 @@ def _describe(resources: Resources) -> str:
     )
 
 
-def _way_out(roles: Sequence[RoleName], resources: Resources) -> str:
+def _how_to_fix(roles: Sequence[RoleName], resources: Resources) -> str:
     keys = dict.fromkeys(
         {"CPU": f"{section}.cpus", "GPU": f"{section}.gpus", "memory": "replay.capacity"}.get(
             name, f"{section}.resources"

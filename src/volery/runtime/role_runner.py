@@ -1,4 +1,4 @@
-"""Stepping one role, sending its heartbeats, and backing off while it waits."""
+"""Stepping one role, and sending its heartbeats."""
 
 import contextlib
 import logging
@@ -13,35 +13,8 @@ from volery.common.messages import Heartbeat, ResourceUsage, RoleReport, heartbe
 from volery.common.replay import ConnectToShard
 from volery.common.roles import Clock, Waiting
 from volery.common.store import Store, StoreClient, StoreUnavailable
-from volery.runtime.base import RoleJob
+from volery.runtime.base import HEARTBEAT_SECONDS, MAX_POLL_SECONDS, Backoff, RoleJob
 from volery.runtime.wiring import build_role
-
-HEARTBEAT_SECONDS = 0.25
-LONGEST_PAUSE_SECONDS = 0.15
-_SHORTEST_SECONDS = 0.001
-
-
-class Backoff:
-    """A share of the usual wait. A look costs a millisecond of CPU, so slow runs look seldom, fast ones often."""
-
-    def __init__(self, longest_seconds: float, takes_turns: bool = False) -> None:
-        """If the roles take turns, the whole run stands still while one of them is late, so they poll more often."""
-        self._longest = longest_seconds
-        self._looks = 16 if takes_turns else 4
-        self._usual = 0.0
-        self._since: float | None = None
-
-    def reset(self) -> None:
-        if self._since is not None:
-            self._usual = (self._usual + min(time.monotonic() - self._since, self._looks * self._longest)) / 2
-            self._since = None
-
-    def next_delay(self) -> float:
-        if self._since is None:
-            self._since = time.monotonic()
-        waited = time.monotonic() - self._since
-        return min(self._longest, max(_SHORTEST_SECONDS, max(self._usual, waited) / self._looks))
-
 
 _EVALUATOR_PAUSE_SECONDS = 0.5
 
@@ -49,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 class RoleRunner:
+    """Builds and steps an actor, the learner or the evaluator, and syncs it with the store between steps."""
+
     def __init__(
         self,
         job: RoleJob,
@@ -58,7 +33,7 @@ class RoleRunner:
         log_messages: Sequence[tuple[int, str]] = (),
         own_process: bool = False,
     ) -> None:
-        """`log_messages` may grow; each heartbeat carries it."""
+        """The caller may append to `log_messages`. Each heartbeat carries them to the supervisor."""
         self._log_messages = log_messages
         self._own_process = own_process
         self.store = StoreClient(store, str(job.incarnation))
@@ -67,7 +42,7 @@ class RoleRunner:
         self._backoff = (
             Backoff(_EVALUATOR_PAUSE_SECONDS)
             if job.role == "evaluator"
-            else Backoff(LONGEST_PAUSE_SECONDS, job.experiment.regime.takes_turns)
+            else Backoff(MAX_POLL_SECONDS, job.experiment.regime.takes_turns)
         )
         self._beat = 0
         self._is_closing = False
@@ -75,24 +50,24 @@ class RoleRunner:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._stepped_at = time.monotonic()
 
-    def pauses(self, on_sync: Callable[[], None] = lambda: None) -> Iterator[float | Future[Any]]:
-        """Works for ever, in a process of its own. Yields the seconds to sleep, or a reply to wait a little for."""
+    def run(self, on_sync: Callable[[], None] = lambda: None) -> Iterator[float | Future[Any]]:
+        """The loop of a role in its own process. Yields the seconds to sleep, or a reply to wait briefly for."""
         synced_at, was_working = 0.0, True
         while True:
             waiting = self.step()
-            look = self.store.needs_sync
+            should_sync = self.store.needs_sync
             if waiting is None:
                 self._backoff.reset()
                 yield 0.0
-            elif not look and waiting.until:
+            elif not should_sync and waiting.until:
                 yield waiting.until
-            elif not look:
-                if not was_working:  # what it last saw of the store may be old, so the first look comes at once
+            elif not should_sync:
+                if not was_working:  # the first poll after working comes at once, as its view is stale
                     yield self._backoff.next_delay()
-                look = True
+                should_sync = True
             was_working = waiting is None
-            if look or time.monotonic() - synced_at >= HEARTBEAT_SECONDS:
-                yield 0.0 if self.sync() else LONGEST_PAUSE_SECONDS
+            if should_sync or time.monotonic() - synced_at >= HEARTBEAT_SECONDS:
+                yield 0.0 if self.sync() else MAX_POLL_SECONDS
                 synced_at = time.monotonic()
                 on_sync()
 
@@ -105,7 +80,10 @@ class RoleRunner:
         return self._waiting
 
     def close(self) -> None:
-        """Says so first, as parking a robot may take longer than a hang. No error here hides why the role ended."""
+        """Tells the supervisor first, as parking a robot may take long enough to look like a hang.
+
+        Errors are only logged, so that they do not hide why the role ended.
+        """
         self._is_closing = True
         with contextlib.suppress(Exception):
             self.sync()
@@ -115,7 +93,7 @@ class RoleRunner:
             logger.warning("an environment's close() raised %s", summarize_error(error))
 
     def sync(self) -> bool:
-        """False if the store is away."""
+        """Sends a heartbeat, and syncs with the store. Returns False if the store is unavailable."""
         self._beat += 1
         waiting_on = self._waiting.on if self._waiting else None
         report = self.role.report()

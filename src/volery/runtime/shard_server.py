@@ -59,7 +59,7 @@ _NEED_NO_SYNC = "sample", "update_priorities"
 
 
 class ShardServer:
-    """After one failed call its memory and its log may disagree, so it fails every later call too."""
+    """Serves calls to one shard. After a failed call its memory and log may disagree, so all later calls fail too."""
 
     def __init__(self, job: ShardJob, own_process: bool = False) -> None:
         from volery.replay_server.shard import ReplayShard  # here, so that only shards import numba
@@ -100,7 +100,7 @@ class ShardServer:
 
     def _note_failure(self, reply: Future[Any]) -> None:
         if isinstance(error := reply.exception(), Exception) and not self.exit_status:
-            self.exit_status = ExitStatus.of(error)
+            self.exit_status = ExitStatus.from_error(error)
 
     def _health(self) -> tuple[ShardStats, Heartbeat[RoleReport]]:
         stats = self.shard.stats()

@@ -30,6 +30,9 @@ from volery.runs.manifest import LEARNER_FILE, POLICY_FILE
 from volery.runs.policies import BestPolicyFile, PolicyInfo, action_repeat_of, encode_policy
 from volery.runtime.base import RoleJob
 
+_FETCH_BYTES = 4 << 20
+_PRIORITIZED_FETCH_BATCHES = 8  # a group is drawn by the priorities from before its own updates
+
 logger = logging.getLogger(__name__)
 
 
@@ -61,7 +64,7 @@ def _policy_info(experiment: Experiment, updates: int = 0) -> PolicyInfo:
 
 
 def _first_env(job: RoleJob) -> int:
-    """Index 0 is for commands such as eval. The evaluator has 1, with room for a vector env; then come the actors'."""
+    """The `env_index` of a role's first env. 0 is for commands such as eval, then come the evaluator's and actors'."""
     return 1 + (job.index + 1 if job.role == "actor" else 0) * job.experiment.config.actors.envs
 
 
@@ -124,10 +127,6 @@ def _evaluator(job: RoleJob, store: StoreClient) -> Evaluator:
     return Evaluator(job.incarnation, envs, new_evaluation, best, store)
 
 
-_FETCH_BYTES = 4 << 20
-_PRIORITIZED_FETCH_BATCHES = 8  # a block is drawn by the priorities from before its own updates
-
-
 def batches_per_fetch(job: RoleJob) -> int:
     experiment, algo, window = job.experiment, job.experiment.config.algo, job.experiment.needs.window
     batch_bytes = algo.batch_size * (2 * window.stack + window.sequence) * experiment.layouts()[0].row_bytes
@@ -136,12 +135,13 @@ def batches_per_fetch(job: RoleJob) -> int:
 
 
 def batch_source(job: RoleJob, connect: ConnectToShard, updates: int) -> BatchSource:
+    """The regime chooses the source of the run's own steps, and the algorithm how demonstrations join them."""
     config, needs = job.experiment.config, job.experiment.needs
     rng = seeded_rng(config.seed, "learner", job.incarnation)
     replay = ReplaySampler(connect, config.replay.shards, config.algo.batch_size, rng)
-    own = job.experiment.regime.batch_source(replay, connect, updates)
+    own_steps = job.experiment.regime.batch_source(replay, connect, updates)
     if not config.demos:
-        return own
+        return own_steps
     from volery.demos.file import Demos
     from volery.replay_server.demonstrations import (  # here, as they need a whole shard
         DemoSampler,
@@ -160,6 +160,6 @@ def batch_source(job: RoleJob, connect: ConnectToShard, updates: int) -> BatchSo
         case "only":
             return demonstrations
         case "paired":
-            return PairedSampler(own, demonstrations)
+            return PairedSampler(own_steps, demonstrations)
         case _:
             return MixedSampler(replay, demonstrations, config.algo.demo_share, rng)

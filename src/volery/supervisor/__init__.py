@@ -1,1 +1,1 @@
-"""Keeping a run alive: grants, restarts, checkpoints, commands, and its start and end."""
+"""Keeping a run alive: step quotas, restarts, checkpoints, commands, and its start and end."""

@@ -24,26 +24,28 @@ from volery.supervisor.shards import ShardBroadcast, ShardMonitor
 @dataclass
 class _Pending:
     name: str
-    is_last: bool
+    is_final: bool
     counts: dict[str, int] | None = None
     saving: ShardBroadcast[None] | None = None
 
 
 class Checkpointer:
+    """Requests checkpoints when they are due, and commits each once all its files are written."""
+
     def __init__(
         self, experiment: Experiment, manifest: ManifestFile, shards: ShardMonitor, epoch: int, last: Checkpoint | None
     ) -> None:
         config = experiment.config
         self.committed_at = time.monotonic()
-        self.has_last = False
-        """A checkpoint that was asked for as the last one is committed."""
+        self.has_final = False
+        """Whether the run's final checkpoint is committed."""
         self._manifest = manifest
         self._folder = manifest.folder
         self._shards = shards
         self._names = (f"{epoch}-{number}" for number in itertools.count(1))
         self._config = config.checkpoint
         self._with_priorities = config.algo.prioritized and config.replay.log
-        self._most_steps_between = experiment.regime.max_steps_between_checkpoints(config.replay.capacity)
+        self._max_steps_between = experiment.regime.max_steps_between_checkpoints(config.replay.capacity)
         self._saved_steps, self._saved_updates = (last.env_steps, last.updates) if last else (0, 0)
         self._pending: _Pending | None = None
 
@@ -51,14 +53,14 @@ class Checkpointer:
     def requested(self) -> str | None:
         return self._pending.name if self._pending else None
 
-    def request_if_due(self, env_steps: int, updates: int, is_last: bool) -> None:
-        if self.has_last or self._pending:
+    def request_if_due(self, env_steps: int, updates: int, is_final: bool) -> None:
+        if self.has_final or self._pending:
             return
         is_due = time.monotonic() - self.committed_at >= self._config.every_seconds
-        is_due |= env_steps - self._saved_steps >= self._most_steps_between
-        if is_last or (is_due and (env_steps, updates) != (self._saved_steps, self._saved_updates)):
+        is_due |= env_steps - self._saved_steps >= self._max_steps_between
+        if is_final or (is_due and (env_steps, updates) != (self._saved_steps, self._saved_updates)):
             self._saved_steps, self._saved_updates = env_steps, updates
-            self._pending = _Pending(next(self._names), is_last)
+            self._pending = _Pending(next(self._names), is_final)
 
     def abandon(self) -> None:
         """The learner has died. Its successor starts from older weights, which must not be saved under this name."""
@@ -69,7 +71,7 @@ class Checkpointer:
             return
         path = self._folder.checkpoints / pending.name
         if pending.saving is None and learner and learner.checkpoint and learner.checkpoint[0] == pending.name:
-            # Only now, so that the steps which paid for these updates are all on disk before the commit.
+            # The shards save only now, so that every step behind these updates is on disk before the commit.
             pending.counts = {"updates": learner.checkpoint[1], "env_steps": env_steps, "episodes": episodes}
             pending.saving = ShardBroadcast(
                 self._shards,
@@ -77,7 +79,7 @@ class Checkpointer:
             )
         if pending.saving and pending.counts and pending.saving.poll() is not None:
             self._commit(pending.name, pending.counts)
-            self._pending, self.has_last, self.committed_at = None, pending.is_last, time.monotonic()
+            self._pending, self.has_final, self.committed_at = None, pending.is_final, time.monotonic()
 
     def _commit(self, name: str, counts: dict[str, int]) -> None:
         current, path = self._manifest.current, self._folder.checkpoints / name
@@ -102,7 +104,7 @@ class Checkpointer:
 
 
 def _is_checkpoint(folder: Storage) -> bool:
-    """Its name alone does not tell: checkpoints/ may be a link to where a 2024-05 holds other things."""
+    """The name alone does not tell: checkpoints/ may link to a place with other folders named like 2024-05."""
     files = [file.name for file in folder.iterdir()]
     is_ours = all(name.startswith((LEARNER_FILE, POLICY_FILE, "priorities-", ".")) for name in files)
     return bool(re.fullmatch(CHECKPOINT_NAME, folder.name) and files and is_ours)

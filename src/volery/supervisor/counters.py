@@ -25,8 +25,10 @@ class Rates(NamedTuple):
 
 
 class Counters:
+    """The run's totals and latest results, added up from heartbeats."""
+
     def __init__(self, updates: int, episodes: int) -> None:
-        self.updates = self.most_updates = updates
+        self.updates = self.max_updates = updates
         self.episodes = episodes
         self.bad_steps = 0
         self.info_keys: set[str] = set()
@@ -55,18 +57,18 @@ class Counters:
                 self._add_actor(worker.index, report, previous.report if previous else None)
             case LearnerReport():
                 self._updates_done += report.updates - previous.report.updates if previous else 0
-                self.updates, self.most_updates = report.updates, max(self.most_updates, report.updates)
+                self.updates, self.max_updates = report.updates, max(self.max_updates, report.updates)
                 self.learner_metrics |= report.metrics
             case EvaluatorReport():
                 if report.latest and report.latest.faults and report.latest != self.evaluation:
                     logger.warning(
-                        "a bad number cut %d evaluation episodes short, so it has no score",
+                        "a NaN or other invalid value cut %d evaluation episodes short, so the evaluation has no score",
                         report.latest.faults,
                     )
                 self.evaluation = report.latest or self.evaluation
 
     def rates(self, env_steps: int) -> Rates:
-        """Steps and updates per second lately, and who set that pace."""
+        """Steps and updates per second over the last ten seconds, and which part limited them."""
         now = time.monotonic()
         self._history.append((now, env_steps, self._updates_done, self.seconds.copy()))
         while len(self._history) > 2 and self._history[1][0] < now - _RATE_SECONDS:
@@ -84,7 +86,7 @@ class Counters:
         )
 
     def info(self, key: str) -> list[tuple[float, float]]:
-        """Its mean and last value in each recent episode that had it."""
+        """The mean and last value of this info key, in each recent episode that had it."""
         return [episode.info[key] for episode in self.recent_episodes if key in episode.info]
 
     def _add_actor(self, index: int, report: ActorReport, previous: ActorReport | None) -> None:
@@ -101,7 +103,9 @@ class Counters:
             self.bad_steps += bad_steps
             if time.monotonic() - self._warned_at >= _WARN_EVERY_SECONDS:
                 self._warned_at = time.monotonic()
-                logger.warning("%s. The episode was cut there (%d bad so far).", report.last_bad_step, self.bad_steps)
+                logger.warning(
+                    "%s. The episode was cut there (bad steps so far: %d).", report.last_bad_step, self.bad_steps
+                )
 
 
 def find_slow_part(learner: Mapping[str, float], actors: Mapping[str, float], has_updated: bool) -> SlowPart:

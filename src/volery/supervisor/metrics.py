@@ -1,4 +1,4 @@
-"""Reading each metric off the supervisor."""
+"""Computing each metric's value from the supervisor's state."""
 
 import time
 from collections import Counter
@@ -12,7 +12,7 @@ from volery.common.roles import RoleName
 from volery.runs.status import Status
 from volery.runtime.base import RestartCause
 from volery.supervisor.supervisor import Supervisor
-from volery.telemetry.collector import state_reading
+from volery.telemetry.collector import state_metric
 from volery.telemetry.metrics import METRICS, MetricValue
 from volery.telemetry.prometheus import PREFIX, read_families
 
@@ -22,12 +22,12 @@ _CHECKPOINTED = ("env_steps", "updates", "episodes")
 
 
 class MetricReader:
-    """Counters go on from where the run's previous supervisor left them."""
+    """Reads every metric. Counters continue from where the run's previous supervisor left them."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        own = supervisor.experiment.algorithm.metrics_for(supervisor.experiment.config.algo)
-        self._table = {metric.name: metric for metric in (*own, *METRICS)}
+        algorithm_metrics = supervisor.experiment.algorithm.metrics_for(supervisor.experiment.config.algo)
+        self._table = {metric.name: metric for metric in (*algorithm_metrics, *METRICS)}
         self._cpu_before = time.process_time()
         counters = {PREFIX + metric.name: metric for metric in METRICS if metric.counter}
         self._earlier = {
@@ -39,13 +39,14 @@ class MetricReader:
             if (metric := counters.get(family.name))
         }
 
-    def take(self, status: Status, *, never_falling: bool) -> list[MetricValue]:
-        """Without `never_falling`, the counts that a checkpoint holds go back with it, as a curve's axis should."""
-        learned = self._supervisor.counters.learner_metrics
-        values = learned | self._progress(status) | self._evaluation() | self._replay() | self._processes()
-        for name in learned.keys() - self._table.keys():  # a user's algorithm need not declare its own
+    def read(self, status: Status, *, monotonic: bool) -> list[MetricValue]:
+        """With `monotonic`, no counter falls, as Prometheus needs. Without it, steps, updates and episodes go back
+        to a restored checkpoint's, as a curve's axis should."""
+        learner_metrics = self._supervisor.counters.learner_metrics
+        values = learner_metrics | self._progress(status) | self._evaluation() | self._replay() | self._processes()
+        for name in learner_metrics.keys() - self._table.keys():  # a user's algorithm need not declare its own
             self._table[name] = Metric(name, "", "From the algorithm's latest update", f"train/{name}")
-        readings = []
+        metric_values = []
         for metric in self._table.values():
             value = values.get(metric.name)
             labelled: dict[Any, float] = (
@@ -54,21 +55,21 @@ class MetricReader:
             for labels, earlier in self._earlier.get(metric.name, {}).items():
                 if metric.name not in _CHECKPOINTED:
                     labelled[labels] = labelled.get(labels, 0) + earlier
-                elif never_falling:
+                elif monotonic:
                     labelled[labels] = max(labelled.get(labels, 0), earlier)
-            readings.append(MetricValue(metric, labelled))
-        return readings
+            metric_values.append(MetricValue(metric, labelled))
+        return metric_values
 
     def _progress(self, status: Status) -> Values:
         supervisor, counters, regime = self._supervisor, self._supervisor.counters, self._supervisor.regime
         info = {key: pairs for key in supervisor.experiment.env_factory.info_keys if (pairs := counters.info(key))}
         return {
             "info": {(status.algorithm, status.env): 1},
-            "state": state_reading(status.state).values,
+            "state": state_metric(status.state).values,
             "env_steps": status.env_steps,
             "target_env_steps": status.steps,
             "warmup_steps": status.warmup_steps,
-            "updates": counters.most_updates,
+            "updates": counters.max_updates,
             "target_updates_per_step": float(regime.updates_per_step),
             "episodes": counters.episodes,
             "steps_per_second": status.steps_per_second,
@@ -85,7 +86,7 @@ class MetricReader:
             "env_info_last": {(key,): fmean(last for _, last in pairs) for key, pairs in info.items()},
             "update_backlog": max(0, regime.updates_due(status.env_steps) - counters.updates),
             "weight_lag_updates": max(
-                (counters.weight_lags.get(w.index, 0) for w in supervisor.pool.of("actor")), default=0
+                (counters.weight_lags.get(w.index, 0) for w in supervisor.pool.with_role("actor")), default=0
             ),
             "max_lag_updates": regime.max_measured_lag,
             "bad_steps": counters.bad_steps,
@@ -121,10 +122,10 @@ class MetricReader:
             if worker.process and worker.heartbeat and worker.heartbeat.usage:
                 memory[worker.role,] += worker.heartbeat.usage.memory_bytes
         # Each starts at 0, or Prometheus would not see its first rise.
-        none = {(role, cause): 0 for role in get_args(RoleName) for cause in get_args(RestartCause)}
+        zeros = {(role, cause): 0 for role in get_args(RoleName) for cause in get_args(RestartCause)}
         cpu = {(role,): seconds for role, seconds in counters.cpu_seconds.items()}
         return {
-            "restarts": none | dict(pool.restarts),
+            "restarts": zeros | dict(pool.restarts),
             "role_seconds": counters.seconds,
             "cpu_seconds": cpu | {("supervisor",): time.process_time() - self._cpu_before},
             "memory_bytes": memory,

@@ -12,14 +12,17 @@ from volery.supervisor.shards import ShardBroadcast, ShardMonitor
 
 _MAX_QUOTA_STEPS = 4096
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass
 class ActorQuota:
-    """Of one incarnation of an actor."""
+    """The steps that one incarnation of an actor may take, and how many of them replay has acknowledged."""
 
     slot: int
     allocated: int = 0
     random: int = 0
+    """How many of the allocated steps belong to the warm-up."""
     acknowledged: int = 0
 
     @property
@@ -28,50 +31,52 @@ class ActorQuota:
 
 
 class QuotaAllocator:
+    """Splits the allowed steps among the actors, so that exactly --steps steps are stored whichever dies."""
+
     def __init__(self, stored_steps: int = 0) -> None:
         self.settled = stored_steps
-        self.accounts: dict[int, ActorQuota] = {}  # by incarnation
+        """The steps that were stored by actors that have ended."""
+        self.by_incarnation: dict[int, ActorQuota] = {}  # by incarnation
 
     @property
     def env_steps(self) -> int:
-        return self.settled + sum(account.acknowledged for account in self.accounts.values())
+        return self.settled + sum(quota.acknowledged for quota in self.by_incarnation.values())
 
     @property
     def allocated(self) -> int:
-        return self.settled + sum(account.allocated for account in self.accounts.values())
+        return self.settled + sum(quota.allocated for quota in self.by_incarnation.values())
 
     def settle(self, incarnation: int, stored_steps: int) -> None:
-        """Close an account once every shard refuses its actor. What it did not use can be granted again."""
-        self.settled += max(stored_steps, self.accounts.pop(incarnation).acknowledged)
+        """Closes an actor's quota, once every shard refuses that actor. Its unused steps can be allocated again."""
+        self.settled += max(stored_steps, self.by_incarnation.pop(incarnation).acknowledged)
 
-    def allocate(self, incarnations: Collection[int], allowed: int, most_each: int, warmup_steps: int) -> bool:
-        """Top these actors up, the neediest first. False if nothing was granted.
+    def allocate(self, incarnations: Collection[int], allowed: int, max_per_actor: int, warmup_steps: int) -> bool:
+        """Tops up these actors' quotas, the smallest first. Returns False if nothing was allocated.
 
         An actor whose predecessor is not settled gets nothing: shards keep one count for each slot.
         """
         first_in_slot: dict[int, int] = {}
-        for incarnation, account in self.accounts.items():
-            first_in_slot.setdefault(account.slot, incarnation)
-        eligible = [self.accounts[number] for number in first_in_slot.values() if number in incarnations]
+        for incarnation, quota in self.by_incarnation.items():
+            first_in_slot.setdefault(quota.slot, incarnation)
+        eligible = [self.by_incarnation[number] for number in first_in_slot.values() if number in incarnations]
         before = position = self.allocated
-        for account in sorted(eligible, key=lambda account: (account.outstanding, account.allocated)):
-            steps = max(0, min(most_each - account.outstanding, allowed - position))
+        for quota in sorted(eligible, key=lambda quota: (quota.outstanding, quota.allocated)):
+            steps = max(0, min(max_per_actor - quota.outstanding, allowed - position))
             if (random := min(steps, warmup_steps - position)) > 0:
-                account.random += random
-            account.allocated += steps
+                quota.random += random
+            quota.allocated += steps
             position += steps
         return position > before
 
 
 def quota_size(slack_steps: int, remaining_steps: int, actors: int, envs: int) -> int:
-    """What one actor may hold at a time: its share of the slack, so that a slow one cannot hold up the rest."""
+    """The most unused steps that one actor may hold: its share of the slack, so a slow one cannot block the rest."""
     return max(envs, min(_MAX_QUOTA_STEPS, math.ceil(min(slack_steps, remaining_steps) / max(1, actors))))
 
 
-logger = logging.getLogger(__name__)
-
-
 class StepCounter:
+    """Corrects the count of stored steps from the shards: after a resume, or the loss of an actor or a shard."""
+
     def __init__(
         self,
         experiment: Experiment,
@@ -83,7 +88,7 @@ class StepCounter:
         self.regime = experiment.regime.with_warmup(manifest.current.warmup_steps)
         """Its warm-up grows by the steps that refill lost replay."""
         self.is_known = not is_resumed
-        """After a resume, that takes every shard's answer."""
+        """Whether the count is known. After a resume, every shard must answer first."""
         self._config = experiment.config
         self._manifest = manifest
         self._shards = shards
@@ -95,8 +100,8 @@ class StepCounter:
         return not self._settling
 
     def retire(self, slot: int, incarnation: int) -> None:
-        """This actor has ended. Only the shards know how much of its grant it had stored."""
-        if self._quotas.accounts[incarnation].allocated:
+        """Call when an actor has ended. Only the shards know how much of its quota it had stored."""
+        if self._quotas.by_incarnation[incarnation].allocated:
             self._settling[incarnation] = ShardBroadcast(self._shards, lambda _, shard: shard.retire(slot, incarnation))
         else:
             self._quotas.settle(incarnation, 0)
@@ -124,14 +129,12 @@ class StepCounter:
             self._refill(missing, updates, f"replay/ lacks {how_many} steps that the run had stored")
 
     def _refill(self, lost_steps: int, updates: int, what_happened: str) -> None:
-        """Updates pause until replay holds a warm-up's worth again, and those steps earn none."""
+        """Pauses updates until replay holds as many steps as a warm-up again. Those steps earn no updates."""
         missing = max(self._config.algo.warmup_steps, 1) - self._shards.held
         then = "it refills as the run goes on"
-        if (
-            missing > 0
-            and (after := self.regime.after_replay_loss(self._quotas.env_steps, updates, missing)) != self.regime
-        ):
-            self.regime = after
+        refilling = self.regime.after_replay_loss(self._quotas.env_steps, updates, missing)
+        if missing > 0 and refilling != self.regime:
+            self.regime = refilling
             then = f"refilling with {missing:,} steps before the next update"
         lost_steps += self._manifest.current.lost_steps
         self._manifest.commit(lost_steps=lost_steps, warmup_steps=self.regime.warmup_steps)

@@ -1,4 +1,4 @@
-"""Making the stored replay fit a run that is being resumed."""
+"""Preparing the run folder's replay logs for a start, which may mean resharding them."""
 
 import logging
 

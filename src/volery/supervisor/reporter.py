@@ -1,4 +1,4 @@
-"""Telling the world how the run is doing: its status and its metrics."""
+"""Publishing a run's status and metrics."""
 
 import contextlib
 import os
@@ -25,6 +25,8 @@ _RECORD_EVERY_SECONDS = 5.0
 
 
 class StatusReporter:
+    """Updates the terminal, status.json, Prometheus, metrics.jsonl and TensorBoard from the supervisor."""
+
     def __init__(self, supervisor: Supervisor, status: Status, exporter: PrometheusExporter, epoch: int) -> None:
         self.status = status
         self._supervisor = supervisor
@@ -46,7 +48,7 @@ class StatusReporter:
             return
         self._shown_at = now
         pool = self._supervisor.pool
-        has_actor = any(worker.location for worker in pool.of("actor"))  # the others may be waiting for a node
+        has_actor = any(worker.location for worker in pool.with_role("actor"))  # the others may be waiting for a node
         is_up = self.status.state == "running" or all(
             w.location or (w.role == "actor" and has_actor) for w in pool.workers
         )
@@ -73,11 +75,11 @@ class StatusReporter:
         live = state in ("starting", "running")
         rates = counters.rates(supervisor.quotas.env_steps) if supervisor.steps.is_known else Rates()
         bottleneck = self._live_bottleneck(rates.slow_part) if live else supervisor.regime.bottlenecks[rates.slow_part]
-        itself = RoleStatus(
+        supervisor_status = RoleStatus(
             role="supervisor",
             host=socket.gethostname(),
             pid=os.getpid(),
-            waiting_on="the store" if live and supervisor.store_away_seconds else None,
+            waiting_on="the store" if live and supervisor.store_down_seconds else None,
         )
         workers = [
             w for w in supervisor.pool.workers if w.role != "actor" or w.index < supervisor.actor_count or w.process
@@ -95,7 +97,7 @@ class StatusReporter:
             "advice": bottleneck.advice,
             "bad_steps": self._earlier_bad_steps + counters.bad_steps,
             "roles": (
-                itself,
+                supervisor_status,
                 *(_role_status(worker, live) for worker in sorted(workers, key=lambda w: (w.role, w.index))),
             ),
         }
@@ -109,21 +111,21 @@ class StatusReporter:
                 "eval_bad_episodes": counters.evaluation.faults,
                 "eval_cut_episodes": counters.evaluation.cut_off,
             }
-        if not supervisor.steps.is_known:  # a resumed run's last figures are nearer the truth than its checkpoint's
+        if not supervisor.steps.is_known:  # the figures from before the resume are newer than its checkpoint's
             del changes["env_steps"], changes["replay_steps"]
         self.status = self.status.model_copy(update=changes | ({} if live else {"metrics_url": None}))
         self._publish()
         self.status.write(self._supervisor.manifest.folder)
 
     def _publish(self) -> None:
-        self._exporter.publish(self.status.run_dir.name, self._metric_reader.take(self.status, never_falling=True))
+        self._exporter.publish(self.status.run_dir.name, self._metric_reader.read(self.status, monotonic=True))
         # Written each time, so that after a kill the next supervisor's counters start no lower than any scrape saw.
         self._supervisor.manifest.folder.latest_metrics.write(self._exporter.text(), durable=False)
 
     def _live_bottleneck(self, slow_part: SlowPart) -> Bottleneck:
         """The measured one, unless a role that is missing or starting explains the measurement."""
         supervisor, config = self._supervisor, self._supervisor.experiment.config
-        is_placed = all(worker.location for worker in supervisor.pool.of("learner"))
+        is_placed = all(worker.location for worker in supervisor.pool.with_role("learner"))
         if not is_placed or not (learner := supervisor.learner):
             return Bottleneck("learner", "it is starting, or waits for a node")
         if None in supervisor.shards.directory:
@@ -136,7 +138,7 @@ class StatusReporter:
             return Bottleneck(
                 "actors", "inline they take turns with the learner: use --runtime ray, or raise --actors.envs"
             )
-        unplaced = any(worker.process and not worker.location for worker in supervisor.pool.of("actor"))
+        unplaced = any(worker.process and not worker.location for worker in supervisor.pool.with_role("actor"))
         if measured.part == slow_part == "actors" and unplaced and config.cluster:
             return Bottleneck("actors", "some have no place on the cluster: add nodes, or lower --actors.cpus")
         return measured
@@ -145,9 +147,9 @@ class StatusReporter:
         """An evaluation goes into the history once, and not again with every later row."""
         evaluation = self._supervisor.counters.evaluation
         is_new, self._evaluation, self._recorded_at = evaluation != self._evaluation, evaluation, time.monotonic()
-        readings = self._metric_reader.take(self.status, never_falling=False)
-        readings = [each for each in readings if is_new or not each.metric.name.startswith("eval_")]
-        self._metrics_writer.write(self.status.position, readings, durable=is_new or not self.status.is_live)
+        metric_values = self._metric_reader.read(self.status, monotonic=False)
+        metric_values = [each for each in metric_values if is_new or not each.metric.name.startswith("eval_")]
+        self._metrics_writer.write(self.status.position, metric_values, durable=is_new or not self.status.is_live)
 
 
 def _role_status(worker: Worker, live: bool) -> RoleStatus:

@@ -18,19 +18,19 @@ _LAST_ANSWER_SECONDS = 5.0
 
 
 class ShardMonitor:
-    """Shards only answer calls, so their heartbeat is their answer to `health`."""
+    """Polls every shard for its statistics. Shards only answer calls, so the answer also serves as a heartbeat."""
 
     def __init__(
         self,
         workers: list[Worker],
         connect: ConnectToShard,
-        receive_heartbeat: Callable[[Worker, Heartbeat[RoleReport]], None],
+        on_heartbeat: Callable[[Worker, Heartbeat[RoleReport]], None],
     ) -> None:
         self.stats: list[ShardStats | None] = [None] * len(workers)
         self.connect = connect
         self.latency_seconds: dict[int, float] = {}
         self._workers = workers
-        self._on_heartbeat = receive_heartbeat
+        self._on_heartbeat = on_heartbeat
         self._asked: dict[int, tuple[int, float, Future[Any] | None]] = {}  # incarnation, time, reply
 
     @property
@@ -50,7 +50,7 @@ class ShardMonitor:
         return sum(stats.inserted for stats in self.stats if stats)
 
     def poll(self) -> list[tuple[Worker, int]]:
-        """The replacements that have just begun to serve, each with the steps that it lacks of its predecessor's."""
+        """Returns the restarted shards that have just begun to serve, each with the number of steps that it lost."""
         replaced = []
         for index, worker in enumerate(self._workers):
             if worker.process is None or worker.location is None:
@@ -86,7 +86,7 @@ class ShardMonitor:
 
 
 class ShardBroadcast(Generic[T]):
-    """One call to every shard, repeated at a successor until each has answered."""
+    """One call to every shard, repeated after a shard's restart until each has answered."""
 
     def __init__(self, shards: ShardMonitor, call: Callable[[int, Shard], Future[T]]) -> None:
         self._shards = shards

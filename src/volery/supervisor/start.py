@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool) -> Status:
-    """Everything that can be refused is refused before the folder is touched."""
+    """Opens the folder and trains. Every check of the input comes before anything is written to the folder."""
     if folder and folder.holds_run and not may_resume:
         raise _already_holds(folder)
     config, code = experiment.config, fingerprint(experiment)
@@ -47,8 +47,8 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
         if folder and previous and previous.state == "finished" and previous.position == config.steps:
             if not changed and (stored := stored_config(folder.config)).eval == config.eval:
                 if stored.to_toml() != config.to_toml():
-                    with _as_bad_input(folder), lease.hold(folder, _last_epoch(folder)) as held:
-                        write_config(held.folder, config)
+                    with _as_bad_input(folder), lease.hold(folder, _last_epoch(folder)) as run_lease:
+                        write_config(run_lease.folder, config)
                     logger.info("the changed settings are stored, and apply once the run is given more --steps")
                 log_end(previous)
                 return previous
@@ -74,15 +74,23 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
             folder = folder or RunFolder.fresh(config.algorithm, config.env)
             if not folder.holds_run:
                 folder.refuse_to_overwrite()
-            held = stack.enter_context(lease.hold(folder, _last_epoch(folder)))
+            run_lease = stack.enter_context(lease.hold(folder, _last_epoch(folder)))
             if folder.holds_run and (is_new or not may_resume):  # another run got here first
                 raise _already_holds(folder)
-        folder = held.folder
+        folder = run_lease.folder
         remember_trusted(code_references(flatten(config.model_dump(mode="json"), "")))
         stack.enter_context(logging_to(FileHandler(folder.log("supervisor"))))
         commands.clear(folder)
 
-        carried = {"env_steps", "updates", "replay_steps", "episode_return", "success_rate", "bad_steps", *_UNSCORED}
+        kept_fields = {
+            "env_steps",
+            "updates",
+            "replay_steps",
+            "episode_return",
+            "success_rate",
+            "bad_steps",
+            *_UNSCORED,
+        }
         status = Status(
             run_dir=folder.path,
             algorithm=config.algorithm,
@@ -91,7 +99,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
             offline=experiment.regime.unit == "updates",
             replay_capacity=config.replay.capacity,
             metrics_url=exporter.url,
-            **(previous.model_dump(include=carried) if previous else {}),
+            **(previous.model_dump(include=kept_fields) if previous else {}),
         )
         status.write(folder)
         record_start(folder, status, code, changed if status.position else [])
@@ -116,7 +124,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
             fresh = Manifest(spec=experiment.spec, shards=config.replay.shards, warmup_steps=config.algo.warmup_steps)
             manifest = ManifestFile(folder, fresh)
             manifest.commit()
-        return run_training(experiment, manifest, held, exporter, status, run_id=secrets.token_hex(8))
+        return run_training(experiment, manifest, run_lease, exporter, status, run_id=secrets.token_hex(8))
 
 
 def _demonstrations(experiment: Experiment, source: str) -> Demos:
@@ -145,7 +153,7 @@ def _previous_status(experiment: Experiment, folder: RunFolder) -> Status | None
 
 
 def _last_epoch(folder: RunFolder) -> int:
-    """The logs know it too, in case a copy of the folder left out leases/."""
+    """From the names of logs and checkpoints, in case a copy of the folder left out leases/."""
 
     def highest(files: Iterable[Storage]) -> int:
         return max((int(found[0]) for file in files if (found := re.match("[0-9]+", file.name))), default=0)

@@ -32,54 +32,25 @@ from volery.supervisor.quotas import ActorQuota, QuotaAllocator, StepCounter, qu
 from volery.supervisor.shards import ShardMonitor
 from volery.supervisor.workers import Worker, WorkerPool, job_for
 
-
-class EvaluationScheduler:
-    """A *position* is in env steps, or in updates if the run takes no steps."""
-
-    def __init__(self, config: Config, pool: WorkerPool) -> None:
-        self.request: EvaluationRequest | None = None
-        self._config = config
-        self._pool = pool
-        self._evaluator = pool.add("evaluator")
-        self._position = 0
-        if not config.cluster:  # it starts after the first steps, which then come sooner
-            self._evaluator.start_at = math.inf
-
-    def follow(self, position: int) -> None:
-        evaluator = self._evaluator
-        if position and evaluator.start_at == math.inf:
-            evaluator.start_at = 0.0
-        if position > self._position:  # its faults do not end a run that is still training
-            evaluator.excused, self._position = evaluator.repeats, position
-
-    def ask_if_due(self, position: int) -> None:
-        if (every := self._config.eval.every) <= position < self._config.steps:
-            self.request = EvaluationRequest(env_steps=position - position % every)
-
-    def ask_for_the_last(self, position: int) -> None:
-        self.request = EvaluationRequest(env_steps=position, final=True)
-
-    def end(self) -> None:
-        self._pool.request_stop(self._evaluator)
-
-
 _HEARTBEATS: dict[str, type[Heartbeat[Any]]] = {
     "actor": Heartbeat[ActorReport],
     "learner": Heartbeat[LearnerReport],
     "evaluator": Heartbeat[EvaluatorReport],
 }
-_LONGEST_TICK_SECONDS = 1.0  # a longer gap is the supervisor's own, as when a laptop sleeps, and is held against nobody
-_LARGEST_CHUNK_BYTES = 4 << 20
+_MAX_TICK_SECONDS = 1.0  # a longer gap is the supervisor's own, as when a laptop sleeps, and no role's hang
+_MAX_CHUNK_BYTES = 4 << 20
 
 logger = logging.getLogger(__name__)
 
 
 class Supervisor:
+    """Keeps a run going: restarts roles, allocates step quotas, and requests checkpoints and evaluations."""
+
     def __init__(self, experiment: Experiment, manifest: ManifestFile, runtime: Runtime, epoch: int) -> None:
         self.experiment = experiment
         self.manifest = manifest
         self.stopping = False
-        self.store_away_seconds = 0.0
+        self.store_down_seconds = 0.0
 
         config = self._config = experiment.config
         self.pool = WorkerPool(
@@ -99,11 +70,11 @@ class Supervisor:
 
         self._store = StoreClient(runtime.store, "supervisor")
         self._store_has_answered = False
-        self._largest_chunk = max(1, _LARGEST_CHUNK_BYTES // experiment.layouts()[0].row_bytes)
+        self._max_chunk_steps = max(1, _MAX_CHUNK_BYTES // experiment.layouts()[0].row_bytes)
         self._ticked_at = time.monotonic()
 
     def tick(self) -> bool:
-        """One round. True if steps were granted or stored, so that the next should follow soon."""
+        """One pass of the loop. Returns True if steps were allocated or stored, so the next should follow soon."""
         env_steps = self.quotas.env_steps
         self._scale_actors()
         self._restart_workers(self._read_heartbeats())
@@ -112,11 +83,11 @@ class Supervisor:
         allocated = self._allocate()
         self._checkpoint()
         self._evaluate()
-        self._post()
+        self._publish_control_state()
         return allocated or self.quotas.env_steps > env_steps
 
     def wind_down(self) -> bool:
-        """One round after a failure, so that environments are closed and not killed. False once they are."""
+        """One pass after a failure, so that environments are closed and not killed. Returns False once they are."""
         for worker in self.pool.workers:
             if worker.role in ("actor", "evaluator"):
                 self.pool.request_stop(worker, at_once=True)
@@ -124,7 +95,7 @@ class Supervisor:
         with contextlib.suppress(RunFailed):  # the first failure is the one to report
             list(self.pool.reap(self._read_heartbeats()))
             self._post_quotas()
-        return not self.store_away_seconds and any(worker.process for worker in self.pool.workers)
+        return not self.store_down_seconds and any(worker.process for worker in self.pool.workers)
 
     @property
     def regime(self) -> Regime:
@@ -136,9 +107,11 @@ class Supervisor:
 
     @property
     def is_over(self) -> bool:
-        """The last checkpoint is committed, or there is nothing for it to hold, and the roles have left."""
-        saved = self.checkpointer.has_last or (self.stopping and not (self.learner or self.checkpointer.requested))
-        return saved and self.steps.is_settled and not (self.pool.of("actor") or self.pool.of("evaluator"))
+        """The last checkpoint is committed, or there is nothing for it to hold, and the roles have exited."""
+        saved = self.checkpointer.has_final or (self.stopping and not (self.learner or self.checkpointer.requested))
+        return (
+            saved and self.steps.is_settled and not (self.pool.with_role("actor") or self.pool.with_role("evaluator"))
+        )
 
     @property
     def is_complete(self) -> bool:
@@ -147,13 +120,13 @@ class Supervisor:
 
     @property
     def is_scored(self) -> bool:
-        """The closing evaluation is done, or none is wanted."""
+        """The final evaluation is done, or none is wanted."""
         return self._evaluations is None or bool(self.counters.evaluation and self.counters.evaluation.request.final)
 
     def _scale_actors(self) -> None:
         collecting = not self.stopping and self.quotas.env_steps < self.regime.total_steps
         wanted = self.actor_count if collecting else 0
-        present = {worker.index: worker for worker in self.pool.of("actor")}
+        present = {worker.index: worker for worker in self.pool.with_role("actor")}
         for index in set(range(wanted)) - set(present):
             self.pool.add("actor", index)
         for index, worker in present.items():
@@ -161,33 +134,35 @@ class Supervisor:
                 self.pool.request_stop(worker)
 
     def _read_heartbeats(self) -> float:
-        """Take in the heartbeats. Gives the time that counts towards hangs: none while the store is away."""
-        store_is_there = self._sync()
+        """Returns the elapsed time that counts towards hangs: none while the store is unavailable."""
+        is_available = self._sync()
         now = time.monotonic()
         elapsed, self._ticked_at = now - self._ticked_at, now
-        self.store_away_seconds = 0.0 if store_is_there else self.store_away_seconds + elapsed
+        self.store_down_seconds = 0.0 if is_available else self.store_down_seconds + elapsed
         for worker in self.pool.workers:
             if worker.process and worker.role in _HEARTBEATS:
                 self._on_heartbeat(
                     worker, self._store.watch(heartbeat_key(worker.incarnation), _HEARTBEATS[worker.role])
                 )
-        return min(elapsed, _LONGEST_TICK_SECONDS) if store_is_there else 0.0
+        return min(elapsed, _MAX_TICK_SECONDS) if is_available else 0.0
 
     def _on_heartbeat(self, worker: Worker, heartbeat: Heartbeat[Any] | None) -> None:
         previous = worker.heartbeat
         if heartbeat and worker.receive_heartbeat(heartbeat):
             self.counters.add(worker, previous, heartbeat)
             if worker.role == "actor":
-                self.quotas.accounts[worker.incarnation].acknowledged = heartbeat.report.acknowledged
+                self.quotas.by_incarnation[worker.incarnation].acknowledged = heartbeat.report.acknowledged
 
     def _sync(self) -> bool:
         try:
             self._store.sync()
         except StoreUnavailable as error:
-            if self.store_away_seconds == 0 and self._store_has_answered:
+            if self.store_down_seconds == 0 and self._store_has_answered:
                 logger.warning("waiting for the store: %s", error)
-            if self.store_away_seconds > self._config.recovery.start_seconds:
-                raise RunFailed(f"the store has been away for {self.store_away_seconds:.0f} s: {error}") from error
+            if self.store_down_seconds > self._config.recovery.start_seconds:
+                raise RunFailed(
+                    f"the store has been unavailable for {self.store_down_seconds:.0f} s: {error}"
+                ) from error
             return False
         self._store_has_answered = True
         return True
@@ -203,13 +178,13 @@ class Supervisor:
                 self.steps.retire(worker.index, worker.incarnation)
         for worker in self.pool.start_due():
             if worker.role == "actor":
-                self.quotas.accounts[worker.incarnation] = ActorQuota(worker.index)
+                self.quotas.by_incarnation[worker.incarnation] = ActorQuota(worker.index)
 
     def _check_reward_keys(self) -> None:
         """A key may be absent from a step, but not from the whole run. Actors find a misspelt one sooner."""
         missing = [key for key in self.experiment.env_factory.reward_keys if key not in self.counters.info_keys]
         has_seen_most = 2 * self.counters.actor_steps > self._config.steps
-        if missing and has_seen_most and self.is_complete and self.checkpointer.has_last:
+        if missing and has_seen_most and self.is_complete and self.checkpointer.has_final:
             raise RunFailed(
                 f"{missing[0]} was to be learned from, but no info had a number under it in "
                 f"{self.counters.actor_steps:,} steps.\n`volery check` lists the keys that the environment gives."
@@ -221,7 +196,9 @@ class Supervisor:
         if learner and learner.starved_at is not None:  # no window is complete yet, and only more steps can change that
             allowed = max(allowed, learner.starved_at + self.actor_count * self._config.actors.envs)
         placed = {
-            w.incarnation for w in self.pool.of("actor") if w.process and w.location and w.stop_requested_at is None
+            w.incarnation
+            for w in self.pool.with_role("actor")
+            if w.process and w.location and w.stop_requested_at is None
         }
         random_steps = 0 if self._config.init_from else self._config.algo.warmup_steps
         return self.steps.is_known and self.quotas.allocate(
@@ -235,30 +212,30 @@ class Supervisor:
 
     def _checkpoint(self) -> None:
         if self.learner and self.steps.is_known:
-            is_last = self.stopping or self.is_complete
-            self.checkpointer.request_if_due(self.quotas.env_steps, self.counters.updates, is_last)
+            is_final = self.stopping or self.is_complete
+            self.checkpointer.request_if_due(self.quotas.env_steps, self.counters.updates, is_final)
         self.checkpointer.poll(self.learner, self.quotas.env_steps, self.counters.episodes)
 
     def _evaluate(self) -> None:
         if (evaluations := self._evaluations) is None:
             return
         position = self.regime.position(self.quotas.env_steps, self.counters.updates)
-        evaluations.follow(position)
+        evaluations.advance(position)
         if self.stopping or self.is_scored:
-            evaluations.end()
-        elif self.checkpointer.has_last:
+            evaluations.stop()
+        elif self.checkpointer.has_final:
             if self.learner and self.learner.published == self.learner.updates:
-                evaluations.ask_for_the_last(position)
+                evaluations.request_final(position)
         elif self.steps.is_known:
-            evaluations.ask_if_due(position)
+            evaluations.request_if_due(position)
 
-    def _post(self) -> None:
+    def _publish_control_state(self) -> None:
         weights = (self._learner.incarnation, self.learner.published) if self.learner else None
         control = ControlState(
             shards=self.shards.directory,
             env_steps=self.quotas.env_steps if self.steps.is_known else 0,
             warmup_steps=self.regime.warmup_steps,
-            chunk_steps=max(1, min(self._quota_size // 2, self._largest_chunk)),  # one travels while the next is made
+            chunk_steps=max(1, min(self._quota_size // 2, self._max_chunk_steps)),  # one travels while the next is made
             learner=self._learner.incarnation,
             weights=weights,
             required_weights=self.regime.required_weights(self.quotas.env_steps, weights),
@@ -274,15 +251,45 @@ class Supervisor:
         for worker in self.pool.workers:
             if worker.process and worker.role in ("actor", "evaluator"):
                 self._store.post(quota_key(worker.incarnation), self._quota_for(worker))
-        if self._store.needs_sync and not self.store_away_seconds:
+        if self._store.needs_sync and not self.store_down_seconds:
             self._sync()
 
     def _quota_for(self, worker: Worker) -> StepQuota:
-        account = self.quotas.accounts.get(worker.incarnation, ActorQuota(worker.index))
+        quota = self.quotas.by_incarnation.get(worker.incarnation, ActorQuota(worker.index))
         stop_requested = worker.stop_requested_at is not None
         return StepQuota(
-            steps=account.allocated,
-            random_steps=account.random,
+            steps=quota.allocated,
+            random_steps=quota.random,
             stop_requested=stop_requested,
             stop_now=worker.is_overdue,
         )
+
+
+class EvaluationScheduler:
+    """Decides when the evaluator starts, evaluates and stops. A `position` is in the unit of --steps."""
+
+    def __init__(self, config: Config, pool: WorkerPool) -> None:
+        self.request: EvaluationRequest | None = None
+        self._config = config
+        self._pool = pool
+        self._evaluator = pool.add("evaluator")
+        self._position = 0
+        if not config.cluster:  # it starts after the first steps, which then come sooner
+            self._evaluator.start_at = math.inf
+
+    def advance(self, position: int) -> None:
+        evaluator = self._evaluator
+        if position and evaluator.start_at == math.inf:
+            evaluator.start_at = 0.0
+        if position > self._position:  # its faults do not end a run that is still training
+            evaluator.excused_failures, self._position = evaluator.consecutive_failures, position
+
+    def request_if_due(self, position: int) -> None:
+        if (every := self._config.eval.every) <= position < self._config.steps:
+            self.request = EvaluationRequest(env_steps=position - position % every)
+
+    def request_final(self, position: int) -> None:
+        self.request = EvaluationRequest(env_steps=position, final=True)
+
+    def stop(self) -> None:
+        self._pool.request_stop(self._evaluator)

@@ -20,15 +20,14 @@ from volery.runs.folder import RunFolder
 from volery.runs.lease import Lease
 from volery.runs.manifest import ManifestFile
 from volery.runs.status import RunState, Status
-from volery.runtime.base import Runtime, RuntimeDied
-from volery.runtime.role_runner import Backoff
+from volery.runtime.base import Backoff, Runtime, RuntimeDied
 from volery.supervisor.replay_folder import prepare_replay
 from volery.supervisor.reporter import StatusReporter
 from volery.supervisor.supervisor import Supervisor
 from volery.telemetry.prometheus import PrometheusExporter
 from volery.telemetry.terminal import status_fields
 
-_LONGEST_PAUSE_SECONDS = 0.1
+_MAX_POLL_SECONDS = 0.1
 _STOP_SECONDS = 30.0
 
 logger = logging.getLogger(__name__)
@@ -42,6 +41,7 @@ def run_training(
     status: Status,
     run_id: str,
 ) -> Status:
+    """Supervises a run whose folder is open, until it ends. Returns its last status, or raises what ended it."""
     log_start(experiment, status)
     reporter: StatusReporter | None = None
     state: RunState
@@ -56,7 +56,7 @@ def run_training(
                     state = _supervise(supervisor, reporter, runtime, lease, signals)
                 except Exception as failure:
                     while not isinstance(failure, RuntimeDied) and supervisor.wind_down():
-                        runtime.advance(_LONGEST_PAUSE_SECONDS)
+                        runtime.advance(_MAX_POLL_SECONDS)
                     raise
                 finally:
                     supervisor.pool.kill_all()
@@ -65,7 +65,7 @@ def run_training(
             state = "stopped"
         except Exception as caught:
             state, error = "failed", caught
-            if not lease.held:  # and that is why a file was missing, or a role failed
+            if not lease.held:  # that is the real cause of a missing file or a failed role
                 error = ClaimLost(f"{manifest.folder} was taken over by another supervisor, moved or deleted.")
             logger.error("%s", error, exc_info=not isinstance(error, RunFailed))
 
@@ -108,12 +108,12 @@ def _runtime(experiment: Experiment, run_id: str, signals: StopSignals) -> Itera
 def _supervise(
     supervisor: Supervisor, reporter: StatusReporter, runtime: Runtime, lease: Lease, signals: StopSignals
 ) -> RunState:
-    folder, backoff = supervisor.manifest.folder, Backoff(_LONGEST_PAUSE_SECONDS, supervisor.regime.takes_turns)
+    folder, backoff = supervisor.manifest.folder, Backoff(_MAX_POLL_SECONDS, supervisor.regime.takes_turns)
     give_up_at = float("inf")
     while not supervisor.is_over:
         lease.check()
         if not supervisor.stopping and (signals.received or commands.take(folder, commands.STOP) is not None):
-            logger.info("stopping: waiting for the roles to save and leave (a second Ctrl-C does not wait)")
+            logger.info("stopping: waiting for the roles to save and exit (a second Ctrl-C does not wait)")
             supervisor.stopping, give_up_at = True, time.monotonic() + _STOP_SECONDS
         if time.monotonic() > give_up_at and not any(worker.is_closing for worker in supervisor.pool.workers):
             logger.warning(
@@ -133,7 +133,7 @@ def _supervise(
             logger.warning("%s", error)  # a job system's SIGTERM goes to Ray's processes too
             return "stopped"
     supervisor.shards.refresh()
-    is_finished = supervisor.is_complete and supervisor.checkpointer.has_last and supervisor.is_scored
+    is_finished = supervisor.is_complete and supervisor.checkpointer.has_final and supervisor.is_scored
     return "finished" if is_finished else "stopped"
 
 
@@ -150,8 +150,8 @@ def log_start(experiment: Experiment, status: Status) -> None:
     logger.info("  actors   %d x %d envs, %s runtime", config.actors.count, config.actors.envs, config.runtime)
     for line in describe_preprocessing(experiment.spec, config.algo.normalize_observations):
         logger.info("  input    %s", line)
-    usual, most = (math.ceil(size / 1e6) for size in (experiment.replay_bytes, experiment.most_replay_bytes))
-    size = f"{usual:,} MB" if usual == most else f"about {usual:,} MB; with very short episodes {most:,} MB"
+    usual, largest = (math.ceil(size / 1e6) for size in (experiment.replay_bytes, experiment.most_replay_bytes))
+    size = f"{usual:,} MB" if usual == largest else f"about {usual:,} MB; with very short episodes {largest:,} MB"
     logger.info("  replay   %d x %s steps, %s at most", replay.shards, f"{replay.capacity // replay.shards:,}", size)
     logger.info("  folder   %s", RunFolder(status.run_dir))
     logger.info("  metrics  %s", status.metrics_url)

@@ -1,4 +1,4 @@
-"""Warning of what only shows once a run is under way."""
+"""Checks for problems that show only once a run is under way."""
 
 import logging
 import time
@@ -9,16 +9,18 @@ from volery.runs.status import Status
 from volery.supervisor.supervisor import Supervisor
 from volery.telemetry.terminal import status_fields
 
-_STEPS_TO_JUDGE_SIZE = 2_000
-_EPISODES_TO_JUDGE_INFO = 5
+_FIRST_SIZE_CHECK_STEPS = 2_000
+_INFO_CHECK_EPISODES = 5
 
 logger = logging.getLogger(__name__)
 
 
 class Watchdog:
+    """Warns of a stall, of replay outgrowing memory, and of info keys that never appear."""
+
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._judged_steps, self._watches_info = _STEPS_TO_JUDGE_SIZE, True
+        self._next_size_check_steps, self._checks_info = _FIRST_SIZE_CHECK_STEPS, True
         self._progress, self._stalled_since = (-1, 0.0), time.monotonic()
 
     def check(self, status: Status) -> None:
@@ -27,30 +29,30 @@ class Watchdog:
         self.check_info_keys()
 
     def _check_replay_size(self) -> None:
-        """Its size was only projected: episodes may be shorter than they seemed, and images compress less."""
+        """Its size was only estimated: episodes may be shorter than they seemed, and images may compress less."""
         shards, experiment = self._supervisor.shards, self._supervisor.experiment
         steps = min(experiment.config.replay.capacity, experiment.config.steps)
-        if not self._judged_steps < shards.held < steps or experiment.config.cluster:
+        if not self._next_size_check_steps < shards.held < steps or experiment.config.cluster:
             return
-        self._judged_steps = 2 * shards.held
+        self._next_size_check_steps = 2 * shards.held
         taken = sum(stats.bytes for stats in shards.stats if stats)
         full = taken / shards.held * steps
         if full <= 1.1 * experiment.replay_bytes + 1e6 or full - taken <= (free := machine.memory_bytes()):
             return
         fitting = int(0.5 * (free + taken) * shards.held / taken)  # a ring that grows holds its rows twice
         message = (
-            f"replay would take about {full / 1e9:,.1f} GB when full, more than was projected, and only "
+            f"replay would take about {full / 1e9:,.1f} GB when full, more than was estimated, and only "
             f"{free / 1e9:,.1f} GB more is available.\nFree some memory and resume, or start a run with "
             f"replay.capacity {fitting:,} or less."
         )
-        if 2 * taken > free:  # it would not last until the next look
+        if 2 * taken > free:  # it would not last until the next check
             raise RunFailed(message)
         logger.warning("%s", message)
 
     def check_info_keys(self) -> None:
         counters = self._supervisor.counters
-        if self._watches_info and len(counters.recent_episodes) >= _EPISODES_TO_JUDGE_INFO:
-            self._watches_info = False
+        if self._checks_info and len(counters.recent_episodes) >= _INFO_CHECK_EPISODES:
+            self._checks_info = False
             for key in self._supervisor.experiment.env_factory.info_keys:
                 if key not in counters.info_keys:
                     logger.warning("the settings name %s, but no step's info has had a single number under it yet", key)

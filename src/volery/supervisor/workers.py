@@ -17,8 +17,8 @@ from volery.config.schema import RecoveryConfig
 from volery.runs.manifest import ManifestFile, priorities_file
 from volery.runtime.base import ExitStatus, Location, Process, RoleJob, ShardJob
 
-_FIRST_BACK_OFF_SECONDS = 0.5
-_LONGEST_BACK_OFF_SECONDS = 30.0
+_FIRST_BACKOFF_SECONDS = 0.5
+_MAX_BACKOFF_SECONDS = 30.0
 _DELIVERING_SECONDS = 5.0
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Worker:
-    """One role's place in the run, which outlasts its processes."""
+    """The supervisor's record of one role, such as actor 3. It outlasts the role's processes."""
 
     role: RoleName
     index: int
@@ -38,10 +38,10 @@ class Worker:
     has_worked: bool = False
     progress: int = 0
     restarts: int = 0
-    repeats: int = 0
-    """Faults since its last progress, which set the back-off."""
-    excused: int = 0
-    """Those of them that do not count towards ending the run."""
+    consecutive_failures: int = 0
+    """Failures since it last made progress. They set the delay before a restart."""
+    excused_failures: int = 0
+    """How many of those do not count towards ending the run."""
     last_fault: str | None = None
     start_at: float = 0.0
     stop_requested_at: float | None = None
@@ -51,7 +51,7 @@ class Worker:
 
     @property
     def is_overdue(self) -> bool:
-        """It was dismissed, and its time to deliver its steps is up."""
+        """Whether it was asked to stop, and its time to deliver its steps is up."""
         return self.stop_requested_at is not None and time.monotonic() - self.stop_requested_at > _DELIVERING_SECONDS
 
     @property
@@ -59,17 +59,19 @@ class Worker:
         return bool(self.process and self.heartbeat and self.heartbeat.closing)
 
     def receive_heartbeat(self, heartbeat: Heartbeat[Any] | None) -> bool:
-        """False if it is no news."""
+        """Returns False if the heartbeat is not a new one."""
         if heartbeat is None or (self.heartbeat and self.heartbeat.beat == heartbeat.beat):
             return False
         self.heartbeat, self.silent_seconds = heartbeat, 0.0
         self.has_worked |= "working" in heartbeat.seconds
         if heartbeat.report.progress > self.progress:
-            self.progress, self.repeats, self.excused = heartbeat.report.progress, 0, 0
+            self.progress, self.consecutive_failures, self.excused_failures = heartbeat.report.progress, 0, 0
         return True
 
 
 class WorkerPool:
+    """Starts every role, and restarts those that die or hang, with exponential back-off."""
+
     def __init__(self, config: RecoveryConfig, epoch: int, launch: Callable[[Worker], Process]) -> None:
         self.workers: list[Worker] = []
         self.restarts: Counter[tuple[str, str]] = Counter()  # by role and cause
@@ -77,12 +79,12 @@ class WorkerPool:
         self._launch = launch
         self._incarnations = itertools.count(epoch * INCARNATIONS_PER_EPOCH + 1)
 
-    def of(self, role: RoleName) -> list[Worker]:
-        """Those that have not left."""
+    def with_role(self, role: RoleName) -> list[Worker]:
+        """The workers of this role, except those that have stopped on request."""
         return [w for w in self.workers if w.role == role and (w.process or w.stop_requested_at is None)]
 
     def add(self, role: RoleName, index: int = 0) -> Worker:
-        """A place that was given up is taken again, with its count of restarts."""
+        """A worker that was stopped earlier is reused, and keeps its count of restarts."""
         worker = next((w for w in self.workers if (w.role, w.index) == (role, index)), None)
         if worker is None:
             self.workers.append(worker := Worker(role, index))
@@ -95,17 +97,18 @@ class WorkerPool:
             worker.stop_requested_at = time.monotonic() - _DELIVERING_SECONDS * at_once
 
     def start_due(self) -> Iterator[Worker]:
+        """Starts and yields each worker that has no process, once its restart delay is over."""
         for worker in self.workers:
             if not worker.process and worker.stop_requested_at is None and time.monotonic() >= worker.start_at:
                 worker.incarnation = next(self._incarnations)
                 worker.location, worker.heartbeat, worker.silent_seconds, worker.has_worked = None, None, 0.0, False
-                if worker.role != "learner":  # which goes back to a checkpoint, and has to get further than before
+                if worker.role != "learner":  # a learner goes back to a checkpoint, and must get further than before
                     worker.progress = 0
                 worker.process = self._launch(worker)
                 yield worker
 
     def reap(self, elapsed_seconds: float) -> Iterator[Worker]:
-        """Those whose process is over. `elapsed_seconds` counts towards a hang."""
+        """Yields the workers that have died or hung, and schedules restarts. `elapsed_seconds` counts as silence."""
         for worker in self.workers:
             if worker.process and (exit_status := self._exit_status(worker, worker.process, elapsed_seconds)):
                 worker.process.kill()
@@ -117,7 +120,7 @@ class WorkerPool:
                 yield worker
 
     def kill_all(self, *roles: RoleName) -> None:
-        """By default, of every role."""
+        """Kills the processes of these roles, or by default of every role."""
         for worker in self.workers:
             if worker.process and worker.role in (roles or [worker.role]):
                 worker.process.kill()
@@ -133,13 +136,10 @@ class WorkerPool:
         if worker.location:  # waiting for a node is not a hang
             worker.silent_seconds += elapsed_seconds
         if worker.is_closing:
+            if worker.silent_seconds <= self._config.start_seconds:
+                return None
             cause = f"{worker} had not closed its environments after {self._config.start_seconds:g} s, and was killed."
-            is_late = worker.silent_seconds > self._config.start_seconds
-            return (
-                ExitStatus("fatal", f"{cause}\nIf close() needs longer, raise recovery.start_seconds.")
-                if is_late
-                else None
-            )
+            return ExitStatus("fatal", f"{cause}\nIf close() needs longer, raise recovery.start_seconds.")
         setting = "hang_seconds" if worker.has_worked or worker.stop_requested_at is not None else "start_seconds"
         if worker.silent_seconds > (limit := getattr(self._config, setting)):
             return ExitStatus("hung", f"it was silent for {limit:g} s (recovery.{setting})", process.last_output())
@@ -147,16 +147,20 @@ class WorkerPool:
 
     def _schedule_restart(self, worker: Worker, exit_status: ExitStatus) -> None:
         worker.last_fault = f"{exit_status.kind}: {exit_status.summary}"
-        worker.repeats += exit_status.kind not in ("node_lost", "displaced")
-        if worker.repeats - worker.excused >= self._config.max_repeats:
-            times = f"{worker.repeats} times with no progress in between" if worker.repeats > 1 else "once"
+        worker.consecutive_failures += exit_status.kind not in ("node_lost", "displaced")
+        if worker.consecutive_failures - worker.excused_failures >= self._config.max_repeats:
+            times = (
+                f"{worker.consecutive_failures} times with no progress in between"
+                if worker.consecutive_failures > 1
+                else "once"
+            )
             raise RunFailed(f"{worker} failed {times}: {exit_status.summary}\n\n{exit_status.detail}".strip())
         worker.restarts += 1
         self.restarts[worker.role, exit_status.kind] += 1
-        delay = min(_FIRST_BACK_OFF_SECONDS * (2 ** min(worker.repeats - 1, 10) - 1), _LONGEST_BACK_OFF_SECONDS)
+        delay = min(_FIRST_BACKOFF_SECONDS * (2 ** min(worker.consecutive_failures - 1, 10) - 1), _MAX_BACKOFF_SECONDS)
         worker.start_at = time.monotonic() + delay
         more = "; more in logs/supervisor.log" if exit_status.detail else ""
-        logger.warning("%s is being replaced: %s%s", worker, exit_status.summary, more)
+        logger.warning("%s is being restarted: %s%s", worker, exit_status.summary, more)
         if exit_status.detail:
             logger.debug("%s", exit_status.detail)
 
@@ -186,7 +190,7 @@ def shard_job(index: int, incarnation: int, experiment: Experiment, manifest: Ma
 
 
 def _priorities(index: int, log: Storage, manifest: ManifestFile) -> Storage | None:
-    """The newest that were saved for this log: in a checkpoint, or else beside the log when it was dealt out."""
+    """The file of the newest priorities for this log: in a checkpoint, or else beside the log after resharding."""
     checkpoint = manifest.newest_intact()
     saved = checkpoint and checkpoint.replay_generation == manifest.current.replay_generation
     path = (manifest.folder.checkpoints / checkpoint.name if checkpoint and saved else log) / priorities_file(index)

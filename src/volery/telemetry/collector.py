@@ -18,18 +18,18 @@ from volery.telemetry.prometheus import PREFIX, families, read_families
 _ENDED_SECONDS = 24 * 3600
 _ONLY_LIVE = {PREFIX + metric.name for metric in METRICS if metric.live}
 _COUNTERS = {PREFIX + metric.name for metric in METRICS if metric.counter}
-_LARGEST_STATUS_BYTES = 16 << 20
+_MAX_STATUS_BYTES = 16 << 20
 
 _Version = tuple[Path, int, int, int]
 """A run's folder, and the times and size by which a change to its files shows."""
 
 
-def state_reading(state: RunState) -> MetricValue:
+def state_metric(state: RunState) -> MetricValue:
     return MetricValue(STATE, {(each,): each == state for each in get_args(RunState)})
 
 
 class FolderCollector(Collector):
-    """A run is labelled with its path under the root, and left out a day after it has ended."""
+    """Serves every run under a folder, labelled with its path there, until a day after it has ended."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -50,7 +50,7 @@ class FolderCollector(Collector):
 
     def _families(self, folder: RunFolder, ended: dict[_Version, list[Family]]) -> list[Family]:
         written = folder.status.stat()
-        if time.time() - written.st_mtime > _ENDED_SECONDS or written.st_size > _LARGEST_STATUS_BYTES:
+        if time.time() - written.st_mtime > _ENDED_SECONDS or written.st_size > _MAX_STATUS_BYTES:
             return []
         metrics_ns = folder.latest_metrics.stat().st_mtime_ns if folder.latest_metrics.exists() else 0
         version = folder.path, written.st_mtime_ns, written.st_size, metrics_ns
@@ -64,16 +64,16 @@ class FolderCollector(Collector):
 
 
 def _read(folder: RunFolder, run: str) -> tuple[list[Family], bool]:
-    """And whether it is live. The state is not taken from the file, as a killed supervisor could not say so."""
+    """Returns a run's metrics, and whether it is live. The lease decides that, as a killed run writes nothing."""
     refuse_special_files(folder.path, folder.path / "leases")
     status = read_status(folder)
-    (state,) = families(run, [state_reading(status.state)])
+    (state,) = families(run, [state_metric(status.state)])
     left_out = {state.name} if status.is_live else {state.name, *_ONLY_LIVE}
     stored = read_families(folder.latest_metrics, run)
     return [state, *(family for family in stored if family.name not in left_out and _is_ours(family))], status.is_live
 
 
 def _is_ours(family: Family) -> bool:
-    """Any other could clash with the same metric of the other runs."""
+    """A metric with another prefix or type could clash with the other runs'."""
     kind = "counter" if family.name.removesuffix("_total") in _COUNTERS else "gauge"
     return family.name.startswith(PREFIX) and family.type == kind

@@ -18,18 +18,19 @@ from volery.common.storage import Storage, line_appender
 from volery.telemetry.metrics import MetricValue
 
 FORMAT = 2
+_LOGGER = logging.getLogger("volery")
 
 
 class MetricsWriter:
-    """Writes as it is called, without SummaryWriter's thread, so that a kill loses nothing and a full disk is seen."""
+    """Appends to metrics.jsonl and TensorBoard at once, so that a kill loses nothing and a full disk is noticed."""
 
     def __init__(self, lines: Storage, events: Storage, epoch: int) -> None:
         self._lines = line_appender(lines)
         self._events = (events / f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{epoch}").appender()
         self._write_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
-    def write(self, env_steps: int, readings: Sequence[MetricValue], durable: bool = False) -> None:
-        known = [(r.metric, suffix, value) for r in readings for suffix, value in r.series().items()]
+    def write(self, env_steps: int, metric_values: Sequence[MetricValue], durable: bool = False) -> None:
+        known = [(r.metric, suffix, value) for r in metric_values for suffix, value in r.series().items()]
         row = {"format": FORMAT, "time": round(time.time(), 3)} | {m.name + end: value for m, end, value in known}
         self._lines.append(json.dumps(row).encode() + b"\n", durable=durable)
         scalars = [Summary.Value(tag=m.tag + end, simple_value=value) for m, end, value in known if m.tag]
@@ -45,10 +46,9 @@ class MetricsWriter:
         self._events.append(b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))
 
 
-_LOGGER = logging.getLogger("volery")
-
-
 class FileHandler(logging.Handler):
+    """A logging handler that appends to a file in storage."""
+
     def __init__(self, file: Storage) -> None:
         super().__init__()
         self.setFormatter(RedactingFormatter())

@@ -16,8 +16,8 @@ METRICS = (
     STATE,
     _counter("env_steps", "steps", "Env steps that replay has acknowledged", "time/total_timesteps"),
     _unrecorded("target_env_steps", "steps", "The env steps at which the run ends"),
-    _unrecorded("warmup_steps", "steps", "Env steps that earn no updates"),
-    _counter("updates", "updates", "The most updates that the weights have held", "train/n_updates"),
+    _unrecorded("warmup_steps", "steps", "Env steps before updates begin, plus any that refilled lost replay"),
+    _counter("updates", "updates", "Learner updates. It does not fall when the learner restarts", "train/n_updates"),
     _unrecorded("target_updates_per_step", "updates", "The setting `algo.updates_per_step`"),
     _counter("episodes", "episodes", "Training episodes that have ended", "time/episodes"),
     Metric("steps_per_second", "steps/s", "Env steps over the last ten seconds", "time/fps", live=True),
@@ -25,15 +25,21 @@ METRICS = (
         "updates_per_second", "updates/s", "Updates over the last ten seconds", "time/updates_per_second", live=True
     ),
     _unrecorded(
-        "bottleneck", "", "1 for what sets the pace, with what would help", labels=("part", "advice"), live=True
+        "bottleneck", "", "1 for the part that limits the speed, with advice", labels=("part", "advice"), live=True
     ),
     Metric("episode_return", "reward", "Mean return of the last 100 whole training episodes", "rollout/ep_rew_mean"),
     Metric("episode_length", "steps", "Mean length of the last 100 training episodes", "rollout/ep_len_mean"),
     Metric("eval_return", "reward", "Mean return in the latest evaluation", "eval/mean_reward"),
-    Metric("eval_env_steps", "steps", "The env steps at which that evaluation began"),
-    Metric("eval_episodes", "episodes", "Episodes in that evaluation"),
-    Metric("eval_bad_episodes", "episodes", "Those that a bad step cut short. With any, it has no `eval_return`"),
-    Metric("eval_cut_episodes", "episodes", "Those that had no time limit, and were cut off at 10,000 steps"),
+    Metric("eval_env_steps", "steps", "Env steps when the latest evaluation began"),
+    Metric("eval_episodes", "episodes", "Episodes in the latest evaluation"),
+    Metric(
+        "eval_bad_episodes",
+        "episodes",
+        "Evaluation episodes cut short by a NaN or other invalid value. With any, there is no `eval_return`",
+    ),
+    Metric(
+        "eval_cut_episodes", "episodes", "Evaluation episodes that had no time limit, and were cut off at 10,000 steps"
+    ),
     Metric("eval_length", "steps", "Mean episode length in the latest evaluation", "eval/mean_ep_length"),
     Metric(
         "success_rate",
@@ -41,24 +47,29 @@ METRICS = (
         "Share of the last 100 training episodes whose last `is_success` was true",
         "rollout/success_rate",
     ),
-    Metric("eval_success_rate", "", "The same in the latest evaluation", "eval/success_rate"),
+    Metric("eval_success_rate", "", "Share of the latest evaluation's episodes that succeeded", "eval/success_rate"),
     _by_key(
         "env_info_mean", "", "Each of `info_keys`, averaged over an episode and then over the last 100", "info_mean"
     ),
-    _by_key("env_info_last", "", "The same for its last value in each episode", "info_last"),
+    _by_key(
+        "env_info_last",
+        "",
+        "The last value of each of `info_keys` in an episode, averaged over the last 100",
+        "info_last",
+    ),
     Metric("update_backlog", "updates", "Updates that are due and not yet done", "train/update_backlog"),
     Metric(
         "weight_lag_updates",
         "updates",
-        "How far the oldest acting weights were behind the learner when their actor last delivered",
+        "Policy lag: how many updates out of date the most stale actor was when it last delivered steps",
         "train/weight_lag",
         live=True,
     ),
     _unrecorded("max_lag_updates", "updates", "The setting `actors.max_lag`"),
     Metric("sample_age_updates", "updates", "Mean age of the weights that took the sampled steps", "replay/sample_age"),
-    Metric("replay_steps", "steps", "Steps held", "replay/steps", labels=("shard",)),
-    _unrecorded("replay_capacity_steps", "steps", "Steps held when full", labels=("shard",)),
-    Metric("replay_bytes", "bytes", "Memory that the steps take", "replay/bytes", labels=("shard",)),
+    Metric("replay_steps", "steps", "Steps in replay", "replay/steps", labels=("shard",)),
+    _unrecorded("replay_capacity_steps", "steps", "Steps in replay when it is full", labels=("shard",)),
+    Metric("replay_bytes", "bytes", "Memory that replay takes", "replay/bytes", labels=("shard",)),
     _unrecorded(
         "replay_latency_seconds",
         "seconds",
@@ -67,14 +78,23 @@ METRICS = (
         live=True,
     ),
     _counter("bad_steps", "steps", "Steps dropped for a NaN, an infinity, or a value that its space cannot hold"),
-    _counter("restarts", "restarts", "Roles replaced", labels=("role", "cause")),
+    _counter("restarts", "restarts", "Restarts of roles", labels=("role", "cause")),
     _counter(
-        "role_seconds", "seconds", "Time working, or waiting and for whom", labels=("role", "activity"), recorded=False
+        "role_seconds",
+        "seconds",
+        "Time that each role spent working, or waiting for another",
+        labels=("role", "activity"),
+        recorded=False,
     ),
     _counter(
-        "cpu_seconds", "seconds", "CPU time, without child processes; inline, all the supervisor's", labels=("role",)
+        "cpu_seconds",
+        "seconds",
+        "CPU time of each role, without child processes. Inline, the supervisor has all of it",
+        labels=("role",),
     ),
-    Metric("memory_bytes", "bytes", "Resident memory of the same processes", labels=("role",), live=True),
+    Metric(
+        "memory_bytes", "bytes", "Resident memory of each role, without child processes", labels=("role",), live=True
+    ),
     Metric("gpu_memory_bytes", "bytes", "GPU memory that torch holds for the learner; 0 on a CPU", live=True),
     Metric(
         "checkpoint_age_seconds",
@@ -88,12 +108,14 @@ METRICS = (
 
 @dataclass(frozen=True)
 class MetricValue:
+    """A metric's current value, for each of its labels."""
+
     metric: Metric
     values: dict[tuple[str, ...], float]
-    """By label values: `()` for a metric without labels. Empty while there is nothing to tell."""
+    """By label values: `()` for a metric without labels. Empty while it has no value."""
 
     def series(self) -> dict[str, float]:
-        """What is recorded, by the suffix of its name."""
+        """The values that go into metrics.jsonl and TensorBoard, by the suffix that is added to the name."""
         if self.metric.per_label:
             return {"/" + "/".join(labels): value for labels, value in self.values.items()}
         return {"": sum(self.values.values())} if self.values and self.metric.recorded else {}

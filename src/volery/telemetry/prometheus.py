@@ -1,4 +1,4 @@
-"""Readings in Prometheus's format: served by a run, and left in its folder."""
+"""Metrics in Prometheus's format: served by a run, and left in its folder."""
 
 import functools
 import re
@@ -16,11 +16,13 @@ from volery.common.storage import Readable
 from volery.telemetry.metrics import MetricValue
 
 PREFIX = "volery_"
-_LARGEST_FILE_BYTES = 4 << 20
+_MAX_FILE_BYTES = 4 << 20
 _RUN_LABEL = re.compile(r'\brun="[^"\\]*(?:\\.[^"\\]*)*"')
 
 
 class MetricsServer:
+    """The HTTP server of /metrics."""
+
     def __init__(self, collector: Collector, host: str, port: int, port_flag: str) -> None:
         registry = CollectorRegistry()
         registry.register(collector)
@@ -39,15 +41,15 @@ class MetricsServer:
 
 
 class PrometheusExporter(Collector):
-    """A scrape gets the latest readings, and never waits for the run."""
+    """Serves one run's metrics. A scrape gets the latest values, and never waits for the run."""
 
     def __init__(self, host: str, port: int) -> None:
         self._latest: tuple[str, Sequence[MetricValue]] = ("", ())
         self._server = MetricsServer(self, host, port, "--metrics-port")
         self.url = self._server.url
 
-    def publish(self, run: str, readings: Sequence[MetricValue]) -> None:
-        self._latest = run, readings
+    def publish(self, run: str, metric_values: Sequence[MetricValue]) -> None:
+        self._latest = run, metric_values
 
     def collect(self) -> Iterator[Family]:
         return families(*self._latest)
@@ -59,34 +61,34 @@ class PrometheusExporter(Collector):
         self._server.close()
 
 
-def families(run: str, readings: Iterable[MetricValue]) -> Iterator[Family]:
-    for reading in readings:
-        metric = reading.metric
+def families(run: str, metric_values: Iterable[MetricValue]) -> Iterator[Family]:
+    for metric_value in metric_values:
+        metric = metric_value.metric
         kind = CounterMetricFamily if metric.counter else GaugeMetricFamily
         family = kind(PREFIX + metric.name, metric.help, labels=["run", *metric.labels])
-        for labels, value in reading.values.items():
+        for labels, value in metric_value.values.items():
             family.add_metric([run, *labels], value)
         yield family
 
 
 def read_families(file: Readable, run: str = "") -> list[Family]:
-    """With `run` as that label. Nothing, if the file is missing or damaged: it is only a copy of what was served."""
+    """Reads metrics.prom, with `run` as the run label. A missing or damaged file is only a copy, and reads as empty."""
     try:
         with file.open("rb") as opened:
-            lines = opened.read(_LARGEST_FILE_BYTES).decode().split("\n")[:-1]
+            lines = opened.read(_MAX_FILE_BYTES).decode().split("\n")[:-1]
         series = [(line, "") if line.startswith("#") else line.rpartition(" ")[::2] for line in lines]
         values = iter([float(value) for _, value in series if value])
-        outline = "".join(f"{text} 0\n" if value else f"{text}\n" for text, value in series)
+        template = "".join(f"{text} 0\n" if value else f"{text}\n" for text, value in series)
         found = []
-        for like in _parsed(_RUN_LABEL.sub('run=""', outline)):
-            found.append(family := Family(like.name, like.documentation, like.type))
-            family.samples = [Sample(each.name, each.labels | {"run": run}, next(values)) for each in like.samples]
+        for parsed in _parsed(_RUN_LABEL.sub('run=""', template)):
+            found.append(family := Family(parsed.name, parsed.documentation, parsed.type))
+            family.samples = [Sample(each.name, each.labels | {"run": run}, next(values)) for each in parsed.samples]
     except (OSError, ValueError, LookupError, StopIteration):
         return []
     return found
 
 
 @functools.lru_cache(maxsize=256)
-def _parsed(outline: str) -> list[Family]:
+def _parsed(template: str) -> list[Family]:
     """The parser is slow, and most runs' files differ only in the run's name and the values."""
-    return list(text_string_to_metric_families(outline))
+    return list(text_string_to_metric_families(template))

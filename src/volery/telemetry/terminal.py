@@ -24,8 +24,8 @@ _LINE_EVERY_SECONDS = 10.0
 
 
 def status_fields(status: Status) -> dict[str, str]:
-    """What the panel, the plain lines and `volery status` all say."""
-    found = {
+    """The status as text by label, for the panel, the plain lines and `volery status`."""
+    fields = {
         "steps": f"{status.position:,}/{status.steps:,}",
         "updates": f"{status.updates:,}",
         "return": _score(status.episode_return, status.success_rate),
@@ -33,20 +33,20 @@ def status_fields(status: Status) -> dict[str, str]:
         "replay": f"{status.replay_steps:,} ({status.replay_steps / status.replay_capacity:.0%})",
     }
     if status.bad_steps:
-        found["bad steps"] = f"{status.bad_steps:,} (their episodes are left out of the return)"
+        fields["bad steps"] = f"{status.bad_steps:,} (their episodes are left out of the return)"
     if status.is_live:
         rate = {"steps": status.steps_per_second, "updates": status.updates_per_second}[status.unit]
         left = status.steps - status.position
         waiting = Counter((role.role, role.waiting_on) for role in status.roles if role.waiting_on)
         waits = [f"{f'{n} {role}s' if n > 1 else role} for {on}" for (role, on), n in waiting.items()]
-        found |= {
+        fields |= {
             "steps/s": f"{status.steps_per_second:,.0f}",
             "updates/s": f"{status.updates_per_second:,.0f}",
             "time left": str(timedelta(seconds=round(min(left / rate, 1e9)))) if rate > 0 else "-",
             "bottleneck": f"{status.bottleneck} ({status.advice})" if status.advice else status.bottleneck,
             "waiting": ", ".join(waits) or "nobody",
         }
-    return found
+    return fields
 
 
 def _evaluation(status: Status) -> str:
@@ -54,7 +54,8 @@ def _evaluation(status: Status) -> str:
         return f"none (a bad step cut {count} episode{'s' * (count > 1)} short)"
     text = _score(status.eval_return, status.eval_success_rate)
     if count := status.eval_cut_episodes:
-        text += f" ({count} episode{'s' * (count > 1)} cut off at {DEFAULT_MAX_EPISODE_STEPS:,} steps: set --eval.max-episode-steps)"
+        cut_off = f"{count} episode{'s' * (count > 1)} cut off at {DEFAULT_MAX_EPISODE_STEPS:,} steps"
+        text += f" ({cut_off}: set --eval.max-episode-steps)"
     return text
 
 
@@ -64,13 +65,15 @@ def _score(value: float | None, success_rate: float | None) -> str:
 
 
 class StatusDisplay:
+    """Shows a live run in the terminal."""
+
     def __init__(self) -> None:
         self._live = Live(console=Console(), auto_refresh=False, transient=True) if sys.stdout.isatty() else None
         self._printed_at = time.monotonic()
 
     def show(self, status: Status) -> None:
         if self._live:
-            with _even_if_closed():
+            with _ignoring_closed_terminal():
                 self._live.start()
                 self._live.update(_panel(status), refresh=True)
         elif time.monotonic() - self._printed_at >= _LINE_EVERY_SECONDS:
@@ -79,12 +82,12 @@ class StatusDisplay:
 
     def close(self) -> None:
         if self._live:
-            with _even_if_closed():
+            with _ignoring_closed_terminal():
                 self._live.stop()
 
 
 @contextlib.contextmanager
-def _even_if_closed() -> Iterator[None]:
+def _ignoring_closed_terminal() -> Iterator[None]:
     """A closed terminal or pipe is no reason to lose a run."""
     try:
         yield
@@ -104,11 +107,13 @@ def _panel(status: Status) -> RenderableType:
 
 def print_message(message: str, *, is_problem: bool = False) -> None:
     """The streams are looked up each time, because the live panel replaces them to keep lines above itself."""
-    with _even_if_closed():
+    with _ignoring_closed_terminal():
         print(redact_text(message), file=sys.stderr if is_problem else sys.stdout, flush=True)
 
 
 class ConsoleHandler(logging.Handler):
+    """A logging handler that prints above the live panel."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.INFO <= record.levelno < logging.ERROR:  # errors are raised too, and the caller shows them
             return

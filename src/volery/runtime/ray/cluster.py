@@ -17,7 +17,8 @@ from volery.runtime.ray.launcher import ray_session
 from volery.runtime.ray.uploads import PACKAGE, runtime_env_with_code
 from volery.runtime.resources import check_cluster_capacity, fits, needed_roles, resource_request
 
-_SURVEY_SECONDS = 300
+_INSPECTION_TIMEOUT_SECONDS = 300
+_CALL_TIMEOUT_SECONDS = 120
 
 logger = logging.getLogger(__name__)
 
@@ -25,13 +26,13 @@ logger = logging.getLogger(__name__)
 @contextlib.contextmanager
 def joined_cluster(experiment: Experiment, folder: Path) -> Iterator[None]:
     """Raises UserError if a role could never be placed, or a node does not see `folder`, which need not exist yet."""
-    config, modules = experiment.config, _own_modules(experiment)
+    config, modules = experiment.config, _local_modules(experiment)
     with ray_session(config.cluster):
-        answers = _survey(_usable_nodes(experiment), folder, modules)
-        if strangers := [answer["host"] for answer in answers if not answer["has_folder"]]:
+        answers = _inspect_nodes(_usable_nodes(experiment), folder, modules)
+        if without_folder := [answer["host"] for answer in answers if not answer["has_folder"]]:
             raise UserError(
-                f"all {len(answers)} nodes that can take a role need the run folder, but {len(strangers)} of them "
-                f"cannot write to the same {folder}: {', '.join(strangers[:10])}.\n"
+                f"all {len(answers)} nodes that can take a role need the run folder, but {len(without_folder)} of them "
+                f"cannot write to the same {folder}: {', '.join(without_folder[:10])}.\n"
                 "Give a --run-dir on storage that every node mounts at the same path, such as NFS."
             )
         has_volery = all(answer["volery"] == _fingerprint()(PACKAGE) for answer in answers)
@@ -42,7 +43,7 @@ def joined_cluster(experiment: Experiment, folder: Path) -> Iterator[None]:
                 if has_volery
                 else "the version of Volery that runs this job is not"
             )
-            raise UserError(f"{what} on every node.\nSubmit it with `volery submit`, which ships it.")
+            raise UserError(f"{what} on every node.\nSubmit it with `volery submit`, which uploads it.")
         if job_address() or (answers and has_volery and has_module):
             yield
             return
@@ -52,8 +53,8 @@ def joined_cluster(experiment: Experiment, folder: Path) -> Iterator[None]:
         yield
 
 
-def _own_modules(experiment: Experiment) -> list[Path]:
-    """Those that come from the working directory, and are not shipped with a job."""
+def _local_modules(experiment: Experiment) -> list[Path]:
+    """The user's modules that come from the working directory, unless a job has already uploaded it."""
     names = sorted({module.partition(".")[0] for module in experiment.config.modules} & sys.modules.keys())
     paths = (path.absolute() for name in names for path in (Path(name), Path(f"{name}.py")) if path.exists())
     return [] if job_working_dir() else list(paths)
@@ -70,7 +71,7 @@ def _usable_nodes(experiment: Experiment) -> list[str]:
 
 
 def _fingerprint() -> Any:
-    """Gives a function that Ray can send whole, to a node that may have no Volery to import it from."""
+    """Returns a function that Ray can send whole, to a node that may have no Volery to import it from."""
 
     def fingerprint(package: Path) -> str:
         import hashlib
@@ -85,13 +86,13 @@ def _fingerprint() -> Any:
     return fingerprint
 
 
-def _survey(nodes: Sequence[str], folder: Path, modules: list[Path]) -> list[dict[str, Any]]:
+def _inspect_nodes(nodes: Sequence[str], folder: Path, modules: list[Path]) -> list[dict[str, Any]]:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     fingerprint = _fingerprint()
 
-    def look(marker: str) -> dict[str, Any]:
+    def inspect_node(marker: str) -> dict[str, Any]:
         import importlib.util
         import os
         import socket
@@ -105,22 +106,19 @@ def _survey(nodes: Sequence[str], folder: Path, modules: list[Path]) -> list[dic
         }
 
     nearest = next(path for path in (folder, *folder.parents) if path.is_dir())
-    task = ray.remote(num_cpus=0)(look)
+    task = ray.remote(num_cpus=0)(inspect_node)
     with tempfile.NamedTemporaryFile(prefix=".volery-", dir=nearest) as marker:
         places = (NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes)
         replies = [task.options(scheduling_strategy=place).remote(marker.name) for place in places]
         try:
-            answers: list[dict[str, Any]] = ray.get(replies, timeout=_SURVEY_SECONDS)
+            answers: list[dict[str, Any]] = ray.get(replies, timeout=_INSPECTION_TIMEOUT_SECONDS)
         except ray.exceptions.RayError as error:
             raise RunFailed(f"the cluster's nodes could not be asked what they have: {error}") from error
     return answers
 
 
-_CALL_TIMEOUT_SECONDS = 120
-
-
 def call_on_worker(address: str | None, function: Callable[..., str | None], *arguments: Any) -> tuple[str, str | None]:
-    """The worker's host, and what went wrong: what `function` gives, or why it gave nothing."""
+    """Returns the worker's host and any error: the text that `function` returns, or why it did not return."""
     environment = {} if address else {"HOME": str(Path.home())}  # a private Ray is started with another
 
     def run() -> tuple[str, str | None]:
@@ -128,10 +126,10 @@ def call_on_worker(address: str | None, function: Callable[..., str | None], *ar
         return socket.gethostname(), function(*arguments)
 
     with contextlib.ExitStack() as stack:
-        shipped = (
+        runtime_env = (
             stack.enter_context(runtime_env_with_code(working_dir=True)) if address and not job_address() else None
         )
-        stack.enter_context(ray_session(address, shipped))
+        stack.enter_context(ray_session(address, runtime_env))
         import ray
 
         try:

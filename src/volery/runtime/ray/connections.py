@@ -18,6 +18,8 @@ _STORE_TIMEOUT_SECONDS = 5.0
 
 
 class MemoryStoreActor(MemoryStore):
+    """The embedded store, as a Ray actor."""
+
     def __init__(self) -> None:
         super().__init__()
         machine.keep_freed_memory()  # weights pass through, and are copied on the way in and out
@@ -47,6 +49,8 @@ class RayStore:
 
 @dataclass
 class Connections:
+    """Opens a run's store and its shards. It is sent to every Ray worker."""
+
     run_id: str
     store: Any
     """A Redis URL, or the handle of the embedded store's actor."""
@@ -63,7 +67,7 @@ class Connections:
         return f"volery-{self.run_id}-{incarnation}"
 
     def remember(self, index: int, incarnation: int, actor: Any) -> None:
-        """So that it need not be looked up by name, which takes a living head."""
+        """Caches a shard's handle, as looking it up by name needs a live head."""
         self._shards[index] = incarnation, actor
 
     def connect(self, index: int, incarnation: int) -> Shard:

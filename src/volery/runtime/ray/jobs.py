@@ -18,19 +18,21 @@ from volery.runtime.ray.launcher import WRONG_TOKEN
 from volery.runtime.ray.uploads import runtime_env_with_code
 
 _STOP_SECONDS = 45  # by default Ray kills a job 3 s after asking it to stop
-_TALKATIVE = (
+_NOISY_LOGGERS = (
     "ray.dashboard.modules.dashboard_sdk",
     "ray.dashboard.modules.job.sdk",
     "ray._private.runtime_env.packaging",
 )
-_RAY_S_OWN_LINES = ("Runtime env is setting up", "Running entrypoint for job")
+_RAY_LOG_LINES = ("Runtime env is setting up", "Running entrypoint for job")
 
 
 class JobClient:
+    """Submits jobs to a cluster's dashboard, and follows their output."""
+
     def __init__(self, address: str) -> None:
         if urlsplit(address).scheme not in ("http", "https"):
             raise UserError(f"{address} is not the URL of a Ray dashboard. Write it like http://127.0.0.1:8265.")
-        for name in _TALKATIVE:
+        for name in _NOISY_LOGGERS:
             logging.getLogger(name).setLevel(logging.WARNING)
         self._address = os.environ["RAY_API_SERVER_ADDRESS"] = address  # or RAY_ADDRESS would override it
         try:
@@ -46,7 +48,7 @@ class JobClient:
             raise UserError(f"the cluster has Ray {theirs}, but this Volery needs Ray {ours}. Install that there.")
 
     def submit(self, arguments: Sequence[str], *, working_dir: bool) -> str:
-        """Gives the job's id."""
+        """Returns the job's id."""
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS)}
         entrypoint = "exec " + shlex.join(["python3", "-P", "-m", "volery", *arguments])  # Ubuntu has no `python`
         with runtime_env_with_code(working_dir=working_dir) as runtime_env:
@@ -62,7 +64,7 @@ class JobClient:
         return job
 
     def follow(self, job: str, show: Callable[[str], None]) -> int:
-        """Show its output until it ends, and give its exit status."""
+        """Shows its output until it ends, and returns its exit status."""
         try:
             asyncio.run(self._stream(job, show))
             while not (details := self._client.get_job_info(job)).status.is_terminal():
@@ -74,7 +76,7 @@ class JobClient:
     async def _stream(self, job: str, show: Callable[[str], None]) -> None:
         async for text in self._client.tail_job_logs(job):
             for line in text.splitlines():
-                if not any(own in line for own in _RAY_S_OWN_LINES):
+                if not any(own in line for own in _RAY_LOG_LINES):
                     show(line)
 
 

@@ -69,7 +69,7 @@ def private_environment() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def ray_session(address: str | None, runtime_env: dict[str, Any] | None = None) -> Iterator[bool]:
-    """Connect to the cluster at `address`, or start a private one. Gives whether it is private."""
+    """Connect to the cluster at `address`, or start a private one. Yields whether it is private."""
     real_home = {"HOME": str(Path.home())}
     with contextlib.ExitStack() as stack:
         scratch = None if address else stack.enter_context(private_environment())

@@ -8,11 +8,10 @@ from typing import Any
 
 import ray
 
-from volery.runtime.base import ExitStatus, Location, RoleJob, RuntimeDied, ShardJob
+from volery.runtime.base import HEARTBEAT_SECONDS, ExitStatus, Location, RoleJob, RuntimeDied, ShardJob
 from volery.runtime.ray.connections import Connections
 from volery.runtime.ray.head import HeadMonitor
 from volery.runtime.resources import Nodes, Placement
-from volery.runtime.role_runner import HEARTBEAT_SECONDS
 
 _LAST_OUTPUT_BYTES = 4_000
 
@@ -22,7 +21,7 @@ def live_nodes() -> Nodes:
 
 
 class RayProcess:
-    """It waits until it is given an actor."""
+    """A `Process` on Ray. It has no Ray actor until the scheduler starts one."""
 
     def __init__(self, job: RoleJob | ShardJob, placement: Placement, head: HeadMonitor) -> None:
         self.job = job
@@ -57,11 +56,11 @@ class RayProcess:
         return exit_status
 
     def withdraw(self) -> None:
-        """Give up its actor, and wait for another."""
+        """Kills its Ray actor, so that the scheduler can start another."""
         actor, self.actor, self.placement.node = self.actor, None, None
         if actor is not None:
             with contextlib.suppress(RuntimeDied):  # and the actor with it
-                self._head.ask(lambda: ray.kill(actor))
+                self._head.call(lambda: ray.kill(actor))
 
     def kill(self) -> None:
         self.withdraw()
@@ -75,7 +74,7 @@ class RayProcess:
             return f"The end of {self._log}:\n{file.read().decode(errors='replace')}"
 
     def _death(self, error: BaseException) -> ExitStatus:
-        if self.placement.node and self.placement.node not in self._head.ask(live_nodes):
+        if self.placement.node and self.placement.node not in self._head.call(live_nodes):
             return ExitStatus("node_lost", "its node was lost")
         if isinstance(error, ray.exceptions.RayTaskError):  # such as a job that cannot be imported there
             return ExitStatus("error", f"{type(error.cause).__name__}: {error.cause}", str(error))

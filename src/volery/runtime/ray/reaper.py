@@ -1,4 +1,4 @@
-"""Clearing up a private Ray whose supervisor was killed.
+"""Cleaning up a private Ray whose supervisor was killed.
 
 Its workers then end by themselves, but its two agents would spend a minute trying to report what happened, and its
 scratch folder would stay for ever.
@@ -22,7 +22,7 @@ def reaper(scratch: Path, processes: Iterable[psutil.Process]) -> Iterator[None]
         yield
 
 
-def _clear_up(scratch: str, *pids: str) -> None:
+def _clean_up(scratch: str, *pids: str) -> None:
     processes = []
     for pid in pids:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -35,4 +35,4 @@ def _clear_up(scratch: str, *pids: str) -> None:
 
 
 if __name__ == "__main__":
-    _clear_up(*sys.argv[1:])
+    _clean_up(*sys.argv[1:])

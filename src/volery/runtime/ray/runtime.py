@@ -1,4 +1,4 @@
-"""Placing roles on Ray."""
+"""The runtime that gives each role a Ray actor."""
 
 import contextlib
 import time
@@ -22,7 +22,7 @@ _SCHEDULE_EVERY_SECONDS = 0.25
 
 
 class RayRuntime:
-    """On a private Ray nothing is reserved, and the learner sees every GPU, so cuda:N is the one that a user means."""
+    """A `Runtime` on Ray. A private Ray reserves nothing and hides no GPU, so cuda:N is the one that a user means."""
 
     def __init__(self, experiment: Experiment, run_id: str, is_private: bool) -> None:
         self._experiment = experiment
@@ -31,7 +31,7 @@ class RayRuntime:
         self._worker, self._shard_worker = ray.remote(RayWorker), ray.remote(RayShardWorker)
         self._scheduler = Scheduler(experiment, self._start)
         self._scheduled_at = 0.0
-        store = experiment.config.redis or self._head.ask(self._start_store)
+        store = experiment.config.redis or self._head.call(self._start_store)
         self._for_workers = Connections(run_id, store)
         self._connections = Connections(run_id, store)
         self.store = self._connections.open_store(is_owner=True)
@@ -60,7 +60,7 @@ class RayRuntime:
             self.store.close()
             return
         with contextlib.suppress(RuntimeDied):
-            self._head.ask(self.store.close)
+            self._head.call(self.store.close)
 
     def _start_store(self) -> Any:
         """Beside the supervisor, so that losing any other node does not take it away."""
@@ -83,10 +83,10 @@ class RayRuntime:
         environment = {}
         if self._is_private:  # Ray itself was started with another; see the launcher
             environment["HOME"] = str(Path.home())
-        elif job.role == "learner" and not options["num_gpus"]:  # Ray hides no GPU from an actor that claims none
+        elif job.role == "learner" and not options["num_gpus"]:  # Ray hides no GPU from an actor that requests none
             environment["CUDA_VISIBLE_DEVICES"] = ""
         worker = self._shard_worker if job.role == "shard" else self._worker
-        actor = self._head.ask(worker.options(**options).remote)
-        self._head.ask(lambda: process.start(actor, self._for_workers, environment))
+        actor = self._head.call(worker.options(**options).remote)
+        self._head.call(lambda: process.start(actor, self._for_workers, environment))
         if job.role == "shard":
             self._connections.remember(job.index, job.incarnation, actor)

@@ -24,22 +24,22 @@ from volery.runtime.resources import (
     resource_request,
 )
 
-_RANKS = {"learner": 0, "shard": 1, "evaluator": 2, "actor": 2}
-_FIRST_PATIENCE_SECONDS = 15.0
+_PRIORITIES = {"learner": 0, "shard": 1, "evaluator": 2, "actor": 2}
+_FIRST_TIMEOUT_SECONDS = 15.0
 
 logger = logging.getLogger(__name__)
 
 
 class Scheduler:
-    """The learner is placed first, then the shards. Actors take the room that is left: a run can do without some."""
+    """Places roles on nodes: the learner first, then the shards. Actors take what is left, and may be preempted."""
 
     def __init__(self, experiment: Experiment, start: Callable[[RayProcess], None]) -> None:
         self._experiment = experiment
         self._start = start
         self._processes: list[RayProcess] = []
         self._placed: set[RoleName] = set()
-        self._has_been_whole = False
-        self._patience_seconds = _FIRST_PATIENCE_SECONDS * random.SystemRandom().uniform(1, 2)
+        self._has_placed_an_actor = False
+        self._timeout_seconds = _FIRST_TIMEOUT_SECONDS * random.SystemRandom().uniform(1, 2)
         self._waiting_since = time.monotonic()
 
     def add(self, process: RayProcess) -> None:
@@ -52,9 +52,9 @@ class Scheduler:
     def schedule(self) -> None:
         self._processes = [process for process in self._processes if process.exit_status is None]
         unplaced = [process for process in self._processes if process.location is None]
-        unplaced.sort(key=lambda process: (_RANKS[process.placement.role], process.placement.role == "actor"))
+        unplaced.sort(key=lambda process: (_PRIORITIES[process.placement.role], process.placement.role == "actor"))
         placed = {process.placement.role for process in self._processes if process.location}
-        self._has_been_whole |= "actor" in placed
+        self._has_placed_an_actor |= "actor" in placed
         if placed - self._placed:
             self._waiting_since = time.monotonic()
         self._placed = placed
@@ -62,22 +62,22 @@ class Scheduler:
             return
         nodes, first = live_nodes(), unplaced[0]
         if first.placement.role != "actor" and first.placement.node is None:
-            self._clear(actors_to_preempt(first.placement, self._placements(), nodes))
+            self._evict(actors_to_preempt(first.placement, self._placements(), nodes))
         for process in unplaced:
-            if process.actor is None and _RANKS[process.placement.role] == _RANKS[first.placement.role]:
+            if process.actor is None and _PRIORITIES[process.placement.role] == _PRIORITIES[first.placement.role]:
                 if not self._experiment.config.autoscaling:  # an autoscaler does not count what asks for a certain node
                     process.placement.node = choose_node(
-                        process.placement, self._placements(), nodes, self._later(process, nodes)
+                        process.placement, self._placements(), nodes, self._remaining_requests(process, nodes)
                     )
                 self._start(process)
-        if not self._has_been_whole and time.monotonic() > self._waiting_since + self._patience_seconds:
-            self._give_way(first, nodes)
+        if not self._has_placed_an_actor and time.monotonic() > self._waiting_since + self._timeout_seconds:
+            self._break_deadlock(first, nodes)
 
     def _placements(self) -> list[Placement]:
         return [process.placement for process in self._processes]
 
-    def _later(self, process: RayProcess, nodes: Nodes) -> list[Resources]:
-        """The claims of the roles that the run needs after this one."""
+    def _remaining_requests(self, process: RayProcess, nodes: Nodes) -> list[Resources]:
+        """The requests of the roles that the run needs after this one."""
         assigned = Counter(
             placement.role for placement in self._placements() if placement.node or placement is process.placement
         )
@@ -85,22 +85,26 @@ class Scheduler:
         requests = {role: resource_request(role, self._experiment, nodes) for role in missing}
         return [requests[role] for role in missing.elements()]
 
-    def _clear(self, placements: Sequence[Placement]) -> None:
+    def _evict(self, placements: Sequence[Placement]) -> None:
         for process in self._processes:
             if process.placement in placements and process.location:
                 process.kill()
             elif process.placement in placements:
                 process.withdraw()
 
-    def _give_way(self, waiting: RayProcess, nodes: Nodes) -> None:
-        """Runs that start together can each hold a part of what both need. Each lets go after a time of its own."""
+    def _break_deadlock(self, waiting: RayProcess, nodes: Nodes) -> None:
+        """Runs that start together can deadlock, each holding a part of what both need. Each lets go at a random time."""
         free, request = ray.available_resources(), waiting.placement.request
         short = {name for name, amount in request.items() if not fits([{name: amount}], free)}
         holders = [p.placement for p in self._processes if p.location and reserves_any(p.placement.request, short)]
         needed = [resource_request(role, self._experiment, nodes) for role in needed_roles(self._experiment)]
         self._waiting_since = time.monotonic()
         if holders and can_pack(needed, list(nodes.values())):
-            logger.warning("other jobs hold the %s that the %s needs: giving way", min(short), waiting.placement.role)
-            self._clear([*holders, *(process.placement for process in self._processes if not process.location)])
-            self._waiting_since += self._patience_seconds / 2
-            self._patience_seconds *= 2
+            logger.warning(
+                "other jobs hold the %s that the %s needs, so this run releases its own and retries",
+                min(short),
+                waiting.placement.role,
+            )
+            self._evict([*holders, *(process.placement for process in self._processes if not process.location)])
+            self._waiting_since += self._timeout_seconds / 2
+            self._timeout_seconds *= 2

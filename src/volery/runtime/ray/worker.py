@@ -21,14 +21,13 @@ from volery.common.errors import RunFailed
 from volery.common.machine import defer_gc, freeze_gc
 from volery.common.secrets import RedactingFormatter, redact_text, register_secrets
 from volery.common.storage import Storage
-from volery.runtime.base import ExitStatus, Job, Location, RoleJob, ShardJob
+from volery.runtime.base import MAX_POLL_SECONDS, ExitStatus, Job, Location, RoleJob, ShardJob
 from volery.runtime.ray.connections import Connections
-from volery.runtime.role_runner import LONGEST_PAUSE_SECONDS
 from volery.runtime.shard_server import ShardServer
 
 
 class RayWorker:
-    """Failures are returned as an `ExitStatus`, so that the user's traceback arrives without Ray's around it."""
+    """The Ray actor that runs one role. It returns failures as an `ExitStatus`, so tracebacks lack Ray's frames."""
 
     def __init__(self) -> None:
         defer_gc()
@@ -51,7 +50,7 @@ class RayWorker:
             _send_output_to(job.folder.log(job.name))
             self._run_job(job, connections)
         except Exception as error:  # noqa: BLE001
-            self._exit_status = ExitStatus.of(error)
+            self._exit_status = ExitStatus.from_error(error)
         return self._exit_status
 
     def check(self) -> ExitStatus | None:
@@ -63,7 +62,7 @@ class RayWorker:
 
 
 class RayShardWorker(RayWorker):
-    """Ray runs it in an event loop, where an answer can wait for the disk while other calls are served."""
+    """The Ray actor of a shard. It is async, so an answer can wait for the disk while other calls are served."""
 
     _server: ShardServer | None = None
 
@@ -95,7 +94,7 @@ class _HeartbeatLogHandler(logging.Handler):
 
 
 def _send_output_to(log: Storage) -> None:
-    """Whatever this process prints, the trace of a crash included."""
+    """Redirects all that this process prints, the traceback of a crash included."""
     with contextlib.closing(log.appender()) as file:
         for stream in sys.stdout, sys.stderr:
             stream.flush()
@@ -124,9 +123,9 @@ def _run(job: RoleJob, connections: Connections) -> None:
     try:
         # So that the log shows where a hung role was.
         watch = partial(faulthandler.dump_traceback_later, 0.8 * job.experiment.config.recovery.hang_seconds)
-        for pause in runner.pauses(watch):
+        for pause in runner.run(watch):
             if isinstance(pause, futures.Future):
-                futures.wait([pause], LONGEST_PAUSE_SECONDS)
+                futures.wait([pause], MAX_POLL_SECONDS)
             elif pause:
                 time.sleep(pause)
     finally:

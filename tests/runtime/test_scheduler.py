@@ -47,13 +47,13 @@ class Tenant:
                 )
                 self.scheduler.add(self.processes[role])
         self.scheduler.schedule()
-        return all(process.location and not process.ending for process in self.processes.values())
+        return all(process.location and not process.exit_status for process in self.processes.values())
 
 
 @pytest.mark.slow
 def test_of_two_runs_that_each_hold_half_of_what_both_need_one_gets_all(tmp_path, monkeypatch):
     with ray_session(None):
-        monkeypatch.setattr("volery.runtime.ray.scheduler._FIRST_PATIENCE_SECONDS", 2)
+        monkeypatch.setattr("volery.runtime.ray.scheduler._FIRST_TIMEOUT_SECONDS", 2)
         runs = [Tenant(tmp_path), Tenant(tmp_path)]
         wait_until(lambda: all([run.hold("learner") for run in runs]), "both learners are placed")  # noqa: C419
         wait_until(lambda: any([run.hold("learner", "actor") for run in runs]), "one run is whole", 90)  # noqa: C419
