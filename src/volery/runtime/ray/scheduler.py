@@ -93,7 +93,7 @@ class Scheduler:
                 process.withdraw()
 
     def _break_deadlock(self, waiting: RayProcess, nodes: Nodes) -> None:
-        """Runs that start together can deadlock, each holding a part of what both need. Each lets go at a random time."""
+        """Runs that start together can each hold a part of what both need. Each lets go after a random time."""
         free, request = ray.available_resources(), waiting.placement.request
         short = {name for name, amount in request.items() if not fits([{name: amount}], free)}
         holders = [p.placement for p in self._processes if p.location and reserves_any(p.placement.request, short)]
