@@ -28,7 +28,7 @@ from volery.actors.wrappers import WrapperEntry, guarded, refuse_normalizing, ti
 from volery.common import machine
 from volery.common.errors import UserError, did_you_mean, summarize_error
 from volery.common.spec import Spec
-from volery.common.user_code import UserCodeExited, UserCodeGuard
+from volery.common.user_code import UserCodeExited, UserCodeGuard, is_bad_keyword_error
 
 Env = gym.Env[Any, Any]
 AnyVectorEnv = VectorEnv[Any, Any, Any]
@@ -171,7 +171,7 @@ class EnvFactory:
         try:
             env = factory(**copy.deepcopy(kwargs))  # an environment may change what it is given
         except TypeError as error:
-            if "argument" not in str(error):
+            if not is_bad_keyword_error(error):
                 raise
             raise UserError(
                 f"{self.id} cannot be made with the env_kwargs {rendering | self.kwargs}: {error}"
@@ -241,8 +241,9 @@ class EnvFactory:
 
 def single_spaces(env: Env | AnyVectorEnv) -> tuple[gym.Space[Any], gym.Space[Any]]:
     """Of one environment's observations and actions."""
-    prefix = "single_" if isinstance(env, VectorEnv) else ""
-    for name in "observation_space", "action_space":
-        if not isinstance(getattr(env, prefix + name, None), gym.Space):
-            raise UserError(f"the environment has no {prefix}{name}. Set it to a space from gymnasium.spaces.")
-    return getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")
+    is_vector = isinstance(env, VectorEnv)
+    names = ("single_observation_space", "single_action_space") if is_vector else ("observation_space", "action_space")
+    for name in names:
+        if not isinstance(getattr(env, name, None), gym.Space):
+            raise UserError(f"the environment has no {name}. Set it to a space from gymnasium.spaces.")
+    return getattr(env, names[0]), getattr(env, names[1])

@@ -1,6 +1,8 @@
 """Several environments behind one interface: single ones stepped in a loop, or a vector env."""
 
 import contextlib
+import inspect
+import traceback
 from typing import Any
 
 from gymnasium.vector import VectorEnv
@@ -20,6 +22,7 @@ from volery.actors.step_result import (
     validate_reward,
 )
 from volery.actors.vector_adapter import VectorEnvAdapter
+from volery.actors.wrappers import wrapper_chain
 from volery.common.errors import UserError
 from volery.common.spec import Array, Spec
 
@@ -88,7 +91,7 @@ class SerialEnvs:
         try:
             returned = self._envs[index].reset(seed=seed)
         except TypeError as error:
-            if str(error).endswith(("keyword argument 'seed'", "keyword argument 'options'")):
+            if _is_old_reset_error(self._envs[index], error):
                 raise UserError(_OLD_API) from error
             raise
         if not (isinstance(returned, tuple) and len(returned) == 2):
@@ -102,6 +105,19 @@ class SerialEnvs:
         else:
             result.is_first[index] = True
             self._unreset.discard(index)
+
+
+def _is_old_reset_error(env: Env, error: TypeError) -> bool:
+    """Whether the outermost `reset` that the error's traceback did not enter lacks `seed` or `options`."""
+    entered = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    for layer in wrapper_chain(env):
+        if getattr(inspect.unwrap(layer.reset), "__code__", None) not in entered:
+            try:
+                inspect.signature(layer.reset).bind_partial(seed=None, options=None)
+            except TypeError:
+                return True
+            return False
+    return False
 
 
 def make_envs(source: EnvFactory, spec: Spec, count: int, training: bool = False, first_index: int = 0) -> BatchedEnvs:

@@ -12,9 +12,9 @@ from volery.actors.images import DEFAULT_SIZE
 from volery.common.errors import UserError, did_you_mean
 from volery.common.spec import Array
 
+ENVPOOL_PREFIX = "envpool:"
 FRAMES_PER_GAME = 108_000
 """ALE's limit: half an hour of play."""
-
 
 _LEFT_TO_VOLERY = {
     "stack_num": 1,  # frames are stored one by one
@@ -34,9 +34,10 @@ def atari_factory(
 
     game = gym.registry[env_id].kwargs.get("game", "pong")
     if not env_id.startswith("ALE/"):
+        same_game = (s.id for s in gym.registry.values() if s.namespace == "ALE" and s.kwargs.get("game") == game)
         raise UserError(
             f"{env_id} has frame skips and sticky actions of its own, which Volery takes from its settings.\n"
-            f"Use ALE/{game.title().replace('_', '')}-v5, with --pixels.action-repeat and --atari.sticky-actions."
+            f"Use {next(same_game, 'an ALE/ id')}, with --pixels.action-repeat and --atari.sticky-actions."
         )
     arguments = ale_arguments(pixels, atari)
     if taken := sorted(arguments.keys() & given):
@@ -56,9 +57,6 @@ def ale_arguments(pixels: PixelsConfig, atari: AtariConfig) -> dict[str, Any]:
         "noop_max": atari.max_noops,
         "use_fire_reset": atari.fire_on_reset,
     }
-
-
-ENVPOOL_PREFIX = "envpool:"
 
 
 class EnvPoolVectorEnv(VectorEnv[Any, Any, Any]):

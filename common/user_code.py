@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dis
 import importlib
 import multiprocessing
 import os
@@ -18,6 +19,9 @@ from volery.common.working_directory import EXTRAS, make_importable
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+IMPORT_DIRECTORIES: dict[str, str] = {}
+"""For each module that changed the working directory when it was imported, the directory that it moved to."""
 
 
 class UserCodeExited(RunFailed):
@@ -71,8 +75,20 @@ def _terminate(child: multiprocessing.process.BaseProcess) -> None:
         child.terminate()
 
 
-IMPORT_DIRECTORIES: dict[str, str] = {}
-"""By module, the working directory that importing it chose."""
+def is_bad_keyword_error(error: TypeError) -> bool:
+    """Whether a call of the form `function(**kwargs)` failed because the keywords do not fit the function.
+
+    A signature cannot tell, as `gym.make`, factories and subclasses all pass `**kwargs` on. But such an error is raised
+    before the function starts, so its traceback ends at the call. Any other error ends inside the function's body.
+    """
+    while isinstance(error.__cause__, TypeError):  # gym.make raises a new one, which names the environment
+        error = error.__cause__
+    if (last := error.__traceback__) is None:
+        return False
+    while last.tb_next:
+        last = last.tb_next
+    executed = [each.opname for each in dis.get_instructions(last.tb_frame.f_code) if each.offset <= last.tb_lasti]
+    return "DICT_MERGE" in executed[-2:]  # the instruction that unpacks `**`, which comes just before the call
 
 
 def import_module(name: str, wanted_by: str, directory: Path | None = None) -> ModuleType:

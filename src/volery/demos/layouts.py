@@ -12,7 +12,7 @@ from volery.demos.steps import Transitions, lengths
 
 def read_steps(raw: Columns, spec: Spec, time_limit: int | None, *, whole_episodes: bool = False) -> Transitions:
     """`whole_episodes` says that the source keeps episodes apart, so that ends and next observations are right."""
-    has_next_obs = any(name.startswith("next_obs") for name in raw)
+    has_next_obs = any(name.partition("/")[0] == "next_obs" for name in raw)
     _check_names(raw, spec, has_next_obs)
     if not (count := len(raw["action"])):
         raise UserError("it holds no step.")
@@ -57,7 +57,7 @@ def read_steps(raw: Columns, spec: Spec, time_limit: int | None, *, whole_episod
 def _check_names(raw: Columns, spec: Spec, has_next_obs: bool) -> None:
     wanted = ["action", *spec.observation, *(f"next_{name}" for name in spec.observation if has_next_obs)]
     if missing := [name for name in wanted if name not in raw]:
-        states = ", ".join(name.replace("obs", "states", 1) for name in spec.observation)
+        states = ", ".join("/".join(["states", *name.split("/")[1:]]) for name in spec.observation)
         raise UserError(
             f"it has no {missing[0]}; it has {', '.join(raw) or 'nothing that is known'}.\n"
             f"Save NumPy arrays named {states}, actions, and dones (or terminated and truncated). "

@@ -14,6 +14,7 @@ from volery.common.spec import NO_LIMIT, ArraySpec, Columns, Spec, get_leaf
 from volery.common.user_code import import_module
 
 PREFIX = "minari:"
+_DISCRETE_SPACES = "Discrete", "MultiDiscrete"
 
 
 def data_folder(source: str) -> Path | None:
@@ -89,7 +90,7 @@ def _check_space(name: str, space: dict[str, Any], field: ArraySpec) -> None:
         low, high = space["low"], space["high"]
     elif kind == "MultiBinary":
         low, high = np.zeros(space["n"]), np.ones(space["n"])
-    elif kind in ("Discrete", "MultiDiscrete"):
+    elif kind in _DISCRETE_SPACES:
         sizes = np.array(space["n" if kind == "Discrete" else "nvec"])
         low = np.zeros_like(sizes) + space.get("start", 0)
         high = low + sizes - 1
@@ -106,7 +107,7 @@ def _check_space(name: str, space: dict[str, Any], field: ArraySpec) -> None:
         ranges = {(low.min(), high.max()), (field.picture.black, field.picture.white)}
         fits &= len(ranges) == 1 or not ranges <= set(_BRIGHTNESS_RANGES)  # any other may be --pixels' own range
         own += f" from {field.picture.black:g} to {field.picture.white:g}"
-    elif "Discrete" in kind:
+    elif kind in _DISCRETE_SPACES:
         fits, own = False, f"a Box or MultiBinary of {own}"
     if not fits:
         raise UserError(
