@@ -1,4 +1,4 @@
-"""The actor: steps environments as far as it is granted, and sends what they did to replay."""
+"""The actor: steps environments up to its step quota, and sends the steps to replay."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -17,18 +17,22 @@ from volery.common.spec import Array, ArraySpec, Columns, random_actions
 from volery.common.store import StoreClient
 
 FLUSH_SECONDS = 0.25
-"""A slow environment's steps are sent this often, however few they are."""
+"""Steps are sent at least this often, even if a slow environment has produced only a few."""
 _NO_WEIGHTS = (0, 0)
 
 
 @dataclass(frozen=True)
 class ActorId:
+    """Which actor this is. A restarted actor keeps its slot, and gets a higher incarnation."""
+
     env_id: str
     slot: int
     incarnation: int
 
 
 class Actor:
+    """The role that collects experience: it acts with the latest weights, and sends the steps to replay."""
+
     def __init__(
         self,
         identity: ActorId,
@@ -44,7 +48,7 @@ class Actor:
     ) -> None:
         self._identity = identity
         self._envs = envs
-        self._action = action
+        self._action_spec = action
         self._agent = agent
         self._router = router
         self._sender = sender
@@ -56,9 +60,9 @@ class Actor:
         self._episode_count = 0
         self._recent_episodes: deque[EpisodeStats] = deque(maxlen=32)
         self._version: Version = _NO_WEIGHTS
-        self._routed = self._flushed = 0
+        self._routed_steps = self._flushed_steps = 0
         self._flushed_at = clock()
-        self._unsent: Columns | None = None  # the rest of a vector step that went past the grant
+        self._unsent: Columns | None = None  # the rest of a vector step that went past the quota
         self._failure: Exception | None = None
         first_seed = int(rng.integers(2**31 - envs.count))
         self._record(envs.reset(list(range(first_seed, first_seed + envs.count))), action.zeros(envs.count))
@@ -68,14 +72,14 @@ class Actor:
         quota = self._store.watch(quota_key(self._identity.incarnation), StepQuota)
         if control is None or quota is None:
             return Waiting("supervisor")
-        may_act = self._routed < quota.steps and not quota.stop_requested and not self._failure
+        may_act = self._routed_steps < quota.steps and not quota.stop_requested and not self._failure
         try:
             acted = may_act and self._collect(control, quota)
-        except Exception as error:  # noqa: BLE001 (raised below, once the good steps before it are delivered)
+        except Exception as error:  # noqa: BLE001 (raised below, once the valid steps before it are delivered)
             self._failure, may_act, acted = error, False, False
         if (
             not may_act  # flush before waiting, or the learner could be waiting for these very steps
-            or self._routed - self._flushed >= control.chunk_steps
+            or self._routed_steps - self._flushed_steps >= control.chunk_steps
             or self._clock() - self._flushed_at >= FLUSH_SECONDS
         ):
             self._flush()
@@ -103,11 +107,11 @@ class Actor:
         self._envs.close()
 
     def _collect(self, control: ControlState, quota: StepQuota) -> bool:
-        """Route up to one vector step. False if the weights for it have not arrived."""
+        """Routes at most one vector step. Returns False if the weights for it have not arrived."""
         if self._unsent is None:
-            if self._routed < quota.random_steps:
+            if self._routed_steps < quota.random_steps:
                 self._agent.observe(self._result.obs, self._result.is_first)
-                actions = random_actions(self._action, self._result.obs, self._rng)
+                actions = random_actions(self._action_spec, self._result.obs, self._rng)
             elif self._has_weights(control):
                 explore = Explore(self._rng, control.env_steps, self._identity.slot)
                 actions = self._agent.act(self._result.obs, self._result.is_first, explore)
@@ -116,7 +120,7 @@ class Actor:
             self._record(self._envs.step(actions), actions)
         elif self._version[1] < control.required_weights.min_updates:  # left over from the previous rollout
             self._unsent = as_context(self._unsent)
-        self._route(quota.steps - self._routed)
+        self._route(quota.steps - self._routed_steps)
         return True
 
     def _has_weights(self, control: ControlState) -> bool:
@@ -137,16 +141,16 @@ class Actor:
             self._recent_episodes.append(episode)
 
     def _route(self, allowed: int) -> None:
-        """Steps beyond `allowed` stay here for the next grant; if none comes, they are never sent."""
+        """Steps beyond `allowed` are kept until the quota rises. If it never does, they are never sent."""
         assert self._unsent is not None
         rows, steps = self._unsent, int(np.count_nonzero(self._unsent["counted"]))
         self._unsent = None
         if steps > allowed:  # steps come first among the rows
             rows, self._unsent = select_rows(rows, slice(allowed)), select_rows(rows, slice(allowed, None))
         self._router.add(rows, completes_step=self._unsent is None)
-        self._routed += min(steps, allowed)
+        self._routed_steps += min(steps, allowed)
 
     def _flush(self) -> None:
         for shard, rows in self._router.drain():
             self._sender.put(shard, rows)
-        self._flushed, self._flushed_at = self._routed, self._clock()
+        self._flushed_steps, self._flushed_at = self._routed_steps, self._clock()

@@ -12,74 +12,97 @@ MAX_ACTORS = 4096
 
 
 class ActorsConfig(ResourceConfig):
+    """The `actors.*` settings."""
+
     count: Annotated[PositiveCount, Field(le=MAX_ACTORS)] = 2
-    """Processes that step environments. By default, on Ray, as many as keep the learner busy and have a core, going by
-    a short trial of the environment; but 2 where their number changes what is learned, as in rounds."""
+    """Number of actor processes, which step the environments. By default, on Ray, a short trial of the environment
+    picks enough to keep the learner busy, within the cores and memory; but 2 where the number changes what is learned,
+    as in on-policy algorithms. Raise it if the actors are the bottleneck."""
     envs: Annotated[PositiveCount, Field(le=MAX_ENVS)] = 1
-    """Environments in each actor, which share one batched policy call. By default 8 if the run goes in rounds."""
+    """Number of environments in each actor (n_envs per process); they share one batched policy call. By default 1, or 8
+    for on-policy algorithms. Raise it if an env step costs less than a policy call."""
     max_lag: Count | None = None
-    """The most updates by which acting weights trail a one-process run's at the same step; also the ratio's slack.
-    By default 256, or two steps' worth for every environment if that is more."""
+    """How many updates out of date an actor's policy may be before the actor waits. By default 256, or the updates due
+    for two steps of every environment if that is more. Raise it if the actors and the learner wait for each other a
+    lot."""
     free_running: bool = False
-    """Never wait for the learner, for environments that cannot pause. Updates may then fall short of the ratio."""
+    """Actors never wait for the learner, which suits environments that cannot pause. The learner may then do fewer
+    updates than algo.updates_per_step asks for."""
 
 
 ImageSize = Annotated[PositiveCount, Field(ge=8, le=1024)]
 
 
 class ImageConfig(Settings):
-    """Of one part of the observation."""
+    """Image settings for one part of the observation: an entry of `pixels.per_key`."""
 
     size: ImageSize | None = None
+    """Resize this image to this many pixels a side. By default as pixels.size says."""
     grey: bool | None = None
+    """Convert this image to greyscale. By default as pixels.grey says."""
     range: tuple[float, float] | None = None
+    """The values that become black and white, such as a depth image's near and far. By default the space's bounds."""
     image: bool | None = None
+    """Whether this part is an image. By default that is inferred from its shape and bounds."""
 
     @model_validator(mode="after")
-    def _range_rises(self) -> Self:
+    def _check_range(self) -> Self:
         if self.range and self.range[0] >= self.range[1]:
             raise ValueError("its range must go from the lower number to the higher")
         return self
 
 
 class PixelsConfig(Settings):
+    """The `pixels.*` settings: image preprocessing, frame stacking and action repeat."""
+
     render: bool = False
-    """Observe the environment's rendered frames in place of its own observation."""
+    """Use the environment's rendered frames as the observation, in place of its own."""
     size: ImageSize | None = None
-    """Resize images to this many pixels a side. By default 84 for rendered frames and for images larger than 128."""
+    """Resize images to this many pixels a side. By default, rendered frames, Atari games and images larger than 128
+    become 84, and others keep their size. Lower it to save replay memory and compute."""
     smallest_image: ImageSize = 32
-    """A grid with a shorter side is read as plain numbers, such as tile codes. By default 8 for spr and drqv2, and if
-    a setting of the algorithm is about images."""
+    """Minimum side of an image, in pixels: a smaller grid is read as plain numbers, such as tile codes. By default 32,
+    but 8 if the algorithm (spr, drqv2) or one of its settings needs an image."""
     grey: bool = False
-    """Turn colour images grey."""
+    """Convert colour images to greyscale, which takes a third of the memory."""
     stack: Annotated[PositiveCount, Field(le=64)] | None = None
-    """The latest observations that the policy sees at once. By default 3 with colour images and 4 with grey ones; 1
-    without images, or if the environment stacks them itself."""
+    """Frame stack: how many of the latest observations the policy sees at once. By default 3 with colour images and 4
+    with grey ones; 1 without images, or if the environment stacks frames itself."""
     action_repeat: Annotated[PositiveCount, Field(le=1000)] = 1
-    """Times that each action is applied. Together they are one step, with the sum of their rewards."""
+    """Action repeat (frame skip): how many times each action is applied. The repeats count as one step, and their
+    rewards are summed."""
     per_key: Annotated[dict[str, ImageConfig], FromJson] = Field(default_factory=dict)
-    """For single parts of the observation, by key: their own size and grey; range, the values that become black and
-    white, such as a depth image's near and far; and image, to say whether it is one. A table, or JSON."""
+    """Image settings for single parts of the observation, by key, as a table or JSON. Each part may set size, grey,
+    range (the values that become black and white, such as a depth image's near and far) and image (whether it is
+    one)."""
 
 
 class AtariConfig(Settings):
+    """The `atari.*` settings, which apply to ALE's games."""
+
     sticky_actions: UnitInterval = 0.25
-    """The chance, at each frame, that the game keeps the previous action."""
+    """Sticky action probability (repeat_action_probability): the chance, at each frame, that the game repeats the
+    previous action. 0 turns it off."""
     max_noops: Annotated[Count, Field(le=1000)] = 30
-    """A game starts after a random number of idle frames, up to this."""
+    """No-op starts (noop_max): each game begins with a random number of no-op frames, up to this many."""
     fire_on_reset: bool = False
-    """Press FIRE at the start of each game that has it."""
+    """Press FIRE after each reset, in the games that have that action."""
     life_ends_episode: bool = True
-    """In training, a lost life is a terminal and clears the stack. The game goes on, and is reported whole."""
+    """Episodic life: in training, losing a life counts as terminated and clears the frame stack. The game goes on, and
+    the reported return is that of the whole game."""
 
 
 class EvalConfig(ResourceConfig):
+    """The `eval.*` settings."""
+
     every: Count = 10_000
-    """Env steps between evaluations. One more follows the last update. 0 turns evaluation off."""
+    """Evaluation interval, in env steps (in updates, for an offline run). One more evaluation follows the last update.
+    0 turns evaluation off."""
     episodes: Annotated[PositiveCount, Field(le=100_000)] = 10
-    """Episodes in each evaluation."""
+    """Number of episodes in each evaluation. Raise it if the score is noisy."""
     max_episode_steps: PositiveCount | None = None
-    """Where an evaluation episode is cut off. By default the environment's own time limit; without one, 10,000,
-    and the score is then marked."""
+    """Maximum length of an evaluation episode, in steps. By default the environment's time limit; if it has none,
+    10,000, and a score with episodes cut off there is marked."""
     epsilon: UnitInterval = 0.0
-    """The chance of a random action, which frees a deterministic policy from a loop."""
+    """Probability of a random action during evaluation (ε-greedy). Raise it a little if a deterministic policy gets
+    stuck in a loop."""

@@ -33,38 +33,42 @@ from volery.common.user_code import UserCodeExited, UserCodeGuard, is_bad_keywor
 Env = gym.Env[Any, Any]
 AnyVectorEnv = VectorEnv[Any, Any, Any]
 
-_FEWEST_NATIVE = 8  # for fewer, NumPy costs more than a loop
+_MIN_NATIVE_VECTOR_ENVS = 8  # with fewer, NumPy's overhead makes a loop faster
 
 
 @dataclass(frozen=True)
 class EnvInfo:
+    """What `EnvFactory.probe` learns by making an environment once."""
+
     spec: Spec
     time_limit: int | None
     spaces: tuple[gym.Space[Any], gym.Space[Any]]
-    """Of one environment's observations and actions."""
+    """The observation space and the action space of a single environment."""
     registered: str | None = None
-    """Its id, if it has one, however it was made."""
+    """The environment's Gymnasium id, if it has one, even when a factory function made it."""
     classes: tuple[str, ...] = ()
-    """The import paths of it and its wrappers."""
+    """The import paths of the environment's class and its wrappers."""
     first_bytes: int = 0
-    """The memory that making it took, with all that it imported and started."""
+    """The memory that making the first environment took, including its imports and subprocesses."""
 
 
-_PROBED: ContextVar[dict[str, EnvInfo] | None] = ContextVar("probed", default=None)
+_PROBE_CACHE: ContextVar[dict[str, EnvInfo] | None] = ContextVar("probed", default=None)
 
 
 @contextlib.contextmanager
 def probing_once() -> Iterator[None]:
-    """For checking many configs, as a simulator may take long to start."""
-    token = _PROBED.set({})
+    """Caches the results of `probe`. Use it to check many configs, as a simulator may take long to start."""
+    token = _PROBE_CACHE.set({})
     try:
         yield
     finally:
-        _PROBED.reset(token)
+        _PROBE_CACHE.reset(token)
 
 
 @dataclass(frozen=True)
 class EnvFactory:
+    """Everything that is needed to make a run's environment, in any process."""
+
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
     pixels: PixelsConfig = field(default_factory=PixelsConfig)
@@ -75,16 +79,17 @@ class EnvFactory:
     directory: Path = field(default_factory=Path.cwd)
     """Where the user's own modules are imported from, in every process."""
     reward_keys: tuple[str, ...] = ()
-    """Those of `info_keys` that are learned from."""
+    """The `info_keys` that the algorithm learns from as rewards."""
 
     def make(self, count: int, training: bool = False, index: int = 0) -> Env | AnyVectorEnv:
-        """One environment, or a vector env. A factory that asks gets `count` as `num_envs`, and `index` as `env_index`.
+        """Returns one environment, or a vector env.
 
-        An id's native vector env serves only for training, as its members may share one random stream.
+        A factory function gets `count` as `num_envs` and `index` as `env_index`, if it has those parameters. An id's
+        native vector env is used only for training, as its sub-environments may share one random stream.
         """
         if self.pixels.render:
             choose_mujoco_gl()
-        guard = UserCodeGuard(self.id, self.name.chosen_directory())
+        guard = UserCodeGuard(self.id, self.name.import_working_directory())
         env: Env | AnyVectorEnv = guarded(guard.call(self._make_unguarded, count, training, index), guard)
         with contextlib.ExitStack() as opened:
             opened.callback(env.close)
@@ -96,7 +101,7 @@ class EnvFactory:
         return env
 
     def _make_unguarded(self, count: int, training: bool, index: int) -> Any:
-        if training and count >= _FEWEST_NATIVE and self._has_native_vector:
+        if training and count >= _MIN_NATIVE_VECTOR_ENVS and self._has_native_vector:
             return gym.make_vec(self.name.registered, count, "vector_entry_point", **copy.deepcopy(self.kwargs))
         if not self.pixels.render:
             return self._make(count, index)
@@ -108,9 +113,9 @@ class EnvFactory:
         return with_mask(rendered, self.action_mask)
 
     def make_for_video(self) -> Env | AnyVectorEnv:
-        """With rendering on, if it has the argument for that."""
+        """Makes one environment with rendering on, if it takes `render_mode`."""
         choose_mujoco_gl()
-        if self.pixels.render or not (self.name.is_mujoco or "render_mode" in self._parameters):
+        if self.pixels.render or not (self.name.is_mujoco or "render_mode" in self._parameter_names):
             return self.make(1)
         if self.name.is_mujoco:
             require_gl()
@@ -118,19 +123,19 @@ class EnvFactory:
 
     def probe(self) -> EnvInfo:
         """Inside `probing_once`, an environment that has been probed is not made again."""
-        if (known := _PROBED.get()) is None:
+        if (known := _PROBE_CACHE.get()) is None:
             return self._probe()
-        if (facts := known.get(key := self.recipe)) is None:
-            facts = known[key] = self._probe()
-        return replace(facts, spec=spec_from_spaces(*facts.spaces, self.pixels))
+        if (env_info := known.get(key := self.recipe)) is None:
+            env_info = known[key] = self._probe()
+        return replace(env_info, spec=spec_from_spaces(*env_info.spaces, self.pixels))
 
     @property
     def recipe(self) -> str:
-        """The same for sources that make the same environment. The other settings only change how it is read."""
+        """A cache key: equal for factories that make the same environment, however its observations are processed."""
         pixels = self.pixels
         images = (pixels.size, pixels.grey, pixels.per_key) if pixels.render or self.name.is_atari else None
-        made_by = self.id, self.kwargs, self.wrappers, self.action_mask, self.atari, self.directory
-        return repr((*made_by, pixels.render, pixels.action_repeat, images))
+        env_settings = self.id, self.kwargs, self.wrappers, self.action_mask, self.atari, self.directory
+        return repr((*env_settings, pixels.render, pixels.action_repeat, images))
 
     def _probe(self) -> EnvInfo:
         grown = machine.growth_meter()
@@ -162,12 +167,17 @@ class EnvFactory:
 
     @property
     def makes_identical_copies(self) -> bool:
-        """So a seed starts the same episode in any of them, however many there are."""
-        return not {"num_envs", "env_index"} & {*self._parameters}
+        """Whether all copies are alike, so that a seed starts the same episode in any of them, however many there
+        are."""
+        return not {"num_envs", "env_index"} & {*self._parameter_names}
 
     def _make(self, count: int, index: int, **rendering: Any) -> Any:
-        factory, offered = self._factory(), {"num_envs": count, "env_index": index}
-        kwargs = {name: value for name, value in offered.items() if name in self._parameters} | rendering | self.kwargs
+        factory, optional_kwargs = self._creator(), {"num_envs": count, "env_index": index}
+        kwargs = (
+            {name: value for name, value in optional_kwargs.items() if name in self._parameter_names}
+            | rendering
+            | self.kwargs
+        )
         try:
             env = factory(**copy.deepcopy(kwargs))  # an environment may change what it is given
         except TypeError as error:
@@ -194,24 +204,24 @@ class EnvFactory:
         if rendering or repeat > 1:
             raise UserError(
                 f"{self.id} makes a vector env, to which pixels.render and pixels.action_repeat cannot be applied.\n"
-                "Do those inside the factory, and give --pixels.action-repeat 1 in case a preset sets another."
+                "Apply those inside the factory, and give --pixels.action-repeat 1 in case a preset sets another."
             )
         return env
 
     @property
-    def _parameters(self) -> Collection[str]:
-        """Of the user's own function or class, which for an id lies behind `gym.make`."""
-        maker: Any = self._factory()
+    def _parameter_names(self) -> Collection[str]:
+        """The parameters of the user's own function or class. For an id, that is the entry point behind `gym.make`."""
+        creator: Any = self._creator()
         if self.name.registered and not self.name.is_atari:
-            maker = gym.registry[self.name.registered].entry_point
+            creator = gym.registry[self.name.registered].entry_point
         try:
-            return inspect.signature(load_env_creator(maker) if isinstance(maker, str) else maker).parameters
-        except (gym.error.Error, ImportError):  # which making it will explain
+            return inspect.signature(load_env_creator(creator) if isinstance(creator, str) else creator).parameters
+        except (gym.error.Error, ImportError):  # `make` reports these
             return ()
 
     @property
     def _has_native_vector(self) -> bool:
-        """And nothing that only a single environment can be given."""
+        """Whether the id has a vector entry point, and no setting needs a single environment."""
         if not self.name.registered or self.name.is_atari or self.pixels.render or self.pixels.action_repeat > 1:
             return False
         spec = gym.registry[self.name.registered]
@@ -222,7 +232,7 @@ class EnvFactory:
             and self.action_mask != "info"
         )
 
-    def _factory(self) -> Callable[..., Any]:
+    def _creator(self) -> Callable[..., Any]:
         module, name = self.name.module(), self.id.rpartition(":")[2]
         if self.id.startswith(ENVPOOL_PREFIX):
             return partial(EnvPoolVectorEnv, name)
@@ -240,7 +250,7 @@ class EnvFactory:
 
 
 def single_spaces(env: Env | AnyVectorEnv) -> tuple[gym.Space[Any], gym.Space[Any]]:
-    """Of one environment's observations and actions."""
+    """The observation space and the action space of a single environment, also for a vector env."""
     is_vector = isinstance(env, VectorEnv)
     names = ("single_observation_space", "single_action_space") if is_vector else ("observation_space", "action_space")
     for name in names:

@@ -12,38 +12,41 @@ from volery.actors.native_envs import ENVPOOL_PREFIX
 from volery.common.errors import UserError
 from volery.common.user_code import IMPORT_DIRECTORIES, import_module
 
-_EXTRAS = {"gymnasium.envs.mujoco": "gymnasium[mujoco]", "gymnasium.envs.box2d": "gymnasium[box2d]"}
+_GYMNASIUM_EXTRAS = {"gymnasium.envs.mujoco": "gymnasium[mujoco]", "gymnasium.envs.box2d": "gymnasium[box2d]"}
 
 
 @dataclass(frozen=True)
 class EnvId:
+    """The `env` setting, and the directory from which the user's modules are imported."""
+
     id: str
     directory: Path
 
     def module(self) -> ModuleType | None:
-        """The one that defines or registers it, imported."""
+        """Imports and returns the module that defines or registers the environment, if the id names one."""
         name = self.id.rpartition(":")[0] or ("ale_py" if self.id.startswith("ALE/") else None)
         return import_module(name, self.id, self.directory) if name else None
 
     @property
     def modules(self) -> list[str]:
-        """The names of that one, and of the one that a registered id's class is in."""
+        """The names of the module in the id, and of the module that holds a registered id's entry point."""
         named, entry_point = self.id.rpartition(":")[0], self._entry_point.rpartition(":")[0]
         return [name for name in (named, entry_point) if all(part.isidentifier() for part in name.split("."))]
 
-    def chosen_directory(self) -> str | None:
-        """The working directory that importing its code moved to, if any."""
+    def import_working_directory(self) -> str | None:
+        """The working directory that the environment's modules changed to when they were imported, if any."""
         for name in self.modules:
-            with contextlib.suppress(UserError):  # which making it will explain
+            with contextlib.suppress(UserError):  # `EnvFactory.make` reports it
                 import_module(name, self.id, self.directory)
         return next((IMPORT_DIRECTORIES[name] for name in self.modules if name in IMPORT_DIRECTORIES), None)
 
     @property
     def registered(self) -> str:
-        """Its id in Gymnasium's registry: without a version, the highest. Empty for a factory, or a pool."""
+        """The id in Gymnasium's registry, with the highest version if none was given. Empty for a factory or
+        EnvPool."""
         name = self.id.rpartition(":")[2]
-        is_own = callable(getattr(self.module(), name, None))  # a user's class Pendulum is not Pendulum-v1
-        if is_own or self.id.startswith(ENVPOOL_PREFIX):
+        is_factory = callable(getattr(self.module(), name, None))  # a user's class Pendulum is not Pendulum-v1
+        if is_factory or self.id.startswith(ENVPOOL_PREFIX):
             return ""
         try:
             namespace, base, version = parse_env_id(name)
@@ -67,8 +70,8 @@ class EnvId:
         return module != "__main__" if module else self._entry_point.startswith(("gymnasium.", "ale_py."))
 
     def explain(self, error: Exception) -> str:
-        """Why it could not be made."""
-        for package, requirement in _EXTRAS.items():
+        """Says why the environment could not be made, and what to install if its simulator is missing."""
+        for package, requirement in _GYMNASIUM_EXTRAS.items():
             if self._entry_point.startswith(package) and isinstance(error, gym.error.DependencyNotInstalled):
                 return f'its simulator is not installed.\nInstall it with: pip install "{requirement}"'
         return str(error)

@@ -26,6 +26,11 @@ from volery.common.roles import RoleFinished, Waiting, seeded_rng
 from volery.common.spec import Array, ArraySpec, random_actions
 from volery.common.store import StoreClient
 
+TEST_SEED = 0
+"""The seed of the first episode of a run's final evaluation, and of `volery eval`."""
+VALIDATION_SEED = 1_000_000_000
+"""The seed of the first episode of the periodic evaluations, which choose the best policy."""
+
 
 @dataclass(frozen=True)
 class EvaluationSettings:
@@ -36,7 +41,7 @@ class EvaluationSettings:
     max_steps: int
     epsilon: float = 0.0
     has_default_limit: bool = False
-    """Neither the environment nor the user chose `max_steps`, so an episode that is cut off there is counted."""
+    """True if neither the environment nor the user chose `max_steps`. Episodes cut off there are then counted."""
 
 
 class Evaluation:
@@ -48,7 +53,7 @@ class Evaluation:
     def __init__(self, settings: EvaluationSettings, envs: BatchedEnvs, agent: Agent, episodes: int, seed: int) -> None:
         self.episodes = [EpisodeStats(0.0, 0, {})] * episodes
         self.faults: list[str] = []
-        """For each episode that a bad number cut short, whose return is therefore no score."""
+        """A message for each episode that an invalid step cut short. Such an episode's return is not a score."""
         self.cut_off = 0
         self._settings = settings
         self._envs = envs
@@ -73,7 +78,7 @@ class Evaluation:
     def step(self) -> None:
         if self._playing:
             self._result = self._envs.step(self._actions())
-            sound = self._result.stepped
+            valid = self._result.stepped
         else:
             wave = range(self._started, self._started + self._envs.count)
             self._started = wave.stop
@@ -81,15 +86,15 @@ class Evaluation:
             self._episodes = EpisodeTracker(f"evaluation: {self._settings.env_id}", self._envs.count)
             self._rng = seeded_rng(self._seed + wave.start, "evaluation")  # not the env's own stream
             self._result = self._envs.reset([self._seed + episode for episode in wave])
-            sound = self._result.is_first
-        over = self._episodes.add(self._result)
+            valid = self._result.is_first
+        ended = self._episodes.add(self._result)
         for env in np.flatnonzero(self._episodes.lengths >= self._settings.max_steps).tolist():
-            over.append((env, self._episodes.end(env)))
+            ended.append((env, self._episodes.end(env)))
             self.cut_off += self._settings.has_default_limit and env in self._playing
-        for env, episode in over:
+        for env, episode in ended:
             if (number := self._playing.pop(env, None)) is not None:
                 self.episodes[number] = episode
-        for env in np.flatnonzero(~sound).tolist() if self._result.problems else ():
+        for env in np.flatnonzero(~valid).tolist() if self._result.problems else ():
             if self._playing.pop(env, None) is not None:
                 self.faults.append(str(self._episodes.last_bad_step))
 
@@ -101,20 +106,19 @@ class Evaluation:
         return actions
 
 
-TEST_SEED = 0
-"""Of the first episode of every run's closing evaluation, and of `volery eval`."""
-VALIDATION_SEED = 1_000_000_000
-"""The same for the other evaluations, which choose the best policy."""
-
-
 class BestPolicy(Protocol):
+    """Where the weights with the best evaluation score are stored."""
+
     def read(self) -> Weights | None: ...
 
     def write(self, weights: Weights, mean_return: float | None) -> None: ...
 
 
 class Evaluator:
-    """Takes the newest request with the newest weights, so it skips ahead when it falls behind. Nobody waits for it."""
+    """The role that runs evaluations. No other role waits for it.
+
+    It takes the newest request with the newest weights, so it skips evaluations when it falls behind.
+    """
 
     def __init__(
         self,
@@ -166,14 +170,14 @@ class Evaluator:
         """Yields None after each step, and the result at the end."""
         if self._best_return is None and (stored := self._best.read()):
             # Scored again, as the environment or the evaluation's settings may have changed since.
-            yield from _played(evaluation := self._new_evaluation(stored, VALIDATION_SEED))
+            yield from _play(evaluation := self._new_evaluation(stored, VALIDATION_SEED))
             self._best_return = -math.inf
             self._keep_if_best(stored, evaluation)
         if self._best_return is not None or not request.final:
-            yield from _played(evaluation := self._new_evaluation(weights, VALIDATION_SEED))
+            yield from _play(evaluation := self._new_evaluation(weights, VALIDATION_SEED))
             self._keep_if_best(weights, evaluation)
         if request.final:
-            yield from _played(evaluation := self._new_evaluation(weights, TEST_SEED))
+            yield from _play(evaluation := self._new_evaluation(weights, TEST_SEED))
             if self._best_return is None and not evaluation.faults:
                 self._best.write(weights, None)
         yield EvaluationResult(
@@ -188,14 +192,14 @@ class Evaluator:
         )
 
     def _keep_if_best(self, weights: Weights, evaluation: Evaluation) -> None:
-        if evaluation.faults:  # where rewards are negative, wrecking the simulator would score well
+        if evaluation.faults:  # where rewards are negative, crashing the simulator would score well
             return
         if self._best_return is None or fmean(evaluation.returns) > self._best_return:
             self._best_return = fmean(evaluation.returns)
             self._best.write(weights, self._best_return)
 
 
-def _played(evaluation: Evaluation) -> Iterator[None]:
+def _play(evaluation: Evaluation) -> Iterator[None]:
     while not evaluation.finished:
         evaluation.step()
         yield

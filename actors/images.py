@@ -7,32 +7,36 @@ from gymnasium import Space, spaces
 
 from volery.actors.config import ImageConfig
 from volery.common.errors import UserError
-from volery.common.image import SMALLEST_IMAGE, ImageSpec
+from volery.common.image import BRIGHTNESS_RANGES, SMALLEST_IMAGE, ImageSpec
 from volery.common.spec import NO_LIMIT, ArraySpec
 
 DEFAULT_SIZE = 84
-_SMALLEST_TABLE, _LARGEST_KEPT = 32, 128
-_OF_BRIGHTNESS = (0, 255), (0, 1), (-1, 1)
+_MIN_AMBIGUOUS_SIZE, _MAX_UNRESIZED_SIZE = 32, 128
 
 
-def usual_stack(image: ArraySpec) -> int:
-    """An image with more planes than one frame has is taken to be a stack already."""
+def default_stack(image: ArraySpec) -> int:
+    """3 frames for colour and 4 for grey. An image with more planes than one frame has counts as a stack already."""
     return {(True, 3): 3, (False, 1): 4}.get((image.colour, image.shape[0]), 1)
 
 
-def image_field(space: Space[Any], name: str, config: ImageConfig) -> ArraySpec | None:
-    """See WHAT_AN_IMAGE_IS. A fourth axis in front is the environment's own stack."""
+def image_spec(space: Space[Any], name: str, config: ImageConfig) -> ArraySpec | None:
+    """How to store the space as an image, or None if it is not one: see `IMAGE_HELP`.
+
+    A leading fourth axis is the environment's own frame stack.
+    """
     if config.image is False or not isinstance(space, spaces.Box) or not 2 <= len(shape := space.shape) <= 4:
         return None
     black, white = config.range or (float(space.low.min()), float(space.high.max()))
     channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
     height, width = shape[-3:-1] if channels_last else shape[-2:]
     planes = math.prod(shape) // (height * width)
-    is_brightness = (black, white) in _OF_BRIGHTNESS
+    is_brightness = (black, white) in BRIGHTNESS_RANGES
     # A small table of numbers is more often features than a picture.
-    is_plain = white == 255 or len(shape) > 2 or "depth" in name.lower()
-    smallest = SMALLEST_IMAGE if config.image or config.range or (is_brightness and is_plain) else _SMALLEST_TABLE
-    if min(height, width) < smallest or not -NO_LIMIT < black < white < NO_LIMIT:
+    is_clearly_image = white == 255 or len(shape) > 2 or "depth" in name.lower()
+    min_size = (
+        SMALLEST_IMAGE if config.image or config.range or (is_brightness and is_clearly_image) else _MIN_AMBIGUOUS_SIZE
+    )
+    if min(height, width) < min_size or not -NO_LIMIT < black < white < NO_LIMIT:
         return None
     if not (is_brightness or planes == 1 or config.image or config.range):
         return None
@@ -41,7 +45,7 @@ def image_field(space: Space[Any], name: str, config: ImageConfig) -> ArraySpec 
     is_depth = space.dtype != "uint8" and (not is_brightness or (planes == 1 and "depth" in name.lower()))
     raw_colour = not is_depth and len(shape) > 2 and shape[-1 if channels_last else -3] == 3
     colour = raw_colour and not config.grey
-    if config.size or max(height, width) > _LARGEST_KEPT:
+    if config.size or max(height, width) > _MAX_UNRESIZED_SIZE:
         height = width = config.size or DEFAULT_SIZE
     picture = ImageSpec(
         raw_shape=shape,

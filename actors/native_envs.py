@@ -16,9 +16,9 @@ ENVPOOL_PREFIX = "envpool:"
 FRAMES_PER_GAME = 108_000
 """ALE's limit: half an hour of play."""
 
-_LEFT_TO_VOLERY = {
+_FIXED_ALE_ARGUMENTS = {
     "stack_num": 1,  # frames are stored one by one
-    "reward_clipping": False,  # nothing would tell the raw score
+    "reward_clipping": False,  # the raw score would be lost
     "episodic_life": False,  # it restarts the whole game
     "life_loss_info": False,  # it reports an end that no reset follows
     "autoreset_mode": "NextStep",
@@ -27,9 +27,9 @@ _LEFT_TO_VOLERY = {
 
 
 def atari_factory(
-    env_id: str, pixels: PixelsConfig, atari: AtariConfig, given: Collection[str]
+    env_id: str, pixels: PixelsConfig, atari: AtariConfig, env_kwargs: Collection[str]
 ) -> Callable[..., VectorEnv[Any, Any, Any]]:
-    """ALE repeats actions, takes the brighter of the last two frames, and resizes. `given` are the user's arguments."""
+    """Returns a function that makes ALE's vector env, which repeats actions, max-pools two frames and resizes."""
     from ale_py.vector_env import AtariVectorEnv
 
     game = gym.registry[env_id].kwargs.get("game", "pong")
@@ -40,14 +40,16 @@ def atari_factory(
             f"Use {next(same_game, 'an ALE/ id')}, with --pixels.action-repeat and --atari.sticky-actions."
         )
     arguments = ale_arguments(pixels, atari)
-    if taken := sorted(arguments.keys() & given):
-        raise UserError(f"env_kwargs cannot set {taken[0]}, which follows from the --atari.* and --pixels.* settings.")
+    if conflicts := sorted(arguments.keys() & env_kwargs):
+        raise UserError(
+            f"env_kwargs cannot set {conflicts[0]}, which follows from the --atari.* and --pixels.* settings."
+        )
     # It writes its autoreset mode into `metadata`, which it would share with every vector env that declares none.
     return partial(type("AtariVectorEnv", (AtariVectorEnv,), {"metadata": {}}), game, **arguments)
 
 
 def ale_arguments(pixels: PixelsConfig, atari: AtariConfig) -> dict[str, Any]:
-    return _LEFT_TO_VOLERY | {
+    return _FIXED_ALE_ARGUMENTS | {
         "img_height": pixels.size or DEFAULT_SIZE,
         "img_width": pixels.size or DEFAULT_SIZE,
         "grayscale": pixels.grey,
@@ -60,7 +62,10 @@ def ale_arguments(pixels: PixelsConfig, atari: AtariConfig) -> dict[str, Any]:
 
 
 class EnvPoolVectorEnv(VectorEnv[Any, Any, Any]):
-    """A pool takes its seed when it is made and ignores that of a reset, so a seeded reset makes a new one."""
+    """An EnvPool pool as a Gymnasium vector env.
+
+    A pool takes its seed when it is made and ignores the seed of a reset, so a seeded reset makes a new pool.
+    """
 
     def __init__(self, task: str, num_envs: int, **kwargs: Any) -> None:
         import envpool
@@ -72,7 +77,7 @@ class EnvPoolVectorEnv(VectorEnv[Any, Any, Any]):
             raise UserError(
                 f"env_kwargs cannot set {unknown[0]} for {ENVPOOL_PREFIX}{task}.{did_you_mean(unknown[0], settings)}"
             )
-        one_frame = {"stack_num": 1} if "stack_num" in settings else {}  # Atari's, which replay stores one by one
+        one_frame = {"stack_num": 1} if "stack_num" in settings else {}  # for Atari: replay stores frames one by one
         self.task, self._kwargs = task, {"num_threads": 1} | one_frame | kwargs
         self.num_envs = num_envs
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}

@@ -17,14 +17,14 @@ _GL_PACKAGES = "On Debian or Ubuntu: apt install libosmesa6, or libegl1 on a mac
 
 
 def choose_mujoco_gl() -> None:
-    """Call before the environment's module is imported, as that is when MuJoCo reads it. The user's choice stands."""
+    """Sets MUJOCO_GL unless the user has. Call it before importing the environment, which is when MuJoCo reads it."""
     if not machine.has_screen() and "MUJOCO_GL" not in os.environ and (backend := machine.headless_gl()):
         os.environ["MUJOCO_GL"] = backend
     _keep_triton_apart_from_osmesa()
 
 
 def _keep_triton_apart_from_osmesa() -> None:
-    """Each has its own LLVM, and PyOpenGL makes OSMesa's global. Triton would call into that one, and crash.
+    """Triton and OSMesa each have their own LLVM. PyOpenGL makes OSMesa's global, and Triton would crash in it.
 
     CUDA builds of torch import Triton at any time, as for an optimiser or an export. So its library is loaded now,
     bound to its own symbols, which works whether or not OSMesa is there already.
@@ -45,7 +45,7 @@ def require_gl() -> None:
 
 
 def make_rendered(make: Callable[..., gym.Env[Any, Any]], is_mujoco: bool, size: int) -> gym.Env[Any, Any]:
-    """`make` takes the arguments that turn rendering on."""
+    """Makes an env whose observation is its rendered frame. `make` is given the arguments that turn rendering on."""
     backend = os.environ.get("MUJOCO_GL")
     if is_mujoco:
         require_gl()

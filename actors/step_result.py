@@ -7,13 +7,19 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from volery.actors import info as infos
+from volery.actors.info import MAX_REWARD, InfoEntry
 from volery.common.errors import UserError
 from volery.common.spec import Array, Columns, Spec, as_array, get_leaf
 
+# The thresholds of `PrecisionCheck`.
+_CHECKED_OBSERVATIONS = 100
+_MIN_MAGNITUDE = 1e4  # smaller values that hardly move are more often a solver's jitter
+_FLOAT64_NOISE = 1e-11  # relative to the value: what float64 arithmetic leaves on a constant
+_MAX_ROUNDING_ERROR = 0.25  # relative to the standard deviation
+
 
 class InvalidStep(Exception):
-    pass
+    """An environment returned an invalid value: a NaN, an infinity, or an observation that does not fit its space."""
 
 
 @dataclass
@@ -21,23 +27,26 @@ class StepResult:
     """What one call did to each environment. Arrays are [envs, ...]."""
 
     stepped: Array
-    """False where the call was spent on a reset, or the result was bad. The next four mean nothing there."""
+    """False where the call only reset the env, or the step was invalid. The next four fields mean nothing there."""
     reward: Array
     terminated: Array
     truncated: Array
     final_obs: Columns
-    """The observation that the action led to: at an episode's end, its true last one."""
+    """The observation that the action led to. At an episode's end it is the final one, from before the reset."""
     is_first: Array
-    """Where a new episode has begun."""
+    """True where a new episode has begun."""
     obs: Columns
-    """What to act on next."""
+    """The observation to act on next."""
     problems: dict[int, str] = field(default_factory=dict)
+    """For each env that returned an invalid value, what was wrong with it."""
     lost_life: Array | bool = False
-    """Where `terminated` and `is_first` are set for learning alone, and the game goes on."""
-    info: list[infos.InfoEntry] = field(default_factory=list)
+    """True where a lost life set `terminated` and `is_first` for learning only, and the game goes on."""
+    info: list[InfoEntry] = field(default_factory=list)
 
 
 class BatchedEnvs(Protocol):
+    """Several environments that are stepped together, and that reset themselves."""
+
     count: int
 
     def reset(self, seeds: list[int]) -> StepResult: ...
@@ -54,7 +63,7 @@ def empty_result(spec: Spec, count: int) -> StepResult:
 
 
 def validate_obs(spec: Spec, observation: Any, batch: tuple[int, ...] = ()) -> Columns:
-    """A copy of the observation, as environments may write the next one into the same array."""
+    """Returns a copy of the observation, as an environment may write the next one into the same array."""
     try:
         leaves = spec.leaves(observation)
     except (LookupError, TypeError, ValueError, OverflowError, RuntimeError) as error:
@@ -73,20 +82,20 @@ def validate_reward(reward: Any) -> float:
         value = float(reward if isinstance(reward, float) else as_array(reward).item())
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidStep(f"reward is not one number, but {reward!r}") from error
-    if not math.isfinite(value) or abs(value) > infos.LARGEST_REWARD:
+    if not math.isfinite(value) or abs(value) > MAX_REWARD:
         raise InvalidStep(f"reward is {value}")
     return value
 
 
 def validate_flags(name: str, flags: Any) -> Array:
-    """`terminated` or `truncated`, of one environment or of many."""
+    """Validates `terminated` or `truncated`, of one environment or of many."""
     array = as_array(flags)
     if array.dtype.kind == "f" and np.isnan(array).any():
         raise InvalidStep(f"{name} is nan")
     return array.astype(bool)
 
 
-def validate_info(entries: Iterator[infos.InfoEntry]) -> list[infos.InfoEntry]:
+def validate_info(entries: Iterator[InfoEntry]) -> list[InfoEntry]:
     try:
         return list(entries)
     except ValueError as error:
@@ -94,20 +103,17 @@ def validate_info(entries: Iterator[infos.InfoEntry]) -> list[infos.InfoEntry]:
 
 
 def validate_rewards(rewards: Any) -> Array:
-    is_plain = isinstance(rewards, np.ndarray) and rewards.ndim == 1 and rewards.dtype.kind == "f"
-    if is_plain and abs(rewards).max() <= infos.LARGEST_REWARD:  # which a NaN is not
+    is_float_vector = isinstance(rewards, np.ndarray) and rewards.ndim == 1 and rewards.dtype.kind == "f"
+    if is_float_vector and abs(rewards).max() <= MAX_REWARD:  # false for a NaN
         return np.array(rewards, float)
     return np.array([validate_reward(value) for value in rewards])
 
 
-_OBSERVATIONS = 100
-_LARGE = 1e4  # smaller values that hardly move are more often a solver's jitter
-_NOISE = 1e-11  # of the value: what float64 arithmetic leaves on a constant
-_MOST_ERROR = 0.25  # of the standard deviation
-
-
 class PrecisionCheck:
-    """A Box is float32 unless it says otherwise, and environments often return float64 all the same."""
+    """Raises UserError if storing an observation as float32 would round away its variation.
+
+    A Box is float32 unless it says otherwise, and environments often return float64 all the same.
+    """
 
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
@@ -116,21 +122,23 @@ class PrecisionCheck:
         }
 
     def add(self, observation: Any) -> None:
-        """One that fits its space, or a batch. Only the first hundred are looked at."""
+        """Takes a valid observation, or a batch of them. Only the first hundred are checked."""
         for name in tuple(self._seen):
             leaf = self._spec.observation[name]
             raw = as_array(get_leaf(observation, leaf.path))
             self._seen[name].append(raw.reshape(-1, leaf.size).astype(float))
-            if raw.dtype == leaf.dtype or sum(map(len, self._seen[name])) >= _OBSERVATIONS:
-                _refuse_if_lost(name, np.concatenate(self._seen.pop(name)))
+            if raw.dtype == leaf.dtype or sum(map(len, self._seen[name])) >= _CHECKED_OBSERVATIONS:
+                _refuse_lost_precision(name, np.concatenate(self._seen.pop(name)))
 
 
-def _refuse_if_lost(name: str, values: Array) -> None:
-    size, deviation = np.abs(values).mean(axis=0), values.std(axis=0)
+def _refuse_lost_precision(name: str, values: Array) -> None:
+    magnitude, std = np.abs(values).mean(axis=0), values.std(axis=0)
     error = (values.astype(np.float32) - values).std(axis=0)
-    if (lost := (size > _LARGE) & (deviation > _NOISE * size) & (error > _MOST_ERROR * deviation)).any():
-        at = int(lost.argmax())
+    if (
+        lost := (magnitude > _MIN_MAGNITUDE) & (std > _FLOAT64_NOISE * magnitude) & (error > _MAX_ROUNDING_ERROR * std)
+    ).any():
+        index = int(lost.argmax())
         raise UserError(
-            f"{name} varies by {deviation[at]:.2g} around {values[:, at].mean():,.0f} at index {at}, which float32, "
+            f"{name} varies by {std[index]:.2g} around {values[:, index].mean():,.0f} at index {index}, which float32, "
             "the dtype of its space, rounds away.\nGive that Box dtype=np.float64."
         )

@@ -1,4 +1,4 @@
-"""A vector env, in any autoreset mode."""
+"""Adapting a Gymnasium vector env, in any autoreset mode, to `BatchedEnvs`."""
 
 from typing import Any
 
@@ -24,12 +24,15 @@ from volery.common.spec import Array, Columns, Spec
 
 
 class VectorEnvAdapter:
-    """Not every vector env can reset one member alone, so a bad number here resets them all."""
+    """A Gymnasium vector env as `BatchedEnvs`.
+
+    Not every vector env can reset a single sub-environment, so an invalid value in one resets them all.
+    """
 
     def __init__(
         self, env: AnyVectorEnv, spec: Spec, info: InfoReader | None = None, lives_end_episodes: bool = False
     ) -> None:
-        self._info, self._rounding = info or InfoReader(), PrecisionCheck(spec)
+        self._info, self._precision_check = info or InfoReader(), PrecisionCheck(spec)
         self.count = env.num_envs
         self._lives_end_episodes = lives_end_episodes
         self._lives = np.zeros(self.count, int)
@@ -39,13 +42,13 @@ class VectorEnvAdapter:
         self._final_check = FinalObservationCheck(env)
         self._obs: Columns = {}
         self._resetting = np.zeros(self.count, bool)
-        self._unreset = False
+        self._needs_reset = False
 
     def reset(self, seeds: list[int]) -> StepResult:
-        return self._reset_all(seeds[0])  # member i gets seed + i
+        return self._reset_all(seeds[0])  # sub-environment i gets seed + i
 
     def step(self, actions: Array) -> StepResult:
-        if self._unreset:
+        if self._needs_reset:
             return self._reset_all()
         try:
             return check_masks(self._spec, self._step(actions.copy()))
@@ -62,7 +65,7 @@ class VectorEnvAdapter:
         obs = final_obs = validate_obs(self._spec, observation, (self.count,))
         rewards = validate_rewards(reward)
         terminated, truncated = validate_flags("terminated", terminated), validate_flags("truncated", truncated)
-        self._rounding.add(observation)
+        self._precision_check.add(observation)
         is_first = ended = terminated | truncated
         stepped = ~self._resetting
         if self._mode is not AutoresetMode.SAME_STEP and ended.any():
@@ -74,7 +77,7 @@ class VectorEnvAdapter:
             self._final_check.add(truncated & ~terminated, self._obs, final_obs, obs)
         elif ended.any():
             obs = validate_obs(self._spec, self._env.reset(options={"reset_mask": ended.copy()})[0], (self.count,))
-            for name, value in obs.items():  # the others act on what is stored for them
+            for name, value in obs.items():  # envs that did not end keep the observation that was stored
                 value[~ended] = final_obs[name][~ended]
         self._obs = obs
         lost = self._lost_life(info) & stepped & ~ended
@@ -82,16 +85,16 @@ class VectorEnvAdapter:
             stepped, rewards, terminated | lost, truncated, final_obs, is_first | lost, obs, lost_life=lost
         )
         if self._mode is AutoresetMode.SAME_STEP:  # where an episode ended, the rest of the info is the reset's
-            result.info += validate_info(self._info.of_many(info.get("final_info"), ended))
+            result.info += validate_info(self._info.read_vector(info.get("final_info"), ended))
             stepped = ~ended
-        result.info += validate_info(self._info.of_many(info, stepped))
+        result.info += validate_info(self._info.read_vector(info, stepped))
         return result
 
     def _with_final_observations(self, obs: Columns, info: dict[str, Any], ended: Array) -> Columns:
         if "final_obs" not in info:
             raise UserError(
                 'the vector env declares SAME_STEP autoreset, but an episode ended without info["final_obs"].\n'
-                "Put each ended episode's last observation there, at its env's index. If the next step resets it, "
+                "Put each ended episode's final observation there, at its env's index. If the next step resets it, "
                 f"declare: {how_to_declare(AutoresetMode.NEXT_STEP)}"
             )
         final_obs = {name: value.copy() for name, value in obs.items()}
@@ -116,5 +119,5 @@ class VectorEnvAdapter:
             result.is_first[:] = True
         except InvalidStep as problem:
             result.problems[0] = f"{problem} after a reset, somewhere in the vector env"
-        self._unreset, self._obs = bool(result.problems), result.obs
+        self._needs_reset, self._obs = bool(result.problems), result.obs
         return check_masks(self._spec, result)

@@ -1,4 +1,4 @@
-"""The wrappers that a config lists, and what those around an environment say about it."""
+"""Applying the wrappers that a config lists, and inspecting the wrappers around an environment."""
 
 import copy
 import json
@@ -20,10 +20,10 @@ WrapperEntry = dict[str, JsonValue]
 """A wrapper's import path under `name`, and its arguments."""
 
 _NO_TIME_LIMIT = 10**9  # EnvPool writes 2**31 - 1 for none
-_STATISTICS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
+_NORMALIZING_WRAPPERS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 
 
-def _entries(value: Any) -> Any:
+def _parse_entries(value: Any) -> Any:
     entries = [item if isinstance(item, dict) else {"name": item} for item in as_list(value)]
     entries = [entry | {"name": import_path_of(entry.get("name"))} for entry in entries]
     if not all(isinstance(entry["name"], str) for entry in entries):
@@ -32,16 +32,16 @@ def _entries(value: Any) -> Any:
     return entries
 
 
-Wrappers = Annotated[tuple[WrapperEntry, ...], Field(max_length=64), BeforeValidator(_entries)]
+Wrappers = Annotated[tuple[WrapperEntry, ...], Field(max_length=64), BeforeValidator(_parse_entries)]
 
 
 def wrap(env: Any, entries: Iterable[WrapperEntry], directory: Path) -> Any:
-    """The first is innermost."""
-    kind = VectorEnv if isinstance(env, VectorEnv) else gym.Env
+    """Applies the wrappers in order, so the first is innermost."""
+    env_type = VectorEnv if isinstance(env, VectorEnv) else gym.Env
     for entry in entries:
         name, arguments = str(entry["name"]), {key: value for key, value in entry.items() if key != "name"}
         wrapper = import_object(name, directory)
-        if kind is VectorEnv and isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
+        if env_type is VectorEnv and isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
             raise UserError(f"{name} wraps one environment, but this is a vector env. Use a VectorWrapper.")
         inner = [layer._max_episode_steps for layer in wrapper_chain(env) if isinstance(layer, TimeLimit)]
         if (
@@ -57,23 +57,23 @@ def wrap(env: Any, entries: Iterable[WrapperEntry], directory: Path) -> Any:
             env = wrapper(env, **copy.deepcopy(arguments))
         except Exception as error:
             raise UserError(f"the wrapper {name} cannot be made with {arguments}: {summarize_error(error)}") from error
-        if not isinstance(env, kind):
-            raise UserError(f"the wrapper {name} returned a {type(env).__name__}, not a gymnasium.{kind.__name__}.")
+        if not isinstance(env, env_type):
+            raise UserError(f"the wrapper {name} returned a {type(env).__name__}, not a gymnasium.{env_type.__name__}.")
     return env
 
 
 def wrapper_chain(env: Any) -> Iterator[Any]:
-    """An environment's wrappers from the outside in, then itself, and then those of its members in this process."""
+    """Yields the wrappers from the outside in, then the environment, then the same for a SyncVectorEnv's envs."""
     yield env
     if isinstance(env, gym.Wrapper | VectorWrapper):
         yield from wrapper_chain(env.env)
     elif isinstance(env, SyncVectorEnv):
-        for member in env.envs:
-            yield from wrapper_chain(member)
+        for sub_env in env.envs:
+            yield from wrapper_chain(sub_env)
 
 
 def time_limit(env: Any) -> int | None:
-    """In the environment's own steps. Of a vector env, its members' longest."""
+    """The time limit in the environment's own steps. For a vector env, the longest of its sub-environments'."""
     inner = env.unwrapped
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", "_max_episode_steps")):
         limits = [max(inner.get_attr("_max_episode_steps"))]
@@ -87,31 +87,33 @@ def time_limit(env: Any) -> int | None:
 
 
 def refuse_normalizing(env: Any) -> None:
-    """Also in an environment that this one holds as an attribute."""
+    """Raises UserError for a normalising wrapper, also around an environment that this one holds as an attribute."""
     inner = env.unwrapped
-    held = [
+    nested = [
         value
         for layer in wrapper_chain(env)
         for value in vars(layer).values()
         if isinstance(value, gym.Env | VectorEnv)
     ]
-    every_layer = [layer for each in (env, *held) for layer in wrapper_chain(each)]
-    for attribute, name in _STATISTICS.items():
-        kinds = getattr(gym.wrappers, name), getattr(gym.wrappers.vector, name)
+    every_layer = [layer for each in (env, *nested) for layer in wrapper_chain(each)]
+    for attribute, name in _NORMALIZING_WRAPPERS.items():
+        wrapper_types = getattr(gym.wrappers, name), getattr(gym.wrappers.vector, name)
         in_other_processes = isinstance(inner, AsyncVectorEnv) and any(inner.call("has_wrapper_attr", attribute))
-        if in_other_processes or any(isinstance(layer, kinds) for layer in every_layer):
+        if in_other_processes or any(isinstance(layer, wrapper_types) for layer in every_layer):
             raise UserError(
-                f"the environment is wrapped in {name}, whose statistics no policy, score or export would get.\n"
+                f"the environment is wrapped in {name}, whose statistics would not be saved with the policy.\n"
                 "Leave it out. Volery standardises observations and scales rewards itself, and reports raw units."
             )
 
 
 class _Guarded:
+    """Makes every call to the environment through a `UserCodeGuard`."""
+
     env: Any
     guard: UserCodeGuard
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        # A reset that takes no options is never given any.
+        # `options` is left out unless it is set, as the user's reset may not take it.
         return self.guard.call(self.env.reset, seed=seed, **({} if options is None else {"options": options}))
 
     def step(self, action: Any) -> Any:

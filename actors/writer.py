@@ -14,6 +14,8 @@ from volery.common.spec import Array, ArraySpec, Columns
 
 
 class RowWriter:
+    """Turns step results into rows, as `volery.common.chunk` describes them."""
+
     def __init__(self, count: int, extras: Mapping[str, ArraySpec] | None = None, incarnation: int = 0) -> None:
         self._extras = extras or {}
         self._streams = incarnation * MAX_ENVS + np.arange(count)
@@ -23,7 +25,7 @@ class RowWriter:
         self._versions = np.zeros(count, np.int64)
 
     def rows(self, result: StepResult, actions: Array, version: int, from_policy: Columns | None = None) -> Columns:
-        """The steps of one vector step, and after them the `first` rows of the episodes that began."""
+        """Returns the rows of one vector step: its steps, and then a `first` row for each episode that began."""
         count = len(self._envs)
         if self._versions[0] != version:
             self._versions = np.full(count, version, np.int64)
@@ -44,19 +46,20 @@ class RowWriter:
         self._index = self._index + result.stepped
         if np.count_nonzero(result.stepped) == count and not np.count_nonzero(result.is_first):  # quicker than all, any
             return steps
-        began, stepped = result.is_first.nonzero()[0], result.stepped.nonzero()[0]
-        known = {**result.obs, "env": self._envs, "index": self._index, "first": result.is_first}
+        reset_envs, stepped = result.is_first.nonzero()[0], result.stepped.nonzero()[0]
+        available = {**result.obs, "env": self._envs, "index": self._index, "first": result.is_first}
         self._index = self._index + result.is_first
-        order = np.concatenate([stepped, began])
+        order = np.concatenate([stepped, reset_envs])
         rows = {name: column.take(order, 0) for name, column in steps.items()}
         for name, column in rows.items():
-            column[len(stepped) :] = known[name].take(began, 0) if name in known else 0
+            column[len(stepped) :] = available[name].take(reset_envs, 0) if name in available else 0
         return rows
 
     def _extra_columns(self, result: StepResult, from_policy: Columns) -> Columns:
-        known = from_policy | {STREAM: self._streams, POSITION: self._index}
+        available = from_policy | {STREAM: self._streams, POSITION: self._index}
         columns = {
-            name: known[name] if name in known else field.zeros(len(self._envs)) for name, field in self._extras.items()
+            name: available[name] if name in available else field.zeros(len(self._envs))
+            for name, field in self._extras.items()
         }
         for env, key, value in result.info:
             if INFO_PREFIX + key in columns:
@@ -64,22 +67,26 @@ class RowWriter:
         return columns
 
 
-def select_rows(rows: Columns, which: Array | slice) -> Columns:
-    return {name: column[which] for name, column in rows.items()}
+def select_rows(rows: Columns, selection: Array | slice) -> Columns:
+    return {name: column[selection] for name, column in rows.items()}
 
 
 def as_context(rows: Columns) -> Columns:
+    """Marks rows as context, which a shard uses to complete windows but does not count or sample."""
     return rows | {"counted": np.zeros_like(rows["counted"])}
 
 
 def steps_per_shard_visit(window: SampleWindow, shard_capacity: int, envs: int) -> int:
-    """Vector steps for each visit to a shard: many beside the context that a move repeats, few beside its capacity."""
+    """How many vector steps an actor sends to one shard before it moves on.
+
+    That should be many compared with the context rows that each move repeats, and few compared with a shard's capacity.
+    """
     context = window.stack + window.horizon - 1
     return max(window.horizon, min(max(256, 64 * context), shard_capacity // (16 * envs)))
 
 
 class ShardRouter:
-    """Sends all streams to one shard for a stretch, then moves on to the next.
+    """Routes all of an actor's rows to one shard for `visit_steps` vector steps, and then to the next shard.
 
     A window never spans shards. So the new shard is first sent the frames that its first steps show, and the old one
     is sent the steps that complete its last windows: both as context, which is neither counted nor sampled. Each
@@ -91,43 +98,44 @@ class ShardRouter:
         self._visit = first_shard  # rises by one with each move
         self._window = window
         self._visit_steps = visit_steps
-        self._age = 0
-        self._trailing = 0  # vector steps that the previous shard still needs
+        self._steps_in_visit = 0
+        self._trailing_steps = 0  # vector steps that the previous shard still needs
         self._current: list[Columns] = []
         self._recent: deque[list[Columns]] = deque(maxlen=window.stack)
         self._pending: defaultdict[int, list[Columns]] = defaultdict(list)  # by visit
 
     def add(self, rows: Columns, completes_step: bool) -> None:
-        """Take one vector step's rows, or the next part of them."""
-        if self._age >= self._visit_steps and self._shard_count > 1:
-            self._move()
-        if self._trailing:
+        """Takes one vector step's rows, or the next part of them."""
+        if self._steps_in_visit >= self._visit_steps and self._shard_count > 1:
+            self._next_shard()
+        if self._trailing_steps:
             self._pending[self._visit - 1].append(as_context(rows))
         self._pending[self._visit].append(rows)
         self._current.append(rows)
         if completes_step:
             self._recent.append(self._current)
             self._current = []
-            self._age += 1
-            self._trailing = max(0, self._trailing - 1)
+            self._steps_in_visit += 1
+            self._trailing_steps = max(0, self._trailing_steps - 1)
 
     def drain(self) -> list[tuple[int, Columns]]:
-        """The rows that have gathered for each shard, in the order in which to send them."""
+        """Returns the pending rows with their shards, in the order in which to send them."""
         drained = [(visit % self._shard_count, concatenate(self._pending[visit])) for visit in sorted(self._pending)]
         self._pending.clear()
         return drained
 
-    def _move(self) -> None:
+    def _next_shard(self) -> None:
         self._visit += 1
-        self._age, self._trailing = 0, self._window.horizon - 1
+        self._steps_in_visit, self._trailing_steps = 0, self._window.horizon - 1
         self._pending[self._visit] += [as_context(rows) for step in self._recent for rows in step]
 
 
 class ChunkSender:
-    """One chunk is in flight at a time, so a shard sees them in order and one number tells it a retry from news.
+    """Sends chunks to shards, and retries each until it is acknowledged.
 
-    A chunk is retried only at its own shard or that shard's successor. The queue needs no limit of its own, because
-    the supervisor grants more steps only as earlier ones are acknowledged.
+    One chunk is in flight at a time, so a shard sees them in order, and can recognise a retry by its sequence number. A
+    chunk is retried only at its own shard or that shard's successor. The queue needs no limit, because the supervisor
+    raises the step quota only as earlier steps are acknowledged.
     """
 
     def __init__(self, slot: int, incarnation: int, connect: ConnectToShard) -> None:
@@ -137,7 +145,7 @@ class ChunkSender:
         self._connect = connect
         self._sequence = 0
         self._queue: deque[tuple[int, bytes, int]] = deque()  # shard, chunk, steps
-        self._attempt: tuple[int, Future[str | None]] | None = None  # the shard's incarnation, and its reply
+        self._in_flight: tuple[int, Future[str | None]] | None = None  # the shard's incarnation, and its reply
 
     def put(self, shard: int, rows: Columns) -> None:
         chunk = Chunk(self._slot, self._incarnation, self._sequence, rows)
@@ -145,17 +153,17 @@ class ChunkSender:
         self._queue.append((shard, chunk.encode(), chunk.steps))
 
     def pump(self, shards: ShardDirectory) -> Waiting | None:
-        """Move the queue along. None means that everything is acknowledged."""
+        """Sends what can be sent without blocking. Returns None once every chunk is acknowledged."""
         while self._queue:
             shard, data, steps = self._queue[0]
             if (serving := shards[shard]) is None:
                 return Waiting("replay")
-            if self._attempt is None or self._attempt[0] != serving:
-                self._attempt = serving, self._connect(shard, serving).insert(data)
-            reply = self._attempt[1]
+            if self._in_flight is None or self._in_flight[0] != serving:
+                self._in_flight = serving, self._connect(shard, serving).insert(data)
+            reply = self._in_flight[1]
             if not reply.done():
                 return Waiting("replay", reply)
-            self._attempt = None
+            self._in_flight = None
             if reply.exception():
                 return Waiting("replay")
             if refusal := reply.result():
