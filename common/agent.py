@@ -1,4 +1,4 @@
-"""A policy as actors see it, and the weights that reach it."""
+"""The interface through which actors use a policy, and the weights that the learner publishes for it."""
 
 from dataclasses import dataclass
 from typing import Protocol, Self
@@ -13,29 +13,34 @@ from volery.common.store import StoreClient
 
 @dataclass(frozen=True)
 class Explore:
+    """What a policy needs to explore. In evaluation it gets None instead, and acts deterministically."""
+
     rng: np.random.Generator
     env_steps: int
-    """Of the whole run, for schedules."""
+    """The env steps of the whole run so far, for exploration schedules."""
     slot: int
+    """The index of the actor."""
 
 
 class Agent(Protocol):
     """A policy together with its state for each environment."""
 
     extras: Columns
-    """What the policy added to its latest actions, to be stored with them."""
+    """Extra columns that the policy returned with its latest actions, to be stored with them."""
 
     def load(self, tensors: Columns) -> None: ...
 
     def observe(self, obs: Columns, first: Array) -> None:
-        """In place of `act`, for a step whose action is chosen elsewhere."""
+        """Updates the state without acting. Call it instead of `act` when the action is chosen elsewhere."""
 
     def act(self, obs: Columns, first: Array, explore: Explore | None) -> Array:
-        """Actions in the environment's units, [envs, ...]. `first` marks the envs whose episode has just begun."""
+        """Returns actions in the environment's units, [envs, ...]. `first` marks the envs whose episode just began."""
 
 
 @dataclass(frozen=True)
 class Weights:
+    """One version of the policy's parameters, as the learner publishes them."""
+
     version: Version
     tensors: Columns
 
@@ -47,9 +52,9 @@ class Weights:
         return wire.encode(self.version, self.tensors)
 
     @classmethod
-    def fetch(cls, board: StoreClient, version: Version) -> Self | None:
-        """That version or a later one, once a sync has brought it."""
-        data = board.fetch(weights_key(version[0]))
+    def fetch(cls, store: StoreClient, version: Version) -> Self | None:
+        """Returns that version or a later one, or None until a sync of the store client has fetched it."""
+        data = store.fetch(weights_key(version[0]))
         if data is None:
             return None
         (incarnation, updates), tensors = wire.decode(data, header_size=2)

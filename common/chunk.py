@@ -1,4 +1,4 @@
-"""What actors send to shards.
+"""Chunks: the batches of rows that actors send to replay shards.
 
 Each environment yields a stream of rows. A row holds an action, the reward and flags that it earned, and the
 observation that it *led to*, so the observation that a step acted on is the previous row's and travels only once.
@@ -23,18 +23,18 @@ POSITION_COLUMNS: Schema = {
     "first": ArraySpec(dtype="bool"),
     "counted": ArraySpec(dtype="bool"),  # false for `first` rows and for context repeated from another shard
 }
-"""The columns that tell a shard where a row belongs. They are not kept."""
+"""The columns that tell a shard where a row belongs. The shard does not store them."""
 
 
 def stored_schema(spec: Spec) -> Schema:
-    """The columns that a shard keeps."""
+    """The columns that a shard stores."""
     return {
         **spec.observation,
         "action": spec.action,
         "reward": ArraySpec(dtype="float32"),
         "terminated": ArraySpec(dtype="bool"),
         "truncated": ArraySpec(dtype="bool"),
-        "version": ArraySpec(dtype="int64"),  # the updates in the weights that acted
+        "version": ArraySpec(dtype="int64"),  # the update count of the weights that chose the action
     }
 
 
@@ -44,6 +44,8 @@ def concatenate(parts: list[Columns]) -> Columns:
 
 @dataclass(frozen=True)
 class Chunk:
+    """Rows from one actor. Its slot, incarnation and sequence number identify the chunk, so it is stored only once."""
+
     slot: int
     incarnation: int
     sequence: int

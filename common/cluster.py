@@ -10,43 +10,49 @@ from pydantic import AfterValidator, Field
 from volery.common.settings import FromJson, NonNegative, Settings
 
 MIN_RESOURCE_REQUEST = 0.0001
-"""The least that Ray counts."""
+"""The smallest amount of a resource that Ray counts."""
 
 
-def _countable(amount: float) -> float:
+def _check_amount(amount: float) -> float:
     if 0 < amount < MIN_RESOURCE_REQUEST or (amount > 1 and not amount.is_integer()):
         raise ValueError(f"must be a share from {MIN_RESOURCE_REQUEST} to 1, or a whole number")
     return amount
 
 
-def _custom(resources: dict[str, float]) -> dict[str, float]:
-    if own := {"CPU", "GPU", "memory", "object_store_memory"} & set(resources):
-        raise ValueError(f"must not name {min(own)}, which is no custom resource")
+def _check_custom_resources(resources: dict[str, float]) -> dict[str, float]:
+    if built_in := {"CPU", "GPU", "memory", "object_store_memory"} & set(resources):
+        raise ValueError(f"must not name {min(built_in)}, which is not a custom resource")
     return resources
 
 
-ResourceAmount = Annotated[NonNegative, AfterValidator(_countable)]
+ResourceAmount = Annotated[NonNegative, AfterValidator(_check_amount)]
 
 
 class ResourceConfig(Settings):
+    """The Ray resources that each process of a role reserves."""
+
     cpus: ResourceAmount | None = None
-    """On a cluster, the CPUs to reserve for each. By default almost none, or with --autoscaling 1 for the learner and
-    each actor, and 0.25 for the others."""
+    """CPUs to reserve for each process on a Ray cluster (num_cpus). By default almost none. With --autoscaling, the
+    default is 1 for an actor, learner.threads (or 1) for the learner, and 0.25 for the other roles."""
     gpus: ResourceAmount | None = None
-    """On a cluster, the GPUs or share of one to reserve for each. By default 1 for a learner that can use one."""
-    resources: Annotated[dict[str, ResourceAmount], FromJson, AfterValidator(_custom)] = Field(default_factory=dict)
-    """On a cluster, the custom resources to reserve for each: a table, or JSON."""
+    """GPUs to reserve for each process on a Ray cluster (num_gpus); a fraction shares one. By default 1 for a learner
+    that can use a GPU, and otherwise 0."""
+    resources: Annotated[dict[str, ResourceAmount], FromJson, AfterValidator(_check_custom_resources)] = Field(
+        default_factory=dict
+    )
+    """Custom Ray resources to reserve for each process on a cluster, as a table or JSON. Use them to keep a role on the
+    nodes that offer them."""
 
 
-_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+_JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 def job_address() -> str | None:
-    """The cluster that runs this job. RAY_ADDRESS alone is not enough: people set it in their shells."""
-    return os.environ.get("RAY_ADDRESS", "auto") if _JOB_CONFIG in os.environ else None
+    """The cluster's address, if this is a Ray job. RAY_ADDRESS alone does not show that: people set it in shells."""
+    return os.environ.get("RAY_ADDRESS", "auto") if _JOB_CONFIG_VARIABLE in os.environ else None
 
 
 def job_working_dir() -> Path | None:
-    """The working directory, if it is an uploaded copy, which Ray deletes after the job."""
-    runtime_env = json.loads(os.environ.get(_JOB_CONFIG, "{}")).get("runtime_env", {})
+    """The working directory if it is a Ray job's uploaded copy, which Ray deletes after the job. Otherwise None."""
+    runtime_env = json.loads(os.environ.get(_JOB_CONFIG_VARIABLE, "{}")).get("runtime_env", {})
     return Path.cwd() if runtime_env.get("working_dir") else None

@@ -8,23 +8,23 @@ from pathlib import Path
 from volery.common.secrets import redact_text
 
 
-class _Reported(Exception):
+class _RedactedError(Exception):
     def __str__(self) -> str:
         return redact_text(super().__str__())
 
 
-class UserError(_Reported):
-    """The input is wrong. The message names the thing, the cause and the way out."""
+class UserError(_RedactedError):
+    """The user's input is wrong. The message names the thing, the cause and the fix."""
 
 
-class RunFailed(_Reported):
+class RunFailed(_RedactedError):
     """The run cannot go on, and restarting the role that raised this would not help."""
 
 
 def summarize_error(error: BaseException) -> str:
-    """One line, with the place where it was raised."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    where = "" if isinstance(error, SyntaxError) else f" ({Path(place.filename).name}, line {place.lineno})"
+    """The error's type and message, with the file and line where it was raised."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if isinstance(error, SyntaxError) else f" ({Path(frame.filename).name}, line {frame.lineno})"
     return f"{type(error).__name__}: {redact_text(str(error))[:500]}{where}"
 
 

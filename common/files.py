@@ -19,8 +19,8 @@ from typing import IO, Literal, Self
 from volery.common.errors import UserError
 from volery.common.storage import ClaimLost, WriteFailed
 
-_OWNER, _STAGED = ".owner", ".staged"
-_DEEPEST = 4
+_OWNER_SUFFIX, _STAGED_SUFFIX = ".owner", ".staged"
+_MAX_FOLDER_DEPTH = 4
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class _Claim:
 
 @dataclass(frozen=True)
 class LocalStorage:
-    """A `volery.common.storage.Storage`."""
+    """A file or folder on a file system. It implements `volery.common.storage.Storage`, which describes the methods."""
 
     path: Path
     _claims: tuple[_Claim, ...] = ()
@@ -71,7 +71,7 @@ class LocalStorage:
             self.check_claim()
             staged.replace(self.path)
             if durable:
-                _sync(self.path.parent)
+                _fsync(self.path.parent)
 
     def create(self, data: bytes) -> bool:
         with self._writing():
@@ -81,13 +81,13 @@ class LocalStorage:
                     file.write(data)
             except FileExistsError:
                 return False
-            _sync(self.path.parent)
+            _fsync(self.path.parent)
         return True
 
     def take(self) -> bytes | None:
         if not self.exists():
             return None
-        with self._set_aside() as moved:
+        with self._move_aside() as moved:
             return moved.read_bytes()
 
     def touch(self) -> None:
@@ -96,37 +96,41 @@ class LocalStorage:
 
     def delete(self) -> None:
         if self.exists():
-            with self._set_aside():
-                _sync(self.path.parent)
+            with self._move_aside():
+                _fsync(self.path.parent)
 
     def appender(self) -> "_Appender":
         with self._writing():
             _make_folder(self.path.parent)
             # In a folder from someone else, a link could lead to any of the user's files.
             file = os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o666), "ab", 0)
-            _sync(self.path.parent)
+            _fsync(self.path.parent)
         return _Appender(self, file)
 
     def sync(self) -> None:
         with self._writing():
-            _sync(self.path)
+            _fsync(self.path)
 
     def claim(self, claims: str, number: int) -> Self:
-        # With a random part, as a folder may be deleted and a new run begun in its place.
-        own = self / claims / f"{number}.{secrets.token_hex(4)}{_OWNER}"
-        own.create(b"")
+        # The name has a random part, as a folder may be deleted and a new run begun in its place.
+        claim_file = self / claims / f"{number}.{secrets.token_hex(4)}{_OWNER_SUFFIX}"
+        claim_file.create(b"")
         for folder in self.path.parents:  # whoever made these folders may not have synced them
             with contextlib.suppress(OSError):
-                _sync(folder)
-        claimed = replace(self, _claims=(*self._claims, _Claim(self.path, own.path)))
+                _fsync(folder)
+        claimed = replace(self, _claims=(*self._claims, _Claim(self.path, claim_file.path)))
         with self._writing():
-            others = [each for each in own.path.parent.glob(f"[0-9]*{_OWNER}") if each != own.path]
-            if any(_number(each.name) > number for each in others):
-                others = [own.path]
+            others = [each for each in claim_file.path.parent.glob(f"[0-9]*{_OWNER_SUFFIX}") if each != claim_file.path]
+            if any(_claim_number(each.name) > number for each in others):
+                others = [claim_file.path]
             for each in others:
                 each.unlink(missing_ok=True)
         with claimed._writing():
-            staged = [path for depth in range(_DEEPEST) for path in self.path.glob("*/" * depth + f".*{_STAGED}")]
+            staged = [
+                path
+                for depth in range(_MAX_FOLDER_DEPTH)
+                for path in self.path.glob("*/" * depth + f".*{_STAGED_SUFFIX}")
+            ]
         with claimed._writing():  # checked after the search, so that none of them is a successor's
             for path in staged:
                 _remove(path)
@@ -149,12 +153,14 @@ class LocalStorage:
             with writing(self.path):
                 yield
         except WriteFailed:
-            self.check_claim()  # a successor who deleted what was staged is the cause to name
+            self.check_claim()  # if a successor deleted the staged file, report the lost claim instead
             raise
 
     @contextlib.contextmanager
     def _staging(self) -> Iterator[Path]:
-        staged = self.path.with_name(f".{self.name}.{secrets.token_hex(4)}{_STAGED if self._claims else '.partial'}")
+        staged = self.path.with_name(
+            f".{self.name}.{secrets.token_hex(4)}{_STAGED_SUFFIX if self._claims else '.partial'}"
+        )
         with self._writing():
             try:
                 yield staged
@@ -162,7 +168,7 @@ class LocalStorage:
                 _remove(staged)
 
     @contextlib.contextmanager
-    def _set_aside(self) -> Iterator[Path]:
+    def _move_aside(self) -> Iterator[Path]:
         with self._staging() as staged:
             staged.mkdir()
             self.check_claim()
@@ -170,18 +176,18 @@ class LocalStorage:
 
 
 class _Appender:
-    def __init__(self, place: LocalStorage, file: IO[bytes]) -> None:
-        self._place = place
+    def __init__(self, storage: LocalStorage, file: IO[bytes]) -> None:
+        self._storage = storage
         self._file = file
 
     def append(self, data: bytes, *, durable: bool = False) -> None:
-        with self._place._writing():
+        with self._storage._writing():
             rest = memoryview(data)
             while rest:
                 rest = rest[self._file.write(rest) :]
             if durable:
                 os.fsync(self._file.fileno())
-        self._place.check_claim()  # a successor claims first and reads second, so it will find these bytes
+        self._storage.check_claim()  # a successor claims first and reads second, so it will find these bytes
 
     def fileno(self) -> int:
         return self._file.fileno()
@@ -191,7 +197,7 @@ class _Appender:
             self._file.close()
 
 
-def _number(name: str) -> int:
+def _claim_number(name: str) -> int:
     return int(name.partition(".")[0])
 
 
@@ -214,18 +220,18 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, data: bytes, *, durable: bool = True, private: bool = False) -> None:
-    """For a file that is not a run's."""
+    """Writes all of the data or none of it. Use it for files outside a run folder, which need no claim."""
     LocalStorage(path).write(data, durable=durable, private=private)
 
 
 def _write_like(path: Path, old: Path, data: bytes | IO[bytes], *, durable: bool, private: bool) -> None:
-    """A new file, which has the mode and group of `old` before anything is in it."""
+    """Writes a new file, which gets the mode and the owner of `old` before any data is in it."""
     before = old.stat() if old.exists() else None
     mode = 0o600 if before or private else 0o666
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
         if before:
             for user, group in (-1, before.st_gid), (before.st_uid, -1):
-                with contextlib.suppress(OSError):  # it takes a member of that group, or root
+                with contextlib.suppress(OSError):  # only root, or a member of that group, may do this
                     os.fchown(file.fileno(), user, group)
             with contextlib.suppress(OSError):  # some file systems have no modes
                 os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
@@ -243,10 +249,10 @@ def _make_folder(path: Path) -> None:
         _make_folder(path.parent)
         path.mkdir(exist_ok=True)
         with contextlib.suppress(PermissionError):  # a parent that may be written, but not read
-            _sync(path.parent)
+            _fsync(path.parent)
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -263,7 +269,7 @@ def printable(text: str | os.PathLike[str]) -> str:
 
 
 def refuse_special_files(*folders: Path) -> None:
-    """Reading a pipe or a device might never end."""
+    """Raises UserError for a pipe or a device in the folders, as reading one might never end."""
     for folder in filter(Path.is_dir, folders):
         with os.scandir(folder) as entries:
             for entry in entries:

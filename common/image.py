@@ -15,39 +15,42 @@ from volery.common.settings import Record
 IMAGE_HELP = (
     "An image is a Box of at least 32x32, shaped [H, W], [H, W, C] or [C, H, W], whose bounds are 0 to 255, 0 to 1 or\n"
     "-1 to 1. One plane with other finite bounds is a depth image. --pixels.smallest-image 8 admits smaller ones.\n"
-    'To say so yourself: --pixels.per-key \'{"ITS_KEY": {"range": [NEAR, FAR]}}\''
+    'To mark a part as an image: --pixels.per-key \'{"ITS_KEY": {"range": [NEAR, FAR]}}\''
 )
 SMALLEST_IMAGE = 8
-_ROUNDING = 0.01  # of the range
-_FAR_BEYOND = 10  # ranges
+BRIGHTNESS_RANGES = (0, 255), (0, 1), (-1, 1)
+_BRIGHTNESS_TOLERANCE = 0.01  # as a fraction of the range
+_DEPTH_TOLERANCE = 10  # in multiples of the range
 LUMA_THOUSANDTHS = np.array([299, 587, 114], np.float32)  # ITU-R BT.601, in numbers that float32 sums exactly
 
 
 class ImageSpec(Record):
+    """How an environment's image is laid out and scaled, and how it is converted for storage."""
+
     raw_shape: tuple[int, ...]
-    """As the environment gives it."""
+    """The shape in which the environment returns the image."""
     channels_last: bool
     black: float
     white: float
-    """The environment's values for the two ends. What lies beyond them is clipped."""
+    """The environment's values for black and for white. Values outside that range are clipped."""
     raw_colour: bool
     colour: bool
     """Whether the stored planes are red, green and blue in turn. Otherwise each is a grey image."""
     strict: bool = False
-    """The two ends are the space's bounds, and not the user's choice, so an image outside them is a mistake."""
+    """True if black and white are the space's bounds rather than a setting. An image outside them is then an error."""
 
     @property
     def raw_size(self) -> tuple[int, ...]:
-        """The height and width that the environment gives."""
+        """The height and width of the image that the environment returns."""
         return self.raw_shape[-3:-1] if self.channels_last else self.raw_shape[-2:]
 
     def convert(self, raw: Any, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-        """A copy of an image, or of a batch of them, in the stored `shape` and `dtype`."""
+        """Returns a copy of an image, or of a batch of them, in the stored `shape` and `dtype`."""
         image = np.asarray(raw)
         batch = image.shape[: max(0, image.ndim - len(self.raw_shape))]
         if image.shape != batch + self.raw_shape:
             raise ValueError(f"the image has the shape {image.shape}, not {self.raw_shape}")
-        if dtype != "uint8":  # infinitely far is a depth, and a NaN is found in the result
+        if dtype != "uint8":  # infinity is a valid depth, and callers check the result for NaNs
             self._check_depth(image)
             image = self._scaled(image, 1)
         elif image.dtype != np.uint8 or (self.black, self.white) != (0, 255):
@@ -67,18 +70,18 @@ class ImageSpec(Record):
         return np.array(planes.reshape(batch + shape), dtype, order="C")
 
     def _check_brightness(self, image: NDArray[Any]) -> None:
-        slack = _ROUNDING * (self.white - self.black)
+        slack = _BRIGHTNESS_TOLERANCE * (self.white - self.black)
         if self.strict and image.size and (image.min() < self.black - slack or image.max() > self.white + slack):
-            raise self._outside(image)
+            raise self._out_of_range_error(image)
 
     def _check_depth(self, image: NDArray[Any]) -> None:
-        """Sensors do see past their range. If most of an image is far past it, it has another unit."""
+        """A sensor may report depths beyond its range. But if most of an image is far beyond it, the unit is wrong."""
         if self.strict:
-            beyond = np.isfinite(image) & (image > self.white + _FAR_BEYOND * (self.white - self.black))
+            beyond = np.isfinite(image) & (image > self.white + _DEPTH_TOLERANCE * (self.white - self.black))
             if 2 * np.count_nonzero(beyond) > image.size:
-                raise self._outside(image)
+                raise self._out_of_range_error(image)
 
-    def _outside(self, image: NDArray[Any]) -> ValueError:
+    def _out_of_range_error(self, image: NDArray[Any]) -> ValueError:
         return ValueError(
             f"the image goes from {float(image.min()):g} to {float(image.max()):g}, but its space from "
             f"{self.black:g} to {self.white:g}: correct the space's bounds, or scale or clip the image"

@@ -17,17 +17,18 @@ import psutil
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_DEFAULT_GC_THRESHOLDS = gc.get_threshold()
 _MEMORY_FILES = ("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 """In cgroups v2 and v1: the limit, the usage, and the prefix of the statistics that include the groups below."""
 
 
 def memory_bytes() -> int:
-    """What is free for a new run: the machine's available memory, or what is left under a container's limit."""
-    return max(0, min([psutil.virtual_memory().available, *_left_in_cgroups()]))
+    """The memory that is free for a new run: the machine's available memory, or less under a container's limit."""
+    return max(0, min([psutil.virtual_memory().available, *_free_bytes_in_cgroups()]))
 
 
 def address_space_bytes() -> int | None:
-    """What this process may still map, if `ulimit -v` or `ulimit -d` limits that. Its children inherit the limits."""
+    """The address space left under `ulimit -v` or `ulimit -d`, or None without a limit. Children inherit limits."""
     if sys.platform != "linux":
         return None
     used = psutil.Process().memory_info()
@@ -39,19 +40,19 @@ def address_space_bytes() -> int | None:
 
 
 def process_memory_bytes() -> int:
-    """What this process alone can still take."""
+    """The memory that this one process can still allocate."""
     free, unmapped = memory_bytes(), address_space_bytes()
     return free if unmapped is None else min(free, unmapped)
 
 
 def growth_meter() -> Callable[[], int]:
-    """Gives the memory that this process, and any children that it starts, have taken since now."""
-    own = psutil.Process()
-    before, earlier = own.memory_info().rss, set(own.children(recursive=True))
+    """Returns a function that measures how much memory this process and its new children have gained since now."""
+    process = psutil.Process()
+    before, earlier_children = process.memory_info().rss, set(process.children(recursive=True))
 
     def grown() -> int:
-        total = own.memory_info().rss - before
-        for child in set(own.children(recursive=True)) - earlier:
+        total = process.memory_info().rss - before
+        for child in set(process.children(recursive=True)) - earlier_children:
             with contextlib.suppress(psutil.Error):
                 total += child.memory_full_info().uss
         return max(0, total)
@@ -87,17 +88,17 @@ def headless_gl() -> str | None:
     return next((library.lower() for library in libraries if ctypes.util.find_library(library)), None)
 
 
-def _left_in_cgroups() -> Iterator[int]:
+def _free_bytes_in_cgroups() -> Iterator[int]:
     """Cached files count as free, as the kernel drops them before it kills anything."""
     for limit_file, usage_file, prefix in _MEMORY_FILES:
         for path in _cgroup_files(limit_file):
-            if (limit := _text(path)).isdigit():
-                stats = dict(line.split() for line in _text(path.with_name("memory.stat")).splitlines())
+            if (limit := _read_or_empty(path)).isdigit():
+                stats = dict(line.split() for line in _read_or_empty(path.with_name("memory.stat")).splitlines())
                 cached = sum(int(stats.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
-                yield int(limit) - max(0, int(_text(path.with_name(usage_file)) or 0) - cached)
+                yield int(limit) - max(0, int(_read_or_empty(path.with_name(usage_file)) or 0) - cached)
 
 
-def _text(path: Path) -> str:
+def _read_or_empty(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:
@@ -105,7 +106,7 @@ def _text(path: Path) -> str:
 
 
 def _cgroup_files(name: str) -> Iterator[Path]:
-    """That file of each cgroup that holds this process, and of its ancestors, whose limits apply too."""
+    """Yields the named file of each cgroup that holds this process, and of its ancestors, whose limits apply too."""
     if not CGROUP_MEMBERSHIP.exists():
         return
     for line in CGROUP_MEMBERSHIP.read_text().splitlines():
@@ -116,15 +117,12 @@ def _cgroup_files(name: str) -> Iterator[Path]:
                 yield path
 
 
-_DEFAULT_GC_THRESHOLDS = gc.get_threshold()
-
-
 def defer_gc() -> None:
-    """Until `freeze_gc`. That saves a quarter of the time of importing torch."""
+    """Makes garbage collection rare until `freeze_gc`. That saves a quarter of the time of importing torch."""
     gc.set_threshold(100_000, *_DEFAULT_GC_THRESHOLDS[1:])
 
 
 def freeze_gc() -> None:
-    """What exists by now is never searched again."""
+    """Excludes all existing objects from garbage collection, and restores its usual frequency."""
     gc.freeze()
     gc.set_threshold(*_DEFAULT_GC_THRESHOLDS)

@@ -29,6 +29,8 @@ def weights_key(incarnation: int) -> str:
 
 
 class EvaluationRequest(Record):
+    """The supervisor's request for an evaluation. The `final` one follows the last update."""
+
     env_steps: int
     final: bool = False
 
@@ -37,7 +39,7 @@ class VersionRange(Record):
     """The weights with which actors may take steps."""
 
     oldest: Version | None = None
-    """None if no weights may, as while there is no learner."""
+    """The oldest version that may act. None if none may, as while there is no learner."""
     min_updates: int = 0
     """A step that was already taken by weights with fewer updates is not counted."""
     max_updates: int | None = None
@@ -48,80 +50,96 @@ class VersionRange(Record):
 
 
 class ControlState(Record):
-    """The state of the run, for everybody."""
+    """The state of the run, which the supervisor publishes for every role."""
 
     shards: tuple[int | None, ...]
+    """The serving incarnation of each shard, or None while it has none."""
     env_steps: int = 0
     warmup_steps: int = 0
     """The setting, plus the steps that went into refilling lost replay."""
     chunk_steps: int = 1
+    """An actor sends its steps once it has collected this many."""
     learner: int = 0
     weights: Version | None = None
+    """The latest version that the learner has published."""
     required_weights: VersionRange = VersionRange()
     halted: bool = False
+    """True when the learner must stop updating."""
     checkpoint: str | None = None
     evaluation: EvaluationRequest | None = None
 
 
 class StepQuota(Record):
-    """One actor's part of the step allowance, counted from its start. The evaluator's only dismisses it."""
+    """How many steps an actor may take, counted from its start. The evaluator's quota only tells it to stop."""
 
     steps: int = 0
     random_steps: int = 0
+    """The actor takes random actions until it has taken this many steps."""
     stop_requested: bool = False
     stop_now: bool = False
-    """It is to close its environments now, whatever it has not delivered."""
+    """The actor must close its environments now, even if it has steps that are not delivered."""
 
 
 class RoleReport(Record):
+    """What a role tells the supervisor in each heartbeat."""
+
     progress: int
-    """Rises when the role achieves something. A fault counts as a repeat if this did not."""
+    """Rises whenever the role gets work done. A crash counts as a repeat if this has not risen."""
 
 
 class ActorReport(RoleReport):
+    """An actor's steps and episodes so far."""
+
     acknowledged: int
+    """The steps that replay has stored."""
     acting_updates: int | None
-    """The updates in the weights that took its latest step. None for a random one."""
+    """The update count of the weights that took its latest step. None while it acts at random."""
     episodes: int
     recent_episodes: tuple[EpisodeStats, ...]
     bad_steps: int
     last_bad_step: str | None
     info_keys: tuple[str, ...] = ()
-    """Of those that are read, the ones that have held a number."""
+    """The info keys that are read and have held a number so far."""
 
 
 class LearnerReport(RoleReport):
+    """The learner's updates, latest checkpoint and training metrics."""
+
     updates: int
     has_updated: bool = False
-    """Since it started. Its first update compiles."""
+    """Whether it has done an update since it started. The first is slow, as it compiles."""
     published: int
     starved_at: int | None
-    """The run's env steps when updates were due and nothing could be sampled."""
+    """The run's env steps at a moment when updates were due but nothing could be sampled."""
     checkpoint: tuple[str, int] | None
-    """The name and updates of the last one written."""
+    """The name and the update count of the last checkpoint written."""
     metrics: dict[str, float]
 
 
 class EvaluationResult(Record):
+    """The episodes of one finished evaluation."""
+
     request: EvaluationRequest
     env_steps: int
-    """The run's, when it began."""
+    """The run's env steps when the evaluation began."""
     updates: int
     returns: tuple[float, ...]
     lengths: tuple[int, ...]
     success_rate: float | None = None
     faults: int = 0
-    """Episodes that a bad number cut short."""
+    """The number of episodes that an invalid step cut short."""
     cut_off: int = 0
-    """Episodes that had not ended at the default limit."""
+    """The number of episodes that were cut off at the default step limit."""
 
     @property
     def mean_return(self) -> float | None:
-        """None if there were faults. The whole episodes alone would be the ones that went well."""
+        """None if there were faults, as the mean of the complete episodes would count only those that went well."""
         return None if self.faults else sum(self.returns) / len(self.returns)
 
 
 class EvaluatorReport(RoleReport):
+    """The evaluator's latest result."""
+
     latest: EvaluationResult | None
 
 
@@ -129,7 +147,7 @@ ReportT = TypeVar("ReportT", bound=RoleReport, covariant=True)
 
 
 class ResourceUsage(Record):
-    """Of a process that runs one role."""
+    """The CPU time and memory of a process that runs one role."""
 
     cpu_seconds: float
     memory_bytes: int
@@ -140,13 +158,15 @@ class ResourceUsage(Record):
 
 
 class Heartbeat(Record, Generic[ReportT]):
+    """The message by which a role shows the supervisor that it is alive, and what it is doing."""
+
     beat: int
     waiting_on: str | None
     seconds: dict[str, float]
-    """Time since the role started, by `working` or whom it waited for."""
+    """The time since the role started, split into `working` and each role that it waited for."""
     report: ReportT
     closing: bool = False
-    """It has ended, and is closing its environments."""
+    """True once the role has ended and is closing its environments."""
     usage: ResourceUsage | None = None
     log_messages: tuple[tuple[int, str], ...] = ()
     """The level and text of the first few messages that the role logged in a process of its own."""

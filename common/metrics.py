@@ -7,19 +7,21 @@ from typing import Literal, NamedTuple
 
 @dataclass(frozen=True)
 class Metric:
+    """The definition of a metric: its name, unit and help text, and where it is recorded."""
+
     name: str
     unit: str
     help: str
     tag: str | None = None
-    """Its name in TensorBoard: Stable-Baselines3's, where that has one."""
+    """The tag in TensorBoard. It is Stable-Baselines3's tag, where that has the same metric."""
     counter: bool = False
     labels: tuple[str, ...] = ()
     recorded: bool = True
-    """Also kept in metrics.jsonl, summed over its labels."""
+    """Whether it is also written to metrics.jsonl, summed over its labels."""
     per_label: bool = False
-    """Kept for each label, as NAME/LABEL, and not summed."""
+    """Whether it is recorded separately for each label, as NAME/LABEL, instead of summed."""
     live: bool = False
-    """It means nothing once the run has ended."""
+    """Whether it has a meaning only while the run is running."""
 
 
 SUCCESS_KEY = "is_success"
@@ -28,6 +30,8 @@ DEFAULT_MAX_EPISODE_STEPS = 10_000
 
 
 class EpisodeStats(NamedTuple):
+    """The return, length and info values of one episode."""
+
     total_reward: float
     length: int
     info: dict[str, tuple[float, float]]
@@ -35,9 +39,12 @@ class EpisodeStats(NamedTuple):
 
 
 def success_rate(episodes: Sequence[EpisodeStats]) -> float | None:
-    """An episode that says nothing has failed, as some environments only speak of success. None if none speaks."""
-    said = [episode.info[SUCCESS_KEY][1] != 0 for episode in episodes if SUCCESS_KEY in episode.info]
-    return sum(said) / len(episodes) if said else None
+    """The share of episodes whose last `is_success` was true, or None if no episode has that key.
+
+    An episode without the key counts as a failure, as some environments report only successes.
+    """
+    successes = [episode.info[SUCCESS_KEY][1] != 0 for episode in episodes if SUCCESS_KEY in episode.info]
+    return sum(successes) / len(episodes) if successes else None
 
 
 ProgressUnit = Literal["steps", "updates"]
@@ -53,5 +60,7 @@ BottleneckPart = Literal["actors", "replay", "learner"]
 
 
 class Bottleneck(NamedTuple):
+    """The part that limits a run's speed, and what to do about it."""
+
     part: BottleneckPart
     advice: str

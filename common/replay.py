@@ -1,4 +1,4 @@
-"""How the other roles talk to replay."""
+"""The protocols and messages through which the other roles talk to replay."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -11,9 +11,9 @@ from volery.common.spec import Array, ArraySpec, Columns
 from volery.common.storage import Storage
 
 INFO_PREFIX = "info/"
-"""An extra column whose name starts so holds that key of each step's info, or zero."""
+"""An extra column named `info/KEY` holds that key of each step's info, or zero where it is missing."""
 STREAM, POSITION = "stream", "position"
-"""The extra columns by which a round's steps are put in order: which environment of the run, and which of its rows."""
+"""The extra columns that put a rollout's steps in order: the environment, and the row's index in its stream."""
 
 
 @dataclass(frozen=True)
@@ -23,48 +23,54 @@ class SampleWindow:
     n_step: int = 1
     discount: float = 0.99
     stack: int = 1
-    """Observations in `obs` and `next_obs`, oldest first and zero-padded. Above 1 they gain an axis."""
+    """The frame stack of `obs` and `next_obs`, oldest first and zero-padded. Above 1, they gain an axis."""
     sequence: int = 0
-    """Steps, from the sampled one on, that are also given one by one in the `sequence_*` columns."""
+    """How many steps, from the sampled one on, are also returned one by one in the `sequence_*` columns."""
     clip_rewards: bool = False
-    """Each reward is given within ±1. It is stored as it was."""
+    """Whether sampled rewards are clipped to ±1. The stored ones stay as they are."""
     reward: float | None = None
-    """Given in place of every stored reward."""
+    """A constant that replaces every sampled reward, if it is set."""
     extras: Mapping[str, ArraySpec] = field(default_factory=dict)
     """Further columns of each step. Shards store and gather them without knowing their meaning."""
 
     @property
     def horizon(self) -> int:
-        """Steps, from the sampled one on, that must be stored before it can be sampled."""
+        """How many steps, from the sampled one on, must be stored before it can be sampled."""
         return max(self.n_step, self.sequence)
 
 
 @dataclass(frozen=True)
 class ShardStats:
+    """A shard's step counts, priorities and memory use."""
+
     inserted: int
     """Steps ever acknowledged, evicted ones included."""
     held: int
     served: int
-    """Steps that this incarnation has stored or given out."""
+    """Steps that this incarnation has stored or returned as samples."""
     total_priority: float
     """The summed priorities of the steps that can be sampled."""
     max_priority: float
     bytes: int
     damaged: bool
-    """Steps in the middle of its log could not be read. They still count as inserted."""
+    """True if steps in the middle of the shard's log could not be read. They still count as inserted."""
 
 
 @dataclass(frozen=True)
 class SampleRequest:
+    """A request to one shard for `count` sampled steps."""
+
     count: int
     max_priority: float
-    """The highest over all shards, so that new steps start equal wherever they land."""
+    """The highest priority over all shards, so that new steps get the same priority on every shard."""
     version: int | None = None
-    """In place of a sample, every step that was taken by the weights with this many updates."""
+    """If set, the shard does not sample, but returns every step taken by the weights with this many updates."""
 
 
 @dataclass(frozen=True)
 class SampleReply:
+    """A shard's answer to a `SampleRequest`."""
+
     columns: Columns
     """Empty if nothing was asked for, or nothing could be sampled."""
     stats: ShardStats
@@ -74,14 +80,14 @@ class Shard(Protocol):
     """A handle on one incarnation of a shard. When that is gone, the futures fail."""
 
     def insert(self, chunk: bytes) -> Future[str | None]:
-        """None acknowledges that the chunk is durable, now or by an earlier attempt. A string refuses it."""
+        """The result is None once the chunk is durable, now or by an earlier attempt, or else why it was refused."""
 
     def sample(self, request: SampleRequest) -> Future[SampleReply]: ...
 
     def update_priorities(self, keys: Array, errors: Array) -> None: ...
 
     def retire(self, slot: int, incarnation: int) -> Future[int]:
-        """Refuse this actor from now on and truncate its open episodes. Gives the steps that it stored here."""
+        """Refuses this actor from now on, and truncates its open episodes. Returns how many steps it stored here."""
 
     def save(self, file: Storage | None) -> Future[None]:
         """Answers once the log is durable, and the priorities are in `file`."""
@@ -90,7 +96,7 @@ class Shard(Protocol):
 
 
 ConnectToShard = Callable[[int, int], Shard]
-"""Gives the handle for a shard's index and incarnation."""
+"""Returns the handle for a shard's index and incarnation."""
 
 ShardDirectory = Sequence[int | None]
 """The serving incarnation of each shard, or None while it has none."""
@@ -101,14 +107,16 @@ class BatchGroup:
     """Many batches, fetched at once."""
 
     columns: Columns
-    """Each [batches, batch size, ...]. Empty for a batch that was lost, and whose update is passed over."""
+    """Each is [batches, batch size, ...]. Empty if the batch was lost; the learner then skips its update."""
     update_priorities: Callable[[Array], None] = lambda _: None
     """Takes the error of every sample, [batches, batch size]."""
 
 
 class BatchSource(Protocol):
+    """Where the learner gets its batches: replay, rollouts or demonstrations."""
+
     starved: bool
-    """The last attempt found nothing that can be sampled."""
+    """True if the last attempt found nothing that can be sampled."""
 
     def poll(self, batches: int, shards: ShardDirectory) -> BatchGroup | Waiting:
-        """Ask for up to `batches` batches, or take those that an earlier call asked for."""
+        """Asks for up to `batches` batches, or returns those that an earlier call asked for. It never blocks."""

@@ -19,20 +19,25 @@ INCARNATIONS_PER_EPOCH = 1_000_000
 
 @dataclass(frozen=True)
 class Waiting:
+    """What a role's `step` returns when it has no work to do yet."""
+
     on: Literal["actors", "learner", "replay", "supervisor"]
     until: Future[Any] | None = None
-    """Set if there is a reply to wait for, rather than news from the store."""
+    """The reply that the role is waiting for. None if it is waiting for a change in the store."""
 
 
 class RoleFinished(Exception):
-    """Raised by a role that was dismissed or replaced, to end its process."""
+    """Raised by a role that was asked to stop or was replaced, to end its process."""
 
 
 class Role(Protocol):
-    """Never sleeps, blocks or starts a thread, so the same object runs alone in a process or in turn with others."""
+    """A part of a run, such as an actor or the learner, that a runtime drives by calling `step`.
+
+    A role never sleeps, blocks or starts a thread, so it can run alone in a process or take turns with others.
+    """
 
     def step(self) -> Waiting | None:
-        """Do a bounded piece of work, or say for whom the role is waiting."""
+        """Does a bounded piece of work, or returns what the role is waiting for."""
 
     def report(self) -> RoleReport: ...
 

@@ -1,4 +1,4 @@
-"""Keeping passwords and keys out of what Volery shows, logs and hands on. A secret is known by its name."""
+"""Keeping passwords and keys out of what Volery shows, logs and shares. A secret is recognised by its name."""
 
 from __future__ import annotations
 
@@ -13,38 +13,40 @@ if TYPE_CHECKING:
 
 REDACTED = "***"
 
-_ALWAYS = re.compile(r"secret|passw(or)?d|passphrase|credential|(api|access|private|license|licence)_?key|(^|_)pwd?$")
-_IF_TEXT = re.compile(r"token$|(^|_)(auth|authorization|bearer|cookies?|jwt)(_|$)|(^|_)pass$")
-_OF_A_LOGIN = re.compile(r"^token$|(^|_)((access|api|auth|hf)_token|auth|authorization|bearer|cookies?|jwt)(_|$)")
-_KEY = re.compile(r"(^|_)key$")
-_KEY_OF_A_TABLE = re.compile(
+_ALWAYS_SECRET = re.compile(
+    r"secret|passw(or)?d|passphrase|credential|(api|access|private|license|licence)_?key|(^|_)pwd?$"
+)
+_SECRET_IF_TEXT = re.compile(r"token$|(^|_)(auth|authorization|bearer|cookies?|jwt)(_|$)|(^|_)pass$")
+_LOGIN_NAME = re.compile(r"^token$|(^|_)((access|api|auth|hf)_token|auth|authorization|bearer|cookies?|jwt)(_|$)")
+_KEY_NAME = re.compile(r"(^|_)key$")
+_DICT_KEY_NAME = re.compile(
     r"(^|_)(action|camera|cost|done|feature|goal|image|info|input|intervention|mask|obs|observation|output|per|pixels?"
     r"|render|reward|sensor|sort|state|success|task)_key$"
 )
 _PLAIN_WORD = re.compile(r"[a-z]{1,12}([_/.][a-z]{1,12}){0,3}")
-_IN_A_URL = re.compile(r"(?<=://)[^\s/]+(?=@)|(?<=://:)[^\s@]+(?=@)")
-_IN_A_PAIR = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;]+)")
-_SHORTEST_IN_TEXT = 4  # a shorter one would be found in every number and word
-_LONGEST_IN_A_WORD = 7
+_URL_LOGIN = re.compile(r"(?<=://)[^\s/]+(?=@)|(?<=://:)[^\s@]+(?=@)")
+_NAME_VALUE_PAIR = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;]+)")
+_MIN_SECRET_LENGTH = 4  # a shorter one would be found in every number and word
+_MAX_WHOLE_WORD_LENGTH = 7
 
-_known: set[str] = set()
+_registered: set[str] = set()
 
 
 def is_secret(name: str, value: JsonValue) -> bool:
-    """`api_key`, `dbPassword` and `token` are. `obs_key`, `max_tokens` and a `key` that is a word are not."""
-    words = _words(name)
+    """`api_key`, `dbPassword` and `token` are secrets. `obs_key`, `max_tokens` and a `key` that is a word are not."""
+    words = _snake_case(name)
     if value is None or isinstance(value, bool) or value == "":
         return False
-    if _ALWAYS.search(words):
+    if _ALWAYS_SECRET.search(words):
         return True
     if isinstance(value, int | float) or (is_ambiguous(name) and _PLAIN_WORD.fullmatch(str(value))):
         return False
-    return bool(_IF_TEXT.search(words) or (_KEY.search(words) and not _KEY_OF_A_TABLE.search(words)))
+    return bool(_SECRET_IF_TEXT.search(words) or (_KEY_NAME.search(words) and not _DICT_KEY_NAME.search(words)))
 
 
 def is_ambiguous(name: str) -> bool:
     """Whether a secret's name could as well be a setting's, as `door_key` or `start_token` could."""
-    return not (_ALWAYS.search(words := _words(name)) or _OF_A_LOGIN.search(words))
+    return not (_ALWAYS_SECRET.search(words := _snake_case(name)) or _LOGIN_NAME.search(words))
 
 
 def redacted(
@@ -59,13 +61,13 @@ def redacted(
         return [redacted(each, flag, mask) for flag, each in _with_flags(value)]
     if not isinstance(value, str):
         return value
-    if (table := _as_table(value)) is not None:
+    if (table := _parse_json(value)) is not None:
         return value if redacted(table) == table else json.dumps(redacted(table))
-    return _IN_A_PAIR.sub(_masked_pair, _IN_A_URL.sub(REDACTED, value))
+    return _NAME_VALUE_PAIR.sub(_redact_pair, _URL_LOGIN.sub(REDACTED, value))
 
 
 def redacted_argument(text: str) -> str:
-    """One argument of a command, which may be JSON, a URL or `--flag=value`."""
+    """Redacts one argument of a command, which may be JSON, a URL or `--flag=value`."""
     flag, equals, value = text.partition("=") if text.startswith("--") else ("", "", text)
     return flag + equals + str(redacted(value, flag))
 
@@ -78,20 +80,22 @@ def redacted_command(arguments: list[str]) -> list[str]:
 
 def register_secrets(settings: JsonValue) -> None:
     """From now on `redact_text` masks the secrets among these, wherever this process quotes them."""
-    for secret in _secrets(settings):
-        if len(secret) >= _SHORTEST_IN_TEXT:
-            _known.update({secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]})
+    for secret in _find_secrets(settings):
+        if len(secret) >= _MIN_SECRET_LENGTH:
+            _registered.update({secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]})
 
 
 def redact_text(text: str) -> str:
-    """Errors from an environment, and from Gymnasium, quote the arguments that they were given."""
-    for secret in sorted(_known, key=len, reverse=True):
+    """Masks the registered secrets. Errors from an environment, and from Gymnasium, quote their arguments."""
+    for secret in sorted(_registered, key=len, reverse=True):
         pattern = re.escape(secret)  # a short one may be part of any word
-        text = re.sub(pattern if len(secret) > _LONGEST_IN_A_WORD else rf"(?<!\w){pattern}(?!\w)", REDACTED, text)
+        text = re.sub(pattern if len(secret) > _MAX_WHOLE_WORD_LENGTH else rf"(?<!\w){pattern}(?!\w)", REDACTED, text)
     return text
 
 
 class RedactingFormatter(logging.Formatter):
+    """A log formatter that masks the registered secrets."""
+
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)s %(message)s")
 
@@ -99,21 +103,21 @@ class RedactingFormatter(logging.Formatter):
         return redact_text(super().format(record))
 
 
-def _secrets(value: JsonValue, name: str = "", is_inside: bool = False) -> Iterator[str]:
-    is_inside = is_inside or is_secret(name, value)
-    if isinstance(value, str) and (table := _as_table(value)) is not None:
+def _find_secrets(value: JsonValue, name: str = "", is_inside_secret: bool = False) -> Iterator[str]:
+    is_inside_secret = is_inside_secret or is_secret(name, value)
+    if isinstance(value, str) and (table := _parse_json(value)) is not None:
         value = table
     if isinstance(value, dict):
         for key, each in value.items():
-            yield from _secrets(each, key, is_inside)
+            yield from _find_secrets(each, key, is_inside_secret)
     elif isinstance(value, list):
         for flag, each in _with_flags(value):
-            yield from _secrets(each, flag, is_inside)
-    elif is_inside and value is not None and not isinstance(value, bool):
+            yield from _find_secrets(each, flag, is_inside_secret)
+    elif is_inside_secret and value is not None and not isinstance(value, bool):
         yield str(value)
     elif isinstance(value, str):
-        yield from (login.partition(":")[2] or login for login in _IN_A_URL.findall(value))
-        yield from (each for key, each in _IN_A_PAIR.findall(value) if is_secret(key, each))
+        yield from (login.partition(":")[2] or login for login in _URL_LOGIN.findall(value))
+        yield from (each for key, each in _NAME_VALUE_PAIR.findall(value) if is_secret(key, each))
 
 
 def _with_flags(items: Sequence[JsonValue]) -> Iterator[tuple[str, JsonValue]]:
@@ -125,15 +129,15 @@ def _with_flags(items: Sequence[JsonValue]) -> Iterator[tuple[str, JsonValue]]:
         flag = str(item) if is_flag and "=" not in str(item) else ""
 
 
-def _words(name: str) -> str:
+def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).lower()
 
 
-def _masked_pair(pair: re.Match[str]) -> str:
+def _redact_pair(pair: re.Match[str]) -> str:
     return f"{pair[1]}={REDACTED}" if is_secret(pair[1], pair[2]) else pair[0]
 
 
-def _as_table(text: str) -> JsonValue:
+def _parse_json(text: str) -> JsonValue:
     try:
         table: JsonValue = json.loads(text) if text.lstrip().startswith(("{", "[")) else None
     except (ValueError, RecursionError):

@@ -10,7 +10,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class StopSignals:
-    """The first signal asks for a clean stop. A second Ctrl-C does not wait for it."""
+    """A context manager that sets `received` at the first stop signal. A second Ctrl-C raises KeyboardInterrupt."""
 
     def __init__(self, interrupting: bool = False) -> None:
         """With `interrupting`, any signal raises KeyboardInterrupt at once."""
@@ -49,7 +49,7 @@ class StopSignals:
 
 
 def leave_closed_terminal() -> None:
-    """From then on every write to it would raise, in an environment's `print` too."""
+    """Redirects stdout and stderr to /dev/null if their terminal has closed, as every `print` would then raise."""
     for descriptor in 1, 2:
         try:
             os.write(descriptor, b"")

@@ -14,7 +14,10 @@ from volery.common.image import ImageSpec
 from volery.common.settings import Record
 
 NO_LIMIT = 1e30
-"""A bound beyond this is none: some environments write the largest float32 for that."""
+"""A bound beyond this counts as infinite, as some environments use the largest float32 to mean that."""
+MASK_KEY = "action_mask"
+MASK_COLUMN = f"obs/{MASK_KEY}"
+"""The column of the action mask: for each part of the action in turn, a flag for each of its choices."""
 
 T = TypeVar("T")
 Array = NDArray[Any]
@@ -23,7 +26,7 @@ Columns = dict[str, Array]
 
 
 class ArraySpec(Record):
-    """One array: a leaf of the observation, the action, or another column."""
+    """The shape, dtype and bounds of one array: a leaf of the observation, the action, or another column."""
 
     shape: tuple[int, ...] = ()
     dtype: str
@@ -34,9 +37,9 @@ class ArraySpec(Record):
     high: tuple[float, ...] = ()
     """Inclusive bounds, flattened. Only actions and discrete observations have them."""
     picture: ImageSpec | None = None
-    """Set for an image."""
+    """How the environment's image is converted. None if this is not an image."""
     raw_dtype: str | None = None
-    """The environment's, where it is stored in another."""
+    """The dtype that the environment returns, if the array is stored in another."""
 
     @property
     def size(self) -> int:
@@ -44,7 +47,7 @@ class ArraySpec(Record):
 
     @property
     def choices(self) -> list[int]:
-        """Of each part, if it is discrete."""
+        """The number of choices for each element of a discrete array."""
         return [int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True)]
 
     @property
@@ -57,7 +60,7 @@ class ArraySpec(Record):
 
     @property
     def kind(self) -> str:
-        """Of an image."""
+        """The kind of image: colour, grey or depth."""
         return "colour" if self.colour else "grey" if self.dtype == "uint8" else "depth"
 
     @property
@@ -73,7 +76,7 @@ class ArraySpec(Record):
         return None
 
     def stored(self, raw: Any) -> Array:
-        """A copy. Raises ValueError rather than wrap or truncate a value to fit an integer type."""
+        """Returns a copy in the stored form. Raises ValueError rather than wrap or truncate a value to fit an int."""
         given = as_array(raw)
         if given.dtype.kind not in "biufO":
             raise ValueError(f"it holds {given.dtype}, and not real numbers")
@@ -81,11 +84,11 @@ class ArraySpec(Record):
             return self.picture.convert(given, self.shape, self.dtype)
         value = np.array(given, self.dtype)
         if value.dtype != given.dtype and value.dtype.kind != "f" and (changed := value != given).any():
-            raise ValueError(f"it holds {given[changed].flat[0]}, which is no {self.dtype}")
+            raise ValueError(f"it holds {given[changed].flat[0]}, which is not a valid {self.dtype}")
         return value
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
-        """Uniformly, within the bounds. Where there is none, near zero."""
+        """Samples `count` values uniformly within the bounds. An unbounded side is limited to near zero."""
         low, high, size = np.array(self.low), np.array(self.high), (count, self.size)
         low = np.where(low > -NO_LIMIT, low, np.minimum(high, 0) - 1)
         high = np.where(high < NO_LIMIT, high, np.maximum(low, 0) + 1)
@@ -97,20 +100,22 @@ class ArraySpec(Record):
 
 
 class Spec(Record):
+    """The observations and actions of an environment, as Volery stores them and a policy sees them."""
+
     observation: dict[str, ArraySpec]
     """The leaves by column name: `obs` for a plain space, `obs/arm/angle` inside a nested one."""
     action: ArraySpec
     action_space: str
-    """As Gymnasium prints it, for messages."""
+    """The action space as Gymnasium prints it, for messages."""
     stack: int = 1
-    """The latest observations that a policy sees at once."""
+    """The frame stack: how many of the latest observations a policy sees at once."""
 
     @property
     def images(self) -> dict[str, ArraySpec]:
         return {name: leaf for name, leaf in self.observation.items() if leaf.picture}
 
     def matches(self, other: "Spec") -> bool:
-        """Whether a policy for one reads the other's observations alike."""
+        """Whether both have the same observations, actions and frame stack, so that a policy for one fits the other."""
         mine, theirs = (
             [(name, leaf.model_dump(exclude={"picture": {"strict"}})) for name, leaf in spec.observation.items()]
             for spec in (self, other)
@@ -118,13 +123,14 @@ class Spec(Record):
         return (mine, self.action, self.stack) == (theirs, other.action, other.stack)
 
     def ordered_like(self, other: "Spec") -> Self:
-        """Networks join the parts in this order, and a Dict space that is built from a set has no fixed one."""
+        """Puts the leaves in `other`'s order. Networks depend on it, and a Dict space built from a set has no fixed
+        one."""
         if self.observation.keys() != other.observation.keys():
             return self
         return self.model_copy(update={"observation": {name: self.observation[name] for name in other.observation}})
 
     def stored_like(self, other: "Spec") -> Self:
-        """For a run that has `other` already. Format 1 stored float64 as float32."""
+        """Adopts the order and dtypes of a run that was started with `other`. Format 1 stored float64 as float32."""
         spec = self.ordered_like(other)
         rounded = {
             name: leaf
@@ -146,7 +152,7 @@ class Spec(Record):
 
 
 def as_array(value: Any) -> Array:
-    """Also of a torch tensor that has a gradient, is on a GPU or is in bf16, and of a list of such tensors."""
+    """Like `np.asarray`, but also for torch tensors (with a gradient, on a GPU or in bf16) and lists of them."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         return np.asarray(value.float() if value.is_floating_point() and value.element_size() < 4 else value)
@@ -156,7 +162,7 @@ def as_array(value: Any) -> Array:
 
 
 def normalize_dict_key(key: Any) -> str | int | None:
-    """A key of a Dict space as it is stored, if it can be."""
+    """A key of a Dict space as it is stored, or None if it cannot be stored."""
     if isinstance(key, enum.Enum):
         return key.name if (value := normalize_dict_key(key.value)) is None else value
     return str(key) if isinstance(key, str) else int(key) if isinstance(key, numbers.Integral) else None
@@ -167,12 +173,12 @@ def get_leaf(observation: Any, path: tuple[str | int, ...]) -> Any:
         try:
             observation = observation[key]
         except KeyError:
-            observation = {normalize_dict_key(own): part for own, part in observation.items()}[key]
+            observation = {normalize_dict_key(raw_key): part for raw_key, part in observation.items()}[key]
     return observation
 
 
 def keys_to_columns(by_key: Mapping[str, T], columns: Collection[str], setting: str) -> dict[str, T]:
-    """Users name a part of an observation by its keys, as in `arm/camera`, or by its column."""
+    """Re-keys a setting by column. Users name a part of an observation by its keys (`arm/camera`), or by its column."""
     keys = {column.removeprefix("obs/"): column for column in columns}
     for key in by_key:
         if key not in keys and key not in columns:
@@ -180,13 +186,8 @@ def keys_to_columns(by_key: Mapping[str, T], columns: Collection[str], setting: 
     return {keys.get(key, key): value for key, value in by_key.items()}
 
 
-MASK_KEY = "action_mask"
-MASK_COLUMN = f"obs/{MASK_KEY}"
-"""For each part of the action in turn, a flag for each of its choices."""
-
-
 def random_actions(action: ArraySpec, obs: Columns, rng: np.random.Generator) -> Array:
-    """One for each observation, uniformly among those that are allowed."""
+    """Samples an action for each observation, uniformly among those that its mask allows."""
     count = len(next(iter(obs.values())))
     if not action.discrete or MASK_COLUMN not in obs:
         return action.draw(count, rng)

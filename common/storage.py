@@ -6,11 +6,11 @@ from volery.common.errors import RunFailed
 
 
 class WriteFailed(RunFailed):
-    """The disk is full or may not be written, and no restart would get past that."""
+    """A write failed because the disk is full or not writable. A restart would not help."""
 
 
 class ClaimLost(RunFailed):
-    """Another writer has taken over, so this one has changed nothing."""
+    """Another writer has taken over the folder, so this write changed nothing."""
 
 
 class Readable(Protocol):
@@ -22,6 +22,8 @@ class Readable(Protocol):
 
 
 class Stat(Protocol):
+    """The part of `os.stat_result` that every storage provides."""
+
     @property
     def st_size(self) -> int: ...
 
@@ -33,11 +35,13 @@ class Stat(Protocol):
 
 
 class Appender(Protocol):
+    """A file that is open for appending."""
+
     def append(self, data: bytes, *, durable: bool = False) -> None:
         """With `durable`, it returns once all that was appended would survive the loss of the machine."""
 
     def fileno(self) -> int:
-        """To which a process's own output can be sent. Such writes are not under the claim."""
+        """A file descriptor to redirect a process's output to. Writes to it do not check the claim."""
 
     def close(self) -> None: ...
 
@@ -45,7 +49,7 @@ class Appender(Protocol):
 class Storage(Readable, Protocol):
     """A file or folder of a run. Reading is as for a `Path`, and raises OSError. Writing raises WriteFailed.
 
-    Folders are made as they are needed. What `/` and `iterdir` give is under the same claims.
+    Folders are made as they are needed. What `/` and `iterdir` return is under the same claims.
     """
 
     @property
@@ -58,40 +62,40 @@ class Storage(Readable, Protocol):
     def stat(self) -> Stat: ...
 
     def iterdir(self) -> list[Self]:
-        """In the order of their names. Empty if this is no folder."""
+        """Returns the entries, sorted by name. Empty if this is not a folder."""
 
     def write(self, data: bytes | IO[bytes], *, durable: bool = True, private: bool = False) -> None:
-        """Whole or not at all. A file keeps who may read it, and a new `private` one is for its owner alone."""
+        """Writes atomically. An existing file keeps its permissions, and a new `private` one is for its owner only."""
 
     def create(self, data: bytes) -> bool:
-        """Write only if it is absent. Of several who try, one gets True."""
+        """Writes the file only if it does not exist. Of several writers that try at once, one gets True."""
 
     def take(self) -> bytes | None:
-        """Read and delete in one step, so that what is written meanwhile is not lost. None if it is absent."""
+        """Reads and deletes the file in one step, so that a concurrent write is not lost. None if it is absent."""
 
     def touch(self) -> None:
-        """Set the time of an existing file to now."""
+        """Sets the modification time of an existing file to now."""
 
     def delete(self) -> None:
-        """With all that is in it. It may be absent."""
+        """Deletes the file, or the folder and its contents, if it exists."""
 
     def appender(self) -> Appender: ...
 
     def sync(self) -> None:
-        """Make durable what an earlier writer left in this file."""
+        """Makes durable what an earlier writer left in this file."""
 
     def claim(self, claims: str, number: int) -> Self:
-        """This folder, for a writer who takes it over from every lower `number`, and loses it to any higher one.
+        """Returns this folder for exclusive writing. It takes over from any lower `number`, and yields to a higher.
 
         `claims` is the subfolder that records them. Once a claim is lost, every write under it raises ClaimLost.
         """
 
     def check_claim(self) -> None:
-        """Raises ClaimLost. The answer never comes from a cache."""
+        """Raises ClaimLost if another writer has taken over. The answer never comes from a cache."""
 
 
 def line_appender(file: Storage) -> Appender:
-    """It begins on a new line, though a lost machine or a full disk may have cut the last one short."""
+    """Opens a file for appending on a new line, even if a crash or a full disk cut its last line short."""
     appender = file.appender()
     with file.open("rb") as stream:
         stream.seek(max(0, file.stat().st_size - 1))

@@ -1,4 +1,4 @@
-"""Safetensors files with a checksum, which format 1 lacked."""
+"""Safetensors files with a checksum. Files of format 1 have none."""
 
 import hashlib
 import json
@@ -14,17 +14,17 @@ from volery.common.storage import Readable
 
 CHECKSUM_KEY = "sha256"
 _HEADER_SIZE = struct.Struct("<Q")
-_LARGEST_HEADER_BYTES = 100_000_000  # the library's own limit
+_MAX_HEADER_BYTES = 100_000_000  # the library's own limit
 
 Metadata = dict[str, str]
 
 
 def encode(tensors: Columns, metadata: Metadata) -> bytes:
-    plain = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    data = memoryview(safetensors.numpy.save(plain))
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    data = memoryview(safetensors.numpy.save(arrays))
     end = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(data)[0]
     # The library would write the metadata in a random order, and the same weights must give the same bytes.
-    described = {"__metadata__": metadata | {CHECKSUM_KEY: _checksum(plain, metadata)}}
+    described = {"__metadata__": metadata | {CHECKSUM_KEY: _checksum(arrays, metadata)}}
     header = json.dumps(described | json.loads(bytes(data[_HEADER_SIZE.size : end])), separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     return b"".join([_HEADER_SIZE.pack(len(header)), header, data[end:]])
@@ -33,7 +33,7 @@ def encode(tensors: Columns, metadata: Metadata) -> bytes:
 def read(file: Readable) -> tuple[Columns, Metadata]:
     """Raises OSError, or ValueError if it is damaged. Call `require_checksum` once the format is known."""
     with file.open("rb") as stream:
-        metadata = _metadata(stream)
+        metadata = _read_metadata(stream)
         stream.seek(0)
         try:
             tensors = safetensors.numpy.load(stream.read())
@@ -50,19 +50,19 @@ def require_checksum(metadata: Metadata, version: int) -> None:
 
 
 def metadata_of(file: Readable) -> Metadata:
-    """Unchecked, and empty for a file of any other kind."""
+    """Returns the metadata without verifying the checksum. Empty if this is not a readable safetensors file."""
     try:
         with file.open("rb") as stream:
-            return _metadata(stream)
+            return _read_metadata(stream)
     except (OSError, ValueError):
         return {}
 
 
-def _metadata(stream: IO[bytes]) -> Metadata:
-    """The library reads it only from a path."""
+def _read_metadata(stream: IO[bytes]) -> Metadata:
+    """Parses the header by hand, as safetensors reads metadata only from a path."""
     try:
         (size,) = _HEADER_SIZE.unpack(stream.read(_HEADER_SIZE.size))
-        if size > _LARGEST_HEADER_BYTES:
+        if size > _MAX_HEADER_BYTES:
             raise ValueError
         return dict(json.loads(stream.read(size)).get("__metadata__", {}))
     except (struct.error, ValueError, AttributeError, TypeError, RecursionError):
@@ -70,10 +70,10 @@ def _metadata(stream: IO[bytes]) -> Metadata:
 
 
 def _checksum(tensors: Columns, metadata: Metadata) -> str:
-    """Of the content, as the order of a file's parts is up to the library."""
-    forms = {name: [tensor.dtype.name, tensor.shape] for name, tensor in tensors.items()}
+    """Hashes the tensors and metadata rather than the file's bytes, whose order is up to the library."""
+    layouts = {name: [tensor.dtype.name, tensor.shape] for name, tensor in tensors.items()}
     described = {key: value for key, value in metadata.items() if key != CHECKSUM_KEY}
-    digest = hashlib.sha256(json.dumps([described, forms], sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps([described, layouts], sort_keys=True).encode())
     for name in sorted(tensors):
         digest.update(tensors[name].reshape(-1).view(np.uint8).data)
     return digest.hexdigest()

@@ -25,17 +25,20 @@ IMPORT_DIRECTORIES: dict[str, str] = {}
 
 
 class UserCodeExited(RunFailed):
-    """Left alone, a SystemExit would end the command with status 0."""
+    """The user's code called sys.exit(). Uncaught, that could end the command with status 0."""
 
 
 class UserCodeGuard:
-    """The code that it calls keeps a working directory of its own, which the rest of the process never sees."""
+    """Calls the user's code, and shields the process from its sys.exit() and its changes of directory.
+
+    The code keeps a working directory of its own, which the rest of the process never sees.
+    """
 
     def __init__(self, name: str, directory: str | None = None) -> None:
         self.directory = directory
-        """None while that is the process's own."""
+        """The working directory of the user's code, or None while it is the same as the process's."""
         self._name = name
-        self._home = str(Path.cwd())
+        self._process_directory = str(Path.cwd())
         self._earlier_children = set(multiprocessing.active_children())
 
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -44,30 +47,31 @@ class UserCodeGuard:
         try:
             return function(*args, **kwargs)
         except SystemExit as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
+            frame = traceback.extract_tb(error.__traceback__)[-1]
             raise UserCodeExited(
                 f"{self._name} called sys.exit({'' if error.code is None else repr(error.code)}) "
-                f"({Path(place.filename).name}, line {place.lineno}).\n"
+                f"({Path(frame.filename).name}, line {frame.lineno}).\n"
                 "To end an episode, return terminated. To report a failure, raise an exception."
             ) from error
         finally:
-            self._return_home()
+            self._restore_directory()
 
     def end_children_at_exit(self) -> None:
-        """Python waits for them before it exits. Until then, other environments may be sharing them."""
+        """Terminates the code's child processes at exit, when Python would wait for them. Until then they may be
+        shared."""
         for child in set(multiprocessing.active_children()) - self._earlier_children:
             if not child.daemon:
                 atexit.register(_terminate, child)
 
-    def _return_home(self) -> None:
+    def _restore_directory(self) -> None:
         try:
             now: str | None = os.getcwd()  # noqa: PTH109 (a Path would cost more than some envs' steps)
         except FileNotFoundError:
             now = None
-        self.directory = None if now == self._home else now
-        if now != self._home:
+        self.directory = None if now == self._process_directory else now
+        if now != self._process_directory:
             with contextlib.suppress(FileNotFoundError):
-                os.chdir(self._home)
+                os.chdir(self._process_directory)
 
 
 def _terminate(child: multiprocessing.process.BaseProcess) -> None:
@@ -92,7 +96,10 @@ def is_bad_keyword_error(error: TypeError) -> bool:
 
 
 def import_module(name: str, wanted_by: str, directory: Path | None = None) -> ModuleType:
-    """`directory`, by default the working directory, is made importable first, unless this is one of the extras."""
+    """Imports a module for the user, or raises UserError.
+
+    `directory`, by default the working directory, is made importable first, unless the module is one of the extras.
+    """
     directory = directory or Path.cwd()
     if name.partition(".")[0] not in EXTRAS:
         make_importable(str(directory), name)
@@ -104,12 +111,12 @@ def import_module(name: str, wanted_by: str, directory: Path | None = None) -> M
     except UserCodeExited:
         raise
     except ModuleNotFoundError as error:
-        way_out = (
+        fix = (
             f'Install it from Volery\'s folder with: pip install ".[{EXTRAS[error.name]}]"'
             if error.name in EXTRAS
             else f"Install it, or run from the folder that holds it (this is {directory})."
         )
-        raise UserError(f"{wanted_by} needs the module {error.name}, which was not found.\n{way_out}") from error
+        raise UserError(f"{wanted_by} needs the module {error.name}, which was not found.\n{fix}") from error
     except Exception as error:
         raise UserError(
             f"{wanted_by} needs the module {name}, which fails to import: {summarize_error(error)}"
@@ -141,11 +148,11 @@ def is_installed(file: Path) -> bool:
     )
 
 
-def import_path_of(thing: Any) -> Any:
+def import_path_of(value: Any) -> Any:
     """A class or function as its import path. Anything else stays as it is."""
-    if not callable(thing):
-        return thing
-    name = getattr(thing, "__qualname__", "")
-    if getattr(sys.modules.get(getattr(thing, "__module__", "")), name, None) is not thing:
-        raise UserError(f"{thing!r} has no import path. Define it at the top level of a module.")
-    return f"{thing.__module__}:{name}"
+    if not callable(value):
+        return value
+    name = getattr(value, "__qualname__", "")
+    if getattr(sys.modules.get(getattr(value, "__module__", "")), name, None) is not value:
+        raise UserError(f"{value!r} has no import path. Define it at the top level of a module.")
+    return f"{value.__module__}:{name}"

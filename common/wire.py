@@ -13,7 +13,7 @@ _DTYPES = {np.dtype(code).str: np.dtype(code) for code in "?bBhHiIlLefd"}
 
 
 class WireError(ValueError):
-    """Bytes that are not what they should be."""
+    """A message is malformed, or does not have the expected columns."""
 
 
 def encode(header: Sequence[int], arrays: Columns) -> bytes:
@@ -23,7 +23,7 @@ def encode(header: Sequence[int], arrays: Columns) -> bytes:
 
 
 def decode(data: bytes, header_size: int) -> tuple[list[int], Columns]:
-    """The header and read-only arrays that `encode` was given."""
+    """Returns the header and the arrays that `encode` was given. The arrays are read-only."""
     try:
         version, header, packed = msgpack.unpackb(data)
         if version != FORMAT:

@@ -1,6 +1,6 @@
 """Importing the user's modules from the working directory, and never Volery's dependencies.
 
-This is imported before anything that a file there could stand in for, so its own imports wait until they are needed.
+This module is imported before any that a file there could shadow, so it delays its own imports until they are needed.
 """
 
 import os
@@ -8,15 +8,15 @@ import sys
 from importlib import machinery
 from types import ModuleType
 
-_named: set[str] = set()
+_user_named_modules: set[str] = set()
 _dependencies: set[str] = set()
 
 EXTRAS = {"ale_py": "atari", "envpool": "envpool", "imageio_ffmpeg": "video", "jinja2": "report", "minari": "minari"}
 EXTRAS |= {"matplotlib": "report", "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx"}
-"""By module, the extra that installs it."""
+"""For each optional module, the extra that installs it."""
 
 
-class _OwnModulesOnly(machinery.FileFinder):
+class _UserModuleFinder(machinery.FileFinder):
     """Finds what Python's finder for the folder would, except for the standard library and Volery's dependencies."""
 
     def __init__(self, folder: str) -> None:
@@ -29,30 +29,31 @@ class _OwnModulesOnly(machinery.FileFinder):
         )
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         self.is_open = not is_in_run_folder(folder) or os.path.dirname(os.path.abspath(script or os.sep)) == folder
-        """A run folder may be anybody's, and libraries try to import modules that are not installed."""
+        """Whether imports from the folder are allowed. In a run folder they are not, until the user names a module
+        there: the folder may come from anybody, and libraries try to import modules that are not installed."""
 
     def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
         spec = super().find_spec(name, target)
         if spec is None or "." in name:
             return spec
-        self.is_open |= name in _named
+        self.is_open |= name in _user_named_modules
         return spec if self.is_open and not self._is_library(name) else None
 
     def _is_library(self, name: str) -> bool:
         if name in sys.stdlib_module_names:
-            return name not in _named
+            return name not in _user_named_modules
         import pkgutil
 
         others = [entry for entry in sys.path if os.path.abspath(entry) != self._folder]
         finders = filter(None, map(pkgutil.get_importer, others))
-        is_installed = any(not isinstance(each, _OwnModulesOnly) and each.find_spec(name) for each in finders)
+        is_installed = any(not isinstance(each, _UserModuleFinder) and each.find_spec(name) for each in finders)
         return name in _dependency_modules() if is_installed else name in EXTRAS
 
 
-def restrict_imports(folder: str) -> _OwnModulesOnly:
-    """Whoever has put it on `sys.path`: Python does for -m and -c, and Ray for its workers."""
-    if not isinstance(finder := sys.path_importer_cache.get(folder), _OwnModulesOnly):
-        sys.path_importer_cache[folder] = finder = _OwnModulesOnly(folder)
+def restrict_imports(folder: str) -> _UserModuleFinder:
+    """Restricts imports from a folder, whoever put it on `sys.path`: Python does for -m and -c, and Ray for workers."""
+    if not isinstance(finder := sys.path_importer_cache.get(folder), _UserModuleFinder):
+        sys.path_importer_cache[folder] = finder = _UserModuleFinder(folder)
     return finder
 
 
@@ -69,15 +70,15 @@ def restrict_imports_from_cwd() -> None:
 
 
 def make_importable(folder: str, module: str) -> None:
-    """A module that the user names may have the name of a standard one, such as `wave`."""
-    _named.add(module.partition(".")[0])
+    """Allows `module` to be imported from `folder`, even if it has the name of a standard module, such as `wave`."""
+    _user_named_modules.add(module.partition(".")[0])
     finder = restrict_imports(folder)
     if (finder.find_spec(module.partition(".")[0]) or finder.is_open) and folder not in sys.path:
         sys.path.insert(0, folder)
 
 
 def _dependency_modules() -> set[str]:
-    """Of the packages that Volery and its extras need, however indirectly. Asked only when two modules share a name."""
+    """The modules of all direct and indirect dependencies, with extras. Needed only when two modules share a name."""
     if _dependencies:
         return _dependencies
     _dependencies.add("packaging")  # which the next lines import
@@ -99,5 +100,5 @@ def _dependency_modules() -> set[str]:
     for module, packages in metadata.packages_distributions().items():
         if names.intersection(map(canonicalize_name, packages)):
             _dependencies.add(module)
-    _dependencies.difference_update({"benchmarks", "docs", "examples", "scripts", "test", "tests", "tools"})  # strays
+    _dependencies.difference_update({"benchmarks", "docs", "examples", "scripts", "test", "tests", "tools"})  # generic
     return _dependencies
