@@ -1,1 +1,1 @@
-"""Sharded replay: a shard (storage, sampling, log) and the client that samples over all of them."""
+"""Sharded replay: a shard (storage, sampling, log) and the samplers that read from all shards."""

@@ -7,12 +7,12 @@ import zstandard
 
 from volery.common.spec import Array, ArraySpec
 
-_LEVEL = 3
+_ZSTD_LEVEL = 3
 _OVERHEAD_BYTES = sys.getsizeof(b"") + 16  # of each object, with the allocator's share
 
 
 class CompressedFrames:
-    """Stands in for the array of a ring's column. Rows that were never written are zeros.
+    """A column of compressed images that replaces an array in a ring buffer. Rows that were never written are zeros.
 
     The first frame is every frame's dictionary, so what does not move in a scene costs almost nothing.
     """
@@ -25,26 +25,26 @@ class CompressedFrames:
 
     def __setitem__(self, rows: slice | Array, frames: Array) -> None:
         if len(frames):
-            compress = (self._codec or self._start(frames[0]))[0].compress
+            compress = (self._codec or self._make_codec(frames[0]))[0].compress
             # Copied, as zstandard's result keeps the memory of the largest size that it could have had.
-            packed = [bytes(memoryview(compress(frame))) for frame in np.ascontiguousarray(frames)]
-            self.nbytes += _size(packed) - _size(self._frames[rows].tolist())
-            self._frames[rows] = np.array(packed, object)
+            compressed = [bytes(memoryview(compress(frame))) for frame in np.ascontiguousarray(frames)]
+            self.nbytes += _total_bytes(compressed) - _total_bytes(self._frames[rows].tolist())
+            self._frames[rows] = np.array(compressed, object)
 
     def take(self, rows: Array, axis: int = 0) -> Array:
         """Neighbouring windows share frames, and each is decompressed once."""
-        unique, places = np.unique(rows, return_inverse=True)
+        unique, inverse = np.unique(rows, return_inverse=True)
         frames = self._field.zeros(len(unique))
-        for frame, packed in zip(frames.reshape(len(unique), -1), self._frames[unique].tolist(), strict=True):
-            if packed and self._codec:
-                frame[:] = np.frombuffer(self._codec[1].decompress(packed), frame.dtype)
-        return frames.take(places, axis)
+        for frame, compressed in zip(frames.reshape(len(unique), -1), self._frames[unique].tolist(), strict=True):
+            if compressed and self._codec:
+                frame[:] = np.frombuffer(self._codec[1].decompress(compressed), frame.dtype)
+        return frames.take(inverse, axis)
 
-    def _start(self, frame: Array) -> tuple[zstandard.ZstdCompressor, zstandard.ZstdDecompressor]:
-        scene = zstandard.ZstdCompressionDict(frame.tobytes(), zstandard.DICT_TYPE_RAWCONTENT)
-        self._codec = zstandard.ZstdCompressor(_LEVEL, scene), zstandard.ZstdDecompressor(scene)
+    def _make_codec(self, frame: Array) -> tuple[zstandard.ZstdCompressor, zstandard.ZstdDecompressor]:
+        dictionary = zstandard.ZstdCompressionDict(frame.tobytes(), zstandard.DICT_TYPE_RAWCONTENT)
+        self._codec = zstandard.ZstdCompressor(_ZSTD_LEVEL, dictionary), zstandard.ZstdDecompressor(dictionary)
         return self._codec
 
 
-def _size(frames: list[bytes]) -> int:
+def _total_bytes(frames: list[bytes]) -> int:
     return sum(len(frame) + _OVERHEAD_BYTES for frame in frames if frame)

@@ -18,20 +18,25 @@ _STEPS_PER_SPARE_ROW = 16
 _ASSUMED_COMPRESSION = 3
 _POINTER_BYTES = 8
 _DEFAULT_BYTES = 8 * 10**9
-GROWTH = 1.25
-"""Of a ring that has run out of rows."""
+GROWTH_FACTOR = 1.25
+"""The factor by which a ring buffer grows when it runs out of rows."""
 
 
 class ReplayConfig(ResourceConfig):
+    """The `replay.*` settings."""
+
     shards: Annotated[PositiveCount, Field(le=1024)] = 1
-    """Processes that hold replay. They sample like one buffer."""
+    """Number of processes (shards) that hold the replay buffer; together they sample like one buffer. Raise it if
+    replay is the bottleneck, or does not fit on one node."""
     capacity: PositiveCount = 1_000_000
-    """Steps kept, split evenly over the shards. By default fewer if a million would take over 8 GB; and no more
-    than 64 rounds, if the run goes in those."""
+    """Replay buffer size, in steps, split evenly over the shards. By default a million, but no more than fit in 8 GB,
+    and at most 64 rollouts for on-policy algorithms. Lower it to save memory."""
     log: bool = True
-    """Write steps to disk before acknowledging them. Without it, a shard that dies comes back empty."""
+    """Write every step to a log on disk before acknowledging it (a write-ahead log). Without it, a shard that dies
+    restarts empty."""
     compress: bool = False
-    """Keep images compressed in memory, without loss. It pays for drawn scenes such as Atari's, not for noisy ones."""
+    """Compress images in replay memory, losslessly. It saves much for drawn scenes such as Atari's, and little for
+    noisy ones."""
 
 
 def row_bytes(spec: Spec, extras: Iterable[ArraySpec] = ()) -> int:
@@ -39,7 +44,7 @@ def row_bytes(spec: Spec, extras: Iterable[ArraySpec] = ()) -> int:
 
 
 def default_capacity(spec: Spec) -> int:
-    """A round number of steps, at most a million."""
+    """The steps that fit in the default memory, at most a million, rounded down to two significant digits."""
     steps = min(1_000_000, _DEFAULT_BYTES * _STEPS_PER_SPARE_ROW // (_STEPS_PER_SPARE_ROW + 1) // row_bytes(spec))
     return max(1, steps - steps % 10 ** max(0, len(str(steps)) - 2))
 
@@ -50,17 +55,17 @@ def even_shares(total: int, parts: int) -> list[int]:
 
 @dataclass(frozen=True)
 class ShardLayout:
-    """What one shard holds."""
+    """What one shard stores, and how much memory that takes."""
 
     spec: Spec
     window: SampleWindow
     capacity: int
     priority_exponent: float = 0.0
     new_priority: float | None = None
-    """Of a step that has not been sampled. By default the highest so far."""
+    """The priority of a step that has not been sampled yet. By default the highest so far."""
     compress: bool = False
     expected_steps: int | None = None
-    """Its share of the whole run, if that is known. No memory is set aside for more."""
+    """The shard's share of the whole run's steps, if that is known. No memory is allocated for more."""
     episode_steps: float | None = None
     """The mean length of an episode, if that is known. It changes only the projected size."""
 
@@ -70,7 +75,8 @@ class ShardLayout:
 
     @property
     def rows(self) -> int:
-        """Resets and context take rows too. A ring grows if episodes are too short for this margin."""
+        """The rows to allocate, with a margin for resets and context. The ring grows if episodes are too short for
+        it."""
         return self._steps + self._steps // _STEPS_PER_SPARE_ROW + 64
 
     @property
@@ -78,27 +84,27 @@ class ShardLayout:
         return row_bytes(self.spec, self.window.extras.values())
 
     @property
-    def packed(self) -> Schema:
+    def compressed_columns(self) -> Schema:
         """The columns that are kept compressed."""
         return self.spec.images if self.compress else {}
 
     @property
-    def unpacked_row_bytes(self) -> int:
-        return self.row_bytes - sum(field.nbytes - _POINTER_BYTES for field in self.packed.values())
+    def uncompressed_row_bytes(self) -> int:
+        return self.row_bytes - sum(field.nbytes - _POINTER_BYTES for field in self.compressed_columns.values())
 
     @property
     def bytes(self) -> int:
-        """When it is full. With compression, an estimate."""
-        rows = self.rows if self._filled_rows <= self.rows else math.ceil(GROWTH * self._filled_rows)
-        return rows * self._kept_row_bytes
+        """The memory of the full shard. With compression it is an estimate."""
+        rows = self.rows if self._filled_rows <= self.rows else math.ceil(GROWTH_FACTOR * self._filled_rows)
+        return rows * self._stored_row_bytes
 
     @property
     def peak_bytes(self) -> int:
-        """While a ring grows, it holds its rows twice."""
+        """The most memory that the shard ever takes: while a ring buffer grows, it holds its rows twice."""
         copied, size = 0, self.rows
         while size < self._filled_rows:
-            copied, size = size, math.ceil(GROWTH * size)
-        return max(size, 2 * copied) * self._kept_row_bytes
+            copied, size = size, math.ceil(GROWTH_FACTOR * size)
+        return max(size, 2 * copied) * self._stored_row_bytes
 
     @property
     def _steps(self) -> int:
@@ -106,9 +112,12 @@ class ShardLayout:
 
     @property
     def _filled_rows(self) -> int:
-        """Each episode has a row for its reset."""
+        """The rows of the full shard: one for each step, and one for each episode's reset."""
         return self._steps + math.ceil(self._steps / (self.episode_steps or math.inf))
 
     @property
-    def _kept_row_bytes(self) -> int:
-        return self.unpacked_row_bytes + sum(field.nbytes for field in self.packed.values()) // _ASSUMED_COMPRESSION
+    def _stored_row_bytes(self) -> int:
+        return (
+            self.uncompressed_row_bytes
+            + sum(field.nbytes for field in self.compressed_columns.values()) // _ASSUMED_COMPRESSION
+        )

@@ -1,4 +1,4 @@
-"""Demonstrations as read-only batch sources: alone, beside the run's own steps, or among them."""
+"""Demonstrations as read-only batch sources: alone, paired with the run's own steps, or mixed into them."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,7 @@ _CHUNK_BYTES = 32 << 20
 
 
 class DemoSampler:
-    """A shard of their own, so they have the same stacks, n-step sums and sequences as any other steps."""
+    """Samples demonstrations from a shard of their own, so they get the same stacks, n-step sums and sequences."""
 
     def __init__(self, layout: ShardLayout, rows: Columns, batch_size: int, rng: np.random.Generator) -> None:
         """`rows` are one stream, as `volery.common.chunk` describes it, with the observation, action and flags."""
@@ -42,7 +42,7 @@ class DemoSampler:
 
 @dataclass
 class PairedSampler:
-    """Each batch gets as many demonstrated steps, in the columns `demo_*`."""
+    """Adds to each batch an equal number of demonstrated steps, in the columns `demo_*`."""
 
     source: BatchSource
     demonstrations: DemoSampler
@@ -58,9 +58,10 @@ class PairedSampler:
 
 @dataclass
 class MixedSampler:
-    """Demonstrated steps take the place of some in each batch, with an importance weight of 1.
+    """Replaces some steps of each batch with demonstrated ones, which get an importance weight of 1.
 
-    Without a fixed `share` they come as often as if replay had been filled with them first, and never evicted them.
+    Without a fixed `share`, they are drawn as often as if replay had been filled with them first and never evicted
+    them.
     """
 
     source: ReplaySampler
@@ -83,8 +84,8 @@ class MixedSampler:
             lowest = np.broadcast_to(priority.min(axis=1, keepdims=True), priority.shape)[replaced]
             for name, column in (self.demonstrations.draw(count) | {"priority": lowest}).items():
                 group.columns[name][replaced] = column
-        return BatchGroup(group.columns, partial(_reprioritize_the_rest, group, replaced))
+        return BatchGroup(group.columns, partial(_update_replay_priorities, group, replaced))
 
 
-def _reprioritize_the_rest(group: BatchGroup, replaced: Array, errors: Array) -> None:
-    group.update_priorities(np.where(replaced, np.nan, errors))  # a shard passes over what is not finite
+def _update_replay_priorities(group: BatchGroup, replaced: Array, errors: Array) -> None:
+    group.update_priorities(np.where(replaced, np.nan, errors))  # a shard ignores errors that are not finite

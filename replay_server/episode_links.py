@@ -1,4 +1,4 @@
-"""The kernels that chain the rows of a ring into episodes.
+"""The numba kernels that link the rows of a ring buffer into episodes.
 
 Every row gets the next *serial* and lives at `serial % size`. Serials are never reused, so a link or a key that
 points below `oldest` is known to be stale.
@@ -19,6 +19,8 @@ NOT_A_STEP, PENDING, READY = 0, 1, 2
 
 
 class EpisodeLinks(NamedTuple):
+    """For each row: the serials of the previous and the next row of its episode, and its state."""
+
     previous: Array
     following: Array
     state: Array
@@ -30,17 +32,17 @@ def new_links(size: int) -> EpisodeLinks:
 
 @njit(cache=True)
 def append(
-    links: EpisodeLinks, oldest: int, end: int, stack: int, horizon: int, tails: Array, placement: Array, ready: Array
+    links: EpisodeLinks, oldest: int, end: int, stack: int, horizon: int, tails: Array, positions: Array, ready: Array
 ) -> tuple[int, int]:
     """Chain new rows to their streams. Returns how many steps were added and how many rows were put in `ready`.
 
-    placement: [5, rows], each row's env, index, first, counted, and whether it ends its episode.
+    positions: [5, rows], each row's env, index, first, counted, and whether it ends its episode.
     tails: [envs, 2], the serial and index of each stream's last row. Updated in place.
     """
     size = len(links.state)
     added = found = 0
-    for i in range(placement.shape[1]):
-        env, index, first = placement[0, i], placement[1, i], placement[2, i]
+    for i in range(positions.shape[1]):
+        env, index, first = positions[0, i], positions[1, i], positions[2, i]
         serial, tail = end + i, tails[env, 0]
         row = serial % size
         links.following[row] = NO_ROW
@@ -54,15 +56,15 @@ def append(
         tails[env, 0], tails[env, 1] = serial, index
 
         links.state[row] = NOT_A_STEP
-        if placement[3, i]:
+        if positions[3, i]:
             earlier = serial
             for _ in range(stack):
                 if earlier >= oldest:
                     earlier = links.previous[earlier % size]
-            if earlier >= oldest or earlier == NO_ROW:  # otherwise it is evicted along with a frame that it shows
+            if earlier >= oldest or earlier == NO_ROW:  # otherwise a frame of its stack is evicted or missing
                 links.state[row] = PENDING
                 added += 1
-        found = release(links, oldest, serial, 0 if placement[4, i] else horizon - 1, horizon, ready, found)
+        found = release(links, oldest, serial, 0 if positions[4, i] else horizon - 1, horizon, ready, found)
     return added, found
 
 
@@ -83,7 +85,7 @@ def release(links: EpisodeLinks, oldest: int, serial: int, start: int, stop: int
 
 @njit(cache=True)
 def evict(links: EpisodeLinks, oldest: int, stack: int, excess: int, evicted: Array) -> tuple[int, int]:
-    """Drop the oldest rows, and each step that shows one of them, until `excess` steps are gone.
+    """Drop the oldest rows, and each step that has one of them in its stack, until `excess` steps are gone.
 
     Returns the new oldest serial and how many rows were put in `evicted`.
     """
@@ -105,9 +107,9 @@ def evict(links: EpisodeLinks, oldest: int, stack: int, excess: int, evicted: Ar
 
 @njit(cache=True)
 def still_ready(state: Array, oldest: int, end: int, serials: Array, values: Array) -> tuple[Array, Array, float]:
-    """The rows of those steps that can be sampled and have a finite value, their values, and the highest of all."""
+    """Returns the rows and values of the steps that can be sampled and have a finite value, and the highest value."""
     rows, kept, states = serials % len(state), np.empty(len(serials)), np.empty(len(serials), np.uint8)
-    for i in range(len(rows)):  # by itself, so that its cache misses overlap
+    for i in range(len(rows)):  # in a separate loop, so that its cache misses overlap
         states[i] = state[rows[i]]
     found, highest = 0, 0.0
     for i in range(len(rows)):
@@ -131,9 +133,9 @@ def trace(previous: Array, following: Array, rows: Array, stack: int, horizon: i
 
 
 @njit(cache=True)
-def _follow(link: Array, rows: Array, reached: Array) -> None:
-    """In two loops, so that the first one's cache misses overlap."""
+def _follow(link: Array, rows: Array, linked_rows: Array) -> None:
+    """Follows one link from each row. There are two loops, so that the first one's cache misses overlap."""
     for i in range(len(rows)):
-        reached[i] = link[rows[i]]
+        linked_rows[i] = link[rows[i]]
     for i in range(len(rows)):
-        reached[i] = NO_ROW if rows[i] == NO_ROW or reached[i] < 0 else reached[i] % len(link)
+        linked_rows[i] = NO_ROW if rows[i] == NO_ROW or linked_rows[i] < 0 else linked_rows[i] % len(link)

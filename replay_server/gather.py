@@ -30,7 +30,7 @@ def gather(ring: RingBuffer, rows: Array) -> Columns:
     rewards = stored["reward"].take(path[:, stack : stack + n_step], 0)
     if window.reward is not None:
         rewards.fill(window.reward)
-    before, (after, reward, discount) = path[:, :stack], _n_steps(path, rewards, stack, window.discount, limit)
+    before, (after, reward, discount) = path[:, :stack], _n_step_returns(path, rewards, stack, window.discount, limit)
     discount[stored["terminated"].take(after[:, -1], 0)] = 0
     samples = {"reward": reward, "discount": discount}
     for name, column in stored.items():
@@ -51,7 +51,9 @@ def gather(ring: RingBuffer, rows: Array) -> Columns:
 
 
 @njit(cache=True)
-def _n_steps(path: Array, rewards: Array, stack: int, discount: float, limit: float) -> tuple[Array, Array, Array]:
+def _n_step_returns(
+    path: Array, rewards: Array, stack: int, discount: float, limit: float
+) -> tuple[Array, Array, Array]:
     """For each path: the rows of the stack that its m steps lead to, their discounted sum, and discount ** m."""
     after = np.empty((len(path), stack), np.int64)
     sums, discounts = np.empty(len(path), np.float32), np.empty(len(path), np.float32)

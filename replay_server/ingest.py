@@ -1,4 +1,4 @@
-"""A shard's accounts: what it has accepted from whom. They outlive the steps themselves."""
+"""A shard's ingest state: which chunks it has accepted from each actor. It is kept after the steps are evicted."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -10,43 +10,46 @@ from volery.common.spec import Array
 from volery.replay_server.episode_links import NO_ROW
 
 
-def _no_tails(envs: int = 0) -> Array:
+def _empty_tails(envs: int = 0) -> Array:
     return np.full((envs, 2), NO_ROW, np.int64)
 
 
 @dataclass
 class WriterOffset:
-    """How far the latest actor in a slot has come."""
+    """The last chunk that a shard accepted from the latest actor in a slot, and that actor's steps so far."""
 
     incarnation: int
     sequence: int = -1
     steps: int = 0
     retired: bool = False
-    tails: Array = field(default_factory=_no_tails)
+    tails: Array = field(default_factory=_empty_tails)
     """[envs, 2]: the serial and index of each stream's last row."""
 
     def advance(self, chunk: Chunk) -> None:
         self.sequence = chunk.sequence
         self.steps += chunk.steps
         if (unseen := int(chunk.rows["env"].max(initial=0)) + 1 - len(self.tails)) > 0:
-            self.tails = np.concatenate([self.tails, _no_tails(unseen)])
+            self.tails = np.concatenate([self.tails, _empty_tails(unseen)])
 
 
 @dataclass
 class IngestState:
+    """The steps that a shard has ever accepted, and the offset of each actor slot."""
+
     inserted: int = 0
     offsets: dict[int, WriterOffset] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
+        """The keys are stored in the log, so they must not change."""
         offsets = [
             {**vars(offset), "slot": slot, "tails": offset.tails.tolist()} for slot, offset in self.offsets.items()
         ]
         return {"inserted": self.inserted, "marks": offsets}
 
     @classmethod
-    def from_dict(cls, plain: dict[str, Any]) -> Self:
-        ingest = cls(plain["inserted"])
-        for offset in plain["marks"]:
+    def from_dict(cls, state: dict[str, Any]) -> Self:
+        ingest = cls(state["inserted"])
+        for offset in state["marks"]:
             tails = np.array(offset["tails"], np.int64).reshape(-1, 2)
             ingest.offsets[offset["slot"]] = WriterOffset(
                 offset["incarnation"], offset["sequence"], offset["steps"], offset["retired"], tails

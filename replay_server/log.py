@@ -1,7 +1,7 @@
-"""A shard's log: append-only segments of checksummed, compressed records.
+"""A shard's write-ahead log: append-only segments of checksummed, compressed records.
 
 A segment is `<incarnation>-<number>.log`. Its first record is a header, which says how many records came before it
-and holds the shard's accounts at that point, so older segments can be deleted. See docs/run-folder.md.
+and holds the shard's ingest state at that point, so older segments can be deleted. See docs/run-folder.md.
 """
 
 import itertools
@@ -30,13 +30,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LogSegment:
+    """One file of the log, with the contents of its header."""
+
     file: Storage
     first_record: int
     state: dict[str, Any]
 
 
 class WriteAheadLog:
-    """Opening a log takes it over: from then on its previous writer can acknowledge nothing.
+    """A shard's log on disk. Opening it takes it over: from then on its previous writer can acknowledge nothing.
 
     Changes are only queued. `sync`, which another thread may call, carries them out in order.
     """
@@ -44,7 +46,7 @@ class WriteAheadLog:
     def __init__(self, folder: Storage, incarnation: int) -> None:
         self.records = 0
         self.queued = self.synced = 0
-        """Counts of changes."""
+        """How many changes have been queued, and how many of those are durable."""
         self._folder = folder.claim(".", incarnation)
         self._names = (f"{incarnation}-{number:06d}.log" for number in itertools.count())
         self._queue: deque[bytes | Callable[[], None]] = deque()
@@ -52,11 +54,11 @@ class WriteAheadLog:
         self._compressor = zstandard.ZstdCompressor(level=1)
 
     def read(self) -> Iterator[LogSegment | bytes]:
-        """Each segment, followed by its records. A record that is torn or damaged ends its segment."""
+        """Yields each segment, followed by its records. A record that is torn or damaged ends its segment."""
         segments = list(self._segments())
         for position, segment in enumerate(segments):
             # A replaced writer may have appended more, but it acknowledged nothing that its successor did not read.
-            stop = min((later.first_record for later in segments[position + 1 :]), default=None)
+            stop = min((other.first_record for other in segments[position + 1 :]), default=None)
             if stop is not None and segment.first_record >= stop:
                 segment.file.delete()
                 continue
@@ -85,11 +87,11 @@ class WriteAheadLog:
         self.records += 1
 
     def after_sync(self, action: Callable[[], None]) -> None:
-        """It is called once all that is queued now is durable."""
+        """Calls `action` once everything that is queued now is durable."""
         self._enqueue(action)
 
     def sync(self) -> None:
-        """When this returns, what was queued outlives the machine, and any successor will read it."""
+        """Makes the queued changes durable: they survive a crash of the machine, and any successor will read them."""
         changes = [self._queue.popleft() for _ in range(len(self._queue))]
         frames: list[bytes] = []
         for change in changes:
@@ -128,7 +130,7 @@ class WriteAheadLog:
             if not file.stat().st_size:  # its writer was killed before the header was on disk
                 file.delete()
             elif (record := next(_records(file), None)) is None:
-                logger.warning("%s has no readable header and is passed over", file)
+                logger.warning("%s has no readable header and is skipped", file)
             elif (header := msgpack.unpackb(record))["format"] != FORMAT:
                 raise RunFailed(f"{file} has format {header['format']}, which needs a newer Volery.")
             else:

@@ -1,4 +1,4 @@
-"""Dealing the steps of some shards out to another number of them."""
+"""Resharding: redistributing the steps of some shards over a different number of shards."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,8 +11,8 @@ from volery.replay_server.config import even_shares
 from volery.replay_server.ring import RingBuffer
 from volery.replay_server.shard import ReplayShard
 
-_ROUNDS = 16
-_LARGEST_CHUNK_BYTES = 32 << 20
+_MIN_PASSES = 16
+_MAX_CHUNK_BYTES = 32 << 20
 
 
 def fill_shard(target: ReplayShard, index: int, count: int, sources: Sequence[ReplayShard]) -> None:
@@ -26,10 +26,10 @@ def fill_shard(target: ReplayShard, index: int, count: int, sources: Sequence[Re
     ordered = np.concatenate(serials)[by_age]
 
     sequence = 0
-    for part in _parts(len(ordered), index, count, target.ring.layout.row_bytes):
+    for part in _shard_slices(len(ordered), index, count, target.ring.layout.row_bytes):
         for owner, source in enumerate(sources):
             if len(steps := ordered[part][owners[part] == owner]):
-                rows, priorities = _excerpt(source.ring, steps)
+                rows, priorities = _rows_with_context(source.ring, steps)
                 rows["index"] += 2 * target.ring.end  # beyond the previous chunk's, so the two do not join
                 refusal = target.insert(Chunk(0, 0, sequence, rows).encode())
                 assert refusal is None, refusal
@@ -40,18 +40,18 @@ def fill_shard(target: ReplayShard, index: int, count: int, sources: Sequence[Re
     target.retire(0, 0)
 
 
-def _parts(total: int, index: int, count: int, row_bytes: int) -> Iterator[slice]:
-    """The stretches of all steps, by age, that fall to shard `index` when they are dealt out in rounds."""
-    rounds = max(_ROUNDS, total * row_bytes // count // _LARGEST_CHUNK_BYTES)
-    sizes = np.array([even_shares(share, rounds) for share in even_shares(total, count)]).T  # [rounds, count]
+def _shard_slices(total: int, index: int, count: int, row_bytes: int) -> Iterator[slice]:
+    """The slices of all steps, ordered by age, that go to shard `index` when they are distributed round-robin."""
+    passes = max(_MIN_PASSES, total * row_bytes // count // _MAX_CHUNK_BYTES)
+    sizes = np.array([even_shares(share, passes) for share in even_shares(total, count)]).T  # [passes, count]
     ends = np.cumsum(sizes).reshape(sizes.shape)
     return (slice(end - size, end) for end, size in zip(ends[:, index], sizes[:, index], strict=True))
 
 
-def _excerpt(ring: RingBuffer, steps: Array) -> tuple[Columns, Array]:
-    """These steps and the context that their windows need, as one stream with a gap between episodes.
+def _rows_with_context(ring: RingBuffer, steps: Array) -> tuple[Columns, Array]:
+    """Returns these steps and the context rows that their windows need, and each row's priority.
 
-    Also gives each row's priority.
+    The rows form one stream, with a gap between episodes.
     """
     window = ring.layout.window
     path = episode_links.trace(

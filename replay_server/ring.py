@@ -5,17 +5,19 @@ import numpy as np
 from volery.common.spec import Array, Columns
 from volery.replay_server import episode_links
 from volery.replay_server.compression import CompressedFrames
-from volery.replay_server.config import GROWTH, ShardLayout
+from volery.replay_server.config import GROWTH_FACTOR, ShardLayout
 from volery.replay_server.sum_tree import SumTree
 
 
 class RingBuffer:
+    """The rows that one shard holds, with their episode links and their priorities."""
+
     def __init__(self, layout: ShardLayout, first_serial: int = 0) -> None:
         self.layout = layout
         self.oldest = self.end = first_serial
         self.held = 0
         self.max_priority = 1.0
-        self._unpacked_row_bytes = layout.unpacked_row_bytes
+        self._uncompressed_row_bytes = layout.uncompressed_row_bytes
         self._allocate(layout.rows)
 
     @property
@@ -24,14 +26,14 @@ class RingBuffer:
 
     @property
     def bytes(self) -> int:
-        packed = sum(self.columns[name].nbytes for name in self.layout.packed)
-        return min(self.size, self.end) * self._unpacked_row_bytes + packed
+        compressed_bytes = sum(self.columns[name].nbytes for name in self.layout.compressed_columns)
+        return min(self.size, self.end) * self._uncompressed_row_bytes + compressed_bytes
 
     def append(self, rows: Columns, tails: Array) -> None:
         """Add one actor's rows. `tails` is where its streams left off; see `episode_links.append`."""
         window, count = self.layout.window, len(rows["env"])
         if (needed := self.end - self.oldest + count) > self.size:
-            self._grow(int(needed * GROWTH))
+            self._grow(int(needed * GROWTH_FACTOR))
         start = self.end % self.size
         fitting = min(count, self.size - start)
         for name, column in self.columns.items():
@@ -40,10 +42,10 @@ class RingBuffer:
                 column[: count - fitting] = rows[name][fitting:]
 
         ends = rows["terminated"] | rows["truncated"]
-        placement = np.array([rows["env"], rows["index"], rows["first"], rows["counted"], ends], np.int64)
+        positions = np.array([rows["env"], rows["index"], rows["first"], rows["counted"], ends], np.int64)
         changed = np.empty(count + len(tails) * window.horizon + window.stack, np.int64)
         added, ready = episode_links.append(
-            self.links, self.oldest, self.end, window.stack, window.horizon, tails, placement, changed
+            self.links, self.oldest, self.end, window.stack, window.horizon, tails, positions, changed
         )
         self.tree.set(changed[:ready], self.new_priority)
         self.end += count
@@ -55,7 +57,7 @@ class RingBuffer:
             self.held -= evicted
 
     def truncate(self, tails: Array) -> None:
-        """These streams will not go on: their last steps can be sampled with the shorter windows that they have."""
+        """Ends these streams, so that their last steps can be sampled with the shorter windows that they have."""
         horizon = self.layout.window.horizon
         ready = np.empty(len(tails) * horizon, np.int64)
         found = 0
@@ -64,7 +66,8 @@ class RingBuffer:
         self.tree.set(ready[:found], self.new_priority)
 
     def prioritize(self, serials: Array, priorities: Array) -> None:
-        """Steps that have been evicted since they were sampled are passed over, as are values that are not finite."""
+        """Sets priorities. It ignores steps that were evicted since they were sampled, and values that are not
+        finite."""
         rows, values, highest = episode_links.still_ready(self.links.state, self.oldest, self.end, serials, priorities)
         self.tree.set(rows, values)
         self.max_priority = max(self.max_priority, highest)
@@ -74,7 +77,7 @@ class RingBuffer:
         return serials
 
     def ready_serials(self) -> Array:
-        """Every step that can be sampled, oldest first."""
+        """The serials of all steps that can be sampled, oldest first."""
         return np.sort(self.serials(np.flatnonzero(self.links.state == episode_links.READY)))
 
     def ready_rows(self, version: int) -> Array:
@@ -86,7 +89,7 @@ class RingBuffer:
         self.size = size
         # The extra last row stays zero. NO_ROW indexes it, so gathers pad without a second pass.
         self.columns: dict[str, Array | CompressedFrames] = {
-            name: CompressedFrames(field, size + 1) if name in self.layout.packed else field.zeros(size + 1)
+            name: CompressedFrames(field, size + 1) if name in self.layout.compressed_columns else field.zeros(size + 1)
             for name, field in self.layout.schema.items()
         }
         self.links = episode_links.new_links(size)

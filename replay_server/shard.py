@@ -24,13 +24,16 @@ _CHUNK, _RETIREMENT, _EVICTED = b"C", b"R", b"E"  # a log record's first byte
 _ACTOR = struct.Struct("<QQ")  # slot, incarnation
 _COUNT = struct.Struct("<Q")
 _SEGMENTS_PER_RING = 8
-_SMALLEST_ERROR = 1e-6  # so that every step keeps some chance
+_PRIORITY_EPSILON = 1e-6  # so that every step can still be sampled
 
 logger = logging.getLogger(__name__)
 
 
 class ReplayShard:
-    """The methods are described on `volery.common.replay.Shard`. An answer holds only once the log is synced."""
+    """One shard of the replay buffer. `volery.common.replay.Shard` describes its methods.
+
+    What a method returns is durable only once the log is synced.
+    """
 
     def __init__(
         self, layout: ShardLayout, rng: np.random.Generator, log: WriteAheadLog | None = None, min_incarnation: int = 0
@@ -79,7 +82,7 @@ class ReplayShard:
         self._store(chunk)
         self._served += chunk.steps
         if self._log:
-            self._rotate(self._log)
+            self._rotate_segments(self._log)
         return None
 
     def sample(self, request: SampleRequest) -> SampleReply:
@@ -96,7 +99,7 @@ class ReplayShard:
         return SampleReply(gather(ring, rows) | drawn, self.stats())
 
     def update_priorities(self, keys: Array, errors: Array) -> None:
-        magnitudes = np.abs(errors, dtype=np.float64) + _SMALLEST_ERROR
+        magnitudes = np.abs(errors, dtype=np.float64) + _PRIORITY_EPSILON
         self.ring.prioritize(keys, magnitudes**self.ring.layout.priority_exponent)
 
     def retire(self, slot: int, incarnation: int) -> int:
@@ -129,7 +132,7 @@ class ReplayShard:
         self.ring.prioritize(saved["serials"], saved["priorities"])
 
     def count_evicted(self, steps: int) -> None:
-        """Take over the count of steps that the shards which this one replaces had evicted."""
+        """Adds the steps that were evicted before resharding to this shard's count of inserted steps."""
         if self._log:
             self._log.append(_EVICTED + _COUNT.pack(steps))
         self.ingest.inserted += steps
@@ -149,7 +152,8 @@ class ReplayShard:
             self._log.close()
 
     def _offset(self, slot: int, incarnation: int) -> WriterOffset:
-        """The mark of this actor, which takes over the slot if it is new."""
+        """Returns this actor's offset. A new incarnation takes over the slot, which truncates the old one's
+        episodes."""
         offset = self.ingest.offsets.get(slot)
         if offset is None or offset.incarnation < incarnation:
             if offset:
@@ -173,7 +177,7 @@ class ReplayShard:
         """Storing is deterministic, so this rebuilds the same steps under the same serials."""
         for entry in log.read():
             if isinstance(entry, LogSegment):
-                self._enter(entry, follows_on=entry.first_record == log.records)
+                self._enter_segment(entry, is_contiguous=entry.first_record == log.records)
             elif entry.startswith(_CHUNK):
                 self._store(Chunk.decode(entry[1:]))
             elif entry.startswith(_RETIREMENT):
@@ -181,11 +185,11 @@ class ReplayShard:
             else:
                 self.ingest.inserted += _COUNT.unpack(entry[1:])[0]
 
-    def _enter(self, segment: LogSegment, follows_on: bool) -> None:
+    def _enter_segment(self, segment: LogSegment, is_contiguous: bool) -> None:
         ingest = IngestState.from_dict(segment.state["book"])
         if not self._segments:
             self.ring, self.ingest = RingBuffer(self.ring.layout, segment.state["serial"]), ingest
-        elif not follows_on:  # records were lost to damage: keep the true accounts, and join no episode across the gap
+        elif not is_contiguous:  # records were lost to damage: keep the true counts, and join no episode across the gap
             for offset in self.ingest.offsets.values():
                 self.ring.truncate(offset.tails)
             for offset in ingest.offsets.values():
@@ -197,7 +201,7 @@ class ReplayShard:
         file = log.start_segment({"serial": self.ring.end, "book": self.ingest.to_dict()})
         self._segments.append((file, self.ring.end))
 
-    def _rotate(self, log: WriteAheadLog) -> None:
+    def _rotate_segments(self, log: WriteAheadLog) -> None:
         if self.ring.end - self._segments[-1][1] > self.ring.layout.capacity // _SEGMENTS_PER_RING:
             self._start_segment(log)
         while len(self._segments) > 1 and self._segments[1][1] <= self.ring.oldest:

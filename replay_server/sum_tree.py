@@ -7,7 +7,7 @@ from volery.common.spec import Array
 
 
 class SumTree:
-    """Node i sums the nodes 4i to 4i + 3, and the root is 1. The gaps between levels are never touched."""
+    """A 4-ary sum tree: node i is the sum of nodes 4i to 4i + 3. The root is 1; the gaps between levels are unused."""
 
     def __init__(self, size: int) -> None:
         self._depth = max(1, ((size - 1).bit_length() + 1) // 2)
@@ -24,7 +24,7 @@ class SumTree:
         _sum_upwards(self._nodes, leaves + self._first_leaf, self._depth)
 
     def find(self, fractions: Array) -> Array:
-        """The leaf at each fraction of the total: never one whose value is zero."""
+        """Returns the leaf at each fraction of the total. It never returns a leaf whose value is zero."""
         return _descend(self._nodes, fractions * self.total, self._depth)
 
 

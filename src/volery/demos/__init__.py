@@ -1,1 +1,1 @@
-"""Demonstrations: the formats that are read, and the one that is written."""
+"""Demonstrations: reading NumPy files and Minari datasets, and reading and writing Volery's own format."""

@@ -1,30 +1,32 @@
-"""Checking one array of demonstrations against the environment's field."""
+"""Checking one array of demonstrations against the environment's `ArraySpec`, and converting it."""
 
 import numpy as np
 
 from volery.common.errors import UserError
 from volery.common.spec import Array, ArraySpec
 
-_ACTION_SLACK = 1e-3  # of the range, for rounding
+_ACTION_TOLERANCE = 1e-3  # as a fraction of the range, for rounding errors
 
 
-def converted(name: str, field: ArraySpec, raw: Array) -> Array:
-    """Rows as the environment gives them, in the form in which they are stored."""
+def convert_column(name: str, field: ArraySpec, raw: Array) -> Array:
+    """Converts rows from the form in which the environment returns them to the form in which they are stored."""
     if raw.dtype.kind not in "biuf":
         raise UserError(f"its {name} holds {raw.dtype}, and not numbers.")
     _check_shape(name, field, raw)
     raw = raw.reshape(len(raw), *field.raw_shape)
     with np.errstate(all="ignore"):
         if not field.picture and np.dtype(field.dtype).kind != "f" and (lost := raw.astype(field.dtype) != raw).any():
-            raise UserError(f"its {name} holds {raw[lost][0]}, which is no {field.dtype}.")
+            raise UserError(f"its {name} holds {raw[lost][0]}, which is not a valid {field.dtype}.")
         try:
-            return usable(name, field, field.stored(raw))
+            return require_valid(name, field, field.stored(raw))
         except ValueError as error:
             raise UserError(f"its {name} cannot be used: {error}.") from error
 
 
 def _check_shape(name: str, field: ArraySpec, raw: Array) -> None:
-    given, wanted = ([n for n in shape if n != 1] for shape in (raw.shape[1:], field.raw_shape))  # ones change nothing
+    given, wanted = (
+        [n for n in shape if n != 1] for shape in (raw.shape[1:], field.raw_shape)
+    )  # ignore axes of size 1
     if given == wanted:
         return
     message = f"each {name} has the shape {raw.shape[1:]}, but the environment's has {field.raw_shape}."
@@ -37,15 +39,16 @@ def _check_shape(name: str, field: ArraySpec, raw: Array) -> None:
     raise UserError(message)
 
 
-def usable(name: str, field: ArraySpec, column: Array) -> Array:
+def require_valid(name: str, field: ArraySpec, column: Array) -> Array:
     if problem := field.problem(column):
         raise UserError(f"its {name} {problem}.")
     return column
 
 
-def within_bounds(action: ArraySpec, column: Array) -> Array:
+def clip_to_bounds(action: ArraySpec, column: Array) -> Array:
+    """Clips actions that are outside the bounds by a rounding error. Raises UserError for any that are further out."""
     flat, low, high = column.reshape(len(column), action.size), np.array(action.low), np.array(action.high)
-    slack = _ACTION_SLACK * np.minimum(high - low, 1e3 * np.maximum(1, np.minimum(abs(low), abs(high))))
+    slack = _ACTION_TOLERANCE * np.minimum(high - low, 1e3 * np.maximum(1, np.minimum(abs(low), abs(high))))
     if len(outside := np.argwhere((flat < low - slack) | (flat > high + slack))):
         step, part = outside[0]
         raise UserError(

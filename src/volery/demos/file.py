@@ -1,4 +1,4 @@
-"""Volery's own file: one stream of rows, as `volery.common.chunk` describes them, in safetensors."""
+"""Volery's own demonstration file: one stream of rows, as `volery.common.chunk` describes them, in safetensors."""
 
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -27,6 +27,8 @@ def schema(spec: Spec) -> dict[str, ArraySpec]:
 
 @dataclass(frozen=True)
 class Demos:
+    """Demonstrated episodes as one stream of rows, with the spec of their environment."""
+
     spec: Spec
     rows: Columns
     has_rewards: bool = True

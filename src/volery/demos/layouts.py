@@ -1,12 +1,12 @@
-"""From named arrays to steps, in each of the ways in which next observations are given or left out."""
+"""Turning named arrays into transitions. Next observations may be given, implied by final observations, or absent."""
 
 import numpy as np
 
 from volery.common.errors import UserError
 from volery.common.spec import Array, ArraySpec, Columns, Spec
 from volery.demos import shifts
-from volery.demos.columns import converted, within_bounds
-from volery.demos.ends import FLAG_EVERY_END, EndFlags, check_flags_suffice, check_lengths, per_step
+from volery.demos.columns import clip_to_bounds, convert_column
+from volery.demos.ends import FLAG_EVERY_END_HINT, EndFlags, check_flags_suffice, check_lengths, per_step_column
 from volery.demos.steps import Transitions, lengths
 
 
@@ -15,36 +15,37 @@ def read_steps(raw: Columns, spec: Spec, time_limit: int | None, *, whole_episod
     has_next_obs = any(name.partition("/")[0] == "next_obs" for name in raw)
     _check_names(raw, spec, has_next_obs)
     if not (count := len(raw["action"])):
-        raise UserError("it holds no step.")
-    obs = {name: converted(name, leaf, raw[name]) for name, leaf in spec.observation.items()}
-    action = within_bounds(spec.action, converted("action", spec.action, raw["action"]))
-    reward = per_step("reward", ArraySpec(dtype="float32"), raw["reward"], count) if "reward" in raw else None
+        raise UserError("it holds no steps.")
+    obs = {name: convert_column(name, leaf, raw[name]) for name, leaf in spec.observation.items()}
+    action = clip_to_bounds(spec.action, convert_column("action", spec.action, raw["action"]))
+    reward = per_step_column("reward", ArraySpec(dtype="float32"), raw["reward"], count) if "reward" in raw else None
     flags = EndFlags.read(raw, count, has_next_obs)
     ends = np.append(flags.flagged(count)[:-1], True)
     has_final_obs = not has_next_obs and any(len(column) != count for column in obs.values())
     if not (flags.columns or flags.listed is not None or has_final_obs):
         raise UserError(
-            f"it has no end flags; it has {', '.join(raw)}.\nAdd dones, or terminals and timeouts. {FLAG_EVERY_END}"
+            f"it has no end flags; it has {', '.join(raw)}.\n"
+            f"Add dones, or terminals and timeouts. {FLAG_EVERY_END_HINT}"
         )
     unknown = np.zeros(count, bool)
     if has_next_obs:
         next_obs = {
-            name: converted(f"next_{name}", leaf, raw[f"next_{name}"]) for name, leaf in spec.observation.items()
+            name: convert_column(f"next_{name}", leaf, raw[f"next_{name}"]) for name, leaf in spec.observation.items()
         }
         _check_rows(obs | {f"next_{name}": column for name, column in next_obs.items()}, count)
-        compared = _at_one_precision(obs, raw), _at_one_precision(next_obs, raw)
+        compared = _at_common_precision(obs, raw), _at_common_precision(next_obs, raw)
         breaks = ~shifts.continues(*compared)
         ends[:-1] |= breaks  # a step that does not start from the one before opens an episode
         if not whole_episodes:
-            unknown = shifts.made_up(*compared, ends, flags.flagged(count))
+            unknown = shifts.find_shifted_ends(*compared, ends, flags.flagged(count))
             # Constant observations make the same transition within an episode as across two.
             if not unknown.any() and any((column != column[0]).any() for column in obs.values()):
                 # Only a break shows that next observations are real, and so that an unflagged end would show.
                 longest = _longest_flagged(flags, ends) if breaks.any() else flags.recorded_limit(ends)
                 check_lengths(ends, time_limit, longest)
     elif has_final_obs:
-        obs, next_obs = _split(obs, ends)
-        if flags.listed is None and not ends[:-1].any():  # several joined without their final observations look alike
+        obs, next_obs = _split_next_obs(obs, ends)
+        if flags.listed is None and not ends[:-1].any():  # it could be several episodes without final observations
             check_lengths(ends, time_limit)
     else:
         next_obs, unknown = {name: np.roll(column, -1, axis=0) for name, column in obs.items()}, ends
@@ -74,7 +75,7 @@ def _check_rows(columns: Columns, count: int) -> None:
             )
 
 
-def _at_one_precision(columns: Columns, raw: Columns) -> Columns:
+def _at_common_precision(columns: Columns, raw: Columns) -> Columns:
     """A state saved as float32 must equal the same one saved as float64 among the next states."""
     with np.errstate(over="ignore"):
         return {
@@ -91,7 +92,7 @@ def _longest_flagged(flags: EndFlags, ends: Array) -> int:
     return int(lengths(ends)[flagged].max()) if flagged[:-1].any() else 0
 
 
-def _split(obs: Columns, ends: Array) -> tuple[Columns, Columns]:
+def _split_next_obs(obs: Columns, ends: Array) -> tuple[Columns, Columns]:
     """Observations and next observations, from rows in which each episode has its final observation too."""
     count, episodes = len(ends), np.count_nonzero(ends)
     for name, column in obs.items():
@@ -99,7 +100,7 @@ def _split(obs: Columns, ends: Array) -> tuple[Columns, Columns]:
             raise UserError(
                 f"it has {len(column):,} rows of {name}, but {count:,} actions in {episodes:,} episodes.\n"
                 f"Save the observation that each action was chosen from ({count:,} rows), or each episode's final "
-                f"observation too ({count + episodes:,} rows). {FLAG_EVERY_END}"
+                f"observation too ({count + episodes:,} rows). {FLAG_EVERY_END_HINT}"
             )
     rows = np.arange(count) + np.cumsum(ends) - ends
     return {name: x[rows] for name, x in obs.items()}, {name: x[rows + 1] for name, x in obs.items()}

@@ -1,4 +1,4 @@
-"""From whatever `--demos` names to rows that fit the run's environment."""
+"""Loading what `--demos` names, in any format, as rows that fit the run's environment."""
 
 import math
 from pathlib import Path
@@ -9,7 +9,7 @@ from volery.common.errors import UserError
 from volery.common.spec import MASK_COLUMN, MASK_KEY, Array, ArraySpec, Spec, mask_allows
 from volery.demos import minari
 from volery.demos.arrays import read_arrays
-from volery.demos.columns import converted, usable, within_bounds
+from volery.demos.columns import clip_to_bounds, convert_column, require_valid
 from volery.demos.file import Demos, schema
 from volery.demos.layouts import read_steps
 
@@ -26,17 +26,17 @@ def load_demos(source: str, spec: Spec, time_limit: int | None, env_id: str | No
         elif path.is_dir() or path.suffix.lower() in (".npy", ".npz"):
             demos = read_steps(read_arrays(path), spec, time_limit).demos(spec)
         else:
-            demos = refitted(Demos.read(path), spec)
+            demos = fit_to_spec(Demos.read(path), spec)
         if not demos.steps:
             raise UserError("it holds no step whose next observation is known.")
-        _refuse_forbidden(demos)
+        _refuse_masked_actions(demos)
     except UserError as error:
         raise UserError(f"--demos {source}: {error}") from error
     return demos
 
 
-def _refuse_forbidden(demos: Demos) -> None:
-    """Such an action has no probability, so its loss would swamp every other."""
+def _refuse_masked_actions(demos: Demos) -> None:
+    """An action that its mask forbids has probability 0, so its loss would swamp every other."""
     steps = np.flatnonzero(~demos.rows["first"])
     if demos.spec.action.discrete and MASK_COLUMN in demos.rows:
         allowed = mask_allows(demos.rows[MASK_COLUMN][steps - 1], demos.spec.action, demos.rows["action"][steps])
@@ -44,22 +44,23 @@ def _refuse_forbidden(demos: Demos) -> None:
             raise UserError(f"the action of step {allowed.argmin():,} is forbidden by that step's own {MASK_KEY}.")
 
 
-def refitted(demos: Demos, spec: Spec) -> Demos:
+def fit_to_spec(demos: Demos, spec: Spec) -> Demos:
+    """Converts recorded demonstrations to the way in which this run stores observations and actions."""
     rows, recorded, steps = {}, schema(demos.spec), ~demos.rows["first"]
     for name, field in schema(spec).items():
         if name not in recorded:
             raise UserError(f"it has no {name}, only {', '.join(demos.spec.observation)}.")
-        column = _column(name, recorded[name], field, demos.rows[name])
-        rows[name] = usable(name, field, column) if name != "action" else column
-    rows["action"][steps] = within_bounds(spec.action, usable("action", spec.action, rows["action"][steps]))
+        column = _fit_column(name, recorded[name], field, demos.rows[name])
+        rows[name] = require_valid(name, field, column) if name != "action" else column
+    rows["action"][steps] = clip_to_bounds(spec.action, require_valid("action", spec.action, rows["action"][steps]))
     return Demos(spec, rows, demos.has_rewards)
 
 
-def _column(name: str, recorded: ArraySpec, field: ArraySpec, column: Array) -> Array:
+def _fit_column(name: str, recorded: ArraySpec, field: ArraySpec, column: Array) -> Array:
     if recorded.picture and field.picture:
-        if _preparation(recorded) != _preparation(field):
+        if _describe_image(recorded) != _describe_image(field):
             raise UserError(
-                f"its {name} is {_preparation(recorded)}, but here it is {_preparation(field)}.\n"
+                f"its {name} is {_describe_image(recorded)}, but here it is {_describe_image(field)}.\n"
                 "Give the --pixels settings of the run that it was recorded from, or record it again."
             )
         return column
@@ -73,7 +74,7 @@ def _column(name: str, recorded: ArraySpec, field: ArraySpec, column: Array) -> 
     if recorded.picture:
         return _raw_image(name, recorded, column)
     if field.picture:
-        return converted(name, field, column)
+        return convert_column(name, field, column)
     with np.errstate(over="ignore"):  # too large for float32 becomes infinite, which the caller refuses
         return column.astype(field.dtype, copy=False)
 
@@ -82,13 +83,13 @@ def _widened(dtype: str) -> str:
     return "float64" if dtype == "float32" else dtype
 
 
-def _preparation(image: ArraySpec) -> str:
+def _describe_image(image: ArraySpec) -> str:
     assert image.picture
     return f"a {image.kind} image, {image.dtype} {image.shape}, from {image.picture.black} to {image.picture.white}"
 
 
 def _raw_image(name: str, recorded: ArraySpec, column: Array) -> Array:
-    """Undo `Picture.convert`, where all that it did was to move the channels."""
+    """Undo `ImageSpec.convert`, if all that it did was to move the channels."""
     picture = recorded.picture
     assert picture
     shape = picture.raw_shape

@@ -1,4 +1,4 @@
-"""Reading a Minari dataset that is on this machine, after checking that it is of the run's environment."""
+"""Reading a local Minari dataset, after checking that it was recorded in the run's environment."""
 
 import json
 import re
@@ -10,15 +10,20 @@ import numpy as np
 
 from volery.common.chunk import concatenate
 from volery.common.errors import UserError, summarize_error
+from volery.common.image import BRIGHTNESS_RANGES
 from volery.common.spec import NO_LIMIT, ArraySpec, Columns, Spec, get_leaf
 from volery.common.user_code import import_module
 
 PREFIX = "minari:"
 _DISCRETE_SPACES = "Discrete", "MultiDiscrete"
+_OVERRIDE_HINT = (
+    "To use it all the same, save its episodes' arrays as a .npz: observations, next_observations, actions, rewards, "
+    "terminations and truncations."
+)
 
 
 def data_folder(source: str) -> Path | None:
-    """Of `minari:ID`, or of a dataset's own folder. None for anything else."""
+    """The data folder of `minari:ID`, or of a dataset's own folder. None if the source is not a Minari dataset."""
     if source.startswith(PREFIX):
         name = source.removeprefix(PREFIX)
         folder = Path(import_module("minari.storage", source).get_dataset_path(name), "data")
@@ -51,17 +56,12 @@ def read_minari(folder: Path, spec: Spec, env_id: str | None) -> Columns:
         raise UserError(f"Minari cannot read it: {summarize_error(error)}") from error
 
 
-_ON_PURPOSE = (
-    "To use it all the same, save its episodes' arrays as a .npz: observations, next_observations, actions, rewards, "
-    "terminations and truncations."
-)
-_BRIGHTNESS_RANGES = (0, 255), (0, 1), (-1, 1)
-
-
 def check_same_env(metadata: Mapping[str, Any], spec: Spec, env_id: str | None) -> None:
     ids = [json.loads(metadata[key])["id"] for key in ("env_spec", "eval_env_spec") if metadata.get(key)]
     if env_id and ids and not any(_same_id(stated, env_id) for stated in ids):
-        raise UserError(f"it was recorded in {ids[0]}, but this run is in {env_id}.\nTrain in {ids[0]}. {_ON_PURPOSE}")
+        raise UserError(
+            f"it was recorded in {ids[0]}, but this run is in {env_id}.\nTrain in {ids[0]}. {_OVERRIDE_HINT}"
+        )
     _check_space("action", json.loads(metadata["action_space"]), spec.action)
     observation = json.loads(metadata["observation_space"])
     for name, leaf in spec.observation.items():
@@ -70,7 +70,9 @@ def check_same_env(metadata: Mapping[str, Any], spec: Spec, env_id: str | None) 
             for key in leaf.path:
                 space = space["subspaces"][key]
         except (LookupError, TypeError):
-            raise UserError(f"its observations have no {name}.\nTrain in the environment that it is of.") from None
+            raise UserError(
+                f"its observations have no {name}.\nTrain in the environment that it was recorded in."
+            ) from None
         _check_space(name, space, leaf)
 
 
@@ -83,44 +85,46 @@ def _same_id(stated: str, env_id: str) -> bool:
 
 def _check_space(name: str, space: dict[str, Any], field: ArraySpec) -> None:
     """Shapes are checked with the data. A `Spec` keeps no bounds for a Box of observations, unless it is an image."""
-    kind, dtype = space["type"], space.get("dtype", "int8")
+    space_type, dtype = space["type"], space.get("dtype", "int8")
     low: Any
     high: Any
-    if kind == "Box":
+    if space_type == "Box":
         low, high = space["low"], space["high"]
-    elif kind == "MultiBinary":
+    elif space_type == "MultiBinary":
         low, high = np.zeros(space["n"]), np.ones(space["n"])
-    elif kind in _DISCRETE_SPACES:
-        sizes = np.array(space["n" if kind == "Discrete" else "nvec"])
+    elif space_type in _DISCRETE_SPACES:
+        sizes = np.array(space["n" if space_type == "Discrete" else "nvec"])
         low = np.zeros_like(sizes) + space.get("start", 0)
         high = low + sizes - 1
     else:
         raise UserError(
-            f"its {name} is a {kind} space, but here it is one array.\nTrain in the environment that it is of."
+            f"its {name} is a {space_type} space, but here it is one array.\n"
+            "Train in the environment that it was recorded in."
         )
-    low, high, own_dtype = np.ravel(low), np.ravel(high), field.raw_dtype or field.dtype
-    fits, own = (np.dtype(dtype).kind == "f") == (np.dtype(own_dtype).kind == "f"), own_dtype
+    low, high, expected_dtype = np.ravel(low), np.ravel(high), field.raw_dtype or field.dtype
+    fits, expected = (np.dtype(dtype).kind == "f") == (np.dtype(expected_dtype).kind == "f"), expected_dtype
     if field.low:
         fits &= _same_bounds(low, field.low) and _same_bounds(high, field.high)
-        own += f" from {_shown(field.low)} to {_shown(field.high)}"
+        expected += f" from {_format_bounds(field.low)} to {_format_bounds(field.high)}"
     elif field.picture:
         ranges = {(low.min(), high.max()), (field.picture.black, field.picture.white)}
-        fits &= len(ranges) == 1 or not ranges <= set(_BRIGHTNESS_RANGES)  # any other may be --pixels' own range
-        own += f" from {field.picture.black:g} to {field.picture.white:g}"
-    elif kind in _DISCRETE_SPACES:
-        fits, own = False, f"a Box or MultiBinary of {own}"
+        fits &= len(ranges) == 1 or not ranges <= set(BRIGHTNESS_RANGES)  # any other may be --pixels' own range
+        expected += f" from {field.picture.black:g} to {field.picture.white:g}"
+    elif space_type in _DISCRETE_SPACES:
+        fits, expected = False, f"a Box or MultiBinary of {expected}"
     if not fits:
         raise UserError(
-            f"its {name} space is a {kind} of {dtype} from {_shown(low)} to {_shown(high)}, but here it is {own}.\n"
-            f"Train in the environment that it is of, with the same wrappers. {_ON_PURPOSE}"
+            f"its {name} space is a {space_type} of {dtype} from {_format_bounds(low)} to {_format_bounds(high)}, "
+            f"but here it is {expected}.\n"
+            f"Train in the environment that it was recorded in, with the same wrappers. {_OVERRIDE_HINT}"
         )
 
 
-def _same_bounds(stated: Any, own: Any) -> bool:
-    stated, own = (np.clip(np.array(bounds, float), -NO_LIMIT, NO_LIMIT) for bounds in (stated, own))
-    return bool(stated.shape == own.shape and np.allclose(stated, own, rtol=1e-6))
+def _same_bounds(stated: Any, expected: Any) -> bool:
+    stated, expected = (np.clip(np.array(bounds, float), -NO_LIMIT, NO_LIMIT) for bounds in (stated, expected))
+    return bool(stated.shape == expected.shape and np.allclose(stated, expected, rtol=1e-6))
 
 
-def _shown(bounds: Any) -> str:
+def _format_bounds(bounds: Any) -> str:
     values = [f"{value:g}" for value in np.array(bounds, float)]
     return values[0] if len(set(values)) == 1 else f"[{', '.join(values[:8])}{', ...' * (len(values) > 8)}]"

@@ -1,4 +1,4 @@
-"""Demonstrated steps, a row for each, and the stream of rows that they make."""
+"""Demonstrations as transitions, and their conversion to a stream of rows."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ from volery.demos.file import Demos
 
 @dataclass(frozen=True)
 class Transitions:
+    """Demonstrated steps, with one row for each."""
+
     obs: Columns
     next_obs: Columns
     action: Array
@@ -21,9 +23,10 @@ class Transitions:
     """True at those ends whose `next_obs` is not the episode's final observation."""
 
     def demos(self, spec: Spec) -> Demos:
-        """Nothing is bootstrapped from a terminal, so its own observation stands in for an unknown final one.
+        """Converts the transitions to a stream of rows.
 
-        Any other step without one is left out, which cuts its episode off at the last observation that is known.
+        If a final observation is unknown and the step terminated, its own observation stands in, as nothing is
+        bootstrapped from it. Any other such step is dropped, which truncates its episode at the last known observation.
         """
         dropped = self.unknown & ~self.terminated
         kept = np.flatnonzero(~dropped)
