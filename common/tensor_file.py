@@ -33,7 +33,7 @@ def encode(tensors: Columns, metadata: Metadata) -> bytes:
 def read(file: Readable) -> tuple[Columns, Metadata]:
     """Raises OSError, or ValueError if it is damaged. Call `require_checksum` once the format is known."""
     with file.open("rb") as stream:
-        metadata = _read_metadata(stream)
+        metadata = _parse_metadata(stream)
         stream.seek(0)
         try:
             tensors = safetensors.numpy.load(stream.read())
@@ -53,12 +53,12 @@ def metadata_of(file: Readable) -> Metadata:
     """Returns the metadata without verifying the checksum. Empty if this is not a readable safetensors file."""
     try:
         with file.open("rb") as stream:
-            return _read_metadata(stream)
+            return _parse_metadata(stream)
     except (OSError, ValueError):
         return {}
 
 
-def _read_metadata(stream: IO[bytes]) -> Metadata:
+def _parse_metadata(stream: IO[bytes]) -> Metadata:
     """Parses the header by hand, as safetensors reads metadata only from a path."""
     try:
         (size,) = _HEADER_SIZE.unpack(stream.read(_HEADER_SIZE.size))

@@ -66,8 +66,7 @@ class RingBuffer:
         self.tree.set(ready[:found], self.new_priority)
 
     def prioritize(self, serials: Array, priorities: Array) -> None:
-        """Sets priorities. It ignores steps that were evicted since they were sampled, and values that are not
-        finite."""
+        """Ignores steps that were evicted since they were sampled, and priorities that are not finite."""
         rows, values, highest = episode_links.still_ready(self.links.state, self.oldest, self.end, serials, priorities)
         self.tree.set(rows, values)
         self.max_priority = max(self.max_priority, highest)
