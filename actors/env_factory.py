@@ -28,7 +28,7 @@ from volery.actors.wrappers import WrapperEntry, guarded, refuse_normalizing, ti
 from volery.common import machine
 from volery.common.errors import UserError, did_you_mean, summarize_error
 from volery.common.spec import Spec
-from volery.common.user_code import UserCodeExited, UserCodeGuard, is_bad_keyword_error
+from volery.common.user_code import UserCodeExited, UserCodeGuard
 
 Env = gym.Env[Any, Any]
 AnyVectorEnv = VectorEnv[Any, Any, Any]
@@ -181,10 +181,9 @@ class EnvFactory:
         try:
             env = factory(**copy.deepcopy(kwargs))  # an environment may change what it is given
         except TypeError as error:
-            if not is_bad_keyword_error(error):
-                raise
+            cause = summarize_error(error.__cause__ or error)  # gym.make raises a new error, without the place
             raise UserError(
-                f"{self.id} cannot be made with the env_kwargs {rendering | self.kwargs}: {error}"
+                f"{self.id} cannot be made with the env_kwargs {rendering | self.kwargs}: {cause}"
             ) from error
         except (gym.error.Error, ImportError) as error:
             raise UserError(f"{self.id} cannot be made: {self.name.explain(error)}") from error

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import dis
 import importlib
 import multiprocessing
 import os
@@ -77,22 +76,6 @@ class UserCodeGuard:
 def _terminate(child: multiprocessing.process.BaseProcess) -> None:
     if child in multiprocessing.active_children():
         child.terminate()
-
-
-def is_bad_keyword_error(error: TypeError) -> bool:
-    """Whether a call of the form `function(**kwargs)` failed because the keywords do not fit the function.
-
-    A signature cannot tell, as `gym.make`, factories and subclasses all pass `**kwargs` on. But such an error is raised
-    before the function starts, so its traceback ends at the call. Any other error ends inside the function's body.
-    """
-    while isinstance(error.__cause__, TypeError):  # gym.make raises a new one, which names the environment
-        error = error.__cause__
-    if (last := error.__traceback__) is None:
-        return False
-    while last.tb_next:
-        last = last.tb_next
-    executed = [each.opname for each in dis.get_instructions(last.tb_frame.f_code) if each.offset <= last.tb_lasti]
-    return "DICT_MERGE" in executed[-2:]  # the instruction that unpacks `**`, which comes just before the call
 
 
 def import_module(name: str, wanted_by: str, directory: Path | None = None) -> ModuleType:

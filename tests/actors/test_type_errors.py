@@ -1,4 +1,4 @@
-"""A TypeError is blamed on env_kwargs, or on the old Gym API, only when that is its cause."""
+"""The messages for a TypeError from an environment's constructor or reset."""
 
 import functools
 
@@ -97,8 +97,8 @@ def test_keywords_that_do_not_fit_are_blamed_on_env_kwargs(env_id, creator, kwar
 
 @pytest.mark.parametrize("creator", [Sized, Subclass, wrapped])
 @pytest.mark.parametrize("kwargs", [{"size": None}, {"shape": [1.5]}])
-def test_a_type_error_inside_a_constructor_stays_one(env_id, creator, kwargs):
-    with pytest.raises(TypeError):
+def test_a_type_error_inside_a_constructor_is_shown_with_its_line(env_id, creator, kwargs):
+    with pytest.raises(UserError, match=r"TypeError: .* \(test_type_errors.py, line 19\)"):
         EnvFactory(env_id(creator), kwargs).make(1)
 
 
