@@ -15,7 +15,7 @@ from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Update, UpdateStep
 from volery.learner.imitation.base import ImitationAlgorithm
 from volery.learner.losses.auxiliary import discrimination_loss, gradient_penalty
-from volery.learner.networks.actions import UnitActions
+from volery.learner.networks.actions import UnboundedActionScale
 from volery.learner.networks.encoders import OneHot
 
 _DISCRIMINATOR_STEPS = {"sac": 1, "ppo": 10}
@@ -78,7 +78,7 @@ class AdversarialImitation(ImitationAlgorithm):
     def __init__(self, config: Any, spec: Spec, backend: Backend) -> None:
         super().__init__(config, spec, backend)
         action, self._features = spec.action, self.policy.encoder.size
-        self.actions = backend.place(OneHot(action) if action.discrete else UnitActions(action))
+        self.actions = backend.place(OneHot(action) if action.discrete else UnboundedActionScale(spec))
         inputs = self._features + (sum(action.choices) if action.discrete else action.size)
         self.discriminator = backend.place(self.networks(self._features, inputs))
         self.discriminator_optimizer = backend.optimizer(self.discriminator, config.discriminator_learning_rate)
@@ -120,7 +120,10 @@ class AdversarialImitation(ImitationAlgorithm):
         return Update({"learned_reward": reward})
 
     def _steps(self, batch: Batch) -> DiscriminatorInput:
-        action = self.actions(batch.action.reshape(len(batch.action), -1))
+        action = batch.action.reshape(len(batch.action), -1)
+        action = (
+            self.actions.to_unit(action) if isinstance(self.actions, UnboundedActionScale) else self.actions(action)
+        )
         return DiscriminatorInput(torch.cat([self.policy.encoder.frozen(batch.obs).float(), action], dim=1), batch)
 
 

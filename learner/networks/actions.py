@@ -90,52 +90,61 @@ class ActionIndex(nn.Module):
 
 
 class ActionScale(nn.Module):
-    """Networks work with flat actions in [-1, 1]."""
+    """Converts between the environment's continuous actions and the flat actions in [-1, 1] that networks work with.
+
+    It refuses an action space that is discrete or unbounded.
+    """
 
     low: Tensor
     high: Tensor
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        _require_bounded_actions(spec)
-        action = spec.action
-        self.size = action.size
-        self._shape = action.shape
-        self._dtype: torch.dtype = getattr(torch, action.dtype)
-        exact = torch.promote_types(self._dtype, torch.float32)
-        self.register_buffer("low", torch.tensor(action.low, dtype=exact))
-        self.register_buffer("high", torch.tensor(action.high, dtype=exact))
+        self.size = spec.action.size
+        self._shape = spec.action.shape
+        self._dtype: torch.dtype = getattr(torch, spec.action.dtype)
+        self._register_bounds(spec, torch.promote_types(self._dtype, torch.float32))
 
     def to_env(self, unit: Tensor) -> Tensor:
-        action = torch.lerp(self.low, self.high, (unit.to(self.low.dtype) + 1) / 2).clamp(self.low, self.high)
-        return action.to(self._dtype).reshape(-1, *self._shape)
+        """Converts [B, size] to the environment's units, shape and dtype, clipped to its bounds."""
+        return self._unscale(unit).clamp(self.low, self.high).to(self._dtype).reshape(-1, *self._shape)
 
     def to_unit(self, action: Tensor) -> Tensor:
-        span = (self.high - self.low).clamp(min=1e-30)  # a dimension may be fixed
-        return (2 * (action.reshape(len(action), -1) - self.low) / span - 1).float()
+        """Converts a batch of the environment's actions to [B, size]."""
+        return self._scale(action.reshape(len(action), -1)).float()
+
+    def _register_bounds(self, spec: Spec, dtype: torch.dtype) -> None:
+        _require_bounded_actions(spec)
+        self.register_buffer("low", torch.tensor(spec.action.low, dtype=dtype))
+        self.register_buffer("high", torch.tensor(spec.action.high, dtype=dtype))
+
+    def _scale(self, action: Tensor) -> Tensor:
+        span = (self.high - self.low).clamp(min=1e-30)  # a dimension may have low == high
+        return 2 * (action - self.low) / span - 1
+
+    def _unscale(self, unit: Tensor) -> Tensor:
+        return torch.lerp(self.low, self.high, (unit.to(self.low.dtype) + 1) / 2)
 
 
-class UnitActions(nn.Module):
-    """Like `ActionScale`, for policies that need no bounds: a dimension without them stays as it is."""
+class UnboundedActionScale(ActionScale):
+    """An `ActionScale` that also accepts unbounded dimensions, and leaves those unscaled.
 
-    low: Tensor
-    high: Tensor
+    It adds nothing to the state dict. Its formulas round differently from the base class's, so swapping one for the
+    other changes what a seed trains.
+    """
+
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, action: ArraySpec) -> None:
-        super().__init__()
-        self._shape, self._dtype = action.shape, getattr(torch, action.dtype)
-        low, high = np.clip(action.low, -NO_LIMIT, None), np.clip(action.high, None, NO_LIMIT)
+    def _register_bounds(self, spec: Spec, dtype: torch.dtype) -> None:
+        low, high = np.clip(spec.action.low, -NO_LIMIT, None), np.clip(spec.action.high, None, NO_LIMIT)
         bounded = (low > -NO_LIMIT) & (high < NO_LIMIT)
         centre, radius = np.where(bounded, (low + high) / 2, 0), np.where(bounded, (high - low) / 2, 1).clip(1e-30)
-        exact = torch.promote_types(self._dtype, torch.float32)
         for name, values in {"low": low, "high": high, "centre": centre, "radius": radius}.items():
-            self.register_buffer(name, torch.tensor(values, dtype=exact), persistent=False)
+            self.register_buffer(name, torch.tensor(values, dtype=dtype), persistent=False)
 
-    def forward(self, action: Tensor) -> Tensor:
-        return ((action.reshape(len(action), -1) - self.centre) / self.radius).float()
+    def _scale(self, action: Tensor) -> Tensor:
+        return (action - self.centre) / self.radius
 
-    def to_env(self, unit: Tensor) -> Tensor:
-        action = (self.centre + self.radius * unit).clamp(self.low, self.high)
-        return action.to(self._dtype).reshape(-1, *self._shape)
+    def _unscale(self, unit: Tensor) -> Tensor:
+        return self.centre + self.radius * unit

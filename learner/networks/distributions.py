@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from volery.common.agent import Explore
-from volery.common.spec import ArraySpec, Spec
-from volery.learner.networks.actions import MAX_ACTIONS, TOO_MANY_CHOICES, UnitActions, UnsupportedSpace
+from volery.common.spec import Spec
+from volery.learner.networks.actions import MAX_ACTIONS, TOO_MANY_CHOICES, UnboundedActionScale, UnsupportedSpace
 from volery.learner.networks.policy import normal_like
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -20,11 +20,11 @@ _MASKED = -1e9  # finite, so that its probability of 0 times its logarithm is 0
 class DiagGaussian(nn.Module):
     """With one standard deviation for each dimension, in every state."""
 
-    def __init__(self, action: ArraySpec, std: float, tanh: bool = False) -> None:
+    def __init__(self, spec: Spec, std: float, tanh: bool = False) -> None:
         super().__init__()
         self._tanh = tanh
-        self.outputs, self.unit = action.size, UnitActions(action)
-        self.log_std = nn.Parameter(torch.full((action.size,), math.log(std)))
+        self.outputs, self.scale = spec.action.size, UnboundedActionScale(spec)
+        self.log_std = nn.Parameter(torch.full((self.outputs,), math.log(std)))
 
     def parameters_of(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
         return outputs.tanh() if self._tanh else outputs
@@ -40,10 +40,10 @@ class DiagGaussian(nn.Module):
         return (self.log_std + (0.5 + _HALF_LOG_2PI)).sum()
 
     def to_env(self, choice: Tensor) -> Tensor:
-        return self.unit.to_env(choice)
+        return self.scale.to_env(choice)
 
     def to_choice(self, action: Tensor) -> Tensor:
-        return self.unit.forward(action)
+        return self.scale.to_unit(action)
 
 
 class MultiCategorical(nn.Module):

@@ -50,7 +50,7 @@ class StochasticPolicy(Policy):
         self.actions = (
             MultiCategorical(spec)
             if spec.action.discrete
-            else DiagGaussian(spec.action, config.initial_std, config.squash == "tanh")
+            else DiagGaussian(spec, config.initial_std, config.squash == "tanh")
         )
         self.head = head(self.size, self.actions.outputs + values, config, self.actions.outputs)
         self._spec = spec
