@@ -34,12 +34,19 @@ RECIPES: dict[str, list[AugmentEntry]] = {
         {"name": "blur"},
     ],
 }
+_BRITISH_SPELLINGS = {
+    "byol-color": "byol-colour",
+    "color-jitter": "colour-jitter",
+    "grayscale": "greyscale",
+    "normalize": "normalise",
+    "solarize": "solarise",
+}
 
 
-def plain_name(name: str) -> str:
-    """In lower case, with hyphens, and in British spelling."""
+def canonical_name(name: str) -> str:
+    """Returns the name of an operation or recipe in lower case, with hyphens, and in British spelling."""
     name = name.strip().lower().replace("_", "-")
-    return name.replace("color", "colour").replace("gray", "grey").replace("ize", "ise").replace("resise", "resize")
+    return _BRITISH_SPELLINGS.get(name, name)
 
 
 def _entries(value: Any) -> Any:
@@ -48,9 +55,9 @@ def _entries(value: Any) -> Any:
     for item in as_list(value):
         item = item["name"] if isinstance(item, dict) and item.keys() == {"name"} else item
         if isinstance(item, str):
-            entries += RECIPES.get(plain_name(item), [{"name": item.strip()}])
+            entries += RECIPES.get(canonical_name(item), [{"name": item.strip()}])
         elif isinstance(item, dict) and isinstance(item.get("name"), str):
-            if plain_name(item["name"]) in RECIPES:
+            if canonical_name(item["name"]) in RECIPES:
                 raise ValueError(f"{item['name']} is a recipe, which takes no arguments; list its operations")
             entries.append({key.replace("-", "_"): inner for key, inner in item.items() if inner is not None})
         else:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from volery.common.errors import UserError, did_you_mean
-from volery.learner.augment.config import RECIPES, AugmentEntry, plain_name
+from volery.learner.augment.config import RECIPES, AugmentEntry, canonical_name
 from volery.learner.augment.fast import Intensity, Shift, as_floats
 
 Transform = Callable[[Tensor], Tensor]
@@ -54,7 +54,7 @@ def build(entry: AugmentEntry, shape: Shape, colour: bool) -> AugmentOp:
     """For images of `shape`, [planes, H, W]. Raises UserError."""
     name, arguments = str(entry["name"]), {key: value for key, value in entry.items() if key != "name"}
     try:
-        match plain_name(name):
+        match canonical_name(name):
             case "shift":
                 usual = {"pad": max(1, round(min(shape[1:]) / 21))}  # 4 of 84
                 return AugmentOp(Shift.model_validate(usual | arguments), None, shape)
@@ -77,7 +77,7 @@ def _from_kornia(name: str, arguments: dict[str, Any], shape: Shape, colour: boo
         for key, value in vars(augmentation).items()
         if isinstance(value, type) and issubclass(value, augmentation.AugmentationBase2D) and "Base" not in key
     }
-    class_name, defaults = ours.get(plain_name(name), (name, {}))
+    class_name, defaults = ours.get(canonical_name(name), (name, {}))
     if class_name not in classes or class_name == _DOWNLOADS_A_MODEL:
         known = ["shift", "intensity", *ours, *RECIPES]
         raise UserError(
