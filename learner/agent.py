@@ -9,7 +9,7 @@ from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms.base import Algorithm
 from volery.learner.backend.hardware import with_torch_defaults
 from volery.learner.batch import TensorDict
-from volery.learner.migration import WEIGHTS_FORMAT, migrated
+from volery.learner.migration import WEIGHTS_FORMAT, migrate_weights
 
 
 class TorchAgent:
@@ -28,7 +28,7 @@ class TorchAgent:
     @with_torch_defaults
     def load(self, tensors: Columns, version: int = WEIGHTS_FORMAT) -> None:
         state = {name: torch.tensor(array) for name, array in tensors.items()}
-        self.policy.load_state_dict(migrated(state, version, self.policy))
+        self.policy.load_state_dict(migrate_weights(state, version, self.policy))
 
     @with_torch_defaults
     @torch.inference_mode()

@@ -1,4 +1,6 @@
-"""Reading the weights of format 1."""
+"""Reading stored weights, and converting those of older formats."""
+
+import re
 
 import safetensors.torch
 import torch
@@ -10,18 +12,18 @@ from volery.learner.batch import TensorDict
 from volery.learner.networks.scaling import ContrastStretch, RewardScale, RunningNormalizer
 
 WEIGHTS_FORMAT = 2
-"""Of checkpoints, policy files and a run's initial weights."""
+"""The format of checkpoints, policy files and a run's initial weights."""
 
 
 def read_weights(file: Readable, module: nn.Module) -> TensorDict:
-    """Of a checkpoint, whose checksum is in the manifest."""
-    return migrated(safetensors.torch.load(file.read_bytes()), int(metadata_of(file)["format"]), module)
+    """Reads a checkpoint's weights for `module`. It verifies no checksum, as a checkpoint's is in the manifest."""
+    return migrate_weights(safetensors.torch.load(file.read_bytes()), int(metadata_of(file)["format"]), module)
 
 
-def migrated(tensors: TensorDict, version: int, module: nn.Module) -> TensorDict:
-    """Tensors with which `module` computes what it did when they were stored.
+def migrate_weights(tensors: TensorDict, version: int, module: nn.Module) -> TensorDict:
+    """Converts tensors of the format `version`, so that `module` computes what it did when they were stored.
 
-    Format 1 added 1e-8 to every variance, and scaled neither images nor rewards.
+    Format 1 added 1e-8 to every variance, scaled neither images nor rewards, and called `raw_log_std` `spread`.
     """
     if version > 1:
         return tensors
@@ -36,4 +38,15 @@ def migrated(tensors: TensorDict, version: int, module: nn.Module) -> TensorDict
         elif isinstance(part, RewardScale):
             state = RewardScale().state_dict()
         added |= {f"{name}.{key}": value for key, value in state.items()}
-    return tensors | added
+    renamed = _renamed_since_format_1(module)
+    return {renamed.get(name, name): tensor for name, tensor in tensors.items()} | added
+
+
+def _renamed_since_format_1(module: nn.Module) -> dict[str, str]:
+    """Maps old names to current ones: `GaussianHead.raw_log_std`, and Adam's moments for it.
+
+    It starts from the module's names, so that a user's own parameter called `spread` is left alone.
+    """
+    current = module.state_dict().keys()
+    old_names = {re.sub(r"(?<=[./])raw_log_std$", "spread", name): name for name in current}
+    return {old: new for old, new in old_names.items() if old not in current}

@@ -24,7 +24,7 @@ from volery.learner.backend.backend import Backend, TrainingProgress
 from volery.learner.backend.hardware import prepare_device, resolve_precision, with_torch_defaults
 from volery.learner.backend.optimizer import TargetNetwork
 from volery.learner.batch import Batch, TensorDict, Update
-from volery.learner.migration import WEIGHTS_FORMAT, migrated, read_weights
+from volery.learner.migration import WEIGHTS_FORMAT, migrate_weights, read_weights
 from volery.learner.networks.encoders import Encoder
 from volery.learner.transfer import adopt
 
@@ -129,7 +129,7 @@ class Trainer:
 
     @with_torch_defaults
     def start_from(self, weights: TensorDict, version: int) -> None:
-        adopt(self.algorithm, migrated(weights, version, self.algorithm))
+        adopt(self.algorithm, migrate_weights(weights, version, self.algorithm))
         self.backend.refresh()
 
     def _first_update(self, batch: Batch, progress: float) -> Tensor | None:

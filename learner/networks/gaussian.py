@@ -23,17 +23,20 @@ class GaussianHead(nn.Module):
         super().__init__()
         self.trunk = Trunk(encoder, config.image_features)
         self.layers = MLP(self.trunk.size, actions if state_independent_std else 2 * actions, config)
-        self.spread = nn.Parameter(torch.zeros(actions)) if state_independent_std else None
+        self.raw_log_std = nn.Parameter(torch.zeros(actions)) if state_independent_std else None
         self._clips = config.squash == "clip"
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log standard deviation before the squashing, each [B, actions]."""
         output = self.layers(self.trunk.forward(features))
-        mean, spread = output.chunk(2, dim=1) if self.spread is None else (output, self.spread.expand_as(output))
+        if self.raw_log_std is None:
+            mean, raw_log_std = output.chunk(2, dim=1)
+        else:
+            mean, raw_log_std = output, self.raw_log_std.expand_as(output)
         if self._clips:  # the output is the action itself, so undo the tanh that follows
             mean = mean + (mean.clamp(-_NEARLY_ONE, _NEARLY_ONE).atanh() - mean).detach()
         # Bounded smoothly, as a clamp would stop the gradient. sigmoid(2x) is (tanh(x) + 1) / 2.
-        return mean, _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * (2 * spread).sigmoid()
+        return mean, _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * (2 * raw_log_std).sigmoid()
 
     def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """A reparameterised action in [-1, 1], [B, actions], and its log-density, [B]."""
