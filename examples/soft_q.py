@@ -12,18 +12,18 @@ import volery
 
 
 class Config(volery.AlgorithmConfig):
-    """Each field is a flag under --algo., with its docstring as the help."""
+    """The algorithm's settings. Each field is a flag under --algo., with its docstring as the help."""
 
     temperature: float = 0.1
-    """The weight of entropy against a typical reward."""
+    """The weight of entropy relative to a typical reward (alpha). Raise it to explore more."""
     learning_rate: float = 1e-3
-    """Adam's."""
+    """Adam's learning rate."""
     tau: float = 0.01
-    """The share of the way that the target network moves in each update."""
+    """The Polyak coefficient: the fraction of the way that the target network moves in each update."""
 
 
 class SoftPolicy(volery.Policy):
-    """All that actors, evaluation and exports get."""
+    """The policy. It is the only part that actors, evaluation and exports receive."""
 
     def __init__(self, config: Config, spec: volery.Spec) -> None:
         super().__init__()
@@ -33,18 +33,18 @@ class SoftPolicy(volery.Policy):
         self.temperature = config.temperature
 
     def forward(self, obs: dict) -> torch.Tensor:
-        """Each action's value: [B, actions]."""
+        """Returns each action's value: [B, actions]."""
         return self.head(self.encoder(obs).float())
 
     def act(self, obs: dict, state: dict, explore: volery.Explore | None) -> tuple[torch.Tensor, dict]:
         values = self.head(self.encoder.perceive(obs, explore))
-        if explore:  # with Gumbel noise, the largest is a draw from the softmax
+        if explore:  # with Gumbel noise added, the argmax is a sample from the softmax
             values = values + self.temperature * torch.from_numpy(explore.rng.gumbel(size=values.shape))
         return self.actions.to_env(values.argmax(dim=1)), state
 
 
 class SoftQ(volery.Algorithm):
-    """Its state dict is the checkpoint."""
+    """The algorithm. Its state dict is the checkpoint."""
 
     Config = Config
     capturable = True  # its steps depend on nothing that changes in Python, so they may be recorded and replayed
@@ -65,12 +65,12 @@ class SoftQ(volery.Algorithm):
         yield self.update
 
     def update(self, batch: volery.Batch) -> volery.Update:
-        self.policy.encoder.observe(batch.obs)  # the statistics that standardise observations
-        reward, temperature = self.reward_scale(batch.reward), self.config.temperature  # rewards of about 1
+        self.policy.encoder.observe(batch.obs)  # updates the statistics that standardise observations
+        reward, temperature = self.reward_scale(batch.reward), self.config.temperature  # scaled to about 1
         with torch.no_grad():
-            later = temperature * (self.target(batch.next_obs) / temperature).logsumexp(dim=1)
-        taken = self.policy.actions.to_index(batch.action)
-        error = self.policy(batch.obs).gather(1, taken[:, None])[:, 0] - (reward + batch.discount * later)
+            next_value = temperature * (self.target(batch.next_obs) / temperature).logsumexp(dim=1)
+        action = self.policy.actions.to_index(batch.action)
+        error = self.policy(batch.obs).gather(1, action[:, None])[:, 0] - (reward + batch.discount * next_value)
         loss = (batch.weight * error.square()).mean()
         self.optimizer.minimize(loss)
         self.target.follow(self.config.tau)

@@ -13,11 +13,12 @@ from volery.learner.migration import WEIGHTS_FORMAT, migrate_weights
 
 
 class TorchAgent:
-    """A `volery.common.agent.Agent`, on the CPU and in fp32."""
+    """A `volery.common.agent.Agent` that runs a torch policy on the CPU, in fp32."""
 
     @with_torch_defaults
     def __init__(self, algorithm: type[Algorithm], config: AlgorithmConfig, spec: Spec) -> None:
-        with torch.random.fork_rng(devices=[]):  # these weights are replaced, so they must not use up a learner's draws
+        # These weights will be replaced, so initialising them must not advance the learner's generator.
+        with torch.random.fork_rng(devices=[]):
             self.policy = algorithm.make_policy(config, spec).eval()
         self.extras: Columns = {}
         self._state: TensorDict = {}
@@ -45,7 +46,7 @@ class TorchAgent:
         return action.numpy()
 
     def _observe(self, obs: Columns, first: Array) -> None:
-        """Stacks are built as replay builds them: oldest first, with zeros before an episode's start."""
+        """Stacks frames as replay does: oldest first, with zeros before an episode's start."""
         if len(first) != self._count:
             self._count, self._state = len(first), self.policy.initial_state(len(first))
             self._frames = {name: np.zeros_like(value)[:, None].repeat(self._stack, 1) for name, value in obs.items()}

@@ -16,75 +16,86 @@ from volery.learner.networks.encoders import EncoderConfig
 from volery.learner.networks.q import QConfig
 from volery.learner.networks.scaling import RewardScale
 
-_DECAY_SHARES = {"linear": 1, "cooldown": 1 / 3}
+_DECAY_FRACTIONS = {"linear": 1, "cooldown": 1 / 3}
+"""For each learning-rate schedule, the final fraction of the run over which the rate falls to zero."""
 
 
 class AlgorithmConfig(EncoderConfig):
+    """The base class of every algorithm's settings. Each field is a flag under `--algo.`."""
+
     rare_settings: ClassVar[Collection[str]] = ()
-    """Those that only `--help-all` shows."""
+    """The settings that only `--help-all` shows."""
     fixed_settings: ClassVar[Mapping[str, Any]] = {}
-    """Those that may have no other value, whatever a preset says."""
+    """The settings that must have these values, whatever a preset says."""
     policy_settings: ClassVar[Collection[str]] = EncoderConfig.model_fields.keys() - {
         "augment_targets",
         "augment_acting",
     }
-    """Those that this class adds which shape the policy. `init_from` carries them over."""
+    """The settings added by this class that shape the policy. `init_from` carries them over."""
     critic_settings: ClassVar[Collection[str]] = ()
-    """The same for its other networks."""
+    """The settings added by this class that shape the other networks. `init_from` carries them over with those."""
 
     updates_per_step: Annotated[float, Field(ge=1e-9, le=1e6)] = 1.0
-    """Updates for each env step after the warm-up, however many actors there are."""
+    """Gradient updates per env step after the warm-up (the update-to-data ratio), however many actors there are. Raise
+    it to learn more from each step, or lower it to run faster."""
     warmup_steps: Count = 1_000
-    """Steps taken with random actions before the first update."""
+    """Env steps collected before the first update (also called learning starts). Their actions are random, unless the
+    run has --init-from."""
     batch_size: Annotated[PositiveCount, Field(le=1 << 20)] = 256
-    """Samples in each update. With images, 64 by default for sac, ddpg and td3."""
+    """Samples in each gradient step (the minibatch size). With images, the default is 64 for sac, ddpg and td3."""
     discount: UnitInterval = 0.99
-    """On each later step's reward."""
+    """The discount factor gamma. Rewards count for about 1 / (1 - gamma) steps, so raise it if they come long after the
+    actions that earn them."""
     n_step: Annotated[PositiveCount, Field(le=1_000)] = 1
-    """Rewards summed before a value is bootstrapped."""
+    """The length of n-step returns: how many rewards are summed before bootstrapping from a value. Raise it to spread
+    delayed rewards faster, at the cost of some off-policy bias."""
     clip_rewards: bool = False
-    """Learn from rewards clipped to ±1. Replay and every report keep the raw ones."""
+    """Learn from rewards clipped to ±1. Replay and all reports keep the raw rewards."""
     prioritized: bool = False
-    """Sample steps by the size of their last error."""
+    """Use prioritised replay: steps with a larger TD error are sampled more often."""
     priority_exponent: UnitInterval = 0.6
-    """How strongly errors count in prioritised sampling (alpha)."""
+    """Prioritised replay's alpha: how strongly a step's error raises its chance of being sampled. 0 is uniform."""
     importance_exponent: UnitInterval = 0.4
-    """How far its bias is corrected at first (beta). It rises to 1 by the last update."""
+    """Prioritised replay's initial beta: how much of the sampling bias is corrected. It rises to 1 by the last
+    update."""
     new_priority: Positive | None = None
-    """The priority of a step until it is first sampled. By default the highest so far."""
+    """In prioritised replay, the priority of a step until it is first sampled. By default, the highest so far."""
     demo_share: PositiveFraction | None = None
-    """The share of every batch that is drawn from --demos. By default they count as steps in replay, never evicted."""
+    """The fraction of every batch that is drawn from --demos. By default, demonstrations are sampled like steps in
+    replay, and are never evicted."""
     learning_rate_schedule: Literal["constant", "linear", "cooldown"] = "constant"
-    """linear takes every learning rate down to zero over the run, and cooldown over its last third."""
+    """How learning rates change over the run. linear lowers them to zero over the whole run, and cooldown over its last
+    third."""
 
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:
-        """Those that follow the environment's spaces."""
+        """Returns the defaults that depend on the environment's spaces."""
         return {}
 
     @classmethod
     def defaults_when_pretrained(cls, with_critics: bool) -> dict[str, Any]:
-        """Those of a run that starts from another's policy."""
+        """Returns the defaults for a run that starts from another run's policy."""
         return {}
 
     @classmethod
     def network_settings(cls, with_critics: bool) -> set[str]:
-        """Of all its base classes. Every setting of the user's own network is one."""
-        lists = ["policy_settings", "critic_settings"] if with_critics else ["policy_settings"]
-        return {name for base in cls.__mro__ for each in lists for name in vars(base).get(each, ())}
+        """Returns the settings that shape the networks, from all base classes. Those of a user's network all count."""
+        groups = ["policy_settings", "critic_settings"] if with_critics else ["policy_settings"]
+        return {name for base in cls.__mro__ for group in groups for name in vars(base).get(group, ())}
 
     @property
     def depends_on_actor_count(self) -> bool:
-        """Whether another number of actors would learn something else."""
+        """Whether changing the number of actors changes what is learned."""
         return False
 
     @property
     def samples_per_update(self) -> int:
-        """The steps in the batch that one update is given."""
+        """The number of steps in the batch that one update receives."""
         return self.batch_size
 
     def scheduled(self, learning_rate: float) -> Schedule:
-        if (span := _DECAY_SHARES.get(self.learning_rate_schedule)) is None:
+        """Returns the schedule that applies `learning_rate_schedule` to this initial rate."""
+        if (span := _DECAY_FRACTIONS.get(self.learning_rate_schedule)) is None:
             return lambda _: learning_rate
         return lambda progress: learning_rate * min(1, (1 - progress.share) / span)
 
@@ -95,7 +106,7 @@ class AlgorithmConfig(EncoderConfig):
         return SampleWindow(self.n_step, self.discount, spec.stack, sequence, self.clip_rewards)
 
     def env_steps(self, updates: int) -> float:
-        """Where the run is when it has done these updates."""
+        """Returns the number of env steps that correspond to this many updates."""
         return self.warmup_steps + updates / self.updates_per_step
 
 
@@ -103,32 +114,38 @@ REPLAY_SETTINGS = (
     *("updates_per_step", "warmup_steps", "n_step", "demo_share"),
     *("prioritized", "priority_exponent", "importance_exponent", "new_priority"),
 )
-"""Those that mean something only to an algorithm that samples its own earlier steps."""
+"""The settings that apply only to off-policy algorithms, which sample their own earlier steps."""
 
 
 class OfflineConfig(AlgorithmConfig):
-    """The base for algorithms that collect no steps, and learn only from --demos."""
+    """The base class of the settings of offline algorithms, which collect no steps and learn only from --demos."""
 
 
 class ValueLearningConfig(AlgorithmConfig):
+    """The settings shared by algorithms that learn action values."""
+
     critic_settings: ClassVar[Collection[str]] = ("normalize_rewards",)
 
     normalize_rewards: bool = True
-    """Learn from rewards divided by their running root mean square. Replay and every report keep the raw ones."""
+    """Learn from rewards divided by their running root mean square. Replay and all reports keep the raw rewards."""
 
 
 class ActorCriticConfig(ValueLearningConfig):
+    """The settings shared by the off-policy actor-critic algorithms: SAC, DDPG, TD3 and DrQ-v2."""
+
     policy_learning_rate: Positive = 1e-3
-    """Adam's, for the policy."""
+    """Adam's learning rate for the policy (the actor network). Lower it if returns rise and then collapse."""
     critic_learning_rate: Positive = 1e-3
-    """Adam's, for the critics."""
+    """Adam's learning rate for the critics and the encoder. Lower it if critic_loss or q_value diverges."""
     critic_loss: LossKind = "squared"
-    """huber grows only linearly for errors beyond 1."""
+    """The critics' loss function. huber is less sensitive to outliers, as it grows only linearly for errors beyond
+    1."""
     tau: Annotated[float, Field(gt=0, le=1)] = 0.005
-    """The share of the way that target networks move each time."""
+    """The Polyak coefficient: the fraction of the way that target networks move towards the online ones at each target
+    update. Lower is more stable, but slower."""
     critic_warmup_updates: Count = 0
-    """The first updates, in which the critics learn and the policy does not. By default 1,000 if --init-from brings a
-    policy without its critics."""
+    """The number of initial updates in which the critics learn and the policy is frozen. The default is 1,000 if
+    --init-from brings a policy without its critics."""
 
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:
@@ -139,22 +156,24 @@ class ActorCriticConfig(ValueLearningConfig):
         return {} if with_critics else {"critic_warmup_updates": 1_000}
 
     def policy_schedule(self) -> Schedule:
-        """Of the policy's learning rate."""
+        """Returns the schedule of the policy's learning rate, which is zero during the critics' warm-up."""
         rate = self.scheduled(self.policy_learning_rate)
         return lambda progress: rate(progress) * (progress.updates >= self.critic_warmup_updates)
 
 
 class QLearningConfig(QConfig, ValueLearningConfig):
+    """The settings shared by the Q-learning algorithms: DQN and SPR."""
+
     learning_rate: Positive = 5e-4
-    """Adam's."""
+    """Adam's learning rate. Lower it if learning is unstable, or raise it if learning is steady but slow."""
     adam_epsilon: Positive = 1e-8
-    """Added to the root of Adam's second moment."""
+    """Adam's epsilon, which is added to the square root of its second moment."""
     max_gradient_norm: Positive = 10.0
-    """A longer gradient is scaled down to this."""
+    """The threshold for gradient clipping: a gradient with a larger norm is scaled down to it."""
     double: bool = True
-    """Let the online network choose the next action, and the target network value it."""
+    """Use double Q-learning: the online network chooses the next action, and the target network values it."""
     target_interval: PositiveCount = 100
-    """Updates between copies of the network to the target network."""
+    """Updates between copies of the online network to the target network. Raise it if q_value diverges."""
 
     @classmethod
     def defaults_when_pretrained(cls, with_critics: bool) -> dict[str, Any]:
@@ -166,11 +185,14 @@ class QLearningConfig(QConfig, ValueLearningConfig):
 
     def warnings(self) -> list[str]:
         if self.categorical and not self.clip_rewards and self.value_range == (-10, 10):
-            return ["returns beyond ±10 cannot be told apart. If there are any, set algo.value_min and algo.value_max."]
+            return [
+                "returns beyond ±10 are clipped to that range. If yours can be larger, set algo.value_min and "
+                "algo.value_max."
+            ]
         return []
 
     def reward_scale(self, *networks: nn.Module) -> RewardScale:
-        """A categorical network needs none, as its range follows the returns."""
+        """Returns the reward scaler. It is off for a categorical network, whose support follows the returns."""
         return RewardScale(*networks, enabled=self.normalize_rewards and not self.categorical)
 
     def optimizer(self, backend: Backend, module: nn.Module, max_norm: float | None = None) -> Optimizer:

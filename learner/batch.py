@@ -1,4 +1,4 @@
-"""What an update takes and returns."""
+"""The batch that an update takes, and the result that it returns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ def is_observation(column: str) -> bool:
 
 
 class Batch:
-    """Replay's columns on the learner's device, each [B, ...]."""
+    """A batch of steps from replay, on the learner's device. Every column is [B, ...]."""
 
     def __init__(self, columns: TensorDict) -> None:
         self.columns = columns
@@ -27,35 +27,41 @@ class Batch:
         self.weight = columns["weight"]  # corrects for prioritised sampling
 
     def tree(self, prefix: str) -> TensorDict:
-        """Another observation, from the columns whose names have this prefix."""
+        """Returns the observation whose columns have this prefix: `tree("next")` is `next_obs`."""
         return {name: self.columns[f"{prefix}_{name}"] for name in self.obs}
 
     def with_trees(self, **trees: TensorDict) -> "Batch":
+        """Returns a batch with these observations added, each with its keyword as the prefix."""
         added = {f"{prefix}_{name}": leaf for prefix, tree in trees.items() for name, leaf in tree.items()}
         return Batch(self.columns | added)
 
 
 @dataclass(frozen=True)
 class Update:
+    """The result of one step of an update: metrics to log, and errors for prioritised replay."""
+
     metrics: TensorDict = field(default_factory=dict)
     errors: Tensor | None = None
-    """[B], from which priorities are made."""
+    """Each sample's error, [B], from which its priority is computed."""
 
 
 UpdateStep = Callable[[Batch], Update]
-"""A method of an algorithm. It has static shapes and reads nothing back to the host, so it can be captured."""
+"""One step of an update. It has static shapes and reads nothing back to the host, so it can be captured."""
 
 
 class SequenceBatch:
-    """Step k is the one taken k steps after the sampled one, and observation k is what it acts on."""
+    """A view of the steps that follow each sample in a batch.
+
+    Step k is taken k steps after the sampled one, and observation k is the one that it acts on.
+    """
 
     def __init__(self, batch: Batch) -> None:
         self._columns = batch.columns
         self._frames = batch.tree("sequence")
         self.taken = batch.columns["sequence_mask"]
         """[B, L]: whether step k belongs to the episode."""
-        self.seen = functional.pad(self.taken, (1, 0), value=True)
-        """[B, L + 1]: whether observation k does. The one after the episode's last step is its true last."""
+        self.obs_mask = functional.pad(self.taken, (1, 0), value=True)
+        """[B, L + 1]: whether observation k belongs to the episode. The final observation does."""
         self.actions = batch.columns["sequence_action"]
         self._stack = next(iter(self._frames.values())).shape[1] - self.taken.shape[1]
 
@@ -66,7 +72,7 @@ class SequenceBatch:
         }
 
     def windows(self, steps: Sequence[int], n_step: int, discount: float) -> tuple[Tensor, Tensor, TensorDict]:
-        """The reward, discount and next observation that replay would give for each of these steps."""
+        """Returns the n-step reward, discount and next observation that replay would return for each of `steps`."""
         taken, rewards, terminated = (
             torch.cat([column[:, step : step + n_step] for step in steps])
             for column in (self.taken, self._columns["sequence_reward"], self._columns["sequence_terminated"])

@@ -1,4 +1,4 @@
-"""The learner: does the updates that are due, and publishes the weights."""
+"""The learner role: runs the updates that are due, and publishes the weights."""
 
 from collections.abc import Callable
 from typing import Protocol, Self
@@ -11,11 +11,11 @@ from volery.learner.backend.hardware import gpu_memory_bytes
 from volery.learner.prefetcher import Prefetcher
 from volery.learner.trainer import Trainer
 
-_PUBLICATIONS_PER_LAG = 2  # so that actors refill the allowance before the learner has used it up
+_PUBLICATIONS_PER_LAG = 2  # so that actors collect more steps before the learner runs out of updates to do
 
 
 class UpdateSchedule(Protocol):
-    """What the learner asks of the run's regime. `volery.config.regimes.Regime` explains each."""
+    """The part of the run's regime that the learner uses. `volery.config.regimes.Regime` explains each member."""
 
     @property
     def warmup_steps(self) -> int: ...
@@ -34,6 +34,8 @@ class UpdateSchedule(Protocol):
 
 
 class Learner:
+    """The role that trains: it follows the control state, runs updates, publishes weights and saves checkpoints."""
+
     def __init__(
         self,
         incarnation: int,
@@ -79,7 +81,8 @@ class Learner:
 
     def report(self) -> LearnerReport:
         return LearnerReport(
-            progress=self._trainer.updates + self._env_steps,  # during the warm-up, following the run is all it can do
+            # Env steps count as progress, because the learner has no updates to do during the warm-up.
+            progress=self._trainer.updates + self._env_steps,
             updates=self._trainer.updates,
             has_updated=self._trainer.updates > self._first_update,
             published=self._published,
@@ -100,7 +103,7 @@ class Learner:
             return batch
         self._starved_at = None
         if batch is None:
-            self._trainer.updates += 1
+            self._trainer.updates += 1  # the batch was lost, so its update is skipped
         else:
             self._prefetcher.update_priorities(self._trainer.update(batch, progress))
         if self._trainer.updates - self._published >= self._publish_every:

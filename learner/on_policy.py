@@ -1,4 +1,4 @@
-"""What algorithms that learn from whole rounds share: their settings, and minibatches."""
+"""The settings and the minibatch sampler that on-policy algorithms share."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -18,22 +18,26 @@ from volery.learner.networks.stochastic import StochasticConfig
 @with_defaults(warmup_steps=0, width=64, activation="tanh", image_features=512)
 @with_defaults(learning_rate_schedule="linear")
 class OnPolicyConfig(StochasticConfig, AlgorithmConfig):
+    """The settings shared by the algorithms that learn from whole rollouts: PPO and REINFORCE."""
+
     usual_augment: ClassVar[str] = "none"
 
     round_steps: Annotated[PositiveCount, Field(ge=2, le=1 << 24)] = 2048
-    """Env steps in each round, over all actors. A round is learned from once, and that is one update."""
+    """The rollout length: env steps per rollout, summed over all envs of all actors. Learning from one rollout counts
+    as one update. Raise it for less noisy gradients, or if there are many envs."""
     learning_rate: Positive = 3e-4
-    """Adam's."""
+    """Adam's learning rate. Lower it if learning is unstable, or raise it if learning is steady but slow."""
     max_gradient_norm: Positive = 0.5
-    """A longer gradient is scaled down to this."""
+    """The threshold for gradient clipping: a gradient with a larger norm is scaled down to it."""
     entropy_weight: NonNegative = 0.0
-    """Of the bonus for the policy's entropy."""
+    """The entropy coefficient: the weight of the bonus for the policy's entropy. Raise it if the policy stops exploring
+    too early."""
     normalize_returns: bool = True
-    """The critic predicts returns standardised by their running mean and variance."""
+    """Train the critic on returns that are standardised by their running mean and variance."""
 
     @property
     def depends_on_actor_count(self) -> bool:
-        """Each environment's part of a round gets shorter with more of them."""
+        """True, because with more environments each one's part of a rollout is shorter."""
         return True
 
     @property
@@ -41,7 +45,7 @@ class OnPolicyConfig(StochasticConfig, AlgorithmConfig):
         return self.round_steps
 
     def needs(self, spec: Spec, extras: dict[str, ArraySpec]) -> Requirements:
-        """A batch's discount is then 1, or 0 after a terminal."""
+        """Asks for undiscounted single steps: a batch's discount is 1, or 0 after a terminal step."""
         window = SampleWindow(discount=1.0, stack=spec.stack, clip_rewards=self.clip_rewards, extras=extras)
         # Probabilities are compared with the actors' fp32 ones, and small networks gain nothing from bf16.
         return Requirements(window, prefers_fp32=not spec.images)
@@ -52,7 +56,10 @@ class OnPolicyConfig(StochasticConfig, AlgorithmConfig):
 
 
 class Minibatches(nn.Module):
-    """Deals a round out in sequences of `length` neighbouring steps. Its place is a tensor, so it can be captured."""
+    """Splits a rollout into shuffled minibatches, each made of sequences of `length` consecutive steps.
+
+    Its position is held in a tensor, so that it can be captured.
+    """
 
     order: Tensor
     offsets: Tensor
@@ -68,6 +75,6 @@ class Minibatches(nn.Module):
         self.order.copy_(starts.view_as(self.order))
 
     def take(self) -> Tensor:
-        """The rows of the next: [length, sequences]."""
+        """Returns the row indices of the next minibatch: [length, sequences]."""
         self.order.copy_(self.order.roll(1, dims=0))
         return self.order[0] + self.offsets

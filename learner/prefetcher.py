@@ -1,4 +1,4 @@
-"""Batches on the learner's device, fetched a block ahead, and their errors on the way back."""
+"""Prefetching batches to the learner's device, and sending their errors back to replay as priorities."""
 
 from collections import deque
 
@@ -16,21 +16,23 @@ from volery.learner.batch import Batch
 
 
 def importance_weights(priorities: Array, exponent: float) -> Array:
-    """(N P(i)) ** -beta over its largest in each batch (Schaul et al., 2016), in which N and the total mass cancel.
+    """Returns (N P(i)) ** -beta, divided by its maximum in each batch (Schaul et al., 2016).
 
-    priorities: [batches, B], from any mixture of shards.
+    N and the total priority cancel, so `priorities`, [batches, B], may come from any mixture of shards.
     """
     weights: Array = (priorities.min(axis=1, keepdims=True) / priorities) ** exponent
     return weights.astype(np.float32)
 
 
 class Prefetcher:
+    """Fetches batch groups from a batch source ahead of their use, and hands out one batch at a time."""
+
     def __init__(
         self, source: BatchSource, config: AlgorithmConfig, device: torch.device, batches_per_fetch: int
     ) -> None:
         self.source = source
         self.mean_version: float | None = None
-        """The updates in the weights that took the steps of the latest block."""
+        """The mean update count of the weights that collected the latest batch group."""
         self._config = config
         self._device = device
         self._batches_per_fetch = batches_per_fetch
@@ -39,9 +41,9 @@ class Prefetcher:
         self._errors: list[Tensor] = []
 
     def take(self, due: int, progress: float, shards: ShardDirectory) -> Batch | Waiting | None:
-        """The next of `due` batches. None is fetched before it is due, so each can hold the steps that paid for it.
+        """Returns the next of `due` batches, or None if that batch was lost.
 
-        None stands for one that was lost.
+        No batch is fetched before it is due, so each can contain the steps that made it due.
         """
         queued = len(self._batches)
         if queued < due and queued <= self._batches_per_fetch // 2:
@@ -59,7 +61,10 @@ class Prefetcher:
         if not self._config.prioritized:
             return
         if errors is None:
-            raise UserError("algo.prioritized needs each sample's error, and this algorithm's Update has no errors.")
+            raise UserError(
+                "algo.prioritized needs each sample's error, but this algorithm's Update has no errors.\n"
+                "Return Update(errors=...) from one of its steps, or turn algo.prioritized off."
+            )
         self._errors.append(errors.detach().clone())
         if len(self._errors) == len(self._groups[0].columns["priority"]):
             self._groups.popleft().update_priorities(torch.stack(self._errors).cpu().numpy())

@@ -1,4 +1,4 @@
-"""An algorithm in training: the learner's settings, one update after another, and the state that a checkpoint holds."""
+"""The trainer, which runs an algorithm's updates and holds the state that is checkpointed, and its settings."""
 
 import logging
 import math
@@ -26,39 +26,41 @@ from volery.learner.backend.optimizer import TargetNetwork
 from volery.learner.batch import Batch, TensorDict, Update
 from volery.learner.migration import WEIGHTS_FORMAT, migrate_weights, read_weights
 from volery.learner.networks.encoders import Encoder
-from volery.learner.transfer import adopt
+from volery.learner.transfer import load_pretrained
+
+MAX_TAPED_SIZE = 5e8
+"""The largest update, in samples × parameters, that is captured on a CPU. A larger one is nearly all arithmetic, so a
+tape would only use memory."""
+_RNG_PREFIX = "rng."
+
+logger = logging.getLogger(__name__)
 
 
-def _device(name: str) -> str:
+def _validate_device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", name.lower()):
         raise ValueError("must be auto, cpu, cuda or cuda:N")
     return name.lower()
 
 
 class LearnerConfig(ResourceConfig):
-    device: Annotated[str, AfterValidator(_device)] = "auto"
-    """auto, cpu, cuda or cuda:N. auto takes a GPU if there is one."""
+    """The settings under `--learner.`: the hardware that updates run on, and how they use it."""
+
+    device: Annotated[str, AfterValidator(_validate_device)] = "auto"
+    """The device that trains: auto, cpu, cuda or cuda:N. auto uses a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the hidden layers; master weights, outputs and losses stay fp32. auto is bf16 on hardware that has it."""
+    """The precision of the hidden layers in training; master weights, outputs and losses stay fp32. auto uses bf16 if
+    the hardware supports it and it suits the algorithm and the observations."""
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
-    """CPU threads for updates. By default half the cores, at most 4."""
+    """CPU threads for updates. By default, half the cores, and at most 4."""
     capture: bool = True
-    """Record each update once and replay it: on a GPU always, and on a CPU if it is small and has no images. Your own
-    algorithm or network is recorded only if its class sets capturable = True."""
+    """Speed up updates by recording one and replaying it: as CUDA graphs on a GPU, and on a CPU if the update is small
+    and has no images. Your own algorithm or network is recorded only if its class sets capturable = True."""
 
     @model_validator(mode="after")
-    def _has_its_gpu(self) -> Self:
+    def _check_gpus(self) -> Self:
         if self.gpus == 0 and self.device.startswith("cuda"):
             raise ValueError(f"learner.device is {self.device}, so learner.gpus cannot be 0")
         return self
-
-
-_RNG = "rng."
-MAX_TAPED_SIZE = (
-    5e8  # samples × parameters. A larger update is nearly all arithmetic, and a tape would only hold memory.
-)
-
-logger = logging.getLogger(__name__)
 
 
 def precision_for(name: str, device: torch.device, needs: Requirements) -> torch.dtype:
@@ -66,7 +68,10 @@ def precision_for(name: str, device: torch.device, needs: Requirements) -> torch
 
 
 class Trainer:
-    """Draws from torch's global generator, which it seeds and checkpoints."""
+    """Runs an algorithm's updates, and saves and restores its state.
+
+    Random numbers come from torch's global generator, which the trainer seeds and checkpoints.
+    """
 
     @with_torch_defaults
     def __init__(
@@ -81,28 +86,32 @@ class Trainer:
         self.updates = 0
         self.execute: capture.Execute = capture.eager
         self.show_first_batch: Callable[[TensorDict, TensorDict], None] | None = None
-        """Is given its observations before and after augmentation."""
+        """If set, it is called with the first batch's observations before and after augmentation."""
         samples = config.samples_per_update
         is_small = not spec.images and samples * sum(map(torch.numel, self.algorithm.parameters())) <= MAX_TAPED_SIZE
         self._wants_capture = learner.capture and (device.type == "cuda" or is_small)
-        self._chooses_precision = learner.precision == "auto"
+        self._auto_precision = learner.precision == "auto"
         self._period = needs.period
         self._metrics: TensorDict = {}
-        self._unobserved: list[Encoder] | None = None
-        """The encoders whose statistics the algorithm does not update. The first update shows which."""
+        self._unobserved_encoders: list[Encoder] | None = None
+        """The encoders on which the algorithm never calls `observe`, so the trainer does. The first update finds
+        them."""
 
     @with_torch_defaults
     def update(self, batch: Batch, progress: float) -> Tensor | None:
-        """`progress` is the share of the run's updates that is done. The errors given last until the next call."""
-        stored, batch = batch, self.algorithm.augmented(batch)
-        if self._unobserved is None:
+        """Runs one update and returns each sample's error, which is valid until the next call.
+
+        `progress` is the fraction of the run's updates that is done.
+        """
+        unaugmented, batch = batch, self.algorithm.augmented(batch)
+        if self._unobserved_encoders is None:
             if self.show_first_batch:
-                self.show_first_batch(stored.obs, batch.obs)
+                self.show_first_batch(unaugmented.obs, batch.obs)
             errors = self._first_update(batch, progress)
         else:
             self.backend.advance(TrainingProgress(self.updates, progress))
             errors = self._execute(batch)
-        for encoder in self._unobserved or ():
+        for encoder in self._unobserved_encoders or ():
             encoder.observe(batch.obs)
         return errors
 
@@ -113,12 +122,14 @@ class Trainer:
         return dict(zip(self._metrics, values, strict=True))
 
     def policy_weights(self) -> Columns:
-        """Raises FloatingPointError rather than let the result of a non-finite loss out."""
-        return {name: tensor.numpy() for name, tensor in self._checked(self.algorithm.policy.state_dict()).items()}
+        """Raises FloatingPointError if a weight or metric is NaN or infinite, so that such weights are never used."""
+        return {
+            name: tensor.numpy() for name, tensor in self._finite_cpu_copies(self.algorithm.policy.state_dict()).items()
+        }
 
     def checkpoint(self) -> bytes:
         """Raises FloatingPointError, like `policy_weights`."""
-        tensors = self._checked(self._state()) | {"updates": torch.tensor(self.updates)}
+        tensors = self._finite_cpu_copies(self._state()) | {"updates": torch.tensor(self.updates)}
         return safetensors.torch.save(tensors, {"format": str(WEIGHTS_FORMAT)})
 
     @with_torch_defaults
@@ -129,13 +140,13 @@ class Trainer:
 
     @with_torch_defaults
     def start_from(self, weights: TensorDict, version: int) -> None:
-        adopt(self.algorithm, migrate_weights(weights, version, self.algorithm))
+        load_pretrained(self.algorithm, migrate_weights(weights, version, self.algorithm))
         self.backend.refresh()
 
     def _first_update(self, batch: Batch, progress: float) -> Tensor | None:
-        """Of this process. It settles what needs a batch to be seen first."""
-        if self._chooses_precision and self.algorithm.policy.encoder.blurs(batch.obs, self.backend.dtype):
-            logger.info("learner: in fp32 from here on, as bf16 cannot tell these raw observations apart")
+        """Runs this process's first update, after making the choices that need an example batch."""
+        if self._auto_precision and self.algorithm.policy.encoder.blurs(batch.obs, self.backend.dtype):
+            logger.info("learner: switching to fp32, because bf16 is too coarse for these unnormalised observations")
             state, self.backend = self._snapshot(), Backend(self.backend.device, torch.float32)
             self.algorithm = self._new_algorithm(self.backend)
             self._restore(state)
@@ -147,17 +158,19 @@ class Trainer:
                 encoder.observe(batch.obs)
         if self._wants_capture:
             self._capture(batch)
-        copies = {part for module in modules if isinstance(module, TargetNetwork) for part in module.modules()}
-        counts = {encoder: encoder.count_observed() for encoder in encoders if encoder not in copies}
+        in_targets = {part for module in modules if isinstance(module, TargetNetwork) for part in module.modules()}
+        counts = {encoder: encoder.count_observed() for encoder in encoders if encoder not in in_targets}
         errors = self._execute(batch)
-        self._unobserved = [encoder for encoder, count in counts.items() if 0 < count == encoder.count_observed()]
+        self._unobserved_encoders = [
+            encoder for encoder, count in counts.items() if 0 < count == encoder.count_observed()
+        ]
         return errors
 
     def _capture(self, batch: Batch) -> None:
         networks = [part.network for part in self.algorithm.modules() if isinstance(part, Encoder)]
-        for kind in (type(each) for each in (self.algorithm, *networks) if each is not None):
-            if not vars(kind).get("capturable"):
-                logger.info("the update runs eagerly, as %s does not set capturable = True", kind.__name__)
+        for cls in (type(module) for module in (self.algorithm, *networks) if module is not None):
+            if not vars(cls).get("capturable"):
+                logger.info("the update runs eagerly, as %s does not set capturable = True", cls.__name__)
                 return
         plans = [list(self.algorithm.plan(updates)) for updates in range(self._period)]
         self.execute = capture.capture(self.algorithm, plans, batch, self._snapshot, self._restore)
@@ -166,32 +179,40 @@ class Trainer:
         errors = None
         for update in self.execute(self.algorithm.plan(self.updates), batch):
             if not isinstance(update, Update):
-                raise UserError(f"each step that plan yields must return a volery.Update, and not {update!r:.60}.")
+                raise UserError(
+                    f"each step that plan yields must return a volery.Update, but one returned {update!r:.60}."
+                )
             self._metrics |= update.metrics
             errors = errors if update.errors is None else update.errors
         self.updates += 1
         return errors
 
     def _state(self) -> TensorDict:
-        return self.algorithm.state_dict() | {_RNG + name: state for name, state in self.backend.rng_state().items()}
+        return self.algorithm.state_dict() | {
+            _RNG_PREFIX + name: state for name, state in self.backend.rng_state().items()
+        }
 
     def _snapshot(self) -> TensorDict:
         return {name: tensor.clone() for name, tensor in self._state().items()}
 
     def _restore(self, state: TensorDict) -> None:
-        self.algorithm.load_state_dict({name: value for name, value in state.items() if not name.startswith(_RNG)})
+        self.algorithm.load_state_dict(
+            {name: value for name, value in state.items() if not name.startswith(_RNG_PREFIX)}
+        )
         self.backend.refresh()
-        self.backend.set_rng_state({name[len(_RNG) :]: value for name, value in state.items() if name.startswith(_RNG)})
+        self.backend.set_rng_state(
+            {name[len(_RNG_PREFIX) :]: value for name, value in state.items() if name.startswith(_RNG_PREFIX)}
+        )
 
-    def _checked(self, tensors: TensorDict) -> TensorDict:
+    def _finite_cpu_copies(self, tensors: TensorDict) -> TensorDict:
         copies = {
             name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in tensors.items()
         }
-        bad = [name for name, value in self.metrics().items() if not math.isfinite(value)]
-        # Zero times anything but a finite number is NaN. That is far quicker than isfinite.
-        if bad := bad or [name for name, tensor in copies.items() if (tensor * 0).sum().isnan()]:
+        non_finite = [name for name, value in self.metrics().items() if not math.isfinite(value)]
+        # Zero times NaN or infinity is NaN. Checking that way is much faster than isfinite.
+        if non_finite := non_finite or [name for name, tensor in copies.items() if (tensor * 0).sum().isnan()]:
             raise FloatingPointError(
-                f"{bad[0]} is not finite after update {self.updates}. "
+                f"{non_finite[0]} is not finite after update {self.updates}. "
                 "Lower the learning rates, and normalise very large rewards or observations."
             )
         return copies

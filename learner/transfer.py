@@ -17,22 +17,23 @@ from volery.learner.networks.policy import Policy
 from volery.learner.networks.q import NoisyLinear, QPolicy
 from volery.learner.networks.stochastic import StochasticPolicy
 
-_OF_THIS_RUN = Optimizer, TargetNetwork, ActionIndex, ActionScale
-"""What follows from this run's environment and settings, or starts afresh."""
-_LEAST_STD = 0.2  # cloning leaves almost none, and a policy gradient learns only from what it tries
+_NOT_TRANSFERRED = Optimizer, TargetNetwork, ActionIndex, ActionScale
+"""The modules whose state follows from the new run's environment and settings, or starts afresh."""
+_MIN_STD = 0.2  # behaviour cloning leaves almost no noise, and a policy gradient learns only from what it tries
 
 
 def transferable(module: nn.Module) -> TensorDict:
-    kept = tuple(
+    """Returns the part of the module's state dict that may come from another run."""
+    skipped = tuple(
         f"{name}."
         for name, part in module.named_modules()
-        if isinstance(part, _OF_THIS_RUN) or (isinstance(part, CategoricalValue) and not part.follows_targets)
+        if isinstance(part, _NOT_TRANSFERRED) or (isinstance(part, CategoricalValue) and not part.follows_targets)
     )
-    return {name: tensor for name, tensor in module.state_dict().items() if not name.startswith(kept)}
+    return {name: tensor for name, tensor in module.state_dict().items() if not name.startswith(skipped)}
 
 
 def misfit(needed: TensorDict, offered: TensorDict) -> str | None:
-    """The first reason why `offered` cannot fill `needed`."""
+    """Returns the first reason why `offered` cannot fill `needed`, or None if it can."""
     for name, tensor in needed.items():
         if name not in offered:
             return f"it has no {name}"
@@ -43,28 +44,29 @@ def misfit(needed: TensorDict, offered: TensorDict) -> str | None:
 
 @torch.no_grad()
 def copy_policy(source: Policy, target: Policy, is_same_algorithm: bool) -> str | None:
-    """Make `target` take the deterministic actions of `source`, or give the reason why it cannot."""
+    """Makes `target` take the deterministic actions of `source`. If that is impossible, returns the reason."""
     needed, offered = transferable(target), source.state_dict()
-    is_alike = type(source) is type(target) and not misfit(needed, offered)
-    if not is_alike:
+    same_structure = type(source) is type(target) and not misfit(needed, offered)
+    if not same_structure:
         needed, offered = _acting_weights(target), _acting_weights(source)
     if reason := misfit(needed, offered):
         return reason
     if unused := (_acting_weights(source).keys() - _acting_weights(target).keys()):
-        return f"it has a {min(unused)}, for which this policy has no place"
+        return f"it has {min(unused)}, which this run's policy does not have"
     if type(source.encoder) is not type(target.encoder):
-        return "only one of the two rescales its encoder's features"
-    if not is_alike and isinstance(head := getattr(target, "head", None), GaussianHead):
-        for parameter in head.layers.output.parameters():  # so that it explores alike in every state
+        return "only one of the two policies rescales its encoder's features"
+    if not same_structure and isinstance(head := getattr(target, "head", None), GaussianHead):
+        for parameter in head.layers.output.parameters():  # so that it explores equally in every state
             parameter.zero_()
     for name, tensor in needed.items():
         tensor.copy_(offered[name])
     if not is_same_algorithm and isinstance(actions := getattr(target, "actions", None), DiagGaussian):
-        actions.log_std.clamp_(min=math.log(_LEAST_STD))
+        actions.log_std.clamp_(min=math.log(_MIN_STD))
     return None
 
 
-def adopt(algorithm: nn.Module, tensors: TensorDict) -> None:
+def load_pretrained(algorithm: nn.Module, tensors: TensorDict) -> None:
+    """Loads the tensors that `algorithm` has names for, and copies the online networks to their targets."""
     algorithm.load_state_dict(tensors, strict=False)
     for part in algorithm.modules():
         if isinstance(part, TargetNetwork):
@@ -72,30 +74,32 @@ def adopt(algorithm: nn.Module, tensors: TensorDict) -> None:
 
 
 def _acting_weights(policy: Policy) -> TensorDict:
-    """Views of what its deterministic action depends on, by names that the built-in policies share."""
+    """Returns views of the weights that decide the deterministic action, under names common to built-in policies."""
     head = getattr(policy, "head", None)
     parts: dict[str, nn.Module | None] = {"encoder": policy.encoder}
     if isinstance(policy, QPolicy):
         q = policy.network.head
-        hidden = [_rows(layer.mean, q.advantage.sizes[0]) for layer in q.hidden if isinstance(layer, NoisyLinear)]
-        # The numbers of a Q-network's outputs stand for combinations, if the action has several parts.
+        hidden = [
+            _output_rows(layer.mean, q.advantage.sizes[0]) for layer in q.hidden if isinstance(layer, NoisyLinear)
+        ]
+        # If the action has several parts, a Q-network has one output for each combination of them.
         output = "output" if len(policy.actions.choices) == 1 else "output_for_each_combination"
-        layers = dict(enumerate(hidden)) | {output: _rows(q.advantage.mean, q.outputs)}
+        layers = dict(enumerate(hidden)) | {output: _output_rows(q.advantage.mean, q.outputs)}
         parts["norms"] = q.norms
     elif isinstance(policy, StochasticPolicy) or isinstance(head, GaussianHead | DeterministicHead):
         is_stochastic = isinstance(policy, StochasticPolicy)
         mlp = policy.get_submodule("head" if is_stochastic else "head.layers")
         actions: int = getattr(policy.actions, "outputs" if is_stochastic else "size")
-        hidden = [_rows(layer) for layer in mlp.modules() if isinstance(layer, HiddenLinear)]
-        layers = dict(enumerate(hidden)) | {"output": _rows(mlp.get_submodule("output"), actions)}
+        hidden = [_output_rows(layer) for layer in mlp.modules() if isinstance(layer, HiddenLinear)]
+        layers = dict(enumerate(hidden)) | {"output": _output_rows(mlp.get_submodule("output"), actions)}
         parts["trunk"] = policy.get_submodule("trunk" if is_stochastic else "head.trunk")
         parts |= {"memory": getattr(policy, "memory", None), "norms": mlp.get_submodule("norms")}
     else:
         return transferable(policy)
-    found = {f"layer.{name}.{key}": tensor for name, layer in layers.items() for key, tensor in layer.items()}
-    return nn.ModuleDict({name: part for name, part in parts.items() if part is not None}).state_dict() | found
+    weights = {f"layer.{name}.{key}": tensor for name, layer in layers.items() for key, tensor in layer.items()}
+    return nn.ModuleDict({name: part for name, part in parts.items() if part is not None}).state_dict() | weights
 
 
-def _rows(layer: nn.Module, count: int | None = None) -> TensorDict:
-    """The first of a layer's outputs. The others are a value, or a standard deviation."""
+def _output_rows(layer: nn.Module, count: int | None = None) -> TensorDict:
+    """Returns the weights of a layer's first `count` outputs. The rest compute a value or a standard deviation."""
     return {name: tensor[:count] for name, tensor in layer.state_dict().items()}

@@ -1,4 +1,4 @@
-"""The algorithms, by name. Each is one file of update logic."""
+"""The registry of built-in algorithms, and loading the user's own. Each algorithm is one file of update logic."""
 
 import functools
 import importlib
@@ -15,17 +15,18 @@ if TYPE_CHECKING:
 
 ALGORITHMS = {"sac": "SAC", "ddpg": "DDPG", "td3": "TD3", "drqv2": "DrQv2", "dqn": "DQN", "spr": "SPR"}
 ALGORITHMS |= {"ppo": "PPO", "reinforce": "REINFORCE", "gail": "GAIL", "airl": "AIRL", "sqil": "SQIL", "bc": "BC"}
-"""Each module and its class. They are imported on demand, because torch is slow to import."""
+"""Maps each module to its class. They are imported on demand, because torch is slow to import."""
 
 
 def plain_name(name: str) -> str:
-    """Ours in lower case and without hyphens. An import path stays as it is."""
+    """Returns a built-in algorithm's name in lower case, without hyphens or underscores. An import path is
+    unchanged."""
     return name if ":" in name else name.lower().replace("-", "").replace("_", "")
 
 
 def find_algorithm(name: str) -> "type[Algorithm]":
     if ":" in name:
-        return _own_algorithm(name)
+        return _import_algorithm(name)
     if name not in ALGORITHMS:
         raise UserError(
             f"there is no algorithm {name}.{did_you_mean(name, ALGORITHMS)}\n"
@@ -36,33 +37,37 @@ def find_algorithm(name: str) -> "type[Algorithm]":
 
 
 def config_type(algorithm: str, given: Mapping[str, Any]) -> "type[AlgorithmConfig]":
-    """The algorithm's settings, together with those of the user's own network."""
+    """Returns the class of the algorithm's settings, combined with those of the user's own network if there is one."""
     from volery.learner.networks.custom import network_config
 
     base, network = find_algorithm(algorithm).config_for(given), given.get("network")
-    return joined(own, base, of_network=True) if isinstance(network, str) and (own := network_config(network)) else base
+    if isinstance(network, str) and (extra := network_config(network)):
+        return combine_configs(extra, base, is_network=True)
+    return base
 
 
 @functools.cache
-def joined(own: "type[Settings]", base: "type[AlgorithmConfig]", of_network: bool = False) -> "type[AlgorithmConfig]":
-    """Where both have a setting, `own` decides."""
-    both: type[AlgorithmConfig] = type(own.__name__ + base.__name__, (own, base), {"__module__": __name__})
-    both.__pydantic_fields__.update(base.model_fields | own.model_fields)  # as their decorators left them
-    if of_network:
-        both.policy_settings = tuple(own.model_fields)
-    both.model_rebuild(force=True)
-    return both
+def combine_configs(
+    extra: "type[Settings]", base: "type[AlgorithmConfig]", is_network: bool = False
+) -> "type[AlgorithmConfig]":
+    """Returns a class with the settings of both. Where both have a setting, `extra` wins."""
+    combined: type[AlgorithmConfig] = type(extra.__name__ + base.__name__, (extra, base), {"__module__": __name__})
+    combined.__pydantic_fields__.update(base.model_fields | extra.model_fields)  # keeps their decorators' changes
+    if is_network:
+        combined.policy_settings = tuple(extra.model_fields)
+    combined.model_rebuild(force=True)
+    return combined
 
 
-def _own_algorithm(path: str) -> "type[Algorithm]":
+def _import_algorithm(path: str) -> "type[Algorithm]":
     from volery.learner.algorithm_config import AlgorithmConfig
     from volery.learner.algorithms.base import Algorithm
 
-    found = import_object(path)
-    if not (isinstance(found, type) and issubclass(found, Algorithm)):
+    cls = import_object(path)
+    if not (isinstance(cls, type) and issubclass(cls, Algorithm)):
         raise UserError(f"{path} is not an algorithm. It must be a subclass of volery.Algorithm.")
-    if missing := sorted(found.__abstractmethods__):
-        raise UserError(f"{path} lacks {' and '.join(missing)}, which every algorithm has.")
-    if not (isinstance(found.Config, type) and issubclass(found.Config, AlgorithmConfig)):
+    if missing := sorted(cls.__abstractmethods__):
+        raise UserError(f"{path} lacks {' and '.join(missing)}, which every algorithm must define.")
+    if not (isinstance(cls.Config, type) and issubclass(cls.Config, AlgorithmConfig)):
         raise UserError(f"the Config of {path} must be a subclass of volery.AlgorithmConfig.")
-    return found
+    return cls

@@ -13,18 +13,22 @@ from volery.learner.imitation.adversarial import (
     discriminator_mlp,
 )
 
-_LOWEST_LOG_DENSITY = -10.0  # an action that the policy would never take must not settle the matter by itself
+_MIN_LOG_DENSITY = -10.0  # so that an action that the policy would never take cannot dominate the logit
 
 
 class AIRLConfig(AdversarialConfig):
+    """The settings that AIRL adds to those of its learner."""
+
     @model_validator(mode="after")
-    def _has_no_memory(self) -> Self:
+    def _refuse_memory(self) -> Self:
         if getattr(self, "memory_units", 0):
             raise ValueError("airl needs the policy's density at single steps, so leave out algo.memory_units")
         return self
 
 
 class AIRL(AdversarialImitation):
+    """AIRL: the discriminator is built from a reward and a shaping potential, and the policy learns from their sum."""
+
     ImitationConfig = AIRLConfig
     capturable = True
 
@@ -38,13 +42,13 @@ class AIRL(AdversarialImitation):
         """Equation 2: f - log pi(a | s)."""
         with torch.no_grad():
             log_density = self.policy.log_density(steps.batch.obs, steps.batch.action)
-        return self.reward(steps) - log_density.clamp(min=_LOWEST_LOG_DENSITY)
+        return self.reward(steps) - log_density.clamp(min=_MIN_LOG_DENSITY)
 
     def reward(self, steps: DiscriminatorInput) -> Tensor:
-        """Equation 4: f = g(s, a) + discount h(s') - h(s). Only the later potential is masked at a terminal."""
+        """Equation 4: f = g(s, a) + discount h(s') - h(s). Only h(s') is masked at a terminal step."""
         batch, potential = steps.batch, self.discriminator["potential"]
-        now, later = (potential(self.policy.encoder.frozen(obs).float()) for obs in (batch.obs, batch.next_obs))
+        h, next_h = (potential(self.policy.encoder.frozen(obs).float()) for obs in (batch.obs, batch.next_obs))
         shaped: Tensor = (
-            self.discriminator["step"](steps.inputs) + self.config.discount * (batch.discount > 0) * later - now
+            self.discriminator["step"](steps.inputs) + self.config.discount * (batch.discount > 0) * next_h - h
         )
         return shaped

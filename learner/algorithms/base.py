@@ -19,25 +19,29 @@ from volery.learner.networks.scaling import RewardScale
 
 @dataclass(frozen=True)
 class Requirements:
-    """All that the rest of Volery knows of an algorithm, beside its `AlgorithmConfig`."""
+    """What an algorithm needs from the rest of Volery, which knows only this and its `AlgorithmConfig`."""
 
     window: SampleWindow
     period: int = 1
-    """The updates within which `plan` has yielded each of its steps. Any other is not captured."""
+    """The number of updates within which `plan` yields every one of its steps. Steps seen only later are not
+    captured."""
     prefers_fp32: bool = False
-    """With learner.precision auto, it trains in fp32 even on hardware that has bf16."""
+    """Whether learner.precision auto means fp32, even on hardware that has bf16."""
     demonstrations: Literal["mixed", "paired", "only"] | None = None
-    """If it needs demonstrations: whether they are mixed into each batch, paired with it, or all that it holds."""
+    """How it uses demonstrations, if it needs them: mixed into each batch, paired with it, or as the whole batch."""
 
 
 class Algorithm(nn.Module, ABC):
-    """Everything that an update changes is in the state dict, so checkpoints need no help from subclasses."""
+    """The base class of algorithms. A subclass builds its networks and optimisers, and defines the steps of an update.
+
+    Everything that an update changes is in the state dict, so checkpoints need no help from subclasses.
+    """
 
     Config: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
     metrics: ClassVar[tuple[Metric, ...]] = ()
     capturable: ClassVar[bool] = False
-    """A promise that its steps may be recorded once and replayed, as they depend on nothing that changes in Python. It
-    counts only in the class that makes it, and not in a subclass."""
+    """Whether its steps may be recorded once and replayed, because they depend on nothing that changes in Python.
+    Subclasses do not inherit this: each class must set it itself."""
     policy: Policy
 
     @abstractmethod
@@ -46,12 +50,12 @@ class Algorithm(nn.Module, ABC):
 
     @classmethod
     def config_for(cls, given: Mapping[str, Any]) -> type[AlgorithmConfig]:
-        """The class of its settings, which may depend on some that are given."""
+        """Returns the class of its settings, which may depend on the settings that the user gave."""
         return cls.Config
 
     @classmethod
     def learners(cls) -> tuple[str, ...]:
-        """The algorithms that may train its policy, if it is built on another."""
+        """Returns the algorithms that may train its policy, if it wraps another as the imitation algorithms do."""
         return ()
 
     @classmethod
@@ -60,7 +64,7 @@ class Algorithm(nn.Module, ABC):
 
     @staticmethod
     def needs(config: Any, spec: Spec) -> Requirements:
-        """Raises UnfitSpace, as `make_policy` may."""
+        """Returns what it needs from replay and the learner. Like `make_policy`, it may raise UnsupportedSpace."""
         return Requirements(config.window(spec))
 
     @staticmethod
@@ -68,7 +72,10 @@ class Algorithm(nn.Module, ABC):
     def make_policy(config: Any, spec: Spec) -> Policy: ...
 
     def augmented(self, batch: Batch) -> Batch:
-        """What the steps are given. This runs outside any graph, so it may use operations that cannot be captured."""
+        """Returns the batch that the steps receive, with augmented images.
+
+        This is never captured, so it may use any operation.
+        """
         augment = self.policy.encoder.augment
         if not augment.shapes:
             return batch
@@ -76,12 +83,12 @@ class Algorithm(nn.Module, ABC):
 
     @abstractmethod
     def plan(self, updates: int) -> Iterator[UpdateStep]:
-        """The steps of the next update, after `updates` earlier ones. Any branching belongs here, not in a step."""
+        """Yields the steps of the next update, after `updates` earlier ones. Branch here, and never in a step."""
 
 
 _Q_VALUE = Metric("q_value", "reward", "The mean predicted value in the latest batch", "train/q_value")
 POLICY_LOSS = Metric("policy_loss", "", "The policy's loss on the latest batch", "train/actor_loss")
-VALUE_LOSS = Metric("value_loss", "", "The state value's loss on the latest batch", "train/value_loss")
+VALUE_LOSS = Metric("value_loss", "", "The value function's loss on the latest batch", "train/value_loss")
 ENTROPY = Metric("entropy", "nats", "The policy's entropy on the latest batch", "train/entropy")
 Q_METRICS = (Metric("q_loss", "", "The Q-network's loss on the latest batch", "train/loss"), _Q_VALUE)
 ACTOR_CRITIC_METRICS = (
@@ -92,7 +99,7 @@ ACTOR_CRITIC_METRICS = (
 
 
 def critic_metrics(loss: Tensor, values: Tensor, scale: RewardScale) -> TensorDict:
-    """In the reward's own units."""
+    """Returns the critics' metrics in the reward's own units."""
     return {"critic_loss": scale.unscaled(loss, power=2), "q_value": scale.unscaled(values.detach().mean())}
 
 

@@ -1,4 +1,5 @@
-"""Behaviour cloning: the demonstrated actions' likelihood is raised, and the environment is used only to evaluate."""
+"""Behaviour cloning: maximises the likelihood of the demonstrated actions, and uses the environment only to
+evaluate."""
 
 from collections.abc import Iterator
 
@@ -14,11 +15,15 @@ from volery.learner.networks.stochastic import StochasticConfig, StochasticPolic
 @without_settings(*REPLAY_SETTINGS, "discount", "clip_rewards")
 @with_defaults(warmup_steps=0, learning_rate_schedule="linear")
 class BCConfig(StochasticConfig, OfflineConfig):
+    """The settings of behaviour cloning."""
+
     learning_rate: Positive = 1e-3
-    """Adam's."""
+    """Adam's learning rate. Lower it if learning is unstable, or raise it if learning is steady but slow."""
 
 
 class BC(Algorithm):
+    """Behaviour cloning: supervised learning of the demonstrated actions."""
+
     Config = BCConfig
     capturable = True
     metrics = (POLICY_LOSS,)

@@ -19,10 +19,12 @@ from volery.learner.networks.scaling import RewardScale
 
 @with_defaults(learning_rate_schedule="cooldown")
 class DDPGConfig(DeterministicPolicyConfig, ActorCriticConfig):
-    pass
+    """The settings of DDPG."""
 
 
 class DDPG(Algorithm):
+    """DDPG: a deterministic policy and one critic, each with a target network."""
+
     Config = DDPGConfig
     capturable = True
     metrics = ACTOR_CRITIC_METRICS

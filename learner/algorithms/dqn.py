@@ -17,10 +17,15 @@ from volery.learner.networks.q import QPolicy
 
 @with_defaults(updates_per_step=0.25, batch_size=128, n_step=3, learning_rate_schedule="linear")
 class DQNConfig(QLearningConfig):
-    """At a constant learning rate, a policy that has solved a small task often loses it again before the end."""
+    """The settings of DQN.
+
+    The learning rate decays by default: at a constant rate, a policy that has solved a small task often loses it again.
+    """
 
 
 class DQN(Algorithm):
+    """DQN: Q-learning from replay, with a target network that is copied at intervals."""
+
     Config = DQNConfig
     capturable = True
     metrics = Q_METRICS
@@ -52,16 +57,16 @@ class DQN(Algorithm):
         return Update()
 
     def update(self, batch: Batch) -> Update:
-        network, returns = self.policy.network, self.policy.network.head.returns
+        network, value_distribution = self.policy.network, self.policy.network.head.returns
         network.encoder.observe(batch.obs)
         reward = self.reward_scale(batch.reward)
         with torch.no_grad():
-            later = self.target_network(batch.next_obs)
-            choosing = network(batch.next_obs) if self.config.double else later
+            next_q = self.target_network(batch.next_obs)
+            selector_q = network(batch.next_obs) if self.config.double else next_q
             allowed = self.policy.actions.allowed(batch.next_obs)
-            target = returns.target(later, choosing, reward, batch.discount, allowed)
+            target = value_distribution.target(next_q, selector_q, reward, batch.discount, allowed)
         outputs = select_action(network(batch.obs), self.policy.actions.to_index(batch.action))  # [B, atoms]
-        losses, errors = returns.loss(outputs, target)
+        losses, errors = value_distribution.loss(outputs, target)
         loss = (batch.weight * losses).mean()
         self.optimizer.minimize(loss)
-        return Update(q_metrics(loss, returns.mean(outputs.detach()), self.reward_scale), errors)
+        return Update(q_metrics(loss, value_distribution.mean(outputs.detach()), self.reward_scale), errors)

@@ -36,21 +36,24 @@ from volery.learner.networks.scaling import RewardScale
     tau=0.01,
 )
 class DrQv2Config(ActorCriticNetworkConfig, ActorCriticConfig):
+    """The settings of DrQ-v2."""
+
     usual_encoder: ClassVar[EncoderName] = "drq"
     made_for_images: ClassVar[bool] = True
 
     noise_start: NonNegative = 1.0
-    """The standard deviation of the noise on actions at the first step, where the action range is [-1, 1]."""
+    """The standard deviation of the exploration noise at the first step, for actions scaled to [-1, 1]."""
     noise_end: NonNegative = 0.1
-    """The same, from noise_steps on."""
+    """The standard deviation of the exploration noise from noise_steps on."""
     noise_steps: Count = 100_000
-    """Env steps over which it falls: the paper has 100,000 for easy tasks, 500,000 for medium and 2e6 for hard ones."""
+    """Env steps over which the exploration noise falls from noise_start to noise_end. The paper uses 100,000 for easy
+    tasks, 500,000 for medium ones and 2e6 for hard ones."""
     noise_clip: NonNegative = 0.3
-    """The limit on that noise in updates."""
+    """The limit on the action noise inside updates: it is clipped to ± this. Exploration noise is not clipped."""
 
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:
-        """The published ones are for images already."""
+        """Changes nothing, because the published defaults are for images already."""
         return {}
 
     def noise_std(self, env_steps: float) -> float:
@@ -58,6 +61,8 @@ class DrQv2Config(ActorCriticNetworkConfig, ActorCriticConfig):
 
 
 class DrQv2Policy(Policy):
+    """A deterministic policy that explores with Gaussian noise, whose standard deviation follows a schedule."""
+
     def __init__(self, spec: Spec, config: DrQv2Config) -> None:
         super().__init__()
         self.encoder = Encoder(spec, config)
@@ -73,9 +78,14 @@ class DrQv2Policy(Policy):
 
 
 class DrQv2(Algorithm):
+    """DrQ-v2: two critics with target networks, and a policy that shares their encoder."""
+
     Config = DrQv2Config
     capturable = True
-    metrics = (*ACTOR_CRITIC_METRICS, Metric("noise_std", "", "The scheduled noise on actions", "train/std"))
+    metrics = (
+        *ACTOR_CRITIC_METRICS,
+        Metric("noise_std", "", "The standard deviation of the exploration noise", "train/std"),
+    )
     policy: DrQv2Policy
 
     @staticmethod
@@ -112,8 +122,8 @@ class DrQv2(Algorithm):
     def update_critics(self, batch: Batch, features: Tensor) -> Update:
         reward = self.reward_scale(batch.reward)
         with torch.no_grad():
-            later = self.policy.encoder(batch.next_obs)
-            value = self.target_critics(later, self.noisy_action(later)).amin(0)
+            next_features = self.policy.encoder(batch.next_obs)
+            value = self.target_critics(next_features, self.noisy_action(next_features)).amin(0)
             target = td_target(reward, batch.discount, value)
         values = self.critics(features, self.policy.actions.to_unit(batch.action))  # [2, B]
         error = values - target
@@ -127,7 +137,7 @@ class DrQv2(Algorithm):
         return self.reward_scale.unscaled(loss)
 
     def noisy_action(self, features: Tensor) -> Tensor:
-        """The gradient passes the clamp at ±1 as if it were not there."""
+        """Returns the policy's action plus clipped noise. The gradient passes straight through the clamp at ±1."""
         mean: Tensor = self.policy.head(features)
         noisy = smoothed_action(mean, torch.randn_like(mean), self.noise_std, self.config.noise_clip)
         return mean + (noisy - mean).detach()

@@ -12,6 +12,8 @@ from volery.learner.imitation.adversarial import (
 
 
 class GAIL(AdversarialImitation):
+    """GAIL: the policy is rewarded for steps that a discriminator takes for demonstrated ones."""
+
     ImitationConfig = AdversarialConfig
     capturable = True
 
@@ -23,5 +25,5 @@ class GAIL(AdversarialImitation):
         return logit
 
     def reward(self, steps: DiscriminatorInput) -> Tensor:
-        """-log(1 - D). It is always positive, so where failure ends an episode it also pays for surviving."""
+        """-log(1 - D). It is always positive, so where failure ends an episode it also rewards surviving."""
         return functional.softplus(self.logit(steps))

@@ -25,47 +25,54 @@ from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Update, UpdateStep
 from volery.learner.losses.policy import clipped_objective, generalized_advantages, standardized, value_loss
 from volery.learner.networks.scaling import ReturnScale
-from volery.learner.networks.stochastic import CHOICE, LOG_PROB, MEMORY, StochasticPolicy, head
+from volery.learner.networks.stochastic import CHOICE, LOG_PROB, MEMORY, StochasticPolicy, make_head
 from volery.learner.on_policy import Minibatches, OnPolicyConfig
 
-_OWN_REWARD = "reward"
+_ENV_REWARD = "reward"
 
 
 class RewardStream(Settings):
+    """One of the rewards in `reward_streams`. Without a discount of its own, it uses algo.discount."""
+
     discount: UnitInterval | None = None
     weight: float = 1.0
 
 
 @with_defaults(batch_size=64)
 class PPOConfig(OnPolicyConfig):
+    """The settings of PPO."""
+
     policy_settings: ClassVar[Collection[str]] = "memory_units", "critic"
     critic_settings: ClassVar[Collection[str]] = ("normalize_returns",)
 
     epochs: Annotated[PositiveCount, Field(le=1_000)] = 10
-    """Passes over each round, in minibatches of batch_size."""
+    """Passes over each rollout, in minibatches of batch_size. Lower it if approximate_kl or clipped_share is high."""
     gae_lambda: UnitInterval = 0.95
-    """Between one-step advantages (0) and whole returns (1)."""
+    """GAE's lambda, from one-step advantages (0) to full Monte Carlo returns (1). Lower values have less variance and
+    more bias."""
     ratio_clip: Positive = 0.2
-    """The change in an action's probability, as a ratio less 1, beyond which a step earns nothing."""
+    """PPO's clip range epsilon: the probability ratio is clipped to 1 ± epsilon. Lower it for smaller policy
+    updates."""
     value_clip: Positive | None = None
     """Clip each value prediction to this distance from the critic's output before the update, in standard deviations
     of the returns (raw units without normalize_returns). Off by default."""
     value_weight: NonNegative = 0.5
-    """Of the critic's loss."""
+    """The value function coefficient: the weight of the critic's loss in the total loss."""
     normalize_advantages: bool = True
-    """Standardise them in each minibatch."""
+    """Standardise the advantages in each minibatch."""
     critic: Literal["separate", "shared"] = "separate"
-    """Whether it has hidden layers of its own. The encoder and the memory are always shared."""
+    """Whether the critic has its own hidden layers or shares the policy's. The encoder and the LSTM are always
+    shared."""
     memory_units: Annotated[Count, Field(le=4096)] = 0
-    """Of an LSTM after the encoder. 0 is none."""
+    """The size of an LSTM after the encoder, or 0 for none. Use one if a single observation does not show the state."""
     sequence_steps: Annotated[PositiveCount, Field(le=1024)] = 16
-    """With memory, the neighbouring steps that gradients go back through."""
+    """With memory_units, the number of consecutive steps that gradients flow back through (truncated BPTT)."""
     reward_streams: Annotated[dict[str, RewardStream], Field(max_length=32), FromJson] = Field(default_factory=dict)
-    """Rewards to learn from, by their key in the environment's info, or reward for its own. Each has a value head, and
-    may have a discount and a weight. A table, or JSON. By default the environment's reward alone."""
+    """Several rewards to learn from, as a table or JSON. Each key is a key of the environment's info, or reward for its
+    usual reward; each gets a value head, and may set a discount and a weight. By default, only the usual reward."""
 
     @model_validator(mode="after")
-    def _divides(self) -> Self:
+    def _check_divisible(self) -> Self:
         if self.round_steps % self.batch_size:
             raise ValueError(
                 f"algo.round_steps ({self.round_steps}) must be a multiple of algo.batch_size ({self.batch_size})"
@@ -77,22 +84,39 @@ class PPOConfig(OnPolicyConfig):
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:
         for_images = {"round_steps": 1024, "batch_size": 256, "epochs": 4, "critic": "shared", "ratio_clip": 0.1}
-        for_choices = {"entropy_weight": 0.01} if spec.action.discrete else {}
-        return super().defaults_for(spec) | for_choices | (for_images if spec.images else {})
+        for_discrete = {"entropy_weight": 0.01} if spec.action.discrete else {}
+        return super().defaults_for(spec) | for_discrete | (for_images if spec.images else {})
 
     @property
     def streams(self) -> dict[str, RewardStream]:
-        return self.reward_streams or {_OWN_REWARD: RewardStream()}
+        return self.reward_streams or {_ENV_REWARD: RewardStream()}
 
 
 class PPO(Algorithm):
+    """PPO: several epochs of minibatch steps on each rollout, with a clipped policy objective and GAE."""
+
     Config = PPOConfig
     capturable = True
     metrics = (
         *(POLICY_LOSS, VALUE_LOSS, ENTROPY),
-        Metric("approximate_kl", "nats", "How far the policy had moved by a round's last minibatch", "train/approx_kl"),
-        Metric("clipped_share", "", "The share of that minibatch whose ratio was clipped", "train/clip_fraction"),
-        Metric("explained_variance", "", "Of a round's returns, by the critic before it", "train/explained_variance"),
+        Metric(
+            "approximate_kl",
+            "nats",
+            "The KL divergence from the rollout's policy, on the last minibatch",
+            "train/approx_kl",
+        ),
+        Metric(
+            "clipped_share",
+            "",
+            "The fraction of the last minibatch whose probability ratio was clipped",
+            "train/clip_fraction",
+        ),
+        Metric(
+            "explained_variance",
+            "",
+            "The fraction of the variance of a rollout's returns that the critic predicted",
+            "train/explained_variance",
+        ),
     )
     policy: StochasticPolicy
     discounts: Tensor
@@ -103,7 +127,7 @@ class PPO(Algorithm):
 
     @staticmethod
     def needs(config: PPOConfig, spec: Spec) -> Requirements:
-        rewards = {INFO_PREFIX + name: ArraySpec(dtype="float32") for name in config.streams if name != _OWN_REWARD}
+        rewards = {INFO_PREFIX + name: ArraySpec(dtype="float32") for name in config.streams if name != _ENV_REWARD}
         return config.needs(spec, StochasticPolicy.extras(spec, config.memory_units) | rewards)
 
     @staticmethod
@@ -114,21 +138,21 @@ class PPO(Algorithm):
         super().__init__(config, spec, backend)
         self.config, streams = config, config.streams.values()
         self.policy = self.make_policy(config, spec)
-        self.critic = head(self.policy.size, len(streams), config) if config.critic == "separate" else None
+        self.critic = make_head(self.policy.size, len(streams), config) if config.critic == "separate" else None
         self.scale = ReturnScale(len(streams), config.normalize_returns)
         self.minibatches = Minibatches(
             config.round_steps, config.batch_size, config.sequence_steps if config.memory_units else 1
         )
-        unsaved = {
+        buffers = {
             "discounts": torch.tensor(
-                [config.discount if each.discount is None else each.discount for each in streams]
+                [config.discount if stream.discount is None else stream.discount for stream in streams]
             ),
-            "weights": torch.tensor([each.weight for each in streams]),
+            "weights": torch.tensor([stream.weight for stream in streams]),
             "advantages": torch.zeros(config.round_steps),
             "old_values": torch.zeros(config.round_steps, len(streams)),
             "targets": torch.zeros(config.round_steps, len(streams)),
         }
-        for name, tensor in unsaved.items():
+        for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
         backend.place(self)
         trained = nn.ModuleDict({"policy": self.policy, "critic": self.critic or nn.Identity()})
@@ -145,13 +169,13 @@ class PPO(Algorithm):
 
     @torch.no_grad()
     def estimate_advantages(self, batch: Batch) -> Update:
-        """The weights are those that acted, so each stored state is what they would compute."""
+        """Runs before any gradient step, so each stored LSTM state is what the current weights would compute."""
         features, state = self.policy.step(self.policy.encoder(batch.obs), batch.columns)
-        later, _ = self.policy.step(self.policy.encoder(batch.next_obs), state)
-        predicted = [self.values(each, self.policy.head(each)) for each in (features, later)]
+        next_features, _ = self.policy.step(self.policy.encoder(batch.next_obs), state)
+        predicted = [self.values(x, self.policy.head(x)) for x in (features, next_features)]
         values, next_values = map(self.scale.to_returns, predicted)
         rewards = [
-            batch.reward if name == _OWN_REWARD else batch.columns[INFO_PREFIX + name] for name in self.config.streams
+            batch.reward if name == _ENV_REWARD else batch.columns[INFO_PREFIX + name] for name in self.config.streams
         ]
         discount, continues = batch.discount[:, None] * self.discounts, batch.columns["continues"]
         advantages = generalized_advantages(
@@ -159,9 +183,9 @@ class PPO(Algorithm):
         )
         self.scale.observe(returns := values + advantages)
         self.advantages.copy_(advantages @ self.weights)
-        self.old_values.copy_(predicted[0])  # the critic's own outputs, which the scale's move does not change
+        self.old_values.copy_(predicted[0])  # raw outputs, which updating the scale does not change
         self.targets.copy_(self.scale.to_predicted(returns))
-        unexplained, total = (each.double().var(dim=0).sum() for each in (advantages, returns))
+        unexplained, total = (x.double().var(dim=0).sum() for x in (advantages, returns))
         return Update({"explained_variance": (1 - unexplained / total).where(total > 0, total)})
 
     def shuffle(self, batch: Batch) -> Update:
@@ -193,10 +217,10 @@ class PPO(Algorithm):
         )
 
     def observe(self, batch: Batch) -> Update:
-        """Last, so that a round is learned from with the statistics that it was played with."""
+        """Updates the observation statistics. It runs last, so that learning uses the statistics that acting used."""
         self.policy.encoder.observe(batch.obs)
         return Update()
 
     def values(self, features: Tensor, outputs: Tensor) -> Tensor:
-        """Before the scale: [B, streams]."""
+        """Returns the critic's raw outputs, before `scale` turns them into returns: [B, streams]."""
         return self.critic.forward(features) if self.critic else outputs[:, self.policy.actions.outputs :]

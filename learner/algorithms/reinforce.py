@@ -1,4 +1,4 @@
-"""The plain policy gradient (Williams, 1992), with one step for each round."""
+"""The vanilla policy gradient (Williams, 1992), with one gradient step for each rollout."""
 
 from collections.abc import Collection, Iterator
 from typing import Annotated, ClassVar
@@ -14,22 +14,26 @@ from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, TensorDict, Update, UpdateStep
 from volery.learner.losses.policy import generalized_advantages
 from volery.learner.networks.scaling import ReturnScale
-from volery.learner.networks.stochastic import CHOICE, StochasticPolicy, head
+from volery.learner.networks.stochastic import CHOICE, StochasticPolicy, make_head
 from volery.learner.on_policy import OnPolicyConfig
 
 
 @without_settings("batch_size")
 @with_defaults(round_steps=512, learning_rate=3e-3)
 class REINFORCEConfig(OnPolicyConfig):
+    """The settings of REINFORCE."""
+
     critic_settings: ClassVar[Collection[str]] = "baseline", "normalize_returns"
 
     baseline: bool = True
-    """Subtract a learned value of the state from each return."""
+    """Subtract a learned state value from each return, which lowers the variance of the gradient."""
     baseline_steps: Annotated[PositiveCount, Field(le=1_000)] = 10
-    """Its gradient steps on each round."""
+    """Gradient steps that the baseline takes on each rollout."""
 
 
 class REINFORCE(Algorithm):
+    """REINFORCE: the policy gradient from Monte Carlo returns, with an optional learned baseline."""
+
     Config = REINFORCEConfig
     capturable = True
     metrics = (POLICY_LOSS, VALUE_LOSS, ENTROPY)
@@ -48,7 +52,7 @@ class REINFORCE(Algorithm):
         super().__init__(config, spec, backend)
         self.config = config
         self.policy = self.make_policy(config, spec)
-        self.baseline = head(self.policy.size, 1, config) if config.baseline else None
+        self.baseline = make_head(self.policy.size, 1, config) if config.baseline else None
         self.scale = ReturnScale(1, config.normalize_returns)
         self.register_buffer("returns", torch.zeros(config.round_steps, 1), persistent=False)
         backend.place(self)
@@ -57,15 +61,15 @@ class REINFORCE(Algorithm):
         self.baseline_optimizer = backend.optimizer(self.baseline or torch.nn.Identity(), learning_rate)
 
     def plan(self, updates: int) -> Iterator[UpdateStep]:
-        yield self.sum_returns
+        yield self.compute_returns
         yield self.update_policy
         yield from [self.update_baseline] * self.config.baseline_steps * self.config.baseline
         yield self.observe
 
     @torch.no_grad()
-    def sum_returns(self, batch: Batch) -> Update:
-        """An episode that is cut off goes on with the baseline or, without one, with the mean return so far."""
-        values, next_values = (self.scale.to_returns(self.predicted(obs)) for obs in (batch.obs, batch.next_obs))
+    def compute_returns(self, batch: Batch) -> Update:
+        """An episode that is cut off is bootstrapped from the baseline or, without one, from the mean return so far."""
+        values, next_values = (self.scale.to_returns(self.baseline_values(obs)) for obs in (batch.obs, batch.next_obs))
         reward, discount = batch.reward[:, None], self.config.discount * batch.discount[:, None]
         returns = values + generalized_advantages(
             reward, discount, values, next_values, batch.columns["continues"], 1.0
@@ -75,7 +79,7 @@ class REINFORCE(Algorithm):
         return Update()
 
     def update_policy(self, batch: Batch) -> Update:
-        policy, weight = self.policy, (self.returns - self.predicted(batch.obs).detach())[:, 0]
+        policy, weight = self.policy, (self.returns - self.baseline_values(batch.obs).detach())[:, 0]
         distribution = policy.distribution(policy.head(policy.unroll(batch.obs)), batch.obs)
         loss = -(weight * policy.actions.log_prob(distribution, batch.columns[CHOICE])).mean()
         entropy = policy.actions.entropy(distribution)
@@ -83,7 +87,7 @@ class REINFORCE(Algorithm):
         return Update({"policy_loss": loss.detach(), "entropy": entropy.detach()})
 
     def update_baseline(self, batch: Batch) -> Update:
-        loss = (self.predicted(batch.obs) - self.returns).square().mean() / 2
+        loss = (self.baseline_values(batch.obs) - self.returns).square().mean() / 2
         self.baseline_optimizer.minimize(loss)
         return Update({"value_loss": loss.detach()})
 
@@ -91,8 +95,8 @@ class REINFORCE(Algorithm):
         self.policy.encoder.observe(batch.obs)
         return Update()
 
-    def predicted(self, obs: TensorDict) -> Tensor:
-        """Before the scale: [B, 1]."""
+    def baseline_values(self, obs: TensorDict) -> Tensor:
+        """Returns the baseline's raw outputs, before `scale` turns them into returns: [B, 1]."""
         if self.baseline is None:
             return torch.zeros_like(self.returns)
         with torch.no_grad():

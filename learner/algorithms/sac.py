@@ -23,16 +23,19 @@ from volery.learner.networks.scaling import RewardScale
 
 
 class SACConfig(ActorCriticNetworkConfig, ActorCriticConfig):
+    """The settings of SAC."""
+
     policy_settings: ClassVar[Collection[str]] = ("state_independent_std",)
     critic_settings: ClassVar[Collection[str]] = ("temperature",)
 
     temperature: Positive | None = None
-    """The weight of entropy against reward (alpha), in the reward's units: its first value, or its only one if it is
-    not learned. By default a tenth of the rewards' root mean square, or 1 without normalize_rewards."""
+    """The entropy coefficient alpha, in the reward's units: its initial value, or its fixed one without
+    learn_temperature. By default, a tenth of the rewards' root mean square, or 1 without normalize_rewards."""
     learn_temperature: bool = True
-    """Adjust the temperature, at the critics' learning rate, to hold the policy at the target entropy."""
+    """Tune the temperature automatically, at the critics' learning rate, to hold the policy at target_entropy."""
     target_entropy: float | None = None
-    """In nats, for actions in [-1, 1]. By default minus the number of action dimensions."""
+    """The entropy that learn_temperature aims for, in nats, for actions scaled to [-1, 1]. By default, minus the number
+    of action dimensions. Raise it to explore more."""
     policy_delay: Annotated[PositiveCount, Field(le=1_000)] = 1
     """Critic updates for each update of the policy and the temperature."""
     state_independent_std: bool = False
@@ -40,6 +43,8 @@ class SACConfig(ActorCriticNetworkConfig, ActorCriticConfig):
 
 
 class Temperature(nn.Module):
+    """SAC's entropy coefficient alpha, stored as its logarithm."""
+
     def __init__(self, initial: float) -> None:
         super().__init__()
         self.log = nn.Parameter(torch.tensor(math.log(initial)))
@@ -49,6 +54,8 @@ class Temperature(nn.Module):
 
 
 class SAC(Algorithm):
+    """SAC: a squashed Gaussian policy, two critics with target networks, and a learned temperature."""
+
     Config = SACConfig
     capturable = True
     metrics = (
@@ -101,12 +108,12 @@ class SAC(Algorithm):
         return Update(critic_metrics(loss, values, self.reward_scale), error.detach().abs().mean(0))
 
     def alpha(self) -> Tensor:
-        """The temperature in the critics' units. One that was given is in the reward's."""
+        """Returns the temperature in the critics' units. A temperature that the user set is in the reward's units."""
         temperature: Tensor = self.temperature()
         return self.reward_scale.scaled(temperature) if self.config.temperature else temperature
 
     def soft_value(self, features: Tensor) -> Tensor:
-        """Equation 3, by the lower of the two target critics: [B]."""
+        """Equation 3, using the lower of the two target critics: [B]."""
         action, log_density = self.policy.head.sample(features)
         value: Tensor = self.target_critics(features, action).amin(0) - self.alpha() * log_density
         return value

@@ -22,15 +22,19 @@ from volery.learner.networks.scaling import RewardScale
 
 @with_defaults(learning_rate_schedule="cooldown")
 class TD3Config(DeterministicPolicyConfig, ActorCriticConfig):
+    """The settings of TD3."""
+
     policy_delay: Annotated[PositiveCount, Field(le=1_000)] = 2
-    """Critic updates for each update of the policy and the targets."""
+    """Critic updates for each update of the policy and the target networks."""
     target_noise_std: NonNegative = 0.2
-    """The noise on the target policy's actions, where the action range is [-1, 1]."""
+    """The standard deviation of the target policy smoothing noise, for actions scaled to [-1, 1]."""
     target_noise_clip: NonNegative = 0.5
-    """The limit on that noise."""
+    """The limit on the target policy smoothing noise: it is clipped to ± this."""
 
 
 class TD3(Algorithm):
+    """TD3: DDPG with two critics, delayed policy updates and target policy smoothing."""
+
     Config = TD3Config
     capturable = True
     metrics = ACTOR_CRITIC_METRICS
@@ -75,7 +79,7 @@ class TD3(Algorithm):
         return Update(critic_metrics(loss, values, self.reward_scale), error.detach().abs().mean(0))
 
     def smoothed_value(self, features: Tensor) -> Tensor:
-        """The lower target critic's value of the target policy's action, with noise on it: [B]."""
+        """Returns the lower target critic's value of the target policy's action, with smoothing noise added: [B]."""
         action = self.target_head(features)
         std, clip = self.config.target_noise_std, self.config.target_noise_clip
         values: Tensor = self.target_critics(features, smoothed_action(action, torch.randn_like(action), std, clip))
@@ -83,7 +87,7 @@ class TD3(Algorithm):
 
     def update_policy(self, batch: Batch) -> Update:
         features = self.policy.encoder.frozen(batch.obs)
-        loss = -self.critics(features, self.policy.head(features))[0].mean()  # by the first critic alone
+        loss = -self.critics(features, self.policy.head(features))[0].mean()  # only the first critic is used
         self.policy_optimizer.minimize(loss)
         self.target_head.follow(self.config.tau)
         self.target_critics.follow(self.config.tau)

@@ -1,4 +1,4 @@
-"""The list of operations as it is written in a config, and the named recipes."""
+"""Parsing `algo.augment`, the list of augmentation operations, and the named recipes."""
 
 from typing import Annotated, Any
 
@@ -49,8 +49,8 @@ def canonical_name(name: str) -> str:
     return _BRITISH_SPELLINGS.get(name, name)
 
 
-def _entries(value: Any) -> Any:
-    """Recipes are written out, so that a stored config does not depend on them."""
+def _parse_entries(value: Any) -> Any:
+    """Expands recipes into their operations, so that a stored config does not depend on a recipe's definition."""
     entries = []
     for item in as_list(value):
         item = item["name"] if isinstance(item, dict) and item.keys() == {"name"} else item
@@ -59,10 +59,10 @@ def _entries(value: Any) -> Any:
         elif isinstance(item, dict) and isinstance(item.get("name"), str):
             if canonical_name(item["name"]) in RECIPES:
                 raise ValueError(f"{item['name']} is a recipe, which takes no arguments; list its operations")
-            entries.append({key.replace("-", "_"): inner for key, inner in item.items() if inner is not None})
+            entries.append({key.replace("-", "_"): argument for key, argument in item.items() if argument is not None})
         else:
             raise ValueError('must list names, or tables with a name, such as ["shift", {"name": "blur", "p": 0.5}]')
     return entries
 
 
-AugmentList = Annotated[tuple[AugmentEntry, ...], Field(max_length=32), BeforeValidator(_entries)]
+AugmentList = Annotated[tuple[AugmentEntry, ...], Field(max_length=32), BeforeValidator(_parse_entries)]

@@ -1,4 +1,4 @@
-"""Shift and intensity. Kornia's crop takes floats and loops over the batch; this one gathers bytes in one call."""
+"""Fast shift and intensity augmentations. Kornia's crop takes floats and loops over the batch; ours copies bytes."""
 
 from typing import Annotated
 
@@ -19,9 +19,9 @@ def _are_cpu_bytes(images: Tensor) -> bool:
 
 
 def shift(images: Tensor, pad: int, corners: Tensor) -> Tensor:
-    """Pad by repeating the edge, and cut each image out again at its own corner: [B, 2], top and left, to 2 pad."""
+    """Pads by repeating the edge, and crops each image at its own corner. corners: [B, 2], top and left, 0 to 2 pad."""
     if _are_cpu_bytes(images):
-        from volery.learner.augment.kernels import shifted  # here, as actors seldom augment and need no numba
+        from volery.learner.augment.kernels import shifted  # imported late, so that most actors need no numba
 
         return torch.from_numpy(shifted(images.contiguous().numpy(), (corners - pad).contiguous().numpy()))
     count, planes, height, width = images.shape
@@ -34,14 +34,14 @@ def shift(images: Tensor, pad: int, corners: Tensor) -> Tensor:
 
 
 def channels_last(images: Tensor) -> Tensor:
-    """The layout that convolutions are fastest in. Plane by plane is quicker than torch's own conversion."""
+    """Converts to the layout that convolutions are fastest in. Stacking planes is faster than torch's conversion."""
     if images.is_contiguous(memory_format=torch.channels_last):
         return images
     return torch.stack(images.unbind(1), dim=-1).movedim(-1, 1)
 
 
 def brighten(images: Tensor, factors: Tensor) -> Tensor:
-    """By one factor for each image, [B], with no clamp afterwards."""
+    """Multiplies each image by its own factor, [B], without clamping the result."""
     if _are_cpu_bytes(images) and images.shape[1] == 4:  # the usual stack
         from volery.learner.augment.kernels import scaled_stacks
 
@@ -51,23 +51,27 @@ def brighten(images: Tensor, factors: Tensor) -> Tensor:
     return channels_last(images).to(torch.float32, copy=True).mul_(factors.view(-1, 1, 1, 1) / white)
 
 
-def _chosen(images: Tensor, p: float) -> Tensor:
+def _random_mask(images: Tensor, p: float) -> Tensor:
     return torch.rand(len(images), device=images.device) < p
 
 
 class Shift(Settings):
+    """DrQ's random shift by up to `pad` pixels, applied to each image with probability `p`."""
+
     pad: Annotated[Count, Field(le=1024)]
     p: UnitInterval = 1.0
 
     def __call__(self, images: Tensor) -> Tensor:
         corners = torch.randint(2 * self.pad + 1, (len(images), 2), device=images.device)
-        return shift(images, self.pad, corners.where(_chosen(images, self.p)[:, None], self.pad))
+        return shift(images, self.pad, corners.where(_random_mask(images, self.p)[:, None], self.pad))
 
 
 class Intensity(Settings):
+    """SPR's random change of brightness, applied to each image with probability `p`."""
+
     scale: Annotated[float, Field(ge=0, le=0.5)] = 0.05
     p: UnitInterval = 1.0
 
     def __call__(self, images: Tensor) -> Tensor:
         noise = torch.randn(len(images), device=images.device).clamp(-2, 2)
-        return brighten(images, 1 + self.scale * noise * _chosen(images, self.p))
+        return brighten(images, 1 + self.scale * noise * _random_mask(images, self.p))

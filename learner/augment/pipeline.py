@@ -16,9 +16,14 @@ from volery.learner.augment.config import AugmentEntry
 from volery.learner.augment.fast import as_floats
 from volery.learner.batch import TensorDict
 
+_PREVIEW_SAMPLES, _PREVIEW_GAP_PIXELS = 8, 4
+
 
 class Augmentation:
-    """Not a module, so nothing in it is learned or saved. The frames of a stack come out as the planes of one image."""
+    """Applies the configured operations to every image of an observation.
+
+    It is not a module, so nothing in it is learned or saved. The frames of a stack come out as the planes of one image.
+    """
 
     def __init__(
         self,
@@ -26,32 +31,33 @@ class Augmentation:
         entries: Sequence[AugmentEntry],
         on_targets: bool = True,
         on_acting: bool = False,
-        own: Mapping[str, Sequence[AugmentEntry]] | None = None,
+        per_image: Mapping[str, Sequence[AugmentEntry]] | None = None,
     ) -> None:
-        """`own` replaces `entries` for some images."""
-        own = own or {}
+        """`per_image` replaces `entries` for the images that it names."""
+        per_image = per_image or {}
         if entries and not spec.images:
             raise UserError(
-                f"algo.augment is set, by you or a preset, but the observations hold no image.\n{IMAGE_HELP}"
+                f"algo.augment is set (by you or a preset), but the observations hold no image.\n{IMAGE_HELP}"
             )
-        self.is_random = any(own.get(name, entries) for name in spec.images)
+        self.is_random = any(per_image.get(name, entries) for name in spec.images)
         self.shapes: dict[str, tuple[int, ...]] = {}
-        """Of each image afterwards."""
+        """The shape of each image after augmentation."""
         self._on_targets, self._on_acting = on_targets, on_acting
         self._operations: dict[str, list[operations.AugmentOp]] = {name: [] for name in spec.images}
         for name, leaf in spec.images.items():
             shape = (spec.stack * leaf.shape[0], *leaf.shape[1:])
-            for entry in own.get(name, entries):
+            for entry in per_image.get(name, entries):
                 operation = operations.build(entry, shape, leaf.colour)
                 self._operations[name].append(operation)
                 shape = operation.shape
             self.shapes[name] = shape
 
     def __call__(self, obs: TensorDict) -> TensorDict:
-        """With a draw of its own for each sample."""
+        """Augments each sample independently."""
         return obs | {name: _apply(obs[name], (op.random for op in ops)) for name, ops in self._operations.items()}
 
     def fixed(self, obs: TensorDict) -> TensorDict:
+        """Applies each operation's deterministic counterpart, such as a centre crop for a random crop."""
         return obs | {name: _apply(obs[name], (op.fixed for op in ops)) for name, ops in self._operations.items()}
 
     def for_target(self, obs: TensorDict) -> TensorDict:
@@ -72,18 +78,15 @@ def _apply(images: Tensor, transforms: Iterable[operations.Transform | None]) ->
     return images
 
 
-_SAMPLES, _GAP = 8, 4
-
-
 def preview_png(spec: Spec, before: TensorDict, after: TensorDict) -> bytes:
-    """A row for each sample and image: the frames of its stack as stored, and then as the networks see them."""
+    """Returns a PNG with a row for each sample and image: its frames as stored, and then as the networks see them."""
     stacks = [
-        [_frames(obs[name][sample], leaf.colour) for obs in (before, after)]
+        [_frame_strip(obs[name][sample], leaf.colour) for obs in (before, after)]
         for name, leaf in spec.images.items()
-        for sample in range(min(_SAMPLES, len(before[name])))
+        for sample in range(min(_PREVIEW_SAMPLES, len(before[name])))
     ]
-    width = max(part.width for row in stacks for part in row) + 4 * _GAP
-    height = max(part.height for row in stacks for part in row) + _GAP
+    width = max(part.width for row in stacks for part in row) + 4 * _PREVIEW_GAP_PIXELS
+    height = max(part.height for row in stacks for part in row) + _PREVIEW_GAP_PIXELS
     sheet = Image.new("RGB", (2 * width, len(stacks) * height), "white")
     for row, parts in enumerate(stacks):
         for column, part in enumerate(parts):
@@ -92,8 +95,8 @@ def preview_png(spec: Spec, before: TensorDict, after: TensorDict) -> bytes:
     return data.getvalue()
 
 
-def _frames(stack: Tensor, colour: bool) -> Image.Image:
-    """Side by side. Values beyond black and white, as after normalising, are brought back between them."""
+def _frame_strip(stack: Tensor, colour: bool) -> Image.Image:
+    """Lays a stack's frames side by side. Values outside [0, 1], as after normalising, are rescaled to fit."""
     planes = as_floats(stack).flatten(0, -3).cpu()
     low, high = planes.min().clamp(max=0), planes.max().clamp(min=1)
     strip = torch.cat(((planes - low) / (high - low)).split(3 if colour else 1), dim=2).expand(3, -1, -1)

@@ -1,4 +1,4 @@
-"""What an algorithm is given to build its optimisers, target networks and schedules with."""
+"""The backend, with which an algorithm builds its optimisers, target networks and schedules."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,9 +15,11 @@ from volery.learner.backend.parameters import FlatParameters
 
 @dataclass(frozen=True)
 class TrainingProgress:
+    """How far training has come. It is the argument of a schedule."""
+
     updates: int = 0
     share: float = 0.0
-    """Of all the run's updates."""
+    """The fraction of the run's updates that is done, from 0 to 1."""
 
 
 Schedule = Callable[[TrainingProgress], float]
@@ -26,6 +28,9 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 class Backend:
+    """Builds an algorithm's optimisers, target networks and scheduled values, for the learner's device and
+    precision."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
@@ -36,41 +41,43 @@ class Backend:
         self._values: list[float] = []
 
     def place(self, module: ModuleT) -> ModuleT:
-        """Networks are built on the CPU and then moved, so that a seed gives the same ones on every device."""
+        """Moves a network to the device. Build it on the CPU, so that a seed means the same weights on every device."""
         return module.to(self.device)
 
     def optimizer(
         self, module: nn.Module, learning_rate: float | Schedule, epsilon: float = 1e-8, max_norm: float | None = None
     ) -> Optimizer:
-        """A module without parameters gets one that does nothing."""
+        """Returns Adam for the module's parameters, or an optimiser that does nothing if it has none."""
         if next(module.parameters(), None) is None:
             return Optimizer()
-        if not self._optimized.isdisjoint(module.parameters()):  # it would move them out of the first one's buffer
-            raise UserError("two optimisers were made for one parameter. Make one, and give it the sum of the losses.")
+        if not self._optimized.isdisjoint(module.parameters()):  # they can lie in only one flat buffer
+            raise UserError("two optimisers share a parameter. Make only one, and give it the sum of the losses.")
         self._optimized.update(module.parameters())
         self._flats.append(flat := FlatParameters(module, self.dtype, self.fuse))
         schedule = learning_rate if callable(learning_rate) else lambda _: learning_rate
         return Adam(flat, self.scalar(schedule), epsilon, max_norm)
 
     def target(self, module: nn.Module) -> TargetNetwork:
+        """Returns a frozen copy of the module, which `follow(tau)` moves towards it."""
         target = TargetNetwork(module, self.dtype, self.fuse)
         self._flats.append(target.flat)
         return target
 
     def scalar(self, schedule: Schedule) -> Tensor:
-        """A number that changes over the run. It lives on the device, as a captured graph would freeze a float."""
+        """Returns a tensor that follows the schedule. It is on the device, as a captured graph would freeze a float."""
         self._values.append(schedule(TrainingProgress()))
         self._scalars.append((torch.tensor(self._values[-1], device=self.device), schedule))
         return self._scalars[-1][0]
 
     def advance(self, progress: TrainingProgress) -> None:
+        """Sets every scheduled tensor to its value at this point of the run."""
         for index, (scalar, schedule) in enumerate(self._scalars):
             if (value := schedule(progress)) != self._values[index]:
                 self._values[index] = value
                 scalar.fill_(value)
 
     def refresh(self) -> None:
-        """Call after loading a state dict."""
+        """Updates the low-precision copies of the weights. Call it after loading a state dict."""
         for flat in self._flats:
             flat.refresh()
 
@@ -87,6 +94,6 @@ class Backend:
 
 
 def linear_schedule(start: float, end: float, steps: int, env_steps: float) -> float:
-    """From `start` to `end` over `steps`, and `end` from then on."""
-    left = 1 - env_steps / steps if env_steps < steps else 0.0
-    return end + left * (start - end)
+    """Returns a value that moves from `start` to `end` over `steps`, and then stays at `end`."""
+    remaining = 1 - env_steps / steps if env_steps < steps else 0.0
+    return end + remaining * (start - end)

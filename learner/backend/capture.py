@@ -21,17 +21,19 @@ Execute = Callable[[Iterable[UpdateStep], Batch], list[Update]]
 
 
 class Recorder(Protocol):
+    """A way to record a step and replay it: CUDA graphs on a GPU, or a tape on a CPU."""
+
     name: str
     tolerance: float
-    """Of each tensor's change, on top of the difference between two eager rehearsals."""
+    """The error allowed in a replay, as a fraction of each tensor's change, beyond what two eager runs differ by."""
 
     def warming_up(self) -> contextlib.AbstractContextManager[None]: ...
 
     def strict(self) -> contextlib.AbstractContextManager[None]:
-        """Raises RuntimeError for what is better found before recording."""
+        """Returns a context in which operations that would break a recording raise RuntimeError."""
 
     def record(self, step: UpdateStep, batch: Batch) -> tuple[Callable[[], None], Update]:
-        """What replays the step, and the tensors in which each replay leaves its result."""
+        """Returns a function that replays the step, and the tensors in which each replay leaves its result."""
 
 
 def eager(steps: Iterable[UpdateStep], batch: Batch) -> list[Update]:
@@ -39,7 +41,10 @@ def eager(steps: Iterable[UpdateStep], batch: Batch) -> list[Update]:
 
 
 class CapturedUpdate:
-    """Every step reads one static batch. The next replay overwrites the tensors in an `Update`."""
+    """Runs an update by replaying its recorded steps.
+
+    Every step reads one static batch. The next replay overwrites the tensors in an `Update`.
+    """
 
     def __init__(self, recorder: Recorder, steps: Iterable[UpdateStep], example: Batch) -> None:
         self._batch = Batch({name: column.clone() for name, column in example.columns.items()})
@@ -63,17 +68,17 @@ def capture(
     snapshot: Callable[[], TensorDict],
     restore: Callable[[TensorDict], None],
 ) -> Execute:
-    """Recordings of the steps of one whole period of updates, or `eager` unless they give the results that it gives.
+    """Records the steps of one whole period of updates, and returns a function that replays them.
 
-    The state is left as it was found.
+    Returns `eager` instead if recording fails or changes the results. The algorithm's state is left as it was.
     """
     recorder: Recorder = CudaGraphRecorder() if example.reward.is_cuda else TapeRecorder()
-    before, numbers = snapshot(), _numbers(algorithm)
+    before, numbers = snapshot(), _python_numbers(algorithm)
     reversed_example = Batch({name: column.flip(0) for name, column in example.columns.items()})
 
-    def rehearse(execute: Execute) -> TensorDict:
+    def trial_run(execute: Execute) -> TensorDict:
         restore(before)
-        for batch in example, reversed_example:  # a recording that is blind to its input gets the second one wrong
+        for batch in example, reversed_example:  # a recording that ignores its input gets the second batch wrong
             for steps in plans:
                 execute(steps, batch)
         return snapshot()
@@ -81,12 +86,12 @@ def capture(
     try:
         with recorder.warming_up():
             with recorder.strict():
-                expected = rehearse(eager)
-            if changed := [key for key, value in _numbers(algorithm).items() if numbers.get(key) is not value]:
+                expected = trial_run(eager)
+            if changed := [key for key, value in _python_numbers(algorithm).items() if numbers.get(key) is not value]:
                 raise RuntimeError(f"it changes {type(changed[0][0]).__name__}.{changed[0][1]}, which is not a tensor")
-            again = rehearse(eager)
+            again = trial_run(eager)
         captured = CapturedUpdate(recorder, (step for steps in plans for step in steps), example)
-        if differing := differing_tensors(before, expected, again, rehearse(captured), recorder.tolerance):
+        if differing := differing_tensors(before, expected, again, trial_run(captured), recorder.tolerance):
             raise RuntimeError(f"its results differ from eager execution in {differing[0]}")
     except RuntimeError as error:
         logger.warning("the update runs eagerly, as it cannot be captured in %s: %s", recorder.name, error)
@@ -100,8 +105,8 @@ def capture(
             setattr(module, name, value)
 
 
-def _numbers(algorithm: nn.Module) -> dict[tuple[nn.Module, str], float]:
-    """A counter in Python may take effect only long after the rehearsals."""
+def _python_numbers(algorithm: nn.Module) -> dict[tuple[nn.Module, str], float]:
+    """Returns the modules' Python numbers. A counter among them might change results only long after the trial runs."""
     attributes = ((module, *item) for module in algorithm.modules() for item in vars(module).items())
     return {(module, name): value for module, name, value in attributes if isinstance(value, int | float)}
 
@@ -109,9 +114,11 @@ def _numbers(algorithm: nn.Module) -> dict[tuple[nn.Module, str], float]:
 def differing_tensors(
     before: TensorDict, expected: TensorDict, again: TensorDict, actual: TensorDict, tolerance: float
 ) -> list[str]:
-    """On a GPU convolutions add in a varying order, and Adam's first steps magnify that, so eager differs from itself.
+    """Returns the names of the tensors in `actual` that are too far from `expected`.
 
-    With no tolerance, no difference is allowed at all: that would hide an update that keeps state on the host.
+    `again` is a second eager run. On a GPU, convolutions add in a varying order and Adam's first steps magnify that, so
+    two eager runs differ, and that much is allowed. With zero tolerance no difference is allowed at all, because it
+    would hide an update that keeps state on the host.
     """
 
     def agrees(name: str) -> bool:
@@ -122,25 +129,28 @@ def differing_tensors(
 
 
 class CudaGraphRecorder:
+    """The `Recorder` for GPUs, which captures each step as a CUDA graph."""
+
     name = "CUDA graphs"
     tolerance = 0.05
 
     def __init__(self) -> None:
-        self._home, self._side = torch.cuda.current_stream(), torch.cuda.Stream()
+        self._main_stream, self._capture_stream = torch.cuda.current_stream(), torch.cuda.Stream()
 
     @contextlib.contextmanager
     def warming_up(self) -> Iterator[None]:
-        """Libraries set themselves up at their first use on a stream, which a capture may not do."""
-        self._side.wait_stream(self._home)
+        """Runs on the capture stream first: libraries initialise at first use on a stream, which a capture forbids."""
+        self._capture_stream.wait_stream(self._main_stream)
         try:
-            with torch.cuda.stream(self._side):
+            with torch.cuda.stream(self._capture_stream):
                 yield
         finally:
-            self._home.wait_stream(self._side)
+            self._main_stream.wait_stream(self._capture_stream)
 
     @contextlib.contextmanager
     def strict(self) -> Iterator[None]:
-        """Raises if a step waits for the device. A capture that fails on that leaves a mess behind."""
+        """Raises if a step waits for the device. A capture that fails for that reason does not clean up after
+        itself."""
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(action="ignore"):  # torch calls this check a prototype
             torch.cuda.set_sync_debug_mode("error")
@@ -152,7 +162,7 @@ class CudaGraphRecorder:
     def record(self, step: UpdateStep, batch: Batch) -> tuple[Callable[[], None], Update]:
         graph = torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.graph(graph, stream=self._side, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, stream=self._capture_stream, capture_error_mode="thread_local"):
                 return graph.replay, step(batch)
         finally:
-            torch.cuda.set_stream(self._home)
+            torch.cuda.set_stream(self._main_stream)

@@ -7,19 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from volery.learner.backend.parameters import FlatParameters, gradients
-from volery.learner.backend.tape import outside_torch
+from volery.learner.backend.tape import call_and_record
 
 
 class Optimizer(nn.Module):
-    """As it stands, for no parameters."""
+    """The base class of optimisers. By itself it does nothing, which suits a module without parameters."""
 
     def minimize(self, loss: Tensor) -> None:
-        """One step on this optimiser's parameters alone."""
+        """Takes one gradient step on this optimiser's parameters only."""
         minimize(loss, self)
 
 
 class Adam(Optimizer):
-    """A module, so that its moments are in the algorithm's state dict: by parameter name, whatever the layout."""
+    """Adam on a flat parameter buffer.
+
+    It is a module, so that its moments are in the algorithm's state dict, by parameter name whatever the layout.
+    """
 
     steps: Tensor
 
@@ -38,22 +41,24 @@ class Adam(Optimizer):
 
     def step(self, gradients: list[Tensor]) -> None:
         torch._foreach_copy_(self._gradients, gradients)
-        excess = (self._gradient.dot(self._gradient).sqrt() / self._max_norm).clamp(min=1) if self._max_norm else None
+        clip_divisor = (
+            (self._gradient.dot(self._gradient).sqrt() / self._max_norm).clamp(min=1) if self._max_norm else None
+        )
         self.steps.add_(1)
         if self.flat.fuse:
-            self._step_with_our_kernel(excess)
+            self._step_with_numba(clip_divisor)
         else:
-            self._step_with_torch(excess)
+            self._step_with_torch(clip_divisor)
         self.flat.refresh()
 
-    def _step_with_our_kernel(self, excess: Tensor | None) -> None:
-        from volery.learner.backend.cpu.fused_kernels import adam  # here, so that actors do not import numba
+    def _step_with_numba(self, clip_divisor: Tensor | None) -> None:
+        from volery.learner.backend.cpu.fused_kernels import adam  # imported late, so that actors need no numba
 
-        gradient = self._gradient if excess is None else self._gradient.div_(excess)
+        gradient = self._gradient if clip_divisor is None else self._gradient.div_(clip_divisor)
         tensors = self.flat.master, gradient, self._mean, self._square, self.steps, self._learning_rate
-        outside_torch(adam, *(tensor.numpy() for tensor in tensors), self._epsilon)
+        call_and_record(adam, *(tensor.numpy() for tensor in tensors), self._epsilon)
 
-    def _step_with_torch(self, excess: Tensor | None) -> None:
+    def _step_with_torch(self, clip_divisor: Tensor | None) -> None:
         # torch.optim.Adam(fused=True) ends in this same call, but costs a second to import and more on every step.
         torch._fused_adam_(
             [self.flat.master],
@@ -69,18 +74,20 @@ class Adam(Optimizer):
             eps=self._epsilon,
             amsgrad=False,
             maximize=False,
-            grad_scale=excess,  # it divides the gradient
+            grad_scale=clip_divisor,  # it divides the gradient
         )
 
 
 def minimize(loss: Tensor, *optimizers: Optimizer) -> None:
-    """One backward pass, and then a step of each optimiser."""
+    """Runs one backward pass, and then a step of each optimiser."""
     active = [optimizer for optimizer in optimizers if isinstance(optimizer, Adam)]
-    for optimizer, found in zip(active, gradients(loss, [optimizer.flat for optimizer in active]), strict=True):
-        optimizer.step(found)
+    for optimizer, grads in zip(active, gradients(loss, [optimizer.flat for optimizer in active]), strict=True):
+        optimizer.step(grads)
 
 
 class TargetNetwork(nn.Module):
+    """A frozen copy of a network, which follows it by Polyak averaging."""
+
     def __init__(self, source: nn.Module, dtype: torch.dtype, fuse: bool) -> None:
         super().__init__()
         self.network = copy.deepcopy(source).requires_grad_(False)
@@ -93,8 +100,8 @@ class TargetNetwork(nn.Module):
 
     @torch.no_grad()
     def follow(self, tau: float) -> None:
-        """Move the share `tau` of the way to the source. In fp32: bf16 would round so small a move away."""
+        """Moves the fraction `tau` of the way to the source. It uses fp32, as bf16 would round so small a move away."""
         torch._foreach_lerp_(*self._pairs, tau)
         self.flat.refresh()
-        for own, source in self._buffer_pairs:
-            own.copy_(source)
+        for buffer_copy, source in self._buffer_pairs:
+            buffer_copy.copy_(source)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class MixedPrecisionLayer(nn.Module):
-    """Can compute from a low-precision copy of its weights, which state dicts and actors never see."""
+    """A layer that can compute from a low-precision copy of its weights, which state dicts and actors never see."""
 
     weight: nn.Parameter
     bias: nn.Parameter
@@ -19,28 +19,28 @@ class MixedPrecisionLayer(nn.Module):
 
 
 class FusableMLP(nn.Module, ABC):
-    """Can be given one kernel that stands in for all its layers."""
+    """An MLP whose layers can all be replaced by one fused kernel."""
 
     is_relu: bool
     fused: Callable[[Tensor], Tensor] | None = None
 
     @abstractmethod
     def weights_and_biases(self) -> list[nn.Parameter]:
-        """Each layer's weight and then its bias, first layer first."""
+        """Returns each layer's weight and then its bias, first layer first."""
 
     @abstractmethod
     def gains_and_shifts(self) -> list[nn.Parameter]:
-        """The same for the LayerNorm before each activation, if there is one."""
+        """Returns each LayerNorm's gain and then its shift, first layer first. It is empty without LayerNorm."""
 
 
 class FlatParameters:
-    """Moves a module's parameters into `master`, and makes it compute in `dtype`.
+    """Moves a module's parameters into one fp32 buffer, `master`, and makes the module compute in `dtype`.
 
-    With `fuse`, perceptrons that fit the CPU kernels use those. Other mixed layers get working copies.
+    With `fuse`, MLPs that fit the CPU kernels use those. Other mixed-precision layers get working copies in `dtype`.
     """
 
     def __init__(self, module: nn.Module, dtype: torch.dtype, fuse: bool) -> None:
-        from volery.learner.backend.cpu.fused_mlp import FusedMLP  # here, so that actors do not import numba
+        from volery.learner.backend.cpu.fused_mlp import FusedMLP  # imported late, so that actors need no numba
 
         self.fuse = fuse
         mlps = [m for m in module.modules() if fuse and isinstance(m, FusableMLP) and FusedMLP.fits(m, dtype)]
@@ -49,7 +49,7 @@ class FlatParameters:
         layers = [] if dtype == torch.float32 else layers
         mixed = [parameter for layer in layers for parameter in (layer.weight, layer.bias)]
         names = {parameter: name for name, parameter in module.named_parameters()}
-        self._parameters = list(dict.fromkeys([*mixed, *names]))  # the mixed ones first
+        self._parameters = list(dict.fromkeys([*mixed, *names]))  # the mixed-precision ones first
         self.names = [names[parameter] for parameter in self._parameters]
         self.master = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
         for parameter, view in zip(self._parameters, self.views(self.master), strict=True):
@@ -69,23 +69,26 @@ class FlatParameters:
         self.leaves: list[Tensor] = [*copies, *self._parameters[len(mixed) :]]  # what the forward pass reads
 
     def views(self, flat: Tensor) -> list[Tensor]:
-        """A buffer like `master`, cut into the parameters' shapes."""
+        """Splits a buffer like `master` into views with the parameters' shapes."""
         parts = flat.split([parameter.numel() for parameter in self._parameters])
         return [part.view_as(parameter) for part, parameter in zip(parts, self._parameters, strict=True)]
 
     def refresh(self) -> None:
-        """Bring the working copies up to date, after the masters changed."""
+        """Updates the working copies after the master weights have changed."""
         if self._working.numel():
             self._working.copy_(self._mixed_master)
 
 
 def gradients(loss: Tensor, flats: Sequence[FlatParameters]) -> list[list[Tensor]]:
-    """For each, in the order of its `master`. Frozen and unused parameters get zeros, and others are left out."""
+    """Returns the gradients for each of `flats`, in the order of its `master`.
+
+    Frozen and unused parameters get zeros. No gradients are computed for parameters outside `flats`.
+    """
     mlps = [fused for flat in flats for fused in flat.fused]
     for fused in mlps:
-        fused.learning = True
-    learning = [leaf for flat in flats for leaf in flat.leaves if leaf.requires_grad]
-    found = iter(torch.autograd.grad(loss, learning, materialize_grads=True))
+        fused.needs_weight_grads = True
+    trainable = [leaf for flat in flats for leaf in flat.leaves if leaf.requires_grad]
+    grads = iter(torch.autograd.grad(loss, trainable, materialize_grads=True))
     for fused in mlps:
-        fused.learning = False
-    return [[next(found) if leaf.requires_grad else torch.zeros_like(leaf) for leaf in flat.leaves] for flat in flats]
+        fused.needs_weight_grads = False
+    return [[next(grads) if leaf.requires_grad else torch.zeros_like(leaf) for leaf in flat.leaves] for flat in flats]

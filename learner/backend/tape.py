@@ -20,10 +20,12 @@ _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 _ALSO_IN_TORCH = {*_ARITHMETIC, aten.pow.Tensor_Scalar, aten.index_select.default}
 _ALSO_IN_TORCH |= {op.default for op in (aten.exp, aten.tanh, aten.sigmoid, aten.neg, aten.minimum, aten.addcmul)}
 _ALSO_IN_TORCH |= {op.default for op in (aten.cat, aten.mm, aten.addmm, aten.clamp)} | {aten.where.self}
-"""As functions with the same arguments, which are quicker to call."""
+"""The operations that `torch` also has as functions with the same arguments, which are faster to call."""
 
 
 class TapeRecorder:
+    """The `Recorder` for CPUs, which records each step on a `Tape`."""
+
     name = "tapes"
     tolerance = 0.0
     warming_up = strict = staticmethod(contextlib.nullcontext)
@@ -33,15 +35,16 @@ class TapeRecorder:
             return tape.replay, step(batch)
 
 
-def outside_torch(kernel: Callable[..., None], *arguments: Any) -> None:
-    """Call a kernel that works in place on NumPy views of tensors, so that a tape holds it too."""
+def call_and_record(kernel: Callable[..., None], *arguments: Any) -> None:
+    """Calls a kernel that works in place on NumPy views of tensors, and adds the call to the tape if one is
+    recording."""
     kernel(*arguments)
     if isinstance(tape := _get_current_dispatch_mode(), Tape):
         tape.calls.append(partial(kernel, *arguments))
 
 
 class Tape(TorchDispatchMode):
-    """Sees what is left below modules and autograd. It keeps every tensor, so no view needs making again."""
+    """Records the operations that run below modules and autograd. It keeps every tensor, so no view is rebuilt."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -49,7 +52,7 @@ class Tape(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first call imports it, which takes a second
+        return False  # otherwise the first call imports dynamo, which takes a second
 
     @torch.inference_mode()
     def replay(self) -> None:
@@ -61,13 +64,13 @@ class Tape(TorchDispatchMode):
             raise RuntimeError(f"{op} makes a number or a shape on the host from a tensor's values")
         op = aten.clone.default if op is aten.lift_fresh.default else op  # a constant, which may be changed in place
         result = op(*args, **(kwargs or {}))
-        # Aliases, whose shapes no later operation changes.
+        # Detached aliases, so that no later in-place operation changes their shapes.
         args, kwargs, outputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, tree_leaves(result)))
         if op._schema.is_mutable:
             if torch.Tag.inplace_view not in op.tags:
                 self.calls.append(partial(op._op, *args, **kwargs))
-        elif "empty" not in op.name() and not _memory(outputs) <= _memory((args, kwargs)):
-            self.calls.append(_writing_into(outputs, op, args, kwargs))
+        elif "empty" not in op.name() and not _storage_pointers(outputs) <= _storage_pointers((args, kwargs)):
+            self.calls.append(_replay_call(outputs, op, args, kwargs))
         return result
 
 
@@ -77,11 +80,11 @@ def _reads_values(op: Any, args: Any) -> bool:
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
-def _memory(tree: Any) -> set[int]:
+def _storage_pointers(tree: Any) -> set[int]:
     return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)}
 
 
-def _writing_into(outputs: list[Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
+def _replay_call(outputs: list[Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
     if op in _ARITHMETIC and args[0].dtype == torch.float32 and not isinstance(args[1], Tensor):
         args = args[0], torch.tensor(args[1], dtype=torch.float32)  # torch would convert it at every call
     if op in (aten.clone.default, aten._to_copy.default):
@@ -107,10 +110,10 @@ def _inputs(op: Any) -> dict[str, str]:
 
 @functools.cache
 def _out_variant(op: Any) -> Any:
-    """The overload of `op` that takes the tensors for its results, if there is one."""
+    """Returns the overload of `op` that writes into given tensors, if there is one."""
     if any(str(result.type) != "Tensor" for result in op._schema.returns):
         return None
-    shorter = {name: kind for name, kind in _inputs(op).items() if name not in _TAKEN_FROM_OUT}
+    shorter = {name: type_name for name, type_name in _inputs(op).items() if name not in _TAKEN_FROM_OUT}
     overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
-    writing = [each for each in overloads if any(argument.is_out for argument in each._schema.arguments)]
-    return next((each for each in writing if _inputs(each) in (_inputs(op), shorter)), None)
+    writing = [overload for overload in overloads if any(argument.is_out for argument in overload._schema.arguments)]
+    return next((overload for overload in writing if _inputs(overload) in (_inputs(op), shorter)), None)

@@ -1,1 +1,1 @@
-"""Rewards that come from demonstrations, for any learner to train on."""
+"""Imitation learning: rewards that come from demonstrations, for an RL algorithm to train on."""

@@ -1,4 +1,4 @@
-"""A reward that is learned by telling demonstrated steps from the policy's."""
+"""Adversarial imitation: a reward that is learned by telling demonstrated steps from the policy's."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
@@ -19,28 +19,34 @@ from volery.learner.networks.actions import UnboundedActionScale
 from volery.learner.networks.encoders import OneHot
 
 _DISCRIMINATOR_STEPS = {"sac": 1, "ppo": 10}
-"""By learner, the default for each of its updates."""
+"""The default of `discriminator_steps` for each learner."""
 
 
 class AdversarialConfig(Settings):
+    """The settings that GAIL and AIRL add to those of their learner."""
+
     critic_settings: ClassVar[Collection[str]] = ("discriminator_width",)
     fixed_settings: ClassVar[Mapping[str, Any]] = {"n_step": 1, "reward_streams": {}, "demo_share": None}
 
     learner: Literal["sac", "ppo"] = "sac"
-    """What trains the policy on the learned reward; its settings apply too. By default ppo if actions are discrete."""
+    """The RL algorithm that trains the policy on the learned reward; its settings apply too. The default is ppo if
+    actions are discrete."""
     discriminator_width: Annotated[PositiveCount, Field(le=16_384)] = 128
-    """Units in each of its two hidden layers."""
+    """Units in each of the discriminator's two hidden layers."""
     discriminator_learning_rate: Positive = 1e-3
-    """Adam's."""
+    """Adam's learning rate for the discriminator, which stays constant. Lower it if discriminator_loss falls to nearly
+    0."""
     discriminator_steps: Annotated[PositiveCount, Field(le=1_000)] | None = None
-    """Its gradient steps in each update, on the whole batch or round. By default 1 for sac and 10 for ppo."""
+    """The discriminator's gradient steps in each update, each on the whole batch or rollout. By default, 1 for sac and
+    10 for ppo."""
     gradient_penalty: NonNegative = 0.1
-    """The weight of the squared gradient of the reward network, between demonstrated steps and the policy's."""
-    clip_rewards: bool = Field(default=False, exclude=True)  # the environment's are never seen
+    """The weight of the penalty on the reward network's squared gradient, taken at points between demonstrated steps
+    and the policy's. Raise it for a smoother reward."""
+    clip_rewards: bool = Field(default=False, exclude=True)  # the environment's rewards are never used
     normalize_rewards: bool = Field(default=False, exclude=True)
 
     @model_validator(mode="after")
-    def _has_one_step_rewards(self) -> Self:
+    def _check_fixed_settings(self) -> Self:
         for name, neutral in self.fixed_settings.items():
             if getattr(self, name, neutral) != neutral:
                 raise ValueError(f"the reward is learned for each of the policy's own steps, so leave out algo.{name}")
@@ -48,12 +54,12 @@ class AdversarialConfig(Settings):
 
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:
-        of_learner: dict[str, Any] = super().defaults_for(spec)  # type: ignore[misc]
-        return of_learner | {"learner": "ppo" if spec.action.discrete else "sac"}
+        learner_defaults: dict[str, Any] = super().defaults_for(spec)  # type: ignore[misc]
+        return learner_defaults | {"learner": "ppo" if spec.action.discrete else "sac"}
 
 
 class DiscriminatorInput(NamedTuple):
-    """As the reward networks see them."""
+    """A batch of steps, in the form that the reward networks take."""
 
     inputs: Tensor
     """[B, features + actions]"""
@@ -61,18 +67,21 @@ class DiscriminatorInput(NamedTuple):
 
 
 def discriminator_mlp(inputs: int, width: int) -> nn.Module:
-    """Plain layers, as the penalty differentiates twice."""
+    """Uses torch's plain layers, because the gradient penalty differentiates twice."""
     layers = nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)
     return nn.Sequential(*layers, nn.Flatten(0))
 
 
 class AdversarialImitation(ImitationAlgorithm):
-    """Observations go through the policy's encoder, so demonstrations are normalised like the run's own steps."""
+    """The base class of GAIL and AIRL: trains a discriminator, and replaces each batch's rewards with learned ones.
+
+    Observations go through the policy's encoder, so demonstrations are normalised like the run's own steps.
+    """
 
     demonstrations = "paired"
     metrics = (
-        Metric("discriminator_loss", "nats", "Its cross-entropy, which is 0.69 if it cannot tell", "train/disc_loss"),
-        Metric("learned_reward", "", "The mean reward that the latest batch was given", "train/learned_reward"),
+        Metric("discriminator_loss", "nats", "The discriminator's cross-entropy; 0.69 is chance", "train/disc_loss"),
+        Metric("learned_reward", "", "The mean learned reward in the latest batch", "train/learned_reward"),
     )
 
     def __init__(self, config: Any, spec: Spec, backend: Backend) -> None:
@@ -86,18 +95,18 @@ class AdversarialImitation(ImitationAlgorithm):
 
     @abstractmethod
     def networks(self, features: int, inputs: int) -> nn.ModuleDict:
-        """The one named `step` scores an observation's features together with the action."""
+        """Builds the discriminator's networks. The one named `step` scores an observation's features and the action."""
 
     @abstractmethod
     def logit(self, steps: DiscriminatorInput) -> Tensor:
-        """[B], high for a demonstrated step."""
+        """Returns the discriminator's logit, [B], which is high for a demonstrated step."""
 
     @abstractmethod
     def reward(self, steps: DiscriminatorInput) -> Tensor: ...
 
     def augmented(self, batch: Batch) -> Batch:
-        """Demonstrated images too, or the augmentation itself would tell the two apart."""
-        demonstrated = self.learner.augmented(_demonstrated(batch)).columns
+        """Augments the demonstrated images too, or the discriminator could tell the two apart by the augmentation."""
+        demonstrated = self.learner.augmented(_demo_batch(batch)).columns
         return Batch(self.learner.augmented(batch).columns | {f"demo_{name}": x for name, x in demonstrated.items()})
 
     def plan(self, updates: int) -> Iterator[UpdateStep]:
@@ -106,16 +115,19 @@ class AdversarialImitation(ImitationAlgorithm):
         yield from self.learner.plan(updates)
 
     def update_discriminator(self, batch: Batch) -> Update:
-        demonstrated, own = self._steps(_demonstrated(batch)), self._steps(batch)
-        loss = discrimination_loss(self.logit(demonstrated), self.logit(own))
-        between = own.inputs.lerp(demonstrated.inputs, torch.rand_like(own.inputs[:, :1])).requires_grad_()
-        penalty = gradient_penalty(self.discriminator["step"](between), between)
+        demonstrated, collected = self._steps(_demo_batch(batch)), self._steps(batch)
+        loss = discrimination_loss(self.logit(demonstrated), self.logit(collected))
+        interpolated = collected.inputs.lerp(
+            demonstrated.inputs, torch.rand_like(collected.inputs[:, :1])
+        ).requires_grad_()
+        penalty = gradient_penalty(self.discriminator["step"](interpolated), interpolated)
         self.discriminator_optimizer.minimize(loss + self.config.gradient_penalty * penalty)
         return Update({"discriminator_loss": loss.detach()})
 
     @torch.no_grad()
     def relabel(self, batch: Batch) -> Update:
-        """In place, for the learner's steps that follow. Replay keeps no learned reward, so none grows stale."""
+        """Overwrites the batch's rewards for the steps that follow. Replay stores no learned reward, so none goes
+        stale."""
         batch.reward.copy_(reward := self.reward(self._steps(batch)))
         return Update({"learned_reward": reward})
 
@@ -127,6 +139,6 @@ class AdversarialImitation(ImitationAlgorithm):
         return DiscriminatorInput(torch.cat([self.policy.encoder.frozen(batch.obs).float(), action], dim=1), batch)
 
 
-def _demonstrated(batch: Batch) -> Batch:
+def _demo_batch(batch: Batch) -> Batch:
     columns = {name.removeprefix("demo_"): x for name, x in batch.columns.items() if name.startswith("demo_")}
     return Batch(columns | {"weight": batch.weight})

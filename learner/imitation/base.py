@@ -1,4 +1,4 @@
-"""An algorithm that is another one, the *learner*, with a different reward."""
+"""The base class of imitation algorithms."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -9,7 +9,7 @@ from volery.common.metrics import Metric
 from volery.common.settings import Settings
 from volery.common.spec import Spec
 from volery.learner.algorithm_config import AlgorithmConfig
-from volery.learner.algorithms import find_algorithm, joined
+from volery.learner.algorithms import combine_configs, find_algorithm
 from volery.learner.algorithms.base import Algorithm, Requirements
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, UpdateStep
@@ -17,7 +17,10 @@ from volery.learner.networks.policy import Policy
 
 
 class ImitationAlgorithm(Algorithm):
-    """Its settings are its `ImitationConfig`, which name the learner, together with that learner's."""
+    """An algorithm that runs another one, its *learner*, on a different reward.
+
+    Its settings are those of its `ImitationConfig`, which names the learner, combined with that learner's.
+    """
 
     ImitationConfig: ClassVar[type[Settings]]
     demonstrations: ClassVar[Literal["mixed", "paired"]]
@@ -29,11 +32,10 @@ class ImitationAlgorithm(Algorithm):
 
     @classmethod
     def config_for(cls, given: Mapping[str, Any]) -> type[AlgorithmConfig]:
-        if (
-            learner := str(given.get("learner", cls.ImitationConfig.model_fields["learner"].default)).lower()
-        ) not in cls.learners():
+        learner = str(given.get("learner", cls.ImitationConfig.model_fields["learner"].default)).lower()
+        if learner not in cls.learners():
             raise UserError(f"algo.learner is {learner}, but must be {' or '.join(cls.learners())}.")
-        return joined(cls.ImitationConfig, find_algorithm(learner).Config)
+        return combine_configs(cls.ImitationConfig, find_algorithm(learner).Config)
 
     @classmethod
     def learners(cls) -> tuple[str, ...]:
@@ -45,7 +47,7 @@ class ImitationAlgorithm(Algorithm):
 
     @classmethod
     def needs(cls, config: Any, spec: Spec) -> Requirements:
-        """The environment's reward never leaves the shards."""
+        """Returns the learner's requirements, and asks the shards to replace the environment's rewards with 0."""
         needs = find_algorithm(config.learner).needs(config, spec)
         return replace(needs, window=replace(needs.window, reward=0.0), demonstrations=cls.demonstrations)
 

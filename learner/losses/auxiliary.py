@@ -1,4 +1,4 @@
-"""The losses beside reinforcement learning's: SPR's prediction loss, and the discriminator's loss in imitation."""
+"""Auxiliary losses: SPR's prediction loss, and the discriminator's loss in imitation."""
 
 import torch
 from torch import Tensor
@@ -10,26 +10,31 @@ def l2_normalize(vectors: Tensor) -> Tensor:
 
 
 def prediction_loss(predicted: Tensor, target: Tensor, valid: Tensor) -> Tensor:
-    """2 - 2 cos, averaged over places and steps: [B]. Steps that are not valid add zero, and count in the divisor.
+    """Returns 2 - 2 cos, averaged over spatial positions and steps: [B].
 
-    predicted, target: [steps, B, places, features]. valid: [steps, B].
+    predicted, target: [steps, B, positions, features]. valid: [steps, B]. Invalid steps add zero, but still count in
+    the divisor.
     """
     distance = (l2_normalize(predicted) - l2_normalize(target)).square().sum(dim=-1).mean(dim=-1)
     return (distance * valid).mean(dim=0)
 
 
 def feature_std(vectors: Tensor) -> Tensor:
-    """The root mean square distance of their directions from the mean one: 0 if all agree, at most 1. [B, ...]"""
+    """Returns the root mean square distance of the normalised vectors, [B, ...], from their mean.
+
+    It is 0 if all point the same way, and at most 1.
+    """
     directions = l2_normalize(vectors.detach().flatten(1))
     return (directions - directions.mean(dim=0)).square().sum(dim=1).mean().sqrt()
 
 
-def discrimination_loss(of_demonstrations: Tensor, of_policy: Tensor) -> Tensor:
-    """The mean cross-entropy, for logits that are high for the expert."""
-    return (functional.softplus(-of_demonstrations).mean() + functional.softplus(of_policy).mean()) / 2
+def discrimination_loss(demo_logits: Tensor, policy_logits: Tensor) -> Tensor:
+    """Returns the mean cross-entropy, where a high logit means a demonstrated step."""
+    return (functional.softplus(-demo_logits).mean() + functional.softplus(policy_logits).mean()) / 2
 
 
 def gradient_penalty(outputs: Tensor, inputs: Tensor) -> Tensor:
-    """The mean squared length of the gradient (Mescheder et al., 2018), which keeps a reward smooth enough to climb."""
+    """Returns the gradient's mean squared norm (Mescheder et al., 2018). Penalising it keeps a learned reward
+    smooth."""
     (gradient,) = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
     return gradient.square().sum(dim=1).mean()

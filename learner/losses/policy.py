@@ -6,28 +6,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+_SQUASHED_LOG_CONSTANT = 0.5 * math.log(2 * math.pi) + 2 * math.log(2)
+
 
 def discounted_sums(terms: Tensor, factors: Tensor) -> Tensor:
-    """s[t] = terms[t] + factors[t] * s[t + 1], along the first of two axes. Each pass doubles the steps summed."""
+    """Returns s[t] = terms[t] + factors[t] * s[t + 1], along the first of two axes. Each pass doubles the steps
+    summed."""
     for shift in (2**power for power in range((len(terms) - 1).bit_length())):
-        later_terms, later_factors = (functional.pad(x[shift:], (0, 0, 0, shift)) for x in (terms, factors))
-        terms, factors = terms.addcmul(factors, later_terms), factors * later_factors
+        next_terms, next_factors = (functional.pad(x[shift:], (0, 0, 0, shift)) for x in (terms, factors))
+        terms, factors = terms.addcmul(factors, next_terms), factors * next_factors
     return terms
 
 
 def generalized_advantages(
     reward: Tensor, discount: Tensor, value: Tensor, next_value: Tensor, continues: Tensor, gae_lambda: float
 ) -> Tensor:
-    """Schulman et al., 2016, equation 16. All [T, streams], but `continues`, [T], false where the trace is cut.
+    """GAE (Schulman et al., 2016, equation 16).
 
-    A terminal has a discount of zero. A time limit, or the end of a round, only cuts the trace, and so bootstraps.
+    `continues` is [T], and false where the trace is cut. The other tensors are [T, streams]. A terminal step has a
+    discount of zero. A time limit or the end of a rollout only cuts the trace, so the value is bootstrapped there.
     """
     return discounted_sums(reward + discount * next_value - value, gae_lambda * discount * continues[:, None])
 
 
 def standardized(advantage: Tensor) -> Tensor:
-    deviation, mean = torch.std_mean(advantage, correction=0)
-    return (advantage - mean) / deviation.clamp(min=1e-30)
+    std, mean = torch.std_mean(advantage, correction=0)
+    return (advantage - mean) / std.clamp(min=1e-30)
 
 
 def clipped_objective(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -36,14 +40,11 @@ def clipped_objective(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
 
 
 def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | None) -> Tensor:
-    """Half the squared error. With `clip`, moving further than that from the old value earns nothing."""
+    """Returns half the squared error. With `clip`, moving further than that from the old value does not lower it."""
     error = (value - target).square()
     if clip is not None:
         error = error.maximum((old_value + (value - old_value).clamp(-clip, clip) - target).square())
     return error / 2
-
-
-_CONSTANT = 0.5 * math.log(2 * math.pi) + 2 * math.log(2)
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,5 +53,5 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
     SAC's equation 21, with log(1 - tanh(u)^2) written as 2 (log 2 - u - softplus(-2u)), which cannot overflow.
     """
     u = mean.addcmul(log_std.exp(), noise)
-    log_density = 2 * (u + functional.softplus(-2 * u)) - log_std - (0.5 * noise.square() + _CONSTANT)
+    log_density = 2 * (u + functional.softplus(-2 * u)) - log_std - (0.5 * noise.square() + _SQUASHED_LOG_CONSTANT)
     return u.tanh(), log_density.sum(dim=1)

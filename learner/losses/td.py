@@ -8,20 +8,25 @@ from torch import Tensor, nn
 
 LossKind = Literal["squared", "huber"]
 
+_MIN_SUPPORT_LIMIT = 1e-20  # the half-width of an adaptive support until the first reward
+_SUPPORT_SHRINK_RATE = 1e-4
+
 
 def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
-    """All [B]. Termination and the number of steps are already in `discount`."""
+    """Returns the TD target. All are [B], and `discount` already accounts for termination and the number of steps."""
     return reward.addcmul(discount, next_value)
 
 
-def elementwise_loss(error: Tensor, kind: LossKind) -> Tensor:
-    """Huber is scaled to equal the square within ±1."""
-    return error.square() if kind == "squared" else torch.where(error.abs() <= 1, error.square(), 2 * error.abs() - 1)
+def elementwise_loss(error: Tensor, loss_kind: LossKind) -> Tensor:
+    """Returns the squared error, or the Huber loss scaled to equal it within ±1."""
+    return (
+        error.square() if loss_kind == "squared" else torch.where(error.abs() <= 1, error.square(), 2 * error.abs() - 1)
+    )
 
 
-def td_loss(error: Tensor, weight: Tensor, kind: LossKind) -> Tensor:
-    """The weighted mean over errors [critics, B]."""
-    return (weight * elementwise_loss(error, kind)).mean()
+def td_loss(error: Tensor, weight: Tensor, loss_kind: LossKind) -> Tensor:
+    """Returns the weighted mean loss of the errors, [critics, B]."""
+    return (weight * elementwise_loss(error, loss_kind)).mean()
 
 
 def smoothed_action(action: Tensor, noise: Tensor, std: float | Tensor, clip: float) -> Tensor:
@@ -29,101 +34,100 @@ def smoothed_action(action: Tensor, noise: Tensor, std: float | Tensor, clip: fl
     return (action + (std * noise).clamp(-clip, clip)).clamp(-1, 1)
 
 
-_NARROWEST = 1e-20  # the range until there is a reward
-_SHRINK = 1e-4
-
-
 def project(support: Tensor, probabilities: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
-    """Move the atoms, [N], by one Bellman step, and share each one's mass between its two neighbours: [B, N].
+    """Applies one Bellman step to the atoms, [N], and splits each one's mass between its two neighbours: [B, N].
 
-    Equation 7 of Bellemare et al., 2017. It is written as a product, as a scatter on a GPU adds in no fixed order.
+    Equation 7 of Bellemare et al., 2017. It is written as a product, because a scatter on a GPU is not deterministic.
     """
-    moved = td_target(reward[:, None], discount[:, None], support).clamp(support[0], support[-1])
+    target_atoms = td_target(reward[:, None], discount[:, None], support).clamp(support[0], support[-1])
     spacing = (support[-1] - support[0]) / (len(support) - 1)
-    shares = (1 - (moved[:, :, None] - support).abs() / spacing).clamp(min=0)  # [B, from, to]
-    return (probabilities[:, :, None] * shares).sum(dim=1)
+    fractions = (1 - (target_atoms[:, :, None] - support).abs() / spacing).clamp(min=0)  # [B, from, to]
+    return (probabilities[:, :, None] * fractions).sum(dim=1)
 
 
 def select_action(outputs: Tensor, action: Tensor) -> Tensor:
-    """[B, actions, atoms] and indices [B], to [B, atoms]."""
+    """Selects one action's outputs from [B, actions, atoms] by the indices [B], and returns [B, atoms]."""
     return outputs.take_along_dim(action[:, None, None], dim=1).squeeze(1)
 
 
 class ValueDistribution(nn.Module, ABC):
-    """Reads a Q-network's outputs, whose last axis has `atoms` numbers."""
+    """Interprets a Q-network's outputs, whose last axis has `atoms` numbers, as values, targets and losses."""
 
     atoms: int
 
     @abstractmethod
     def mean(self, outputs: Tensor) -> Tensor:
-        """Drops the last axis."""
+        """Returns the expected values, without the last axis."""
 
     @abstractmethod
-    def step_back(self, later: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
-        """The target, from the outputs [B, atoms] for the later action."""
+    def step_back(self, next_q: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        """Returns the Bellman target, from the outputs [B, atoms] for the next action."""
 
     @abstractmethod
     def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Each sample's loss, and the error that its priority is made from: both [B]."""
+        """Returns each sample's loss, and the error that its priority is computed from: both [B]."""
 
     def best(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
-        """The index of the best action, [B], among those in the mask [B, actions]."""
+        """Returns the index of the best action, [B], among those that the mask [B, actions] allows."""
         values = self.mean(outputs)
         return (values if allowed is None else values.where(allowed, -torch.inf)).argmax(dim=1)
 
     def target(
-        self, later: Tensor, choosing: Tensor, reward: Tensor, discount: Tensor, allowed: Tensor | None = None
+        self, next_q: Tensor, selector_q: Tensor, reward: Tensor, discount: Tensor, allowed: Tensor | None = None
     ) -> Tensor:
-        """By the action that is best in `choosing`, as valued in `later`: both [B, actions, atoms]."""
-        return self.step_back(select_action(later, self.best(choosing, allowed)), reward, discount)
+        """Returns the target for the best action in `selector_q`, as valued by `next_q`. Both are [B, actions,
+        atoms]."""
+        return self.step_back(select_action(next_q, self.best(selector_q, allowed)), reward, discount)
 
 
 class ScalarValue(ValueDistribution):
-    def __init__(self, kind: LossKind) -> None:
+    """The usual Q-value: one number for each action."""
+
+    def __init__(self, loss_kind: LossKind) -> None:
         super().__init__()
-        self.atoms, self._kind = 1, kind
+        self.atoms, self._loss_kind = 1, loss_kind
 
     def mean(self, outputs: Tensor) -> Tensor:
         return outputs.squeeze(-1)
 
-    def step_back(self, later: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
-        return td_target(reward, discount, self.mean(later))
+    def step_back(self, next_q: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        return td_target(reward, discount, self.mean(next_q))
 
     def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         error = self.mean(outputs) - target
-        return elementwise_loss(error, self._kind), error.detach().abs()
+        return elementwise_loss(error, self._loss_kind), error.detach().abs()
 
 
 class CategoricalValue(ValueDistribution):
-    """C51. The outputs are logits, and the error is the divergence of the prediction from the target."""
+    """C51's distribution of returns. The outputs are logits, and the error is the KL divergence from the target."""
 
     support: Tensor
 
     def __init__(self, atoms: int, bounds: tuple[float, float] | None) -> None:
-        """Without `bounds`, the support lies evenly around 0 and follows the targets."""
+        """Without `bounds`, the support is symmetric around 0 and adapts to the targets."""
         super().__init__()
         self.atoms, self.follows_targets = atoms, bounds is None
-        self.register_buffer("support", torch.linspace(*bounds or (-_NARROWEST, _NARROWEST), atoms))
+        self.register_buffer("support", torch.linspace(*bounds or (-_MIN_SUPPORT_LIMIT, _MIN_SUPPORT_LIMIT), atoms))
 
     def mean(self, outputs: Tensor) -> Tensor:
         return (outputs.softmax(dim=-1) * self.support).sum(dim=-1)
 
-    def step_back(self, later: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
-        probabilities = later.softmax(dim=-1)
+    def step_back(self, next_q: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        probabilities = next_q.softmax(dim=-1)
         if self.follows_targets:
-            self._follow(probabilities, td_target(reward[:, None], discount[:, None], self.support))
+            self._adapt_support(probabilities, td_target(reward[:, None], discount[:, None], self.support))
         return project(self.support, probabilities, reward, discount)
 
     def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         cross_entropy = -(target * outputs.log_softmax(dim=-1)).sum(dim=-1)
         return cross_entropy, (cross_entropy.detach() + target.xlogy(target).sum(dim=-1)).clamp(min=0)
 
-    def _follow(self, probabilities: Tensor, moved: Tensor) -> None:
-        """Widen the support by the most value that its ends would cut off a target, and otherwise let it shrink slowly.
+    def _adapt_support(self, probabilities: Tensor, target_atoms: Tensor) -> None:
+        """Widens the support by the most value that clipping would cut off a target, and otherwise shrinks it slowly.
 
-        Stretching it around 0 leaves the order of the actions as it is.
+        Stretching it around 0 does not change the order of the actions.
         """
         limit = self.support[-1]
-        lost = (probabilities * (moved.abs() - limit).clamp(min=0)).sum(dim=1).amax()
-        limit = ((1 - _SHRINK) * limit + lost).clamp(min=_NARROWEST)
+        clipped_value = (probabilities * (target_atoms.abs() - limit).clamp(min=0)).sum(dim=1).amax()
+        limit = ((1 - _SUPPORT_SHRINK_RATE) * limit + clipped_value).clamp(min=_MIN_SUPPORT_LIMIT)
         self.support.copy_(limit * torch.linspace(-1, 1, self.atoms, device=limit.device))

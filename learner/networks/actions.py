@@ -15,10 +15,10 @@ TOO_MANY_CHOICES = "Offer fewer, or split the action into the parts of a MultiDi
 
 
 class UnsupportedSpace(UserError):
-    """The caller adds the names of the algorithm and the environment."""
+    """The algorithm cannot use one of the environment's spaces. The caller adds both names to the message."""
 
-    def __init__(self, needed: str, found: str, way_out: str) -> None:
-        super().__init__(needed, found, way_out)
+    def __init__(self, needed: str, found: str, fix: str) -> None:
+        super().__init__(needed, found, fix)
 
 
 def _is_bounded(action: ArraySpec) -> bool:
@@ -29,23 +29,23 @@ def _require_bounded_actions(spec: Spec) -> None:
     if spec.action.discrete:
         counts = {"dqn": math.prod(spec.action.choices), "ppo": sum(spec.action.choices)}
         fitting = " or ".join(name for name, count in counts.items() if count <= MAX_ACTIONS)
-        way_out = f"Use {fitting}, or make" if fitting else "Make"
-        raise UnsupportedSpace("continuous actions", spec.action_space, f"{way_out} the actions a float Box.")
+        fix = f"Use {fitting}, or make" if fitting else "Make"
+        raise UnsupportedSpace("continuous actions", spec.action_space, f"{fix} the actions a float Box.")
     if not _is_bounded(spec.action):
         raise UnsupportedSpace("bounded actions", spec.action_space, "Give the action space finite limits, or use ppo.")
 
 
 def _require_discrete_actions(spec: Spec) -> None:
     if not spec.action.discrete:
-        way_out = "Use sac, td3, ddpg, drqv2 or ppo." if _is_bounded(spec.action) else "Use ppo."
-        raise UnsupportedSpace("discrete actions", spec.action_space, way_out)
+        fix = "Use sac, td3, ddpg, drqv2 or ppo." if _is_bounded(spec.action) else "Use ppo."
+        raise UnsupportedSpace("discrete actions", spec.action_space, fix)
     if math.prod(spec.action.choices) > MAX_ACTIONS:
-        way_out = "Offer fewer, or use ppo." if sum(spec.action.choices) <= MAX_ACTIONS else TOO_MANY_CHOICES
-        raise UnsupportedSpace(f"at most {MAX_ACTIONS:,} different actions", spec.action_space, way_out)
+        fix = "Offer fewer, or use ppo." if sum(spec.action.choices) <= MAX_ACTIONS else TOO_MANY_CHOICES
+        raise UnsupportedSpace(f"at most {MAX_ACTIONS:,} different actions", spec.action_space, fix)
 
 
 def allowed_choices(spec: Spec, obs: TensorDict) -> Tensor | None:
-    """[B, choices of all parts], from the newest observation of a stack. None if the environment has no mask."""
+    """Returns the action mask of a stack's newest observation, [B, choices of all parts], or None if there is none."""
     if not spec.action.discrete or MASK_COLUMN not in obs:
         return None
     mask = obs[MASK_COLUMN]
@@ -53,7 +53,10 @@ def allowed_choices(spec: Spec, obs: TensorDict) -> Tensor | None:
 
 
 class ActionIndex(nn.Module):
-    """Networks number the actions from 0. If an action has several parts, every combination of them gets a number."""
+    """Converts between the environment's discrete actions and the indices from 0 that networks work with.
+
+    If an action has several parts, every combination of them gets an index.
+    """
 
     low: Tensor
     choices: Tensor
@@ -76,7 +79,7 @@ class ActionIndex(nn.Module):
         self._spec = spec
 
     def allowed(self, obs: TensorDict) -> Tensor | None:
-        """[B, count]. None if the environment has no action mask."""
+        """Returns the action mask by index, [B, count], or None if the environment has none."""
         choices = allowed_choices(self._spec, obs)
         return None if choices is None else choices[:, self.places].all(dim=2)
 
@@ -84,7 +87,7 @@ class ActionIndex(nn.Module):
         return (self.low + index[:, None] // self.strides % self.choices).to(self._dtype).reshape(-1, *self._shape)
 
     def to_index(self, action: Tensor) -> Tensor:
-        """With any leading axes. The zeros that pad a sequence may not be an action, and become the nearest one."""
+        """Accepts any leading axes. The zeros that pad a sequence may not be a valid action, and become the nearest."""
         parts = action.reshape(*action.shape[: action.dim() - len(self._shape)], -1).long() - self.low
         return (parts.clamp(min=0).minimum(self.choices - 1) * self.strides).sum(dim=-1)
 

@@ -19,23 +19,25 @@ def network_config(path: str) -> type[Settings] | None:
 
 
 def build_network(path: str, config: Settings, example: TensorDict) -> tuple[nn.Module, int]:
-    """It and the number of its features, for inputs like `example`."""
+    """Builds the network for inputs like `example`, and returns it with its number of features."""
     shapes, count = {name: tuple(value.shape[1:]) for name, value in example.items()}, len(next(iter(example.values())))
-    kind = _network_class(path)
+    network_class = _network_class(path)
     try:
-        network = kind(config, shapes)
+        network = network_class(config, shapes)
         with torch.no_grad():
             features = network.eval()(example)
     except Exception as error:
         raise UserError(f"{path} fails for inputs of the shapes {shapes}: {summarize_error(error)}") from error
     if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != count:
         given = list(features.shape) if isinstance(features, Tensor) else f"a {type(features).__name__}"
-        raise UserError(f"{path} must give a tensor of [batch, features], but for a batch of {count} gave {given}.")
+        raise UserError(
+            f"{path} must return a tensor of [batch, features], but for a batch of {count} it returned {given}."
+        )
     return network.train(), features.shape[1]
 
 
 def _network_class(path: str) -> Any:
-    found = import_object(path)
-    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+    cls = import_object(path)
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise UserError(f"{path} is not a network. It must be a subclass of torch.nn.Module.")
-    return found
+    return cls

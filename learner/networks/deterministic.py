@@ -16,15 +16,21 @@ from volery.learner.networks.policy import ActResult, Policy, normal_like
 
 
 class DeterministicPolicyConfig(ActorCriticNetworkConfig):
+    """The settings of a deterministic policy's exploration noise."""
+
     noise: Literal["gaussian", "ou"] = "gaussian"
-    """Exploration noise: drawn afresh at each step, or Ornstein-Uhlenbeck, which drifts."""
+    """The kind of exploration noise: gaussian is independent at each step, and ou (Ornstein-Uhlenbeck) is correlated
+    over time."""
     noise_std: NonNegative = 0.3
-    """Its standard deviation (for ou, that of each step's kick), where the action range is [-1, 1]."""
+    """The standard deviation of the exploration noise (for ou, of each step's increment), for actions scaled to [-1,
+    1]. Raise it to explore more."""
     ou_theta: UnitInterval = 0.15
-    """The share of ou noise that fades at each step."""
+    """Ornstein-Uhlenbeck noise's theta: the fraction of the noise that decays at each step."""
 
 
 class DeterministicHead(nn.Module):
+    """The layers from the encoder's features to a deterministic action."""
+
     def __init__(self, encoder: Encoder, actions: int, config: ActorCriticNetworkConfig) -> None:
         super().__init__()
         self.trunk = Trunk(encoder, config.image_features)
@@ -32,14 +38,16 @@ class DeterministicHead(nn.Module):
         self._clips = config.squash == "clip"
 
     def forward(self, features: Tensor) -> Tensor:
-        """[B, actions], in [-1, 1]."""
+        """Returns actions in [-1, 1]: [B, actions]."""
         output = self.layers.forward(self.trunk.forward(features))
         action = output.tanh()
-        # A clip takes the gradient of tanh, as its own would leave an action on its bound for ever.
+        # Clipping uses tanh's gradient, because its own is zero there and would leave an action on its bound for ever.
         return action + (output.clamp(-1, 1) - action).detach() if self._clips else action
 
 
 class DeterministicPolicy(Policy):
+    """The policy of DDPG and TD3, which explores with Gaussian or Ornstein-Uhlenbeck noise."""
+
     def __init__(self, spec: Spec, config: DeterministicPolicyConfig) -> None:
         super().__init__()
         self.encoder = Encoder(spec, config)

@@ -1,4 +1,4 @@
-"""What a network's outputs say about the action, for policies that are trained through its log-probability.
+"""Action distributions, for policies that are trained through an action's log-probability.
 
 A *choice* is an action in the network's terms: unclipped and scaled to [-1, 1], or the index of each discrete part.
 """
@@ -14,11 +14,11 @@ from volery.learner.networks.actions import MAX_ACTIONS, TOO_MANY_CHOICES, Unbou
 from volery.learner.networks.policy import normal_like
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-_MASKED = -1e9  # finite, so that its probability of 0 times its logarithm is 0
+_MASKED_LOGIT = -1e9  # finite, so that p log p is 0 and not NaN for a masked action
 
 
 class DiagGaussian(nn.Module):
-    """With one standard deviation for each dimension, in every state."""
+    """A diagonal Gaussian with a learned standard deviation for each dimension, the same in every state."""
 
     def __init__(self, spec: Spec, std: float, tanh: bool = False) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class DiagGaussian(nn.Module):
         return -(0.5 * ((choice - mean) / self.log_std.exp()).square() + (self.log_std + _HALF_LOG_2PI)).sum(dim=1)
 
     def entropy(self, mean: Tensor) -> Tensor:
-        """The batch's mean."""
+        """Returns the batch's mean entropy."""
         return (self.log_std + (0.5 + _HALF_LOG_2PI)).sum()
 
     def to_env(self, choice: Tensor) -> Tensor:
@@ -47,11 +47,11 @@ class DiagGaussian(nn.Module):
 
 
 class MultiCategorical(nn.Module):
-    """An independent choice for each part of the action."""
+    """An independent categorical distribution for each part of a discrete action."""
 
     low: Tensor
-    places: Tensor
-    exists: Tensor
+    logit_indices: Tensor
+    is_valid: Tensor
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -61,16 +61,18 @@ class MultiCategorical(nn.Module):
             raise UnsupportedSpace(f"at most {MAX_ACTIONS:,} choices in all", spec.action_space, TOO_MANY_CHOICES)
         self._shape, self._dtype = action.shape, getattr(torch, action.dtype)
         slots = torch.arange(int(choices.max()))
-        exists = slots < choices[:, None]  # [parts, most choices]
-        self.register_buffer("exists", exists, persistent=False)
-        self.register_buffer("places", ((choices.cumsum(0) - choices)[:, None] + slots) * exists, persistent=False)
+        is_valid = slots < choices[:, None]  # [parts, max choices]
+        self.register_buffer("is_valid", is_valid, persistent=False)
+        self.register_buffer(
+            "logit_indices", ((choices.cumsum(0) - choices)[:, None] + slots) * is_valid, persistent=False
+        )
         self.register_buffer("low", torch.tensor(action.low, dtype=torch.float64).long(), persistent=False)
 
     def parameters_of(self, outputs: Tensor, allowed: Tensor | None) -> Tensor:
-        """Log-probabilities: [B, parts, most choices]."""
-        outputs = outputs if allowed is None else outputs.where(allowed, _MASKED)
-        logits = outputs.index_select(1, self.places.flatten()).unflatten(1, self.places.shape)
-        log_probs: Tensor = logits.where(self.exists, 2 * _MASKED).log_softmax(dim=2)
+        """Returns log-probabilities: [B, parts, max choices]."""
+        outputs = outputs if allowed is None else outputs.where(allowed, _MASKED_LOGIT)
+        logits = outputs.index_select(1, self.logit_indices.flatten()).unflatten(1, self.logit_indices.shape)
+        log_probs: Tensor = logits.where(self.is_valid, 2 * _MASKED_LOGIT).log_softmax(dim=2)
         return log_probs
 
     def choose(self, log_probs: Tensor, explore: Explore | None) -> Tensor:

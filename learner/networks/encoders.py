@@ -1,4 +1,4 @@
-"""From observations to features."""
+"""Encoders, which turn observations into features, and their settings."""
 
 import math
 from typing import Annotated, ClassVar
@@ -22,10 +22,16 @@ from volery.learner.networks.images import ARCHITECTURES, ConvArchitecture, Enco
 from volery.learner.networks.layers import Conv, HiddenLinear, LayerNorm
 from volery.learner.networks.scaling import ContrastStretch, RunningNormalizer
 
-_WIDE = torch.float64, torch.int64, torch.int32, torch.uint64, torch.uint32
+_WIDE_DTYPES = torch.float64, torch.int64, torch.int32, torch.uint64, torch.uint32
+_MAX_ROUNDING_ERROR = 0.25  # as a fraction of a feature's standard deviation
+
+Moments = tuple[Tensor, Tensor]
+"""Means and standard deviations."""
 
 
 class OneHot(nn.Module):
+    """One-hot encodes each element of a discrete array."""
+
     positions: Tensor
     values: Tensor
 
@@ -38,55 +44,54 @@ class OneHot(nn.Module):
         self.register_buffer("values", torch.cat(ranges), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        """[B, stack × size]."""
+        """Takes [B, stack × size], and returns the concatenated one-hot vectors."""
         return (x.view(x.shape[0], -1, self._size)[..., self.positions] == self.values).flatten(1).float()
 
 
 class ToFloat(nn.Module):
-    """Bytes are brought into [0, 1]. Other numbers stay as they are: in float64, if float32 might round them."""
+    """Converts to floats. Bytes are scaled to [0, 1]; other numbers keep their value, in float64 if they need it."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return as_floats(x, torch.float64 if x.dtype in _WIDE else torch.float32)
-
-
-_MOST_ROUNDING = 0.25  # of a feature's standard deviation
-
-Moments = tuple[Tensor, Tensor]
-"""Means and standard deviations."""
+        return as_floats(x, torch.float64 if x.dtype in _WIDE_DTYPES else torch.float32)
 
 
 class PerImageConfig(Settings):
+    """The settings that `per_key` can override for one image."""
+
     encoder: EncoderName | None = None
     augment: AugmentList | None = None
 
 
 class EncoderConfig(Settings):
+    """The settings of observation encoding and image augmentation, which every algorithm has."""
+
     usual_encoder: ClassVar[EncoderName] = "nature"
     usual_augment: ClassVar[str] = "drq"
     made_for_images: ClassVar[bool] = False
 
     normalize_observations: bool = True
-    """Standardise observations by the running mean and variance of those trained on, and stretch dim images to full
+    """Standardise observations by the running mean and variance of the training batches, and stretch dim images to full
     contrast."""
     encoder: EncoderName = "auto"
-    """For each image. auto is nature (for drqv2, drq), or simple if the image is too small for that."""
+    """The convolutional network that encodes each image. auto means nature (drq for drqv2), or simple if the image is
+    too small for that."""
     augment: AugmentList | None = None
-    """Operations on images, or recipes, with commas between them; or JSON, to give arguments; or none. By default
-    shift (for spr, also intensity)."""
+    """Image augmentation: operations or recipes separated by commas, JSON to give them arguments, or none. The default
+    is shift; spr adds intensity, and on-policy algorithms use none."""
     augment_targets: bool = True
-    """Also augment the observations that targets are computed from."""
+    """Also augment the observations that learning targets are computed from."""
     augment_acting: bool = False
-    """Also augment what actors see while they explore."""
+    """Also augment the observations that actors see while they explore."""
     per_key: Annotated[dict[str, PerImageConfig], FromJson] = Field(default_factory=dict)
-    """For single images of the observation, by key: their own encoder and augment. A table, or JSON."""
+    """A different encoder or augment for individual images, by their key in the observation. A table, or JSON."""
     network: Annotated[str, BeforeValidator(import_path_of)] | None = None
-    """Your own network from observations to features, as module:Class, in place of the encoders."""
+    """Your own network from observations to features, as module:Class. It replaces the built-in encoders."""
 
     def augmentation(self, spec: Spec) -> Augmentation:
-        usual = RECIPES[self.usual_augment] if spec.images else []
-        entries = usual if self.augment is None else self.augment
-        own = {name: each.augment for name, each in self._per_image(spec).items() if each.augment is not None}
-        return Augmentation(spec, entries, self.augment_targets, self.augment_acting, own)
+        default = RECIPES[self.usual_augment] if spec.images else []
+        entries = default if self.augment is None else self.augment
+        per_image = {name: image.augment for name, image in self._per_image(spec).items() if image.augment is not None}
+        return Augmentation(spec, entries, self.augment_targets, self.augment_acting, per_image)
 
     def encoder_name(self, spec: Spec, name: str, shape: tuple[int, ...]) -> EncoderName:
         encoder = self._per_image(spec).get(name, self).encoder or self.encoder
@@ -102,7 +107,8 @@ class EncoderConfig(Settings):
     def check_images(self, spec: Spec) -> None:
         if self.encoder != "auto" and not spec.images:
             raise UserError(
-                f"algo.encoder is {self.encoder}, by you or a preset, but the observations hold no image.\n{IMAGE_HELP}"
+                f"algo.encoder is {self.encoder} (set by you or a preset), but the observations hold no image.\n"
+                f"{IMAGE_HELP}"
             )
 
     def _per_image(self, spec: Spec) -> dict[str, PerImageConfig]:
@@ -110,11 +116,13 @@ class EncoderConfig(Settings):
 
 
 def flatten_features(features: Tensor) -> Tensor:
-    """A map of features, [B, C, H, W], in the order in which it lies in memory. Flat ones stay as they are."""
+    """Flattens a feature map, [B, C, H, W], in channels-last order, as it lies in memory. Flat ones are unchanged."""
     return features.movedim(1, -1).flatten(1)
 
 
 class ImageEncoder(nn.Module):
+    """The convolutional network for one image of the observation, with optional contrast stretching."""
+
     def __init__(self, architecture: ConvArchitecture, shape: tuple[int, ...], dropout: float, stretch: bool) -> None:
         super().__init__()
         self.contrast = ContrastStretch() if stretch else None
@@ -131,9 +139,9 @@ class ImageEncoder(nn.Module):
 
 
 class Encoder(nn.Module):
-    """[B, size]: the leaves that are not images, flattened, and then the features of each image.
+    """Turns any observation into features, [B, size]: its flattened vector parts, and then each image's features.
 
-    With `algo.network`, that network's features, which then count as the vector.
+    With `algo.network`, the features are that network's output, and all of them count as the vector part.
     """
 
     def __init__(self, spec: Spec, config: EncoderConfig, dropout: float = 0.0) -> None:
@@ -159,23 +167,22 @@ class Encoder(nn.Module):
         self.size = self.vector_size + sum(map(math.prod, self.image_shapes))
 
     def observe(self, obs: TensorDict) -> None:
+        """Updates the running statistics that normalise observations."""
         if self.normalizer:
-            self.normalizer.observe(self._join({name: self._newest(obs[name]) for name in self._names}))
+            self.normalizer.observe(self._concat_vectors({name: self._newest(obs[name]) for name in self._names}))
         for name, image in zip(self.augment.shapes, self.images, strict=False):
             if isinstance(image.contrast, ContrastStretch):
                 image.contrast.observe(obs[name])
 
     def statistics(self) -> dict[str, Moments]:
-        """Of each part's features, if they are standardised."""
+        """Returns the mean and standard deviation of each vector part's features, if they are standardised."""
         if self.normalizer is None:
             return {}
-        means, deviations = (
-            each.split(self._sizes) for each in (self.normalizer.mean, self.normalizer.variance.sqrt())
-        )
-        return dict(zip(self._names, zip(means, deviations, strict=True), strict=True))
+        means, stds = (moment.split(self._sizes) for moment in (self.normalizer.mean, self.normalizer.variance.sqrt()))
+        return dict(zip(self._names, zip(means, stds, strict=True), strict=True))
 
     def count_observed(self) -> float:
-        """It rises with each call of `observe`, if there are statistics to keep."""
+        """Returns a count that rises with each call of `observe`, if there are statistics to keep."""
         return sum(
             float(part.count) for part in self.modules() if isinstance(part, RunningNormalizer | ContrastStretch)
         )
@@ -184,13 +191,13 @@ class Encoder(nn.Module):
         """Whether rounding to `dtype` would hide the differences in this batch, as for raw values of 1000 ± 1."""
         if self.normalizer or not self._names:
             return False
-        exact = self._join(obs).float()
-        error, deviation = (x.std(dim=0, correction=0) for x in (exact.to(dtype).float() - exact, exact))
-        return bool((error > _MOST_ROUNDING * deviation).any())
+        exact = self._concat_vectors(obs).float()
+        error, std = (x.std(dim=0, correction=0) for x in (exact.to(dtype).float() - exact, exact))
+        return bool((error > _MAX_ROUNDING_ERROR * std).any())
 
     def forward(self, obs: TensorDict) -> Tensor:
-        """Images must have been through `augment`, by any of its methods."""
-        parts = [self._join(obs)] if self._names else []
+        """The images must already have been through one of the methods of `augment`."""
+        parts = [self._concat_vectors(obs)] if self._names else []
         parts = [self.normalizer(part) if self.normalizer else part.float() for part in parts]
         if self.network is not None:
             inputs = dict(zip(self._names, parts[0].split(self._sizes, dim=1), strict=True)) if parts else {}
@@ -203,30 +210,32 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def frozen(self, obs: TensorDict) -> Tensor:
-        """For a loss that must not train the encoder."""
+        """Returns the features without a gradient, for a loss that must not train the encoder."""
         return self.forward(obs)
 
     def perceive(self, obs: TensorDict, explore: Explore | None) -> Tensor:
-        """For acting."""
+        """Returns the features for acting, from observations that have not been augmented yet."""
         return self.forward(self.augment.for_acting(obs, explore))
 
     def _newest(self, stack: Tensor) -> Tensor:
-        """In the place of every frame, as the zeros that pad a stack are no observations."""
+        """Replaces every frame with the newest, so that the zeros that pad a stack stay out of the statistics."""
         return stack if self._stack == 1 else stack[:, -1:].expand_as(stack)
 
     def _vectors(self, obs: TensorDict) -> list[Tensor]:
-        # The shape, as len() would fix the batch size of an export.
+        # Uses shape[0], because len() would fix the batch size of an export.
         values = (obs[name].reshape(obs[name].shape[0], -1) for name in self._names)
         return [leaf(value) for leaf, value in zip(self.leaves, values, strict=True)]
 
-    def _join(self, obs: TensorDict) -> Tensor:
+    def _concat_vectors(self, obs: TensorDict) -> Tensor:
         parts = self._vectors(obs)
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
 class Trunk(nn.Module):
-    """Narrows each image's many features to a few, so that they do not drown the rest and the action (Yarats et al.,
-    2019). Without images it does nothing."""
+    """Projects each image's many features to a few, so that they do not drown out the vectors and the action.
+
+    From Yarats et al., 2019. Without images it does nothing.
+    """
 
     def __init__(self, encoder: Encoder, width: int) -> None:
         super().__init__()
@@ -240,5 +249,5 @@ class Trunk(nn.Module):
         if not self.images:
             return features
         vectors, *images = features.split(self._sizes, dim=1)
-        narrowed = [layers(image) for layers, image in zip(self.images, images, strict=True)]
-        return torch.cat([vectors, *narrowed], dim=1).float()
+        projected = [layers(image) for layers, image in zip(self.images, images, strict=True)]
+        return torch.cat([vectors, *projected], dim=1).float()

@@ -10,20 +10,21 @@ from volery.learner.backend.hardware import with_torch_defaults
 from volery.learner.batch import TensorDict
 from volery.learner.networks.policy import Policy
 
-_ONE = 2**22  # in Pillow's fixed-point weights
+_FIXED_POINT_ONE = 2**22  # 1.0 in Pillow's fixed-point weights
 
 
-def _resampling(before: int, after: int, in_bytes: bool) -> Array:
-    """Pillow's bilinear filter along one axis, [before, after]. When shrinking, it widens to cover every pixel."""
+def _resize_weights(before: int, after: int, in_bytes: bool) -> Array:
+    """Returns Pillow's bilinear filter for one axis, [before, after]. When shrinking, it widens to cover every
+    pixel."""
     scale = before / after
     distance = np.abs((np.arange(before) + 0.5)[:, None] - (np.arange(after) + 0.5) * scale)
     weights: Array = np.maximum(0, 1 - distance / max(scale, 1))
     weights /= weights.sum(axis=0)
-    return np.floor(weights * _ONE + 0.5) / _ONE if in_bytes else weights
+    return np.floor(weights * _FIXED_POINT_ONE + 0.5) / _FIXED_POINT_ONE if in_bytes else weights
 
 
 class ImagePreprocessor(nn.Module):
-    """`ImageSpec.convert`, to the byte."""
+    """Does what `ImageSpec.convert` does, in torch, with exactly the same bytes as the result."""
 
     across: Tensor
     down: Tensor
@@ -34,12 +35,12 @@ class ImagePreprocessor(nn.Module):
         self._field, self._picture, self._in_bytes = field, picture, field.dtype == "uint8"
         self._raw_size = picture.raw_size
         for name, before, after in zip(("down", "across"), self._raw_size, field.shape[1:], strict=True):
-            self.register_buffer(name, torch.from_numpy(_resampling(before, after, self._in_bytes)))
+            self.register_buffer(name, torch.from_numpy(_resize_weights(before, after, self._in_bytes)))
         self.register_buffer("luma", torch.from_numpy(LUMA_THOUSANDTHS).view(3, 1, 1))
 
     def forward(self, raw: Tensor) -> Tensor:
-        picture, top = self._picture, 255 if self._in_bytes else 1
-        image = ((raw.float() - picture.black) * (top / (picture.white - picture.black))).clamp(0, top)
+        picture, max_value = self._picture, 255 if self._in_bytes else 1
+        image = ((raw.float() - picture.black) * (max_value / (picture.white - picture.black))).clamp(0, max_value)
         image = image.round() if self._in_bytes else image
         image = (image.movedim(-1, -3) if picture.channels_last else image).reshape(raw.shape[0], -1, *self._raw_size)
         if self._raw_size != self._field.shape[1:]:
@@ -53,9 +54,10 @@ class ImagePreprocessor(nn.Module):
 
 
 class ExportablePolicy(nn.Module):
-    """Takes each leaf of the observation and then each part of the state. Gives the action and then the next state.
+    """A policy with its image preprocessing and frame stacking, as a function without internal state.
 
-    Every part of the state is zero at the start of an episode.
+    It takes each leaf of the observation and then each part of the state. It returns the action and then the next
+    state. Every part of the state is zero at the start of an episode.
     """
 
     @with_torch_defaults
@@ -68,10 +70,11 @@ class ExportablePolicy(nn.Module):
         stacks = {name: torch.from_numpy(leaf.zeros(spec.stack))[None] for name, leaf in spec.observation.items()}
         initial = policy.initial_state(1)
         with torch.no_grad():
-            later = policy.act(stacks, dict(initial), None)[1]
-        self._carried = [name for name in initial if later[name] is not initial[name]]  # not exploration's noise
+            next_state = policy.act(stacks, dict(initial), None)[1]
+        # Only the state that deterministic acting changes, which leaves out exploration noise.
+        self._carried = [name for name in initial if next_state[name] is not initial[name]]
         self.state = {name: stack[:, 1:] for name, stack in stacks.items() if spec.stack > 1}
-        """As it starts, for one environment."""
+        """The initial state, for one environment."""
         self.state |= {name: torch.zeros_like(initial[name]) for name in self._carried}
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -84,6 +87,6 @@ class ExportablePolicy(nn.Module):
                 stacks[name] = torch.cat([state[name], stacks[name]], dim=1)
                 state[name] = stacks[name][:, 1:]
         initial = self.policy.initial_state(inputs[0].shape[0])
-        own = initial | {name: initial[name] + state[name] for name in self._carried}
-        action, later, *_ = self.policy.act(stacks, own, None)
-        return action, *(state | {name: later[name] - initial[name] for name in self._carried}).values()
+        policy_state = initial | {name: initial[name] + state[name] for name in self._carried}
+        action, next_state, *_ = self.policy.act(stacks, policy_state, None)
+        return action, *(state | {name: next_state[name] - initial[name] for name in self._carried}).values()

@@ -13,10 +13,12 @@ from volery.learner.networks.mlp import MLP, ActorCriticNetworkConfig
 from volery.learner.networks.policy import ActResult, Policy, normal_like
 
 _MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0
-_NEARLY_ONE = 0.999  # an action on its bound has no density
+_NEARLY_ONE = 0.999  # atanh is infinite for an action exactly on its bound
 
 
 class GaussianHead(nn.Module):
+    """The layers from the encoder's features to a Gaussian over actions, before tanh squashes it."""
+
     def __init__(
         self, encoder: Encoder, actions: int, config: ActorCriticNetworkConfig, state_independent_std: bool
     ) -> None:
@@ -27,7 +29,7 @@ class GaussianHead(nn.Module):
         self._clips = config.squash == "clip"
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and log standard deviation before the squashing, each [B, actions]."""
+        """Returns the mean and log standard deviation before the squashing, each [B, actions]."""
         output = self.layers(self.trunk.forward(features))
         if self.raw_log_std is None:
             mean, raw_log_std = output.chunk(2, dim=1)
@@ -39,12 +41,14 @@ class GaussianHead(nn.Module):
         return mean, _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * (2 * raw_log_std).sigmoid()
 
     def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """A reparameterised action in [-1, 1], [B, actions], and its log-density, [B]."""
+        """Returns a reparameterised action in [-1, 1], [B, actions], and its log-density, [B]."""
         mean, log_std = self(features)
         return squashed_gaussian(mean, log_std, torch.randn_like(mean))
 
 
 class GaussianPolicy(Policy):
+    """SAC's policy. It explores by sampling, and otherwise takes the squashed mean."""
+
     def __init__(self, spec: Spec, config: ActorCriticNetworkConfig, state_independent_std: bool) -> None:
         super().__init__()
         self.encoder = Encoder(spec, config)

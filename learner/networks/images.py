@@ -1,4 +1,4 @@
-"""Convolutional encoders: [B, planes, H, W], where white is 1, to a map of features."""
+"""Convolutional architectures, which turn images [B, planes, H, W], where white is 1, into feature maps."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ EncoderName = Literal["auto", "simple", "der", "nature", "drq", "impala", "resne
 
 
 class ResidualBlock(nn.Module):
+    """Adds a shortcut, by default the input itself, to the output of some layers."""
+
     def __init__(self, *layers: nn.Module, shortcut: nn.Module | None = None) -> None:
         super().__init__()
         self.layers = nn.Sequential(*layers)
@@ -25,19 +27,21 @@ class ResidualBlock(nn.Module):
 
 
 class CentrePixels(nn.Module):
+    """Shifts pixels from [0, 1] to [-0.5, 0.5]."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x - 0.5
 
 
-def _plain(layers: list[tuple[int, int, int]], planes: int, relu: Activation) -> list[nn.Module]:
-    """Each layer's channels, kernel and stride, without padding."""
+def _conv_stack(layers: list[tuple[int, int, int]], planes: int, relu: Activation) -> list[nn.Module]:
+    """Builds unpadded convolutions with ReLUs, from each layer's channels, kernel size and stride."""
     inputs = [planes, *(channels for channels, _, _ in layers)]
     return [part for count, layer in zip(inputs, layers, strict=False) for part in (Conv(count, *layer), relu())]
 
 
 def _drq(planes: int, relu: Activation) -> list[nn.Module]:
     """Yarats et al., 2021."""
-    return [CentrePixels(), *_plain([(32, 3, 2), (32, 3, 1), (32, 3, 1), (32, 3, 1)], planes, relu)]
+    return [CentrePixels(), *_conv_stack([(32, 3, 2), (32, 3, 1), (32, 3, 1), (32, 3, 1)], planes, relu)]
 
 
 def _impala(planes: int, relu: Activation) -> list[nn.Module]:
@@ -51,8 +55,10 @@ def _impala(planes: int, relu: Activation) -> list[nn.Module]:
 
 
 def _resnet18(planes: int, relu: Activation) -> list[nn.Module]:
-    """He et al., 2016, without the final pooling, which forgets where things are. Group normalisation stands in for
-    batch normalisation, so that one observation is encoded as it would be in a batch."""
+    """He et al., 2016, without the final pooling, which would discard where things are.
+
+    Group normalisation replaces batch normalisation, so that one observation is encoded as it would be in a batch.
+    """
 
     def normed(inputs: int, channels: int, kernel: int, stride: int) -> nn.Module:
         return nn.Sequential(Conv(inputs, channels, kernel, stride, padding=kernel // 2), GroupNorm(channels))
@@ -68,9 +74,11 @@ def _resnet18(planes: int, relu: Activation) -> list[nn.Module]:
 
 @dataclass(frozen=True)
 class ConvArchitecture:
+    """One choice of `algo.encoder`: how to build its layers, and the smallest image that it accepts."""
+
     layers: Callable[[int, Activation], list[nn.Module]]
     smallest: int
-    """Pixels on the shorter side."""
+    """The minimum length of an image's shorter side, in pixels."""
 
     def build(self, planes: int, dropout: float) -> nn.Sequential:
         relu = partial(nn.ReLU, inplace=True)
@@ -79,9 +87,11 @@ class ConvArchitecture:
 
 
 ARCHITECTURES = {
-    "simple": ConvArchitecture(partial(_plain, [(32, 3, 2), (64, 3, 2)]), smallest=7),
-    "der": ConvArchitecture(partial(_plain, [(32, 5, 5), (64, 5, 5)]), smallest=25),  # van Hasselt et al., 2019
-    "nature": ConvArchitecture(partial(_plain, [(32, 8, 4), (64, 4, 2), (64, 3, 1)]), smallest=36),  # Mnih et al., 2015
+    "simple": ConvArchitecture(partial(_conv_stack, [(32, 3, 2), (64, 3, 2)]), smallest=7),
+    "der": ConvArchitecture(partial(_conv_stack, [(32, 5, 5), (64, 5, 5)]), smallest=25),  # van Hasselt et al., 2019
+    "nature": ConvArchitecture(
+        partial(_conv_stack, [(32, 8, 4), (64, 4, 2), (64, 3, 1)]), smallest=36
+    ),  # Mnih et al., 2015
     "drq": ConvArchitecture(_drq, smallest=15),
     "impala": ConvArchitecture(_impala, smallest=8),
     "resnet18": ConvArchitecture(_resnet18, smallest=32),

@@ -1,4 +1,4 @@
-"""Layers that can compute in low precision. A linear layer may hold a whole ensemble, which is then one product."""
+"""Layers that can compute in low precision. A linear layer may hold a whole ensemble, computed as one product."""
 
 import math
 from typing import TypeVar
@@ -13,7 +13,7 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def _uniform(members: int | None, shape: tuple[int, ...], inputs: int) -> nn.Parameter:
-    """Initialised like nn.Linear."""
+    """Returns a parameter that is initialised as in nn.Linear."""
     bound = 1 / math.sqrt(inputs)
     return nn.Parameter(torch.empty(shape if members is None else (members, *shape)).uniform_(-bound, bound))
 
@@ -26,6 +26,8 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 class HiddenLinear(MixedPrecisionLayer):
+    """A linear layer, or an ensemble of `members` of them, that computes in the learner's precision."""
+
     def __init__(self, inputs: int, outputs: int, members: int | None = None) -> None:
         super().__init__()
         self.weight = _uniform(members, (outputs, inputs), inputs)
@@ -37,7 +39,7 @@ class HiddenLinear(MixedPrecisionLayer):
 
 
 class OutputLinear(nn.Module):
-    """Always in fp32: with bf16's three digits, a value of 1,000 could not tell a reward of 1 from none."""
+    """A linear layer that always computes in fp32: in bf16, a value of 1,000 could not show a reward of 1."""
 
     def __init__(self, inputs: int, outputs: int, members: int | None = None) -> None:
         super().__init__()
@@ -49,6 +51,8 @@ class OutputLinear(nn.Module):
 
 
 class Conv(MixedPrecisionLayer):
+    """A 2-D convolution that computes in the learner's precision."""
+
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, padding: int = 0) -> None:
         super().__init__()
         self.weight = _uniform(None, (outputs, inputs, kernel, kernel), inputs * kernel**2)
@@ -61,7 +65,7 @@ class Conv(MixedPrecisionLayer):
 
 
 class GroupNorm(nn.Module):
-    """Over groups of 16 channels."""
+    """Group normalisation over groups of 16 channels, in the precision of its input."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -73,6 +77,8 @@ class GroupNorm(nn.Module):
 
 
 class LayerNorm(nn.Module):
+    """Layer normalisation in the precision of its input, with separate parameters for each member of an ensemble."""
+
     def __init__(self, width: int, members: int | None = None) -> None:
         super().__init__()
         shape = (width,) if members is None else (members, 1, width)
@@ -84,7 +90,7 @@ class LayerNorm(nn.Module):
 
 
 def initialize_orthogonally(network: ModuleT) -> ModuleT:
-    """With zero biases, and the gain for a ReLU on convolutions."""
+    """Makes the weights orthogonal and the biases zero. Convolutions get the gain for a ReLU."""
     for layer in network.modules():
         if isinstance(layer, Conv | HiddenLinear | OutputLinear):
             for weight in layer.weight.data if layer.weight.dim() == 3 else [layer.weight.data]:
@@ -94,25 +100,31 @@ def initialize_orthogonally(network: ModuleT) -> ModuleT:
 
 
 class LSTM(nn.Module):
+    """An LSTM cell whose state is one tensor, [B, 2 × units]: the output and then the cell state."""
+
     def __init__(self, inputs: int, units: int) -> None:
         super().__init__()
         self.units = units
         self.from_input, self.from_state = HiddenLinear(inputs, 4 * units), HiddenLinear(units, 4 * units)
 
     def forward(self, x: Tensor, state: Tensor) -> Tensor:
-        """One step. A state is the output and then the cell: [B, 2 × units]."""
-        return self._advance(self.from_input(x), state)
+        """Returns the state after one step."""
+        return self._step(self.from_input(x), state)
 
     def unroll(self, x: Tensor, stored: Tensor, follows: Tensor) -> Tensor:
-        """The states after each step of sequences, [L, N, ...]. Where a step does not follow the one before, as at the
-        start of an episode, the state before it is the one that the actor had."""
+        """Returns the state after each step of N sequences: [L, N, ...].
+
+        Where a step does not follow the previous one, as at the start of an episode, it starts from the state that the
+        actor stored.
+        """
         states: list[Tensor] = []
-        for gates, state, is_joined in zip(self.from_input(x), stored, follows[..., None], strict=True):
-            states.append(self._advance(gates, states[-1].where(is_joined, state) if states else state))
+        for gates, state, continues in zip(self.from_input(x), stored, follows[..., None], strict=True):
+            states.append(self._step(gates, states[-1].where(continues, state) if states else state))
         return torch.stack(states)
 
-    def _advance(self, gates: Tensor, state: Tensor) -> Tensor:
+    def _step(self, gates: Tensor, state: Tensor) -> Tensor:
         output, cell = state.chunk(2, dim=1)
-        write, forget, read, content = (gates + self.from_state(output)).float().chunk(4, dim=1)
-        cell = (forget + 1).sigmoid() * cell + write.sigmoid() * content.tanh()  # the 1 makes it keep things at first
-        return torch.cat([read.sigmoid() * cell.tanh(), cell], dim=1)
+        input_gate, forget_gate, output_gate, candidate = (gates + self.from_state(output)).float().chunk(4, dim=1)
+        # A forget bias of 1 makes a new network remember.
+        cell = (forget_gate + 1).sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+        return torch.cat([output_gate.sigmoid() * cell.tanh(), cell], dim=1)

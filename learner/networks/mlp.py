@@ -23,28 +23,36 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 
 class NetworkConfig(EncoderConfig):
+    """The settings of the hidden layers that follow the encoder."""
+
     policy_settings: ClassVar[Collection[str]] = "depth", "width", "activation", "layer_norm"
 
     depth: Annotated[PositiveCount, Field(le=64)] = 2
-    """Hidden layers in each network, after the encoder."""
+    """The number of hidden layers in each network, after the encoder."""
     width: Annotated[PositiveCount, Field(le=16_384)] = 256
-    """Units in each hidden layer."""
+    """Units in each hidden layer. Raise it for harder tasks, or lower it for faster updates."""
     activation: Literal["relu", "swish", "tanh", "elu", "gelu"] = "relu"
-    """Of the hidden layers."""
+    """The activation function of the hidden layers."""
     layer_norm: bool = False
-    """Normalise each hidden layer before its activation."""
+    """Apply layer normalisation before each hidden layer's activation. Try it if values diverge."""
 
 
 class ActorCriticNetworkConfig(NetworkConfig):
+    """The network settings of algorithms whose policy outputs actions or a distribution over them."""
+
     policy_settings: ClassVar[Collection[str]] = "image_features", "squash"
 
     image_features: Annotated[PositiveCount, Field(ge=2, le=16_384)] = 50
-    """What the policy and the critics each narrow an image's features to."""
+    """The number of features that each image's encoding is projected to before the hidden layers (DrQ's feature
+    dimension)."""
     squash: Literal["tanh", "clip"] = "tanh"
-    """How the policy's output is brought within the bounds of continuous actions. --init-from takes the source's."""
+    """How the policy's output is kept within the bounds of continuous actions. --init-from takes this from its
+    source."""
 
 
 class MLP(FusableMLP):
+    """A multi-layer perceptron, or an ensemble of `members` of them."""
+
     def __init__(self, inputs: int, outputs: int, config: NetworkConfig, members: int | None = None) -> None:
         super().__init__()
         widths = [inputs] + [config.width] * (config.depth - 1)
@@ -61,7 +69,7 @@ class MLP(FusableMLP):
         return list(self.norms.parameters())
 
     def forward(self, x: Tensor) -> Tensor:
-        """[B, inputs] to [B, outputs], or with `members` to [members, B, outputs]."""
+        """Maps [B, inputs] to [B, outputs], or with `members` to [members, B, outputs]."""
         if self.fused:
             return self.fused(x)
         for depth, layer in enumerate(self.hidden):
@@ -70,12 +78,14 @@ class MLP(FusableMLP):
 
 
 class Critics(nn.Module):
+    """An ensemble of `count` Q-functions for continuous actions."""
+
     def __init__(self, encoder: Encoder, actions: int, config: ActorCriticNetworkConfig, count: int) -> None:
         super().__init__()
         self.trunk = Trunk(encoder, config.image_features)
         self.layers = MLP(self.trunk.size + actions, 1, config, members=count)
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        """[B, features] and [B, actions] in [-1, 1], to [critics, B]."""
+        """Maps features, [B, features], and actions in [-1, 1], [B, actions], to values, [critics, B]."""
         values: Tensor = self.layers(torch.cat([self.trunk.forward(features), action], dim=1))
         return values.squeeze(-1)

@@ -1,4 +1,4 @@
-"""The base of every policy."""
+"""The base class of policies."""
 
 from abc import ABC, abstractmethod
 
@@ -11,27 +11,30 @@ from volery.learner.batch import TensorDict
 from volery.learner.networks.encoders import Encoder
 
 ActResult = tuple[Tensor, TensorDict] | tuple[Tensor, TensorDict, TensorDict]
-"""The actions, the state for the next step, and any extra columns that the algorithm's `Needs` declare."""
+"""The actions, the state for the next step, and any extra columns that the algorithm's `Requirements` declare."""
 
 
 class Policy(nn.Module, ABC):
-    """Stacked observations in, the environment's actions out. All that lies between is in the state dict."""
+    """The base class of policies, which map stacked observations to the environment's actions.
+
+    Everything that a policy needs for that is in its state dict.
+    """
 
     encoder: Encoder
 
     def initial_state(self, count: int) -> TensorDict:
-        """What each of `count` environments carries from step to step, as at the start of an episode."""
+        """Returns the state that each of `count` environments starts an episode with, and carries from step to step."""
         return {}
 
     @abstractmethod
     def act(self, obs: TensorDict, state: TensorDict, explore: Explore | None) -> ActResult:
-        """Deterministic, unless `explore` is given."""
+        """Returns the actions and the next state. It is deterministic unless `explore` is given."""
 
     def log_density(self, obs: TensorDict, action: Tensor) -> Tensor:
-        """Of actions in the environment's units, if the policy has one: [B]."""
+        """Returns the log-density, [B], of actions in the environment's units. Only stochastic policies have one."""
         raise NotImplementedError
 
 
 def normal_like(tensor: Tensor, explore: Explore) -> Tensor:
-    """Noise from the actor's own generator, which leaves torch's to the learner."""
+    """Returns standard normal noise from the actor's own generator, so that torch's is left to the learner."""
     return torch.from_numpy(explore.rng.standard_normal(tuple(tensor.shape), dtype=np.float32))

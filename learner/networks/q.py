@@ -22,43 +22,51 @@ from volery.learner.networks.mlp import ACTIVATIONS, NetworkConfig
 from volery.learner.networks.policy import ActResult, Policy, normal_like
 
 Noise = Callable[[Tensor], Tensor] | None
-"""Gives standard normal numbers in the shape of a tensor. With None, noisy layers use their mean weights."""
+"""Returns standard normal numbers in the shape of a tensor. With None, noisy layers use their mean weights."""
 
 
 class QConfig(NetworkConfig):
+    """The settings of a Q-network, and of how its policy explores."""
+
     policy_settings: ClassVar[Collection[str]] = "dueling", "noisy", "categorical", "atoms", "value_min", "value_max"
 
     dueling: bool = True
-    """Add up a state's value and each action's advantage, from two streams."""
+    """Use a dueling network: separate streams for the state's value and each action's advantage."""
     noisy: bool = False
-    """Explore through learned noise on the weights of the layers after the encoder."""
+    """Use noisy networks: explore through learned noise on the weights of the layers after the encoder."""
     noisy_std: Positive = 0.5
-    """That noise at first, times the root of a layer's inputs."""
+    """The initial noise scale of noisy layers (sigma 0). A weight's standard deviation starts at this divided by the
+    square root of the layer's inputs."""
     categorical: bool = False
     """Predict a distribution of returns (C51), with a cross-entropy loss."""
     atoms: Annotated[PositiveCount, Field(ge=2, le=1001)] = 51
-    """The returns that this distribution is over, evenly spaced."""
+    """With categorical, the number of evenly spaced returns (atoms) in the distribution."""
     value_min: float | None = None
-    """The lowest of them, in the reward's units. By default the range follows the returns."""
+    """With categorical, the lowest return in the distribution (V min), in the reward's units. If neither this nor
+    value_max is set, the range adapts to the returns; if only value_max is, this is -10."""
     value_max: float | None = None
-    """The highest. If only one of the two is given, the other is -10 or 10."""
+    """With categorical, the highest return in the distribution (V max), in the reward's units. If neither this nor
+    value_min is set, the range adapts to the returns; if only value_min is, this is 10."""
     q_loss: LossKind = "huber"
-    """Unless categorical. huber grows only linearly for errors beyond 1."""
+    """The Q-network's loss function, unless categorical is on. huber is less sensitive to outliers, as it grows only
+    linearly for errors beyond 1."""
     exploration: Literal["schedule", "ladder"] = "schedule"
-    """How epsilon, the chance of a random action, is set: falling over the run, or fixed for each actor."""
+    """How epsilon, the chance of a random action, is set. schedule lowers it over the run, and ladder gives each actor
+    its own fixed value, as in Ape-X."""
     epsilon_start: UnitInterval = 1.0
-    """The schedule's, at the first step."""
+    """With exploration schedule, the chance of a random action (epsilon) at the first step."""
     epsilon_end: UnitInterval = 0.05
-    """The schedule's, from epsilon_steps on."""
+    """With exploration schedule, the chance of a random action (epsilon) from epsilon_steps on."""
     epsilon_steps: Count = 10_000
-    """Env steps over which it falls."""
+    """Env steps over which epsilon falls from epsilon_start to epsilon_end. Raise it if rewards are hard to find."""
     ladder_epsilon: UnitInterval = 0.4
-    """The ladder's first rung. Actor i has this to the power 1 + 7 i / (ladder_rungs - 1)."""
+    """With exploration ladder, the first actor's epsilon. Actor i uses this to the power 1 + 7 i / (ladder_rungs -
+    1)."""
     ladder_rungs: Annotated[PositiveCount, Field(ge=2)] = 8
-    """Further actors start again from the first."""
+    """With exploration ladder, the number of different epsilons. Further actors start again from the first."""
 
     @model_validator(mode="after")
-    def _support_is_ordered(self) -> Self:
+    def _check_value_range(self) -> Self:
         if self.value_range and self.value_range[0] >= self.value_range[1]:
             raise ValueError("algo.value_min must be below algo.value_max")
         return self
@@ -76,16 +84,18 @@ class QConfig(NetworkConfig):
 
 
 class NoisyLinear(nn.Module):
-    """With `std`, a factorised noisy layer (Fortunato et al., 2018).
+    """A linear layer that, with `std`, has factorised noise on its weights (Fortunato et al., 2018).
 
-    The noise scales its inputs and outputs, which equals noise on the weights and never builds that matrix.
+    The noise scales the inputs and outputs. That is equivalent, and avoids building a noisy weight matrix.
     """
 
-    def __init__(self, kind: type[HiddenLinear | OutputLinear], inputs: int, outputs: int, std: float | None) -> None:
+    def __init__(
+        self, layer_class: type[HiddenLinear | OutputLinear], inputs: int, outputs: int, std: float | None
+    ) -> None:
         super().__init__()
         self.sizes = [inputs, outputs]
-        self.mean = kind(inputs, outputs)
-        self.std = kind(inputs, outputs) if std else None
+        self.mean = layer_class(inputs, outputs)
+        self.std = layer_class(inputs, outputs) if std else None
         if std and self.std:
             nn.init.constant_(self.std.weight, std / math.sqrt(inputs))
             nn.init.constant_(self.std.bias, std / math.sqrt(outputs))
@@ -94,13 +104,13 @@ class NoisyLinear(nn.Module):
         output: Tensor = self.mean(x)
         if self.std is None or noise is None:
             return output
-        drawn = noise(x.new_empty(sum(self.sizes), dtype=torch.float32))
-        of_inputs, of_outputs = (drawn.sign() * drawn.abs().sqrt()).to(x.dtype).split(self.sizes)
-        return output.addcmul(self.std(x * of_inputs), of_outputs.to(output.dtype))
+        sample = noise(x.new_empty(sum(self.sizes), dtype=torch.float32))
+        input_noise, output_noise = (sample.sign() * sample.abs().sqrt()).to(x.dtype).split(self.sizes)
+        return output.addcmul(self.std(x * input_noise), output_noise.to(output.dtype))
 
 
 class QHead(nn.Module):
-    """Features to [B, actions, atoms]. With dueling, the last hidden layer holds both streams side by side."""
+    """The layers from features to [B, actions, atoms]. With dueling, the last hidden layer holds both streams."""
 
     def __init__(self, features: int, actions: int, config: QConfig) -> None:
         super().__init__()
@@ -132,17 +142,21 @@ class QHead(nn.Module):
 
 
 class QNetwork(nn.Module):
+    """An encoder followed by a Q head."""
+
     def __init__(self, encoder: Encoder, actions: int, config: QConfig) -> None:
         super().__init__()
         self.encoder = encoder
         self.head = QHead(encoder.size, actions, config)
 
     def forward(self, obs: TensorDict) -> Tensor:
-        """As it learns, with fresh noise: [B, actions, atoms]."""
+        """Returns the outputs for learning, with fresh noise in any noisy layers: [B, actions, atoms]."""
         return self.head.forward(self.encoder(obs), torch.randn_like)
 
 
 class QPolicy(Policy):
+    """The epsilon-greedy policy of a Q-network. It respects the action mask."""
+
     def __init__(self, spec: Spec, config: QConfig, encoder: Encoder) -> None:
         super().__init__()
         self.actions = ActionIndex(spec)
@@ -160,8 +174,8 @@ class QPolicy(Policy):
         if explore:
             is_random = torch.from_numpy(explore.rng.random(len(index)) < self._epsilon(explore))
             if allowed is None:
-                drawn = torch.from_numpy(explore.rng.integers(self.actions.count, size=len(index)))
+                sample = torch.from_numpy(explore.rng.integers(self.actions.count, size=len(index)))
             else:
-                drawn = (allowed + torch.from_numpy(explore.rng.random(allowed.shape))).argmax(dim=1)
-            index = drawn.where(is_random, index)
+                sample = (allowed + torch.from_numpy(explore.rng.random(allowed.shape))).argmax(dim=1)
+            index = sample.where(is_random, index)
         return self.actions.to_env(index), state

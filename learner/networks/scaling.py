@@ -1,4 +1,4 @@
-"""Running statistics that free learning from the units of observations, rewards and returns.
+"""Running statistics that make learning independent of the units of observations, rewards and returns.
 
 None of them adds an epsilon in the data's own units, which would swamp data that is small enough.
 """
@@ -10,15 +10,16 @@ from volery.learner.networks.layers import OutputLinear
 
 
 class RunningNormalizer(nn.Module):
-    """Running mean and variance, merged a batch at a time (Chan et al., 1979) in float64."""
+    """Standardises features by their running mean and variance, merged by batch in float64 (Chan et al., 1979)."""
 
     count: Tensor
     mean: Tensor
     variance: Tensor
     factor: Tensor
-    """1 over the standard deviation. Constant features are scaled to a joint norm of 1.
+    """1 over the standard deviation.
 
-    So the zeros that pad a stack show in them, and do not drown the other features.
+    Constant features are scaled to a joint norm of 1 instead. The zeros that pad a stack then show in them, without
+    drowning out the other features.
     """
 
     def __init__(self, size: int) -> None:
@@ -30,10 +31,10 @@ class RunningNormalizer(nn.Module):
     def observe(self, x: Tensor) -> None:
         variance, mean = torch.var_mean(x.double(), dim=0, correction=0)
         self.count.add_(len(x))
-        share = len(x) / self.count
+        fraction = len(x) / self.count
         delta = mean - self.mean
-        self.mean.add_(moved := delta * share)
-        self.variance.addcmul_(moved, delta).lerp_(variance, share)
+        self.mean.add_(mean_shift := delta * fraction)
+        self.variance.addcmul_(mean_shift, delta).lerp_(variance, fraction)
         is_constant = self.variance == 0
         size = (self.mean.square() * is_constant.sum()).where(is_constant, self.variance)
         self.factor.copy_(size.rsqrt().nan_to_num(posinf=0.0))
@@ -43,7 +44,7 @@ class RunningNormalizer(nn.Module):
 
 
 class ContrastStretch(nn.Module):
-    """Stretches images so that the darkest value seen so far is 0 and the brightest 1. Most have both already."""
+    """Stretches images so that the darkest value seen so far is 0 and the brightest 1. Most images are unchanged."""
 
     count: Tensor
     darkest: Tensor
@@ -72,9 +73,9 @@ def _white(images: Tensor) -> int:
 
 
 class RewardScale(nn.Module):
-    """Divides rewards by the root mean square of those so far. Zeros are left out, so a sparse reward becomes 1.
+    """Divides rewards by their running root mean square. Zeros are left out of it, so a sparse reward becomes 1.
 
-    Values are then learned in units of `scale`. When it moves, the built-in output layers of `critics` are multiplied
+    Values are then learned in units of `scale`. When it changes, the built-in output layers of `critics` are rescaled
     so that they predict the same values as before (van Hasselt et al., 2016).
     """
 
@@ -91,7 +92,7 @@ class RewardScale(nn.Module):
             self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
 
     def forward(self, reward: Tensor) -> Tensor:
-        """Call once for each batch, before the critics."""
+        """Updates the scale and returns the scaled rewards. Call it once for each batch, before the critics."""
         if self._enabled:
             self._observe(reward.double())
         return self.scaled(reward)
@@ -100,7 +101,7 @@ class RewardScale(nn.Module):
         return (value / self.scale).float() if self._enabled else value
 
     def unscaled(self, value: Tensor, power: int = 1) -> Tensor:
-        """In the reward's own units, for a metric. A squared error has the power 2."""
+        """Converts a value back to the reward's own units, for a metric. Use power=2 for a squared error."""
         return value.detach() * self.scale**power if self._enabled else value.detach()
 
     @torch.no_grad()
@@ -115,9 +116,10 @@ class RewardScale(nn.Module):
 
 
 class ReturnScale(nn.Module):
-    """Between returns and what a critic predicts, both [B, streams]. It is the same however steps fell to actors.
+    """Converts between returns and a critic's standardised predictions, both [B, streams].
 
-    Until it has seen returns, every prediction stands for 0.
+    The statistics do not depend on how steps were divided among actors. Until it has seen returns, every prediction
+    converts to 0.
     """
 
     def __init__(self, streams: int, enabled: bool) -> None:

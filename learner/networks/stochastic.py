@@ -1,4 +1,4 @@
-"""The policy of the algorithms that raise an action's log-probability: PPO, REINFORCE and behaviour cloning."""
+"""The policy of the algorithms that train on an action's log-probability: PPO, REINFORCE and behaviour cloning."""
 
 import math
 
@@ -17,31 +17,37 @@ from volery.learner.networks.mlp import MLP, ActorCriticNetworkConfig
 from volery.learner.networks.policy import ActResult, Policy
 
 CHOICE, LOG_PROB, MEMORY = "choice", "log_prob", "memory"
-"""The columns that it adds to each step: its own form of the action, its log-probability, and the state before it."""
+"""The columns added to each step: the action in the network's terms, its log-probability, and the LSTM state before
+it."""
 
 
 @with_defaults(squash="clip")
 class StochasticConfig(ActorCriticNetworkConfig):
+    """The settings of a `StochasticPolicy`."""
+
     initial_std: Positive = 0.6
-    """Of continuous actions, where the action range is [-1, 1]."""
+    """The initial standard deviation of continuous actions, for actions scaled to [-1, 1]. Raise it to explore more."""
 
 
-def head(inputs: int, outputs: int, config: ActorCriticNetworkConfig, quiet_outputs: int = 0) -> MLP:
-    """The first `quiet_outputs` start at zero, so that a new policy prefers nothing (Andrychowicz et al., 2021).
+def make_head(inputs: int, outputs: int, config: ActorCriticNetworkConfig, zeroed_outputs: int = 0) -> MLP:
+    """Builds an MLP whose first `zeroed_outputs` start at zero, so a new policy prefers no action.
 
-    The first round's stored probabilities then hold whatever statistics its observations turn out to have.
+    See Andrychowicz et al., 2021. The first rollout's stored probabilities then stay valid, whatever its observation
+    statistics turn out to be.
     """
     layers = initialize_orthogonally(MLP(inputs, outputs, config))
     with torch.no_grad():
         for parameter in layers.hidden.parameters():
             parameter.mul_(math.sqrt(2))
-        layers.output.weight[:quiet_outputs] = 0
+        layers.output.weight[:zeroed_outputs] = 0
     return layers
 
 
 class StochasticPolicy(Policy):
+    """A Gaussian or categorical policy, with an optional LSTM."""
+
     def __init__(self, spec: Spec, config: StochasticConfig, memory: int = 0, values: int = 0) -> None:
-        """`memory` is the units of an LSTM. `values` are further outputs, for a critic that shares every layer."""
+        """`memory` is the LSTM's size. `values` is the number of extra outputs for a critic that shares every layer."""
         super().__init__()
         self.encoder = Encoder(spec, config)
         self.trunk = Trunk(self.encoder, config.image_features)
@@ -52,7 +58,7 @@ class StochasticPolicy(Policy):
             if spec.action.discrete
             else DiagGaussian(spec, config.initial_std, config.squash == "tanh")
         )
-        self.head = head(self.size, self.actions.outputs + values, config, self.actions.outputs)
+        self.head = make_head(self.size, self.actions.outputs + values, config, self.actions.outputs)
         self._spec = spec
 
     @staticmethod
@@ -65,22 +71,22 @@ class StochasticPolicy(Policy):
         return {MEMORY: torch.zeros(count, 2 * self.memory.units)} if self.memory else {}
 
     def act(self, obs: TensorDict, state: TensorDict, explore: Explore | None) -> ActResult:
-        features, later = self.step(self.encoder.perceive(obs, explore), state)
+        features, next_state = self.step(self.encoder.perceive(obs, explore), state)
         distribution = self.distribution(self.head(features), obs)
         choice = self.actions.choose(distribution, explore)
         extras = {CHOICE: choice, LOG_PROB: self.actions.log_prob(distribution, choice)} | state if explore else {}
-        return self.actions.to_env(choice), later, extras
+        return self.actions.to_env(choice), next_state, extras
 
     def step(self, encoded: Tensor, state: TensorDict) -> tuple[Tensor, TensorDict]:
-        """The features that the head reads, [B, size], and the next state."""
+        """Returns the features that the head reads, [B, size], and the next state."""
         x = self.trunk.forward(encoded).float()
         if self.memory is None:
             return x, {}
-        after = self.memory.forward(x, state[MEMORY])
-        return torch.cat([x, after[:, : self.memory.units]], dim=1), {MEMORY: after}
+        memory_state = self.memory.forward(x, state[MEMORY])
+        return torch.cat([x, memory_state[:, : self.memory.units]], dim=1), {MEMORY: memory_state}
 
     def unroll(self, obs: TensorDict, stored: Tensor | None = None, follows: Tensor | None = None) -> Tensor:
-        """The same features for sequences, step after step: [L × N, size]. `stored` and `follows` are [L, N, ...]."""
+        """Returns the head's features for whole sequences: [L × N, size]. `stored` and `follows` are [L, N, ...]."""
         x = self.trunk.forward(self.encoder(obs)).float()
         if self.memory is None or stored is None or follows is None:
             return x
@@ -91,7 +97,7 @@ class StochasticPolicy(Policy):
         return self.actions.parameters_of(outputs[:, : self.actions.outputs], allowed_choices(self._spec, obs))
 
     def log_density(self, obs: TensorDict, action: Tensor) -> Tensor:
-        """Of actions in the environment's units: [B]."""
+        """Returns the log-density, [B], of actions in the environment's units."""
         return self.actions.log_prob(
             self.distribution(self.head(self.unroll(obs)), obs), self.actions.to_choice(action)
         )

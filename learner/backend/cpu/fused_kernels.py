@@ -20,12 +20,12 @@ _EPSILON = 1e-5  # as in torch's LayerNorm
 
 
 class MLPWeights(NamedTuple):
-    """Parameters, or their gradients, with an array for each layer. The last layer is computed in fp32."""
+    """An MLP's parameters or their gradients, with an array for each layer. The last layer is computed in fp32."""
 
     weights: tuple[Array, ...]
     """[members, out, in]"""
     biases: tuple[Array, ...]
-    """[members, out], like the next two, which are empty for a layer without LayerNorm."""
+    """[members, out]. So are gains and shifts, which are empty for a layer without LayerNorm."""
     gains: tuple[Array, ...]
     shifts: tuple[Array, ...]
 
@@ -34,24 +34,26 @@ class SavedActivations(NamedTuple):
     """What the forward pass leaves for the backward pass. Without LayerNorm the last two have no rows."""
 
     hidden: Array
-    """[members, depth, B, width], like the next"""
+    """[members, depth, B, width]. So is `normalised`."""
     normalised: Array
     scales: Array
     """[members, depth, B]"""
 
 
 @njit(cache=True)
-def forward(x: Array, layers: MLPWeights, saved: SavedActivations, output: Array, kind: Array) -> None:
+def forward(x: Array, layers: MLPWeights, saved: SavedActivations, output: Array, precision: Array) -> None:
     """Fills `saved` and `output`, [members, B, out], from x, [B, in]."""
     weights, biases, gains, shifts = layers
-    first = as_left(x, kind)
+    first = as_left(x, precision)
     members, depth = saved.hidden.shape[:2]
     for member in range(members):
         hidden, normalised = saved.hidden[member], saved.normalised[member]
         for layer in range(depth):
-            inputs = as_left(hidden[layer - 1], kind) if layer else first
+            inputs = as_left(hidden[layer - 1], precision) if layer else first
             floor, result = (-np.inf, normalised[layer]) if normalised.size else (0.0, hidden[layer])
-            product(inputs, transposed_as_right(weights[layer][member], kind), biases[layer][member], floor, result)
+            product(
+                inputs, transposed_as_right(weights[layer][member], precision), biases[layer][member], floor, result
+            )
             if normalised.size:
                 scales = saved.scales[member, layer]
                 _normalise(result, scales, gains[layer][member], shifts[layer][member], hidden[layer])
@@ -60,44 +62,61 @@ def forward(x: Array, layers: MLPWeights, saved: SavedActivations, output: Array
 
 @njit(cache=True)
 def backward(
-    of_output: Array, x: Array, layers: MLPWeights, saved: SavedActivations, of_x: Array, of: MLPWeights, kind: Array
+    grad_output: Array,
+    x: Array,
+    layers: MLPWeights,
+    saved: SavedActivations,
+    grad_x: Array,
+    grads: MLPWeights,
+    precision: Array,
 ) -> None:
-    """Adds to the gradient `of_x`, and fills those in `of`. Pass empty arrays for those not wanted."""
+    """Adds the input's gradient to `grad_x`, and writes the parameters' to `grads`. Pass empty arrays to skip
+    either."""
     members, depth, count, width = saved.hidden.shape
-    learning = of.weights[0].size > 0
+    needs_weight_grads = grads.weights[0].size > 0
     padded = -(-x.shape[1] // COLUMNS) * COLUMNS
     zeros = np.zeros(max(width, padded), np.float32)
     gradient, spare = np.empty((count, width), np.float32), np.empty((count, width), np.float32)
     for member in range(members):
         hidden, normalised = saved.hidden[member], saved.normalised[member]
-        _through_output(of_output[member], layers.weights[depth][member], gradient)
-        if learning:
-            _of_output(of_output[member], hidden[-1], of.weights[depth][member], of.biases[depth][member])
+        _output_input_grad(grad_output[member], layers.weights[depth][member], gradient)
+        if needs_weight_grads:
+            _output_weight_grads(
+                grad_output[member], hidden[-1], grads.weights[depth][member], grads.biases[depth][member]
+            )
         for layer in range(depth - 1, -1, -1):
-            _through_relu(gradient, hidden[layer])
+            _relu_input_grad(gradient, hidden[layer])
             if normalised.size:
-                if learning:
-                    _of_norm(gradient, normalised[layer], of.gains[layer][member], of.shifts[layer][member])
-                _through_norm(gradient, normalised[layer], saved.scales[member, layer], layers.gains[layer][member])
-            if learning:
-                _sum_rows(gradient, of.biases[layer][member])
-                result = of.weights[layer][member] if layer else np.empty((width, padded), np.float32)
+                if needs_weight_grads:
+                    _norm_weight_grads(
+                        gradient, normalised[layer], grads.gains[layer][member], grads.shifts[layer][member]
+                    )
+                _norm_input_grad(gradient, normalised[layer], saved.scales[member, layer], layers.gains[layer][member])
+            if needs_weight_grads:
+                _sum_rows(gradient, grads.biases[layer][member])
+                result = grads.weights[layer][member] if layer else np.empty((width, padded), np.float32)
                 inputs = hidden[layer - 1] if layer else x
-                product(transposed_as_left(gradient, kind), as_right(inputs, kind), zeros, -np.inf, result)
+                product(transposed_as_left(gradient, precision), as_right(inputs, precision), zeros, -np.inf, result)
                 if not layer:
-                    of.weights[0][member].fill(0)
-                    _add_columns(result, of.weights[0][member])
-            if layer or of_x.size:
+                    grads.weights[0][member].fill(0)
+                    _add_columns(result, grads.weights[0][member])
+            if layer or grad_x.size:
                 result = spare if layer else np.empty((count, padded), np.float32)
-                product(as_left(gradient, kind), as_right(layers.weights[layer][member], kind), zeros, -np.inf, result)
+                product(
+                    as_left(gradient, precision),
+                    as_right(layers.weights[layer][member], precision),
+                    zeros,
+                    -np.inf,
+                    result,
+                )
                 gradient, spare = spare, gradient
                 if not layer:
-                    _add_columns(result, of_x)
+                    _add_columns(result, grad_x)
 
 
 @njit(cache=True, fastmath=_ANY_ORDER, error_model="numpy")
 def _normalise(rows: Array, scales: Array, gain: Array, shift: Array, activations: Array) -> None:
-    """In place; and `activations` get the result of the gain, the shift and the ReLU."""
+    """Normalises `rows` in place, and writes the result of the gain, the shift and the ReLU to `activations`."""
     count = np.float32(len(gain))
     for i in range(len(rows)):
         row, target = rows[i], activations[i]
@@ -116,7 +135,7 @@ def _normalise(rows: Array, scales: Array, gain: Array, shift: Array, activation
 
 
 @njit(cache=True, fastmath=_ANY_ORDER, error_model="numpy")
-def _through_norm(gradient: Array, normalised: Array, scales: Array, gain: Array) -> None:
+def _norm_input_grad(gradient: Array, normalised: Array, scales: Array, gain: Array) -> None:
     count = np.float32(len(gain))
     for i in range(len(gradient)):
         row, unit, scale = gradient[i], normalised[i], scales[i]
@@ -130,12 +149,12 @@ def _through_norm(gradient: Array, normalised: Array, scales: Array, gain: Array
 
 
 @njit(cache=True, fastmath=_ANY_ORDER)
-def _of_norm(gradient: Array, normalised: Array, of_gain: Array, of_shift: Array) -> None:
-    _sum_rows(gradient, of_shift)
-    of_gain.fill(0)
+def _norm_weight_grads(gradient: Array, normalised: Array, grad_gain: Array, grad_shift: Array) -> None:
+    _sum_rows(gradient, grad_shift)
+    grad_gain.fill(0)
     for i in range(len(gradient)):
-        for j in range(len(of_gain)):
-            of_gain[j] += gradient[i, j] * normalised[i, j]
+        for j in range(len(grad_gain)):
+            grad_gain[j] += gradient[i, j] * normalised[i, j]
 
 
 @njit(cache=True, fastmath=_ANY_ORDER)
@@ -149,28 +168,28 @@ def _output(inputs: Array, weight: Array, bias: Array, output: Array) -> None:
 
 
 @njit(cache=True, fastmath=_ANY_ORDER)
-def _through_output(of_output: Array, weight: Array, of_inputs: Array) -> None:
-    for i in range(len(of_inputs)):
-        of_inputs[i].fill(0)
+def _output_input_grad(grad_output: Array, weight: Array, grad_inputs: Array) -> None:
+    for i in range(len(grad_inputs)):
+        grad_inputs[i].fill(0)
         for unit in range(len(weight)):
-            factor = of_output[i, unit]
+            factor = grad_output[i, unit]
             for j in range(weight.shape[1]):
-                of_inputs[i, j] += factor * weight[unit, j]
+                grad_inputs[i, j] += factor * weight[unit, j]
 
 
 @njit(cache=True, fastmath=_ANY_ORDER)
-def _of_output(of_output: Array, inputs: Array, of_weight: Array, of_bias: Array) -> None:
-    _sum_rows(of_output, of_bias)
-    of_weight.fill(0)
+def _output_weight_grads(grad_output: Array, inputs: Array, grad_weight: Array, grad_bias: Array) -> None:
+    _sum_rows(grad_output, grad_bias)
+    grad_weight.fill(0)
     for i in range(len(inputs)):
-        for unit in range(len(of_weight)):
-            factor = of_output[i, unit]
+        for unit in range(len(grad_weight)):
+            factor = grad_output[i, unit]
             for j in range(inputs.shape[1]):
-                of_weight[unit, j] += factor * inputs[i, j]
+                grad_weight[unit, j] += factor * inputs[i, j]
 
 
 @njit(cache=True)
-def _through_relu(gradient: Array, activations: Array) -> None:
+def _relu_input_grad(gradient: Array, activations: Array) -> None:
     for i in range(len(gradient)):
         for j in range(gradient.shape[1]):
             gradient[i, j] *= np.float32(activations[i, j] > 0)
@@ -193,7 +212,7 @@ def _add_columns(padded: Array, total: Array) -> None:
 
 @njit(cache=True, error_model="numpy")
 def adam(master: Array, gradient: Array, mean: Array, square: Array, steps: Array, rate: Array, epsilon: float) -> None:
-    """`steps`, which counts this one, and the learning `rate` have no axes."""
+    """One Adam step, in place. `steps`, which includes this one, and the learning `rate` are 0-d arrays."""
     size = np.float32(rate.item() / (1 - 0.9 ** np.float64(steps.item())))
     correction = np.float32(1 / np.sqrt(1 - 0.999 ** np.float64(steps.item())))
     for i in range(len(master)):

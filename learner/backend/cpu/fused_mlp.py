@@ -1,4 +1,4 @@
-"""The kernels as one autograd node."""
+"""The fused MLP kernels, wrapped as one autograd node."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,23 +11,26 @@ from volery.common.spec import Array
 from volery.learner.backend.cpu import fused_kernels
 from volery.learner.backend.cpu.product import COLUMNS, ROWS
 from volery.learner.backend.parameters import FusableMLP
-from volery.learner.backend.tape import outside_torch
+from volery.learner.backend.tape import call_and_record
 
-_WIDEST_IN_FP32 = 256  # beyond it the products are nearly all of the work, and torch's use several threads
+_MAX_FP32_WIDTH = 256  # in a wider MLP the products are nearly all of the work, and torch's use several threads
 _NO_WEIGHTS, _NO_ROWS = np.empty((0, 0, 0), np.float32), np.empty((0, 0), np.float32)
 
 
 class FusedMLP:
-    """Reads the master weights where they lie, so it must be made after they have moved into their flat buffer."""
+    """Runs an MLP with the fused kernels.
+
+    It reads the master weights in place, so it must be built after they have moved into their flat buffer.
+    """
 
     def __init__(self, module: FusableMLP, dtype: torch.dtype) -> None:
-        self.learning = False
-        """Set while this network's own optimiser differentiates: autograd does not tell a custom node that."""
+        self.needs_weight_grads = False
+        """True while gradients are computed for this network's own optimiser. Autograd does not tell a custom node."""
         affine, norms = module.weights_and_biases(), module.gains_and_shifts()
         self.parameters = [*affine, *norms]
         self.is_ensemble = affine[0].dim() == 3
         self.members, self.depth = len(affine[0]) if self.is_ensemble else 1, len(affine) // 2 - 1
-        self.kind = np.empty(0, np.uint32 if dtype == torch.bfloat16 else np.float32)
+        self.precision = np.empty(0, np.uint32 if dtype == torch.bfloat16 else np.float32)
         self.layers = self.as_layers([parameter.detach().numpy() for parameter in self.parameters])
         rows = (_NO_ROWS,) * (self.depth + 1)
         self.no_layers = fused_kernels.MLPWeights((_NO_WEIGHTS,) * len(rows), rows, rows[1:], rows[1:])
@@ -35,10 +38,10 @@ class FusedMLP:
     @staticmethod
     def fits(module: FusableMLP, dtype: torch.dtype) -> bool:
         width = module.weights_and_biases()[0].shape[-2]
-        return module.is_relu and width % COLUMNS == 0 and (dtype == torch.bfloat16 or width <= _WIDEST_IN_FP32)
+        return module.is_relu and width % COLUMNS == 0 and (dtype == torch.bfloat16 or width <= _MAX_FP32_WIDTH)
 
     def as_layers(self, arrays: Sequence[Array]) -> fused_kernels.MLPWeights:
-        """Views of arrays that are shaped like the parameters."""
+        """Returns views, in the kernels' layout, of arrays that are shaped like the parameters."""
         count = 2 * self.depth + 2
         weights = tuple(array if self.is_ensemble else array[None] for array in arrays[:count:2])
         biases = tuple(array.reshape(self.members, -1) for array in arrays[1:count:2])
@@ -50,7 +53,7 @@ class FusedMLP:
             return self(torch.nn.functional.pad(x, (0, 0, 0, extra)))[..., :-extra, :]
         if not torch.is_grad_enabled():
             return self.forward(x.detach().contiguous().numpy())[0]
-        output: Tensor = _Node.apply(self, x, *self.parameters)  # type: ignore[no-untyped-call]
+        output: Tensor = _FusedMLPFunction.apply(self, x, *self.parameters)  # type: ignore[no-untyped-call]
         return output
 
     def forward(self, x: Array) -> tuple[Tensor, fused_kernels.SavedActivations]:
@@ -60,11 +63,11 @@ class FusedMLP:
             *(torch.empty(each).numpy() for each in (shape, normalised, normalised[:3]))
         )
         output = torch.empty(self.members, len(x), self.layers.biases[-1].shape[1])
-        outside_torch(fused_kernels.forward, x, self.layers, saved, output.numpy(), self.kind)
+        call_and_record(fused_kernels.forward, x, self.layers, saved, output.numpy(), self.precision)
         return output if self.is_ensemble else output[0], saved
 
 
-class _Node(torch.autograd.Function):
+class _FusedMLPFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, network: FusedMLP, x: Tensor, *_: Tensor) -> Tensor:
         ctx.network, ctx.x = network, x.detach().contiguous().numpy()
@@ -74,10 +77,10 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         network: FusedMLP = ctx.network
-        of_output = gradient.contiguous().numpy().reshape(network.members, len(ctx.x), -1)
-        of_x = torch.zeros(ctx.x.shape if ctx.needs_input_grad[1] else (0, 0))
-        found = [torch.empty(each.shape) for each in network.parameters] if network.learning else []
-        of_layers = network.as_layers([each.numpy() for each in found]) if found else network.no_layers
-        arguments = of_output, ctx.x, network.layers, ctx.saved, of_x.numpy(), of_layers, network.kind
-        outside_torch(fused_kernels.backward, *arguments)
-        return None, of_x if len(of_x) else None, *(found or (None for _ in network.parameters))
+        grad_output = gradient.contiguous().numpy().reshape(network.members, len(ctx.x), -1)
+        grad_x = torch.zeros(ctx.x.shape if ctx.needs_input_grad[1] else (0, 0))
+        grads = [torch.empty(each.shape) for each in network.parameters] if network.needs_weight_grads else []
+        grad_layers = network.as_layers([each.numpy() for each in grads]) if grads else network.no_layers
+        arguments = grad_output, ctx.x, network.layers, ctx.saved, grad_x.numpy(), grad_layers, network.precision
+        call_and_record(fused_kernels.backward, *arguments)
+        return None, grad_x if len(grad_x) else None, *(grads or (None for _ in network.parameters))

@@ -1,7 +1,7 @@
-"""Matrix products with fp32 sums, of fp32 or bf16 operands.
+"""Matrix products of fp32 or bf16 operands, with fp32 sums.
 
 The bf16 instruction (VDPBF16PS) takes its operands as *pairs*: two bf16 numbers in one uint32, neighbours along the
-axis that is summed over. An argument `kind` is an empty array of float32 or of such pairs, and chooses between the two.
+axis that is summed over. The argument `precision` is an empty array whose dtype chooses: float32, or uint32 for pairs.
 """
 
 from typing import Any
@@ -15,10 +15,10 @@ from numba.extending import intrinsic, overload
 from volery.common.spec import Array
 from volery.learner.backend.hardware import cpu_has
 
-ROWS, COLUMNS = 8, 64  # a multiple of every tile's
+ROWS, COLUMNS = 8, 64  # multiples of every tile's height and width
 _LANES = 16 if cpu_has("avx512f") else 8
 _TILE = (4, 64) if _LANES == 16 else (4, 16)  # its sums fill half of the vector registers
-_LINE = 16  # numbers in a cache line
+_CACHE_LINE = 16  # numbers in a cache line
 
 
 def _product(_: Any, left: Any, right: Any, start: Any, floor: Any, out: Any) -> Any:
@@ -41,7 +41,7 @@ def _product(_: Any, left: Any, right: Any, start: Any, floor: Any, out: Any) ->
         def load(vector: Any, pointer: Any) -> Any:
             return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=4)
 
-        def spread(vector: Any, value: Any) -> Any:
+        def broadcast(vector: Any, value: Any) -> Any:
             first = builder.insert_element(vector(None), value, ir.IntType(32)(0))
             return builder.shuffle_vector(first, first, words(None))
 
@@ -56,10 +56,10 @@ def _product(_: Any, left: Any, right: Any, start: Any, floor: Any, out: Any) ->
             with along(right, 0, 1) as (k, _):
                 vectors = [load(operands, at(right, k, c)) for c in columns]
                 for r, row_sums in zip(rows, sums, strict=True):
-                    factor = spread(operands, builder.load(at(left, r, k)))
+                    factor = broadcast(operands, builder.load(at(left, r, k)))
                     for vector, total in zip(vectors, row_sums, strict=True):
                         builder.store(_multiply_add(builder, builder.load(total), factor, vector), total)
-            lowest = spread(floats, arguments[3])
+            lowest = broadcast(floats, arguments[3])
             for r, row_sums in zip(rows, sums, strict=True):
                 for c, total in zip(columns, map(builder.load, row_sums), strict=True):
                     bounded = builder.select(builder.fcmp_ordered("<", total, lowest), lowest, total)  # keeps a NaN
@@ -72,11 +72,11 @@ product: Any = intrinsic(_product)
 
 
 def _multiply_add(builder: Any, total: Any, left: Any, right: Any) -> Any:
-    """Without the bf16 instruction, pairs are taken apart. That is slow, and lets any CPU test the rest."""
+    """Without the bf16 instruction, it splits the pairs. That is slow, but lets any CPU test the rest of the code."""
 
     def call(name: str, *values: Any) -> Any:
-        kind = ir.FunctionType(total.type, [value.type for value in values])
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+        signature = ir.FunctionType(total.type, [value.type for value in values])
+        return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
     if left.type == total.type:
         return call(f"llvm.fmuladd.v{_LANES}f32", left, right, total)
@@ -88,25 +88,25 @@ def _multiply_add(builder: Any, total: Any, left: Any, right: Any) -> Any:
     return total
 
 
-def as_left(matrix: Array, kind: Array) -> Array:
-    """[M, K] as a left operand. This and the next two exist only in compiled code."""
+def as_left(matrix: Array, precision: Array) -> Array:
+    """Packs [M, K] as a left operand. This and the next two functions exist only in compiled code."""
     raise NotImplementedError
 
 
-def as_right(matrix: Array, kind: Array) -> Array:
-    """[K, N] as a right operand, for an even K."""
+def as_right(matrix: Array, precision: Array) -> Array:
+    """Packs [K, N] as a right operand. K must be even."""
     raise NotImplementedError
 
 
-def transposed_as_left(matrix: Array, kind: Array) -> Array:
-    """[K, M] as a left operand, for K in whole ROWS."""
+def transposed_as_left(matrix: Array, precision: Array) -> Array:
+    """Packs the transpose of [K, M] as a left operand. K must be a multiple of ROWS."""
     raise NotImplementedError
 
 
 @njit(cache=True)
-def transposed_as_right(matrix: Array, kind: Array) -> Array:
-    """[N, K] as a right operand, for N in whole ROWS."""
-    source = as_left(matrix, kind)
+def transposed_as_right(matrix: Array, precision: Array) -> Array:
+    """Packs the transpose of [N, K] as a right operand. N must be a multiple of ROWS."""
+    source = as_left(matrix, precision)
     result = _aligned(source.shape[1], len(source), source)
     for block in range(len(source) // 8):
         for k in range(source.shape[1]):
@@ -117,19 +117,22 @@ def transposed_as_right(matrix: Array, kind: Array) -> Array:
 
 @njit(inline="always")
 def _pair(first: Any, second: Any) -> Any:
-    """From the bits of two float32 numbers, rounded to nearest."""
+    """Packs the bits of two float32 numbers as a bf16 pair, rounding to nearest."""
     half = np.uint32(0x8000)
     return np.uint32(np.uint32(first + half) >> 16) | np.uint32(np.uint32(second + half) & np.uint32(0xFFFF0000))
 
 
 @njit(cache=True)
 def _aligned(rows: int, columns: int, like: Array) -> Array:
-    """Zero from `columns` up to whole tiles, and a cache line more, or its rows would all share a few cache sets."""
-    width = -(-columns // COLUMNS) * COLUMNS + _LINE
-    memory = np.empty(rows * width + _LINE, like.dtype)
+    """Allocates an aligned matrix, with zeros from `columns` up to whole tiles.
+
+    Each row is one cache line longer than that, or all rows would share a few cache sets.
+    """
+    width = -(-columns // COLUMNS) * COLUMNS + _CACHE_LINE
+    memory = np.empty(rows * width + _CACHE_LINE, like.dtype)
     skip = -np.int64(memory.ctypes.data) % 64 // 4
     matrix = memory[skip : skip + rows * width].reshape(rows, width)
-    matrix[:, columns : width - _LINE] = 0
+    matrix[:, columns : width - _CACHE_LINE] = 0
     return matrix
 
 
@@ -145,7 +148,7 @@ def _padded(matrix: Array) -> Array:
 
 @njit(cache=True)
 def _pair_columns(matrix: Array) -> Array:
-    """[M, K] to [M, K / 2]. An odd last column is paired with zero."""
+    """Packs [M, K] into pairs, [M, K / 2]. An odd last column is paired with zero."""
     bits = matrix.view(np.uint32)
     count, size = bits.shape
     pairs = np.empty((count, (size + 1) // 2), np.uint32)
@@ -160,7 +163,7 @@ def _pair_columns(matrix: Array) -> Array:
 
 @njit(cache=True)
 def _pair_rows(matrix: Array) -> Array:
-    """[K, N] to [K / 2, N padded]."""
+    """Packs [K, N] into pairs, [K / 2, N padded]."""
     bits = matrix.view(np.uint32)
     pairs = _aligned(len(bits) // 2, bits.shape[1], bits)
     for k in range(len(pairs)):
@@ -170,14 +173,18 @@ def _pair_rows(matrix: Array) -> Array:
     return pairs
 
 
-def _by_kind(function: Any, for_floats: Any, for_pairs: Any) -> None:
-    overload(function, strict=False)(lambda matrix, kind: for_pairs if kind.dtype == types.uint32 else for_floats)
+def _overload_by_precision(function: Any, for_floats: Any, for_pairs: Any) -> None:
+    overload(function, strict=False)(
+        lambda matrix, precision: for_pairs if precision.dtype == types.uint32 else for_floats
+    )
 
 
-_by_kind(as_left, lambda matrix, kind: matrix, lambda matrix, kind: _pair_columns(matrix))
-_by_kind(as_right, lambda matrix, kind: _padded(matrix), lambda matrix, kind: _pair_rows(matrix))
-_by_kind(
+_overload_by_precision(as_left, lambda matrix, precision: matrix, lambda matrix, precision: _pair_columns(matrix))
+_overload_by_precision(
+    as_right, lambda matrix, precision: _padded(matrix), lambda matrix, precision: _pair_rows(matrix)
+)
+_overload_by_precision(
     transposed_as_left,
-    lambda matrix, kind: transposed_as_right(matrix, kind),
-    lambda matrix, kind: _pair_rows(matrix).T,
+    lambda matrix, precision: transposed_as_right(matrix, precision),
+    lambda matrix, precision: _pair_rows(matrix).T,
 )

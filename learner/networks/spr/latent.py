@@ -1,4 +1,4 @@
-"""The latent, and the models that predict the next one. It is a map of features, [B, C, H, W], or flat."""
+"""SPR's latent, which is a feature map [B, C, H, W] or a flat vector, and the models that predict the next one."""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,11 +25,11 @@ def layer_norm(features: Tensor) -> Tensor:
 
 
 RESCALINGS: dict[str, Callable[[Tensor], Tensor]] = {"min-max": min_max, "layer-norm": layer_norm, "none": lambda x: x}
-"""Each over all of one sample's values, [B, size]."""
+"""Each rescales over all of one sample's values, [B, size]."""
 
 
 class LatentEncoder(Encoder):
-    """Gives the latent flattened. `shape` is what it stands for."""
+    """An encoder that returns SPR's rescaled latent, flattened. `shape` is its shape before flattening."""
 
     def __init__(self, spec: Spec, config: EncoderConfig, variants: SPRVariantConfig) -> None:
         super().__init__(spec, config, variants.dropout)
@@ -50,9 +50,11 @@ _NORMS: dict[str, Callable[[int], nn.Module]] = {
 
 
 class ConvTransition(nn.Module):
+    """The paper's transition model: convolutions over the latent's feature map and the action."""
+
     def __init__(self, shape: tuple[int, ...], actions: int, variants: SPRVariantConfig) -> None:
         super().__init__()
-        channels, *self._places = shape
+        channels, *self._map_size = shape
         conv, norm = (
             partial(Conv, outputs=channels, kernel=3, padding=1),
             partial(_NORMS[variants.transition_norm], channels),
@@ -64,14 +66,16 @@ class ConvTransition(nn.Module):
         self._residual = variants.transition_residual
 
     def forward(self, latent: Tensor, action: Tensor) -> Tensor:
-        """Each action has a constant plane."""
-        features = latent.view(len(latent), *self._places, -1)
-        planes = action[:, None, None].expand(-1, *self._places, -1)
+        """The one-hot action is appended as one constant plane for each action."""
+        features = latent.view(len(latent), *self._map_size, -1)
+        planes = action[:, None, None].expand(-1, *self._map_size, -1)
         output = flatten_features(self.layers(torch.cat([features, planes], dim=-1).movedim(-1, 1)))
         return (output + latent if self._residual else output).relu()
 
 
 class GRUTransition(nn.Module):
+    """A transition model for flat latents: a GRU cell with the action as its input and the latent as its state."""
+
     def __init__(self, shape: tuple[int, ...], actions: int, variants: SPRVariantConfig) -> None:
         super().__init__()
         self.cell = nn.GRUCell(actions, shape[0])
@@ -84,6 +88,8 @@ _TRANSITIONS = {"conv": ConvTransition, "gru": GRUTransition}
 
 
 class TransitionModel(nn.Module):
+    """Predicts future latents by applying the configured transition once for each action."""
+
     def __init__(self, encoder: LatentEncoder, actions: int, jumps: int, variants: SPRVariantConfig) -> None:
         super().__init__()
         self.transition = _TRANSITIONS[variants.transition](encoder.shape, actions, variants) if jumps else None
@@ -91,7 +97,7 @@ class TransitionModel(nn.Module):
         self._rescale = RESCALINGS[variants.rescale]
 
     def forward(self, latent: Tensor, actions: Tensor) -> Tensor:
-        """The latents after each of the actions, [jumps, B], as [jumps, B, size]. Without jumps, the latent itself."""
+        """Returns the latent after each of the actions, [jumps, B], as [jumps, B, size]. Without jumps, `latent`."""
         if self.transition is None:
             return latent[None]
         latents = [latent]

@@ -1,4 +1,4 @@
-"""What predicted latents and their targets pass through before they are compared."""
+"""The projections and predictors that latents pass through before SPR's loss compares them."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,10 @@ def _mlp(inputs: int, outputs: int) -> nn.Module:
 
 
 class Projection(nn.Module):
-    """As it stands, none. The Q head is an argument, so that it has one owner however many parts read it."""
+    """The base class of projections, and itself the identity.
+
+    The Q head is passed as an argument, so that it belongs to one module however many read it.
+    """
 
     def __init__(self, inputs: int, head: QHead, size: int) -> None:
         super().__init__()
@@ -25,12 +28,12 @@ class Projection(nn.Module):
     def forward(self, x: Tensor, head: QHead) -> Tensor:
         return x
 
-    def of_target(self, x: Tensor, head: QHead) -> Tensor:
+    def forward_target(self, x: Tensor, head: QHead) -> Tensor:
         return self.forward(x, head)
 
 
 class QFirstLayerProjection(Projection):
-    """By its mean weights, before the activation."""
+    """Projects with the Q head's first layer, using its mean weights and no activation."""
 
     def __init__(self, inputs: int, head: QHead, size: int) -> None:
         super().__init__(head.first_width, head, size)
@@ -41,6 +44,8 @@ class QFirstLayerProjection(Projection):
 
 
 class QOutputProjection(Projection):
+    """Projects with the whole Q head, using its mean weights."""
+
     def __init__(self, inputs: int, head: QHead, size: int) -> None:
         super().__init__(head.outputs, head, size)
 
@@ -49,6 +54,8 @@ class QOutputProjection(Projection):
 
 
 class MLPProjection(Projection):
+    """Projects with a two-layer MLP of its own."""
+
     def __init__(self, inputs: int, head: QHead, size: int) -> None:
         super().__init__(size, head, size)
         self.layers = _mlp(inputs, size)
@@ -59,7 +66,7 @@ class MLPProjection(Projection):
 
 
 class BilinearProjection(Projection):
-    """The similarity is that of W x and y: only the prediction is mapped."""
+    """Maps only the prediction, so that the similarity is that of W x and y."""
 
     def __init__(self, inputs: int, head: QHead, size: int) -> None:
         super().__init__(inputs, head, size)
@@ -68,7 +75,7 @@ class BilinearProjection(Projection):
     def forward(self, x: Tensor, head: QHead) -> Tensor:
         return self.layer.forward(x)
 
-    def of_target(self, x: Tensor, head: QHead) -> Tensor:
+    def forward_target(self, x: Tensor, head: QHead) -> Tensor:
         return x
 
 
@@ -83,7 +90,10 @@ _PREDICTORS: dict[str, Callable[[int, int], nn.Module]] = {"linear": HiddenLinea
 
 
 class PredictionHead(nn.Module):
-    """One loss's view of flattened latents, [N, size]: as [N, places, features], with `inputs` values in each place."""
+    """The projection and predictor of one prediction loss.
+
+    It maps flattened latents, [N, size], with `inputs` values at each position, to [N, positions, features].
+    """
 
     def __init__(self, weight: float, inputs: int, projection: str, head: QHead, variants: SPRVariantConfig) -> None:
         super().__init__()
@@ -96,6 +106,6 @@ class PredictionHead(nn.Module):
         predicted: Tensor = self.predictor(self.projection(latents.reshape(-1, self._inputs), head))
         return predicted.view(len(latents), -1, self.projection.size)
 
-    def of_target(self, latents: Tensor, head: QHead) -> Tensor:
-        projected = self.projection.of_target(latents.reshape(-1, self._inputs), head)
+    def forward_target(self, latents: Tensor, head: QHead) -> Tensor:
+        projected = self.projection.forward_target(latents.reshape(-1, self._inputs), head)
         return projected.view(len(latents), -1, self.projection.size)

@@ -1,4 +1,4 @@
-"""Where the targets of SPR's loss come from."""
+"""The target encoders, which compute the targets of SPR's loss."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +12,7 @@ from volery.learner.networks.spr.projections import PredictionHead
 
 
 class ProjectedEncoder(nn.Module):
-    """Observations to what each loss compares. It only gathers networks that belong to others."""
+    """Maps observations to the target of each prediction loss. It only groups networks that other modules own."""
 
     def __init__(self, network: QNetwork, comparisons: Sequence[PredictionHead]) -> None:
         super().__init__()
@@ -24,19 +24,21 @@ class ProjectedEncoder(nn.Module):
 
     def project(self, latents: Tensor) -> list[Tensor]:
         return [
-            part.of_target(latents, self.network.head) for part in self.comparisons if isinstance(part, PredictionHead)
+            part.forward_target(latents, self.network.head)
+            for part in self.comparisons
+            if isinstance(part, PredictionHead)
         ]
 
 
 class SharedTargetEncoder(nn.Module):
-    """The online networks, without a gradient. This is the paper's copy after every update."""
+    """Computes targets with the online networks, without a gradient. This equals the paper's copy at every update."""
 
     def __init__(self, online: ProjectedEncoder, new_encoder: Callable[[], nn.Module], backend: Backend) -> None:
         super().__init__()
         self._embed: Callable[[TensorDict], list[Tensor]] = online.forward
         self._project = online.project
         self.learned: nn.Module = nn.Identity()
-        """What SPR's loss trains here."""
+        """The part of this encoder that SPR's loss trains."""
 
     def forward(self, obs: TensorDict) -> list[Tensor]:
         with torch.no_grad():
@@ -47,6 +49,8 @@ class SharedTargetEncoder(nn.Module):
 
 
 class MomentumTargetEncoder(SharedTargetEncoder):
+    """Computes targets with an exponential moving average of the online networks."""
+
     def __init__(self, online: ProjectedEncoder, new_encoder: Callable[[], nn.Module], backend: Backend) -> None:
         super().__init__(online, new_encoder, backend)
         self.copy = backend.target(online)
@@ -57,7 +61,7 @@ class MomentumTargetEncoder(SharedTargetEncoder):
 
 
 class SeparateTargetEncoder(SharedTargetEncoder):
-    """The gradient passes through the online projection into an encoder of its own."""
+    """Computes targets with a second encoder, which the loss trains through the online projection."""
 
     def __init__(self, online: ProjectedEncoder, new_encoder: Callable[[], nn.Module], backend: Backend) -> None:
         super().__init__(online, new_encoder, backend)
