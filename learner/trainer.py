@@ -94,8 +94,7 @@ class Trainer:
         self._period = needs.period
         self._metrics: TensorDict = {}
         self._unobserved_encoders: list[Encoder] | None = None
-        """The encoders on which the algorithm never calls `observe`, so the trainer does. The first update finds
-        them."""
+        """The encoders on which the algorithm never calls `observe`, so the trainer does. Set by the first update."""
 
     @with_torch_defaults
     def update(self, batch: Batch, progress: float) -> Tensor | None:
@@ -123,9 +122,8 @@ class Trainer:
 
     def policy_weights(self) -> Columns:
         """Raises FloatingPointError if a weight or metric is NaN or infinite, so that such weights are never used."""
-        return {
-            name: tensor.numpy() for name, tensor in self._finite_cpu_copies(self.algorithm.policy.state_dict()).items()
-        }
+        tensors = self._finite_cpu_copies(self.algorithm.policy.state_dict())
+        return {name: tensor.numpy() for name, tensor in tensors.items()}
 
     def checkpoint(self) -> bytes:
         """Raises FloatingPointError, like `policy_weights`."""
@@ -188,9 +186,8 @@ class Trainer:
         return errors
 
     def _state(self) -> TensorDict:
-        return self.algorithm.state_dict() | {
-            _RNG_PREFIX + name: state for name, state in self.backend.rng_state().items()
-        }
+        rng_state = {_RNG_PREFIX + name: state for name, state in self.backend.rng_state().items()}
+        return self.algorithm.state_dict() | rng_state
 
     def _snapshot(self) -> TensorDict:
         return {name: tensor.clone() for name, tensor in self._state().items()}
