@@ -9,15 +9,16 @@ from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms.base import Algorithm
 from volery.learner.backend.hardware import with_torch_defaults
 from volery.learner.batch import TensorDict
-from volery.learner.migration import WEIGHTS_FORMAT, migrated
+from volery.learner.migration import WEIGHTS_FORMAT, migrate_weights
 
 
 class TorchAgent:
-    """A `volery.common.agent.Agent`, on the CPU and in fp32."""
+    """A `volery.common.agent.Agent` that runs a torch policy on the CPU, in fp32."""
 
     @with_torch_defaults
     def __init__(self, algorithm: type[Algorithm], config: AlgorithmConfig, spec: Spec) -> None:
-        with torch.random.fork_rng(devices=[]):  # these weights are replaced, so they must not use up a learner's draws
+        # These weights will be replaced, so initialising them must not advance the learner's generator.
+        with torch.random.fork_rng(devices=[]):
             self.policy = algorithm.make_policy(config, spec).eval()
         self.extras: Columns = {}
         self._state: TensorDict = {}
@@ -28,7 +29,7 @@ class TorchAgent:
     @with_torch_defaults
     def load(self, tensors: Columns, version: int = WEIGHTS_FORMAT) -> None:
         state = {name: torch.tensor(array) for name, array in tensors.items()}
-        self.policy.load_state_dict(migrated(state, version, self.policy))
+        self.policy.load_state_dict(migrate_weights(state, version, self.policy))
 
     @with_torch_defaults
     @torch.inference_mode()
@@ -45,7 +46,7 @@ class TorchAgent:
         return action.numpy()
 
     def _observe(self, obs: Columns, first: Array) -> None:
-        """Stacks are built as replay builds them: oldest first, with zeros before an episode's start."""
+        """Stacks frames as replay does: oldest first, with zeros before an episode's start."""
         if len(first) != self._count:
             self._count, self._state = len(first), self.policy.initial_state(len(first))
             self._frames = {name: np.zeros_like(value)[:, None].repeat(self._stack, 1) for name, value in obs.items()}

@@ -15,10 +15,10 @@ TOO_MANY_CHOICES = "Offer fewer, or split the action into the parts of a MultiDi
 
 
 class UnsupportedSpace(UserError):
-    """The caller adds the names of the algorithm and the environment."""
+    """The algorithm cannot use one of the environment's spaces. The caller adds both names to the message."""
 
-    def __init__(self, needed: str, found: str, way_out: str) -> None:
-        super().__init__(needed, found, way_out)
+    def __init__(self, needed: str, found: str, fix: str) -> None:
+        super().__init__(needed, found, fix)
 
 
 def _is_bounded(action: ArraySpec) -> bool:
@@ -29,23 +29,23 @@ def _require_bounded_actions(spec: Spec) -> None:
     if spec.action.discrete:
         counts = {"dqn": math.prod(spec.action.choices), "ppo": sum(spec.action.choices)}
         fitting = " or ".join(name for name, count in counts.items() if count <= MAX_ACTIONS)
-        way_out = f"Use {fitting}, or make" if fitting else "Make"
-        raise UnsupportedSpace("continuous actions", spec.action_space, f"{way_out} the actions a float Box.")
+        fix = f"Use {fitting}, or make" if fitting else "Make"
+        raise UnsupportedSpace("continuous actions", spec.action_space, f"{fix} the actions a float Box.")
     if not _is_bounded(spec.action):
         raise UnsupportedSpace("bounded actions", spec.action_space, "Give the action space finite limits, or use ppo.")
 
 
 def _require_discrete_actions(spec: Spec) -> None:
     if not spec.action.discrete:
-        way_out = "Use sac, td3, ddpg, drqv2 or ppo." if _is_bounded(spec.action) else "Use ppo."
-        raise UnsupportedSpace("discrete actions", spec.action_space, way_out)
+        fix = "Use sac, td3, ddpg, drqv2 or ppo." if _is_bounded(spec.action) else "Use ppo."
+        raise UnsupportedSpace("discrete actions", spec.action_space, fix)
     if math.prod(spec.action.choices) > MAX_ACTIONS:
-        way_out = "Offer fewer, or use ppo." if sum(spec.action.choices) <= MAX_ACTIONS else TOO_MANY_CHOICES
-        raise UnsupportedSpace(f"at most {MAX_ACTIONS:,} different actions", spec.action_space, way_out)
+        fix = "Offer fewer, or use ppo." if sum(spec.action.choices) <= MAX_ACTIONS else TOO_MANY_CHOICES
+        raise UnsupportedSpace(f"at most {MAX_ACTIONS:,} different actions", spec.action_space, fix)
 
 
 def allowed_choices(spec: Spec, obs: TensorDict) -> Tensor | None:
-    """[B, choices of all parts], from the newest observation of a stack. None if the environment has no mask."""
+    """Returns the action mask of a stack's newest observation, [B, choices of all parts], or None if there is none."""
     if not spec.action.discrete or MASK_COLUMN not in obs:
         return None
     mask = obs[MASK_COLUMN]
@@ -53,7 +53,10 @@ def allowed_choices(spec: Spec, obs: TensorDict) -> Tensor | None:
 
 
 class ActionIndex(nn.Module):
-    """Networks number the actions from 0. If an action has several parts, every combination of them gets a number."""
+    """Converts between the environment's discrete actions and the indices from 0 that networks work with.
+
+    If an action has several parts, every combination of them gets an index.
+    """
 
     low: Tensor
     choices: Tensor
@@ -76,7 +79,7 @@ class ActionIndex(nn.Module):
         self._spec = spec
 
     def allowed(self, obs: TensorDict) -> Tensor | None:
-        """[B, count]. None if the environment has no action mask."""
+        """Returns the action mask by index, [B, count], or None if the environment has none."""
         choices = allowed_choices(self._spec, obs)
         return None if choices is None else choices[:, self.places].all(dim=2)
 
@@ -84,58 +87,67 @@ class ActionIndex(nn.Module):
         return (self.low + index[:, None] // self.strides % self.choices).to(self._dtype).reshape(-1, *self._shape)
 
     def to_index(self, action: Tensor) -> Tensor:
-        """With any leading axes. The zeros that pad a sequence may not be an action, and become the nearest one."""
+        """Accepts any leading axes. The zeros that pad a sequence may not be a valid action, and become the nearest."""
         parts = action.reshape(*action.shape[: action.dim() - len(self._shape)], -1).long() - self.low
         return (parts.clamp(min=0).minimum(self.choices - 1) * self.strides).sum(dim=-1)
 
 
 class ActionScale(nn.Module):
-    """Networks work with flat actions in [-1, 1]."""
+    """Converts between the environment's continuous actions and the flat actions in [-1, 1] that networks work with.
+
+    It refuses an action space that is discrete or unbounded.
+    """
 
     low: Tensor
     high: Tensor
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        _require_bounded_actions(spec)
-        action = spec.action
-        self.size = action.size
-        self._shape = action.shape
-        self._dtype: torch.dtype = getattr(torch, action.dtype)
-        exact = torch.promote_types(self._dtype, torch.float32)
-        self.register_buffer("low", torch.tensor(action.low, dtype=exact))
-        self.register_buffer("high", torch.tensor(action.high, dtype=exact))
+        self.size = spec.action.size
+        self._shape = spec.action.shape
+        self._dtype: torch.dtype = getattr(torch, spec.action.dtype)
+        self._register_bounds(spec, torch.promote_types(self._dtype, torch.float32))
 
     def to_env(self, unit: Tensor) -> Tensor:
-        action = torch.lerp(self.low, self.high, (unit.to(self.low.dtype) + 1) / 2).clamp(self.low, self.high)
-        return action.to(self._dtype).reshape(-1, *self._shape)
+        """Converts [B, size] to the environment's units, shape and dtype, clipped to its bounds."""
+        return self._unscale(unit).clamp(self.low, self.high).to(self._dtype).reshape(-1, *self._shape)
 
     def to_unit(self, action: Tensor) -> Tensor:
-        span = (self.high - self.low).clamp(min=1e-30)  # a dimension may be fixed
-        return (2 * (action.reshape(len(action), -1) - self.low) / span - 1).float()
+        """Converts a batch of the environment's actions to [B, size]."""
+        return self._scale(action.reshape(len(action), -1)).float()
+
+    def _register_bounds(self, spec: Spec, dtype: torch.dtype) -> None:
+        _require_bounded_actions(spec)
+        self.register_buffer("low", torch.tensor(spec.action.low, dtype=dtype))
+        self.register_buffer("high", torch.tensor(spec.action.high, dtype=dtype))
+
+    def _scale(self, action: Tensor) -> Tensor:
+        span = (self.high - self.low).clamp(min=1e-30)  # a dimension may have low == high
+        return 2 * (action - self.low) / span - 1
+
+    def _unscale(self, unit: Tensor) -> Tensor:
+        return torch.lerp(self.low, self.high, (unit.to(self.low.dtype) + 1) / 2)
 
 
-class UnitActions(nn.Module):
-    """Like `ActionScale`, for policies that need no bounds: a dimension without them stays as it is."""
+class UnboundedActionScale(ActionScale):
+    """An `ActionScale` that also accepts unbounded dimensions, and leaves those unscaled.
 
-    low: Tensor
-    high: Tensor
+    It adds nothing to the state dict. Its formulas round differently from the base class's, so swapping one for the
+    other changes what a seed trains.
+    """
+
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, action: ArraySpec) -> None:
-        super().__init__()
-        self._shape, self._dtype = action.shape, getattr(torch, action.dtype)
-        low, high = np.clip(action.low, -NO_LIMIT, None), np.clip(action.high, None, NO_LIMIT)
+    def _register_bounds(self, spec: Spec, dtype: torch.dtype) -> None:
+        low, high = np.clip(spec.action.low, -NO_LIMIT, None), np.clip(spec.action.high, None, NO_LIMIT)
         bounded = (low > -NO_LIMIT) & (high < NO_LIMIT)
         centre, radius = np.where(bounded, (low + high) / 2, 0), np.where(bounded, (high - low) / 2, 1).clip(1e-30)
-        exact = torch.promote_types(self._dtype, torch.float32)
         for name, values in {"low": low, "high": high, "centre": centre, "radius": radius}.items():
-            self.register_buffer(name, torch.tensor(values, dtype=exact), persistent=False)
+            self.register_buffer(name, torch.tensor(values, dtype=dtype), persistent=False)
 
-    def forward(self, action: Tensor) -> Tensor:
-        return ((action.reshape(len(action), -1) - self.centre) / self.radius).float()
+    def _scale(self, action: Tensor) -> Tensor:
+        return (action - self.centre) / self.radius
 
-    def to_env(self, unit: Tensor) -> Tensor:
-        action = (self.centre + self.radius * unit).clamp(self.low, self.high)
-        return action.to(self._dtype).reshape(-1, *self._shape)
+    def _unscale(self, unit: Tensor) -> Tensor:
+        return self.centre + self.radius * unit
