@@ -1,4 +1,4 @@
-"""What each command calls, and how its result is printed. Imports wait until then, so that --help is quick."""
+"""What each command calls, and how its result is printed. Imports are deferred, so that --help is quick."""
 
 import contextlib
 import threading
@@ -6,34 +6,24 @@ from collections.abc import Callable
 from pathlib import Path
 
 from volery.cli import tools
-from volery.cli.settings import Options, Settings, describe
+from volery.cli.settings import Options, Settings
 from volery.common.errors import UserError, did_you_mean
 from volery.runs.folder import RunFolder, runs_root
 
 Command = Callable[[Options, Settings], int | None]
-"""It may give an exit status."""
+"""Returns an exit status, or None for success."""
 
 TRAIN_FLAGS = ("--run-dir", "--preset", "--config", "--resume-if-present", "--trust-code")
 
 
 def count(text: str) -> int:
+    """The argparse type for a whole number that is not negative, such as 5000 or 1e6."""
     from pydantic import TypeAdapter
 
     from volery.common.settings import Count
 
     number: int = TypeAdapter(Count).validate_python(text)
     return number
-
-
-def settings_help(options: Options, settings: Settings) -> str:
-    from volery.config.schema import is_changeable
-
-    if options.command == "resume":
-        return describe(None, include=is_changeable)
-    if options.command == "check":
-        shown = "env_", "wrappers", "action_mask", "pixels.", "atari.", "runtime", "address"
-        return describe(None, include=lambda key: key.startswith(shown))
-    return describe(options.algorithm, settings, options.help_all)
 
 
 def train(options: Options, settings: Settings) -> None:
@@ -76,9 +66,9 @@ def status(options: Options, _: Settings) -> None:
         if value:
             print(f"  {name:<11} {value}")
     for role in current.roles:
-        place = f"pid {role.pid} on {role.host}" if role.pid else "no process"
+        process = f"pid {role.pid} on {role.host}" if role.pid else "no process"
         faults = f", restarts {role.restarts}, last {role.last_fault}" if role.last_fault else ""
-        print(f"  {role.role + ' ' + str(role.index):<13} {place}{faults}")
+        print(f"  {role.role + ' ' + str(role.index):<13} {process}{faults}")
     if current.state in ("stopped", "failed"):
         print(f"next: volery resume {folder}")
 
@@ -129,15 +119,15 @@ def metrics(options: Options, _: Settings) -> None:
         threading.Event().wait()
 
 
-def _here_or_there(command: Command, more: Callable[[Options], list[str]]) -> Command:
-    """With --address, the cluster runs the command, with `more` arguments after the folder."""
+def _local_or_on_cluster(command: Command, extra_arguments: Callable[[Options], list[str]]) -> Command:
+    """With --address, the cluster runs the command, and `extra_arguments` follow the run folder."""
 
     def run(options: Options, settings: Settings) -> int | None:
         if not options.address:
             return command(options, settings)
-        from volery.tools.submit import ask
+        from volery.tools.submit import run_on_cluster
 
-        return ask(options.address, [options.command, options.dir, *more(options)])
+        return run_on_cluster(options.address, [options.command, options.dir, *extra_arguments(options)])
 
     return run
 
@@ -145,9 +135,9 @@ def _here_or_there(command: Command, more: Callable[[Options], list[str]]) -> Co
 COMMANDS: dict[str, Command] = {
     "train": train,
     "resume": resume,
-    "status": _here_or_there(status, lambda options: ["--json"] * options.json),
-    "scale": _here_or_there(scale, lambda options: [str(options.count)]),
-    "stop": _here_or_there(stop, lambda _: []),
+    "status": _local_or_on_cluster(status, lambda options: ["--json"] * options.json),
+    "scale": _local_or_on_cluster(scale, lambda options: [str(options.count)]),
+    "stop": _local_or_on_cluster(stop, lambda _: []),
     "check": tools.check,
     "config": tools.config,
     "eval": tools.evaluate,

@@ -1,4 +1,4 @@
-"""The commands that work on an environment or on trained runs. Imports wait until they are called."""
+"""The commands that work on an environment or on trained runs. Imports are deferred, so that --help is quick."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ def _row(name: str, text: str) -> str:
     return f"  {name:<13} " + textwrap.indent(text, " " * 16).lstrip()
 
 
-def _named(**arguments: object) -> Settings:
+def _without_empty(**arguments: object) -> Settings:
     return {key: value for key, value in arguments.items() if value}
 
 
@@ -25,11 +25,11 @@ def check(options: Options, settings: Settings) -> int:
 
     problems = warnings = 0
     for line in check(
-        _named(env=options.env, algorithm=options.algorithm, presets=options.preset) | settings, options.config
+        _without_empty(env=options.env, algorithm=options.algorithm, presets=options.preset) | settings, options.config
     ):
         if isinstance(line, Finding):
             problems, warnings = problems + line.is_problem, warnings + (not line.is_problem)
-            print(f"{'problem' if line.is_problem else 'warning'}: {line.what}")
+            print(f"{'problem' if line.is_problem else 'warning'}: {line.message}")
             print(textwrap.indent(f"fix: {line.fix}\n", " " * 9) if line.fix else "", end="")
         else:
             print(_row(*line), flush=True)
@@ -42,7 +42,7 @@ def config(options: Options, settings: Settings) -> None:
     from volery.learner.algorithms import ALGORITHMS, find_algorithm
     from volery.runs.experiments import new_experiment
 
-    named = _named(algorithm=options.algorithm, presets=options.preset)
+    named = _without_empty(algorithm=options.algorithm, presets=options.preset)
     if named or settings or options.config:
         with contextlib.redirect_stdout(sys.stderr):
             resolved = new_experiment(named | settings, options.config, options.trust_code).config
@@ -57,69 +57,69 @@ def config(options: Options, settings: Settings) -> None:
     print("to see the settings of a run: volery config sac --env Pendulum-v1")
 
 
-def _to_play(options: Options) -> RunFolder:
+def _folder_to_play(options: Options) -> RunFolder:
     if options.episodes is not None and not 1 <= options.episodes <= 1_000_000:
         raise UserError(f"--episodes is {options.episodes:,}, but must be from 1 to 1,000,000.")
     return RunFolder.existing(options.dir)
 
 
 def record(options: Options, _: Settings) -> None:
-    folder = _to_play(options)
+    folder = _folder_to_play(options)
     from volery.tools.evaluate import record
 
     demos, mean_return = record(folder, options.policy, options.episodes, options.seed, options.out, options.trust_code)
-    shown = _number(mean_return, mean_return)
+    shown = _format_return(mean_return, mean_return)
     print(f"wrote {options.out}: {demos.steps:,} steps in {demos.episodes:,} episodes, mean return {shown}")
 
 
 def evaluate(options: Options, _: Settings) -> None:
-    folder = _to_play(options)
+    folder = _folder_to_play(options)
     from volery.tools.evaluate import PolicyRunner, evaluate
     from volery.tools.outputs import output_path
     from volery.tools.video import SUFFIXES
 
     video = None if options.video is None else output_path(options.video, *SUFFIXES)
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not part of the result
-        player = PolicyRunner(folder, options.policy, options.max_episode_steps, options.trust_code)
-        result = evaluate(player, options.episodes, options.seed, video)
-    count, faults, cut = len(result["returns"]), result["faults"], result["cut_episodes"]
+        runner = PolicyRunner(folder, options.policy, options.max_episode_steps, options.trust_code)
+        result = evaluate(runner, options.episodes, options.seed, video)
+    count, faults, truncated = len(result["returns"]), result["faults"], result["cut_episodes"]
     if options.json:
         print(json.dumps(result))
     elif not faults:
         success = "" if result["success_rate"] is None else f", {result['success_rate']:.0%} success"
-        mean, deviation = (_number(result[key], result["mean_return"]) for key in ("mean_return", "std_return"))
+        mean, std = (_format_return(result[key], result["mean_return"]) for key in ("mean_return", "std_return"))
         print(
-            f"mean return {mean} ± {deviation}{success} over {count} episode{'s' * (count > 1)}"
-            f"{f', {cut} cut off' * bool(cut)} ({options.policy} policy, {result['updates']:,} updates)"
+            f"mean return {mean} ± {std}{success} over {count} episode{'s' * (count > 1)}"
+            f"{f', {truncated} truncated off' * bool(truncated)} ({options.policy} policy, {result['updates']:,} updates)"
         )
     if video and not options.json:
         print(f"wrote {options.video}")
     if faults:
         raise RunFailed(f"there is no score, as a bad step cut {len(faults)} of {count} episodes short: {faults[0]}.")
-    if cut:
+    if truncated:
         raise RunFailed(
-            f"{cut} of {count} episodes had not ended after {DEFAULT_MAX_EPISODE_STEPS:,} steps and were cut off, so these are not "
-            "their whole returns.\nSay how long an episode may be, with --max-episode-steps N."
+            f"{truncated} of {count} episodes had not ended after {DEFAULT_MAX_EPISODE_STEPS:,} steps and were cut off, "
+            "so their returns are incomplete.\nSet the length of an episode with --max-episode-steps N."
         )
 
 
-def _number(value: float, beside: float) -> str:
-    """Two decimals would show a return in small units as zero."""
-    return f"{value:.3g}" if 0 < abs(beside) < 0.1 else f"{value:,.2f}"
+def _format_return(value: float, mean: float) -> str:
+    """A small `mean` selects significant digits, as two decimals would show such returns as zero."""
+    return f"{value:.3g}" if 0 < abs(mean) < 0.1 else f"{value:,.2f}"
 
 
 def export(options: Options, _: Settings) -> None:
     folder = RunFolder.existing(options.dir)
     from volery.tools.export import export
 
-    description, done = export(folder, options.policy, options.out, options.trust_code)
-    for kind, ports in ("input", description.inputs), ("output", description.outputs):
-        for port in ports:
-            print(_row(kind, f"{port.name}: {port.dtype} [{', '.join(map(str, ['batch', *port.shape]))}]"))
+    description, messages = export(folder, options.policy, options.out, options.trust_code)
+    for direction, tensors in ("input", description.inputs), ("output", description.outputs):
+        for tensor in tensors:
+            print(_row(direction, f"{tensor.name}: {tensor.dtype} [{', '.join(map(str, ['batch', *tensor.shape]))}]"))
     for key in "wrappers", "observation", "action_repeat":
         if (value := description.outside.get(key)) and value != 1:
             print(_row("left to you", textwrap.fill(f"{key}: {value}", 100)))
-    print(*done, sep="\n")
+    print(*messages, sep="\n")
 
 
 def report(options: Options, _: Settings) -> None:

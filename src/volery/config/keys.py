@@ -15,34 +15,35 @@ from volery.learner.algorithm_config import AlgorithmConfig
 
 FlatSettings = dict[str, Any]
 
-_LARGEST_FILE_BYTES = 1 << 20
+_MAX_FILE_BYTES = 1 << 20
 
 
 def fields(algo: type[AlgorithmConfig]) -> dict[str, FieldInfo]:
+    """Every setting of a run whose algorithm has the config type `algo`, by dotted key."""
     found: dict[str, FieldInfo] = {}
     for name, field in Config.model_fields.items():
-        kind = algo if name == "algo" else field.annotation
-        if isinstance(kind, type) and issubclass(kind, BaseModel):
-            found |= {f"{name}.{key}": inner for key, inner in kind.model_fields.items() if not inner.exclude}
+        section_type = algo if name == "algo" else field.annotation
+        if isinstance(section_type, type) and issubclass(section_type, BaseModel):
+            found |= {f"{name}.{key}": inner for key, inner in section_type.model_fields.items() if not inner.exclude}
         else:
             found[name] = field
     return found
 
 
 def flatten(nested: Mapping[str, Any], origin: str) -> FlatSettings:
-    """Keys may be written with - or _, in either case."""
+    """Turns sections into dotted keys, which may use - or _ and either case. `origin` is for error messages."""
     flat: FlatSettings = {}
     for name, value in nested.items():
         is_section = isinstance(value, Mapping) and normalize_key(name) != "env_kwargs" and "." not in name
         for key, inner in [(f"{name}.{key}", inner) for key, inner in value.items()] if is_section else [(name, value)]:
-            if (plain := _plain(key)) in flat:
-                raise UserError(f"{origin} sets {plain} twice.")
-            flat[plain] = inner
+            if (normalized := _normalize_dotted(key)) in flat:
+                raise UserError(f"{origin} sets {normalized} twice.")
+            flat[normalized] = inner
     return flat
 
 
-def _plain(key: str) -> str:
-    """The name of an environment's argument is the environment's own."""
+def _normalize_dotted(key: str) -> str:
+    """The name of an argument in `env_kwargs` is left as it is, as it belongs to the environment."""
     table, dot, name = key.partition(".")
     return normalize_key(table) + dot + (name if normalize_key(table) == "env_kwargs" else normalize_key(name))
 
@@ -62,8 +63,8 @@ def nest(flat: FlatSettings) -> dict[str, Any]:
 def read_toml(path: Readable) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            data = file.read(_LARGEST_FILE_BYTES + 1)
-        if len(data) > _LARGEST_FILE_BYTES:
+            data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
             raise UserError(f"{path} is larger than 1 MB, the limit for a config file.")
         return tomllib.loads(data.decode("utf-8-sig"))
     except OSError as error:

@@ -1,11 +1,12 @@
-"""Merging presets, the file and flags into one config, and saying which of them is wrong."""
+"""Merging presets, the config file and flags into one config, with errors that say where a wrong value came from."""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 from volery.common.errors import UserError, did_you_mean
 from volery.common.secrets import redacted, register_secrets
@@ -17,57 +18,98 @@ from volery.config.schema import Config
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import ALGORITHMS, config_type, find_algorithm, plain_name
 
-SettingLayers = list[tuple[str, FlatSettings]]
-"""Settings with the place that they came from; later ones win."""
+_FORMAT_1_DEFAULTS = {"pixels.smallest_image": 8, "algo.normalize_rewards": False}
+"""How runs of format 1 behaved, before these settings existed."""
+
+_REQUIREMENTS = {
+    "greater_than": "must be greater than {gt}",
+    "greater_than_equal": "must be greater than or equal to {ge}",
+    "less_than": "must be less than {lt}",
+    "less_than_equal": "must be less than or equal to {le}",
+    "finite_number": "must be a finite number",
+    "literal_error": "must be {expected}",
+    "string_type": "must be text",
+    "string_too_short": "must have a length of at least {min_length}",
+    "too_short": "must have a length of at least {min_length}",
+    "too_long": "must have a length of at most {max_length}",
+    "extra_forbidden": "no such setting",
+    **dict.fromkeys(["value_error", "assertion_error"], "{error}"),
+    **dict.fromkeys(["float_type", "float_parsing"], "must be a number"),
+    **dict.fromkeys(["int_type", "int_parsing", "int_from_float"], "must be a whole number"),
+    **dict.fromkeys(["bool_type", "bool_parsing"], "must be true or false"),
+    **dict.fromkeys(["dict_type", "model_type"], "must be a table (a JSON object)"),
+    **dict.fromkeys(["list_type", "tuple_type"], "must be a list"),
+}
+"""What to tell the user for each of pydantic's error types. The fields are filled in from the error's context."""
 
 
-_PRESET, _FORMAT_1 = "the preset ", "format 1"
-_UNWRITTEN_IN_FORMAT_1 = {"pixels.smallest_image": 8, "algo.normalize_rewards": False}
-"""How a config of that format ran, before there were settings for it."""
+class Layer(NamedTuple):
+    """The settings from one source, such as a preset, the file or the flags."""
+
+    values: FlatSettings
+    origin: str = ""
+    """How an error message names the source."""
+    is_builtin: bool = False
+    """Whether Volery supplied the settings. They are then dropped if the algorithm has no use for them."""
+    preset: str | None = None
+
+
+SettingLayers = list[Layer]
+"""Later layers override earlier ones."""
 
 
 def given_layers(settings: Mapping[str, Any], file: str | os.PathLike[str] | Readable | None = None) -> SettingLayers:
-    """The file, and then the flags."""
+    """The layers of the config file and of the flags, in that order."""
     source = Path(file).expanduser() if isinstance(file, str | os.PathLike) else file
-    layers = [] if source is None else [(str(file), flatten(read_toml(source), str(file)))]
-    layers.append(("", flatten(settings, "the command")))
-    return [(_FORMAT_1, _UNWRITTEN_IN_FORMAT_1), *layers] if merged(layers).get("format") == 1 else layers
+    layers = [] if source is None else [Layer(flatten(read_toml(source), str(file)), str(file))]
+    layers.append(Layer(flatten(settings, "the command")))
+    if merged(layers).get("format") == 1:
+        layers.insert(0, Layer(_FORMAT_1_DEFAULTS, "format 1", is_builtin=True))
+    return layers
 
 
 def given_keys(layers: SettingLayers) -> set[str]:
-    """Those that the user wrote."""
-    return {key for origin, layer in layers if not _is_supplied(origin) for key in layer}
+    """The keys that the user set."""
+    return {key for layer in layers if not layer.is_builtin for key in layer.values}
 
 
 def merged(layers: SettingLayers) -> FlatSettings:
-    return {key: value for _, layer in layers for key, value in layer.items()}
+    return {key: value for layer in layers for key, value in layer.values.items()}
 
 
 def preset_layers(given: SettingLayers, learner: str | None = None) -> SettingLayers:
-    """The presets that match, are named or come along. Without `learner`, only as far as they hold for any."""
-    draft = validate(given, skip_algo=True)  # which may make sense only together with a preset
+    """The layers of the presets that match the environment, that the user named, or that those bring along.
+
+    For an imitation algorithm whose `learner` is not known yet, they hold only what is true for every learner.
+    """
+    draft = validate(given, skip_algo=True)  # the algo section may be valid only together with a preset
     named = [name.lower() for name in draft.presets]
     names = preset.in_order(
         [*preset.matching(draft.env, draft.algorithm), *preset.brought_by(named, draft.env), *named]
     )
     learners = [learner] if learner else find_algorithm(draft.algorithm).learners()
-    return [(_PRESET + name, preset.settings(name, draft.algorithm, learners, names)) for name in names]
+    return [
+        Layer(preset.settings(name, draft.algorithm, learners, names), f"the preset {name}", is_builtin=True, preset=name)
+        for name in names
+    ]
 
 
 def preset_names(layers: SettingLayers) -> list[str]:
-    return [origin.removeprefix(_PRESET) for origin, _ in layers if origin.startswith(_PRESET)]
+    return [layer.preset for layer in layers if layer.preset]
 
 
 def with_presets(settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> SettingLayers:
-    """As far as they can be told without the environment."""
+    """The user's layers on top of the presets, as far as those can be chosen without making the environment."""
     presets = preset_layers(given := given_layers(settings, file))
-    return [*presets, *given, ("", {"presets": preset_names(presets)})]
+    return [*presets, *given, Layer({"presets": preset_names(presets)})]
 
 
 def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:
+    """Returns the config, or raises UserError. With `skip_algo`, the algo section is ignored and left at its defaults.
+    """
     values, given = merged(layers), given_keys(layers)
     register_secrets(values)
-    origins = {key: f" in {origin}" if origin else "" for origin, layer in layers for key in layer}
+    origins = {key: f" in {layer.origin}" if layer.origin else "" for layer in layers for key in layer.values}
     if "algorithm" not in values:
         raise UserError(f"no algorithm was given. Choose {', '.join(ALGORITHMS)}.")
     if "env" not in values:
@@ -79,11 +121,11 @@ def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:
     known = fields(algo_type)
     for key in list(values):
         setting = key.removeprefix("algo.")
-        is_unused = key not in known and (setting in algo_type.model_fields or key in _UNWRITTEN_IN_FORMAT_1)
+        is_unused = key not in known and (setting in algo_type.model_fields or key in _FORMAT_1_DEFAULTS)
         if key not in given and (is_unused or setting in algo_type.fixed_settings):
-            del values[key]  # a protocol's, such as clipped rewards, that means nothing to this algorithm
+            del values[key]  # a preset's setting, such as clipped rewards, that this algorithm has no use for
         elif key not in known:
-            hint = " Its settings follow --algo.learner." * ("algo.learner" in known)
+            hint = " Its settings depend on --algo.learner." * ("algo.learner" in known)
             raise UserError(f"{name} has no setting {key}{origins[key]}.{hint}{_suggestion(key, list(known))}")
 
     nested, within = nest(values), ["algo"]
@@ -93,25 +135,32 @@ def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:
         return Config.model_validate(nested)
     except ValidationError as error:
         first = error.errors()[0]
-        cause = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
-        if not first["loc"] or first["loc"] == ("learner",):  # about several settings together
+        cause = _requirement(first)
+        if not first["loc"] or first["loc"] == ("learner",):  # the error is about a combination of settings
             raise UserError(f"{cause}.") from None
         path = [*within, *map(str, first["loc"])]
         key = path[0] if path[0] in known else ".".join(path[:2])
         if key not in values:
             raise UserError(f"{name} needs --{key.replace('_', '-')}, which has no default.") from None
         if key.endswith(".per_key") and len(path) > 2:
-            cause = f"at {'.'.join(path[2:])}: {cause.replace('Extra inputs are not permitted', 'no such setting')}"
+            cause = f"at {'.'.join(path[2:])}: {cause}"
         raise UserError(f"{key}{origins[key]} is {redacted(values[key], key)!r:.100}, but {cause}.") from None
 
 
-def _is_supplied(origin: str) -> bool:
-    return origin == _FORMAT_1 or origin.startswith(_PRESET)
+def _requirement(error: ErrorDetails) -> str:
+    """What the value fails to be, as in "must be greater than 0"."""
+    if error["type"] not in _REQUIREMENTS:
+        return f"is not valid: {error['msg']}"
+    context = {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in error.get("ctx", {}).items()
+    }
+    return _REQUIREMENTS[error["type"]].format_map(context)
 
 
 def _suggestion(key: str, known: list[str]) -> str:
-    """The same name in another section is a likelier meaning than a similar one."""
+    """The same name in another section is suggested first, as it is more likely meant than a similar name."""
     elsewhere = [option for option in known if option.rpartition(".")[2] == key.rpartition(".")[2]]
     return (
-        f" Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(key, known) or " See volery train ALGO --help."
+        f" Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(key, known) or " See volery train ALGO --help-all."
     )

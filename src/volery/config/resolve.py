@@ -17,6 +17,7 @@ from volery.common.user_code import import_path_of
 from volery.config.checks import build_experiment
 from volery.config.experiment import Experiment, actor_count
 from volery.config.keys import FlatSettings, fields, flatten, section
+from volery.config.layers import Layer
 from volery.config.layers import SettingLayers, given_keys, given_layers, merged, preset_layers, preset_names, validate
 from volery.config.regimes import regime_for
 from volery.config.schema import Config
@@ -50,7 +51,6 @@ class Pretrained:
         return {f"algo.{name}": value for name, value in values.items()}
 
 
-_SOURCE, _STORED = "the run that --init-from names", "the stored run"
 
 
 def resolve(
@@ -112,8 +112,8 @@ class _Draft:
     def layers(self) -> SettingLayers:
         kept = kept_settings(self.stored, self.presets) if self.stored else {}
         listing = {"presets": kept.get("presets", preset_names(self.presets))}
-        below = [("", self.defaults), *self.presets, (_SOURCE, self.carried), (_STORED, kept)]
-        return [*below, *self.given, ("", listing)]
+        below = [Layer(self.defaults), *self.presets, Layer(self.carried, "the run that --init-from names")]
+        return [*below, Layer(kept, "the stored run"), *self.given, Layer(listing)]
 
     def changed_by_source(self, kind: type[AlgorithmConfig]) -> FlatSettings:
         """The carried settings that would have had another value."""

@@ -1,4 +1,4 @@
-"""The whole config of a run."""
+"""The config of a run: its top-level settings, and a section for each component."""
 
 import json
 import os
@@ -20,64 +20,93 @@ from volery.replay_server.config import ReplayConfig
 
 
 class CheckpointConfig(Settings):
+    """How often checkpoints are saved, and how many are kept."""
+
     every_seconds: Positive = 30.0
-    """Between checkpoints. A restarted learner repeats the updates since the last one."""
+    """Seconds between checkpoints. A restarted learner repeats the updates since the last one, so lower it to lose less
+    work in a crash.
+    """
     keep: PositiveCount = 3
-    """Checkpoints kept. An older one is used if a newer one is damaged."""
+    """Number of checkpoints to keep. If the newest is damaged, an older one is used."""
 
 
 class RecoveryConfig(Settings):
+    """When a worker counts as hung, and when repeated failures end the run."""
+
     hang_seconds: Annotated[float, Field(ge=1)] = 60.0
-    """A role that is silent this long is replaced. It must exceed the slowest step or reset of one actor's envs."""
+    """Seconds without a heartbeat after which a worker is restarted. Raise it if one step or reset of an actor's
+    environments can take longer.
+    """
     start_seconds: Annotated[float, Field(ge=1)] = 600.0
-    """The same, while a role starts, compiles or closes its environments; and how long the store may be away."""
+    """Seconds that a worker may take to start, to compile or to close its environments. It is also how long the store
+    may be unreachable before the run fails.
+    """
     max_repeats: PositiveCount = 4
-    """Faults of one role, with no progress in between, that end the run."""
+    """Number of failures of one worker, with no progress in between, that end the run."""
 
 
-def _path(value: object) -> object:
+def _path_to_str(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class Config(Settings):
+    """All the settings of a run."""
+
     format: Literal[1, 2] = 2
-    """The version of this format. A run keeps the one that it was started with."""
+    """Version of the config format. A run keeps the version that it was started with."""
     algorithm: str
-    """The name of one, or module:Class."""
+    """The algorithm: a built-in name such as sac, or your own as module:Class."""
     env: Annotated[str, Field(min_length=1)]
-    """A Gymnasium id, module:Id or module:factory. The working directory is importable."""
+    """The environment: a Gymnasium id, module:Id or module:factory. Modules in the working directory can be imported.
+    """
     env_kwargs: Annotated[dict[str, JsonValue], FromJson] = Field(default_factory=dict)
-    """Arguments for the environment: a table, or JSON."""
+    """Keyword arguments for the environment, as JSON or a TOML table."""
     wrappers: Wrappers = ()
-    """Gymnasium wrappers by import path, innermost first: with commas between them, or as JSON, to give arguments."""
+    """Gymnasium wrappers to apply, innermost first: import paths separated by commas. To pass arguments to them, use
+    JSON.
+    """
     info_keys: Names = ()
-    """Numbers in the environment's info that become metrics, with commas between them."""
+    """Keys of the environment's info dict to log as metrics, separated by commas. Their values must be numbers."""
     action_mask: Literal["auto", "info", "none"] = "auto"
-    """Where the allowed actions are found, unless the observation has an action_mask: auto takes the environment's
-    method action_masks(), if it has one, and info the key action_mask."""
-    demos: Annotated[str, BeforeValidator(_path), Field(min_length=1)] | None = None
-    """Demonstrations: what `volery record` wrote, a .npz or .npy file, a folder of those, or a Minari dataset."""
+    """Where to find the mask of allowed actions: auto calls the environment's action_masks() if it has that method,
+    info reads info["action_mask"], and none does neither. An action_mask in the observation is always used.
+    """
+    demos: Annotated[str, BeforeValidator(_path_to_str), Field(min_length=1)] | None = None
+    """Demonstrations to learn from: a file written by `volery record`, a .npz or .npy file, a folder of such files, or
+    a Minari dataset.
+    """
     presets: Names = ()
-    """Named presets, applied after those that match the env id."""
-    init_from: Annotated[str, BeforeValidator(_path), Field(min_length=1)] | None = None
-    """A run folder or policy file whose weights this run starts from, with its network and observation settings."""
+    """Presets to apply by name, after those that the environment's id selects."""
+    init_from: Annotated[str, BeforeValidator(_path_to_str), Field(min_length=1)] | None = None
+    """A run folder or policy file to take the initial weights from. Its network and observation settings are carried
+    over. By default the weights are random.
+    """
     steps: PositiveCount = 100_000
-    """Env steps to store, over all actors. For bc, which takes none, updates."""
+    """Total environment steps to train for, summed over all actors. For bc, which takes no steps, it is the number of
+    updates.
+    """
     seed: Count = 0
-    """From which every random stream is derived."""
+    """Random seed, from which all of the run's random numbers are derived."""
     runtime: Literal["ray", "inline"] = "ray"
-    """ray gives each role a process. inline steps them in turn in one, and is reproducible from the seed."""
+    """How to run: ray gives each actor, replay shard and the learner its own process. inline runs them in turn in one
+    process, which makes the run reproducible from its seed.
+    """
     address: str | None = Field(None, exclude=True)
-    """A running Ray cluster of which this machine is a node: HOST:PORT, or auto. By default the run starts a private
-    one, unless it is a Ray job. Not stored."""
+    """Address of a running Ray cluster to join: HOST:PORT, or auto. This machine must be one of its nodes. By default
+    the run starts a private cluster, unless it is a Ray job. Not stored with the run.
+    """
     autoscaling: bool = Field(False, exclude=True)
-    """The cluster adds nodes on demand: reserve whole CPUs, and wait for what does not fit yet. Not stored."""
+    """Set this if the cluster adds nodes on demand. The run then reserves whole CPUs, and waits for resources that are
+    not there yet. Not stored with the run.
+    """
     redis: str | None = Field(default_factory=lambda: os.environ.get(REDIS_VARIABLE), exclude=True, repr=False)
-    """The URL of a Redis server to use as the store. By default $VOLERY_REDIS, or else embedded. Not stored."""
+    """URL of a Redis server to use as the store. The default is $VOLERY_REDIS, or the embedded store if that is unset.
+    Not stored with the run.
+    """
     metrics_host: str = Field("127.0.0.1", exclude=True)
-    """The address that serves /metrics, which needs no password. Not stored."""
+    """Address on which Prometheus metrics are served at /metrics, without a password. Not stored with the run."""
     metrics_port: Annotated[int, Field(ge=0, le=65_535)] = Field(0, exclude=True)
-    """Its port. 0 takes any free one. Not stored."""
+    """Port on which Prometheus metrics are served; 0 picks a free one. Not stored with the run."""
     pixels: PixelsConfig = PixelsConfig()
     atari: AtariConfig = AtariConfig()
     actors: ActorsConfig = ActorsConfig()
@@ -96,14 +125,14 @@ class Config(Settings):
 
     @property
     def modules(self) -> set[str]:
-        """Those that its import paths name."""
+        """The modules that the config's import paths name."""
         paths = [path for path in (self.env, self.algorithm) if ":" in path]
         paths += [*(str(wrapper["name"]) for wrapper in self.wrappers), *filter(None, [self.algo.network])]
         return {split_import_path(path)[0] for path in paths}
 
     @property
     def has_own_model(self) -> bool:
-        """Its algorithm or network is the user's."""
+        """Whether the algorithm or the network is the user's own code."""
         return ":" in self.algorithm or bool(self.algo.network)
 
     @property
@@ -115,13 +144,13 @@ class Config(Settings):
         return self.model_copy(update={"actors": self.actors.model_copy(update={"count": count})})
 
     def to_toml(self) -> str:
-        plain = self.model_dump(mode="json", exclude_none=True)
-        plain["env_kwargs"] = json.dumps(self.env_kwargs)  # TOML has no null
-        plain["wrappers"] = json.dumps(self.wrappers)
-        return tomli_w.dumps(plain)
+        values = self.model_dump(mode="json", exclude_none=True)
+        values["env_kwargs"] = json.dumps(self.env_kwargs)  # TOML has no null
+        values["wrappers"] = json.dumps(self.wrappers)
+        return tomli_w.dumps(values)
 
 
-_CHANGEABLE = (
+_CHANGEABLE_KEYS = (
     *("steps", "runtime", "address", "autoscaling", "redis", "metrics_host", "metrics_port", "info_keys"),
     *("actors.count", "replay.shards", "replay.compress"),
     *(f"{section}.{key}" for section in ("actors", "replay") for key in ResourceConfig.model_fields),
@@ -131,4 +160,4 @@ _CHANGEABLE = (
 
 def is_changeable(key: str) -> bool:
     """Whether a resumed run may differ from the stored one in this dotted key."""
-    return key in _CHANGEABLE or f"{key.partition('.')[0]}." in _CHANGEABLE
+    return key in _CHANGEABLE_KEYS or f"{key.partition('.')[0]}." in _CHANGEABLE_KEYS

@@ -23,7 +23,10 @@ _NEW_DEFAULTS_IN_FORMAT_2 = (
 def stored_config(file: Readable, changes: Mapping[str, Any] | None = None) -> Config:
     """A run's own config, which is complete, so no preset is applied again. It has no say in whom the run contacts."""
     *layers, given = given_layers(changes or {}, file)
-    layers = [(origin, {key: layer[key] for key in layer if key not in _NOT_STORED}) for origin, layer in layers]
+    layers = [
+        layer._replace(values={key: value for key, value in layer.values.items() if key not in _NOT_STORED})
+        for layer in layers
+    ]
     stored, config = validate(layers), validate([*layers, given])
     refuse_contradictions(stored, config)
     if config.presets != stored.presets:
