@@ -1,4 +1,4 @@
-"""The Python interface, which the command line also goes through."""
+"""The Python interface: train, resume and load_policy. The command line calls it too."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -25,11 +25,11 @@ def train(
     trust_code: bool = False,
     **settings: Any,
 ) -> Status:
-    """Train until the run finishes or is stopped, and give its last status.
+    """Train until the run finishes or is stopped, and return its last status.
 
     `settings` are the config keys, with a dict for each section: `steps=20_000, actors={"count": 4}`.
     They override the TOML file `config`, which overrides the presets.
-    A class or function may stand for its import path.
+    A class or function may be passed in place of its import path.
     `trust_code` lets the stored run, or the one that `init_from` names, run any code that it names.
 
     Raises UserError for wrong input, before anything starts, and RunFailed if the run cannot go on.
@@ -48,7 +48,10 @@ def train(
 
 
 def resume(run_dir: PathLike, *, trust_code: bool = False, **settings: Any) -> Status:
-    """Continue a run, however it ended. `settings` are as for `train`, but only those that leave it the same run."""
+    """Continue a run, however it ended, and return its last status.
+
+    `settings` are as for `train`, but only those that may change on a resume: see `volery resume --help`.
+    """
     from volery.runs.experiments import stored_experiment
     from volery.supervisor.start import start_run
 
@@ -59,7 +62,7 @@ def resume(run_dir: PathLike, *, trust_code: bool = False, **settings: Any) -> S
 def load_policy(
     path: PathLike, which: Literal["latest", "best"] = "latest", *, trust_code: bool = False
 ) -> "LoadedPolicy":
-    """The policy of a run folder, or an export. Neither Ray nor the environment is imported."""
+    """Load the policy of a run folder, or an exported one. Neither Ray nor the environment is imported."""
     from volery.runs.loaded import LoadedPolicy
 
     return LoadedPolicy(Path(path).expanduser(), which, trust_code)

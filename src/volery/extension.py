@@ -1,4 +1,4 @@
-"""What a user's own algorithm or network is written with."""
+"""The classes with which users write their own algorithm or network."""
 
 from volery.common.agent import Explore as Explore
 from volery.common.settings import Settings as Settings

@@ -1,1 +1,1 @@
-"""The command line: argument parsing and printing, and nothing else."""
+"""The command line. It only parses arguments and prints results."""

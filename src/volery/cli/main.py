@@ -52,7 +52,9 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     check.add_argument("env", metavar="ENV", nargs="?", help="a Gymnasium id, module:Id or module:factory")
     check.add_argument("--algorithm", metavar="ALGO", help="check it for this algorithm only (default: all)")
     train = add("train", "Start a training run.", takes_run=False)
-    config = add("config", "List the algorithms and presets, or print the config that train would use.", takes_run=False)
+    config = add(
+        "config", "List the algorithms and presets, or print the config that train would use.", takes_run=False
+    )
     for command in train, config:
         names = f"{', '.join(ALGORITHMS)}, or your own as module:Class"
         command.add_argument("algorithm", metavar="ALGO", nargs="?", help=names)

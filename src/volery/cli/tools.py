@@ -90,7 +90,7 @@ def evaluate(options: Options, _: Settings) -> None:
         mean, std = (_format_return(result[key], result["mean_return"]) for key in ("mean_return", "std_return"))
         print(
             f"mean return {mean} ± {std}{success} over {count} episode{'s' * (count > 1)}"
-            f"{f', {truncated} truncated off' * bool(truncated)} ({options.policy} policy, {result['updates']:,} updates)"
+            f"{f', {truncated} cut off' * bool(truncated)} ({options.policy} policy, {result['updates']:,} updates)"
         )
     if video and not options.json:
         print(f"wrote {options.video}")
@@ -98,8 +98,8 @@ def evaluate(options: Options, _: Settings) -> None:
         raise RunFailed(f"there is no score, as a bad step cut {len(faults)} of {count} episodes short: {faults[0]}.")
     if truncated:
         raise RunFailed(
-            f"{truncated} of {count} episodes had not ended after {DEFAULT_MAX_EPISODE_STEPS:,} steps and were cut off, "
-            "so their returns are incomplete.\nSet the length of an episode with --max-episode-steps N."
+            f"{truncated} of {count} episodes had not ended after {DEFAULT_MAX_EPISODE_STEPS:,} steps and were "
+            "cut off, so their returns are incomplete.\nSet the length of an episode with --max-episode-steps N."
         )
 
 

@@ -1,1 +1,1 @@
-"""Composing each component's own settings into the config of a run."""
+"""The config of a run: merging its settings from all sources, and checking them."""

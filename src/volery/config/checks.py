@@ -21,44 +21,54 @@ from volery.learner.networks.actions import UnsupportedSpace
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.policy import Policy
 
+_MIN_IMAGE_LIKE_SIDE = 16
 
-def build_experiment(config: Config, facts: EnvInfo | None = None) -> Experiment:
-    source = config.env_factory
-    facts = facts or source.probe()
-    needs = _needs(config, facts.spec)
-    if config.atari != AtariConfig() and not source.name.is_atari:
-        raise UserError(f"there are atari settings, from a preset or given, but {config.env} is not an ALE game.")
-    _check_data(config, needs)
-    source = _with_rewards_from_info(source, needs)
+
+def build_experiment(config: Config, env_info: EnvInfo | None = None) -> Experiment:
+    """Raises UserError if the config cannot work. Without `env_info`, the environment is made to find it."""
+    env_factory = config.env_factory
+    env_info = env_info or env_factory.probe()
+    needs = _requirements(config, env_info.spec)
+    if config.atari != AtariConfig() and not env_factory.name.is_atari:
+        raise UserError(f"atari settings were given or set by a preset, but {config.env} is not an ALE game.")
+    _check_demos_and_regime(config, needs)
+    env_factory = _with_rewards_from_info(env_factory, needs)
     _check_capacity(config, needs)
-    _check_runtime(config, source.name.is_importable)
+    _check_runtime(config, env_factory.name.is_importable)
     return Experiment(
-        config, source, facts.spec, facts.time_limit, needs, facts.registered, facts.classes, facts.first_bytes
+        config,
+        env_factory,
+        env_info.spec,
+        env_info.time_limit,
+        needs,
+        env_info.registered,
+        env_info.classes,
+        env_info.first_bytes,
     )
 
 
 def check_machine(experiment: Experiment) -> None:
-    """Refuse what this machine cannot run. On a cluster, others do the running."""
+    """Raises UserError if this machine lacks the device or the memory. A run on a cluster is not checked."""
     if not experiment.config.cluster:
         resolve_device(experiment.config.learner.device)
         check_memory(experiment)
 
 
 @with_torch_defaults
-def _needs(config: Config, spec: Spec) -> Requirements:
+def _requirements(config: Config, spec: Spec) -> Requirements:
     try:
         config.algo.check_images(spec)
         needs = find_algorithm(config.algorithm).needs(config.algo, spec)
-        _try_policy(config, spec)
+        _check_policy(config, spec)
     except UnsupportedSpace as error:
-        needed, found, way_out = error.args
-        name = config.algorithm + (f" over {over}" if (over := getattr(config.algo, "learner", None)) else "")
-        raise UserError(f"{name} needs {needed}, but {config.env} has {found}.\n{way_out}") from None
+        needed, found, fix = error.args
+        name = config.algorithm + (f" over {learner}" if (learner := getattr(config.algo, "learner", None)) else "")
+        raise UserError(f"{name} needs {needed}, but {config.env} has {found}.\n{fix}") from None
     return needs
 
 
-def _try_policy(config: Config, spec: Spec) -> None:
-    """So that what it cannot take is refused before the run starts."""
+def _check_policy(config: Config, spec: Spec) -> None:
+    """Builds the policy once, so that an input that it cannot take is refused before the run starts."""
     try:
         policy = dry_build(
             lambda: find_algorithm(config.algorithm).make_policy(config.algo, spec), config.has_own_model
@@ -71,11 +81,11 @@ def _try_policy(config: Config, spec: Spec) -> None:
         raise UserError(f"the policy of {config.algorithm} cannot be made: {summarize_error(error)}") from error
     if not isinstance(policy, Policy) or not isinstance(getattr(policy, "encoder", None), Encoder):
         raise UserError(
-            f"make_policy of {config.algorithm} must give a volery.Policy, with a volery.Encoder as encoder."
+            f"make_policy of {config.algorithm} must return a volery.Policy whose encoder is a volery.Encoder."
         )
 
 
-def _check_data(config: Config, needs: Requirements) -> None:
+def _check_demos_and_regime(config: Config, needs: Requirements) -> None:
     name = config.algorithm
     if needs.demonstrations and not config.demos:
         raise UserError(f"{name} learns from demonstrations.\nGive them with --demos; `volery record` makes some.")
@@ -84,14 +94,17 @@ def _check_data(config: Config, needs: Requirements) -> None:
     regime_for(config).check(config, needs)
 
 
-def _with_rewards_from_info(source: EnvFactory, needs: Requirements) -> EnvFactory:
-    learned = tuple(name.removeprefix(INFO_PREFIX) for name in needs.window.extras if name.startswith(INFO_PREFIX))
-    if learned and source.pixels.action_repeat > 1:
+def _with_rewards_from_info(env_factory: EnvFactory, needs: Requirements) -> EnvFactory:
+    """Makes the environment report the info keys that the algorithm uses as rewards."""
+    reward_keys = tuple(name.removeprefix(INFO_PREFIX) for name in needs.window.extras if name.startswith(INFO_PREFIX))
+    if reward_keys and env_factory.pixels.action_repeat > 1:
         raise UserError(
-            f"{learned[0]} is learned from info, of which pixels.action_repeat keeps only the last.\n"
-            "Repeat actions inside the environment, summing it there, and give --pixels.action-repeat 1."
+            f"{reward_keys[0]} is learned from info, but pixels.action_repeat keeps only the last step's info.\n"
+            "Repeat actions and sum that reward inside the environment, and set --pixels.action-repeat 1."
         )
-    return replace(source, info_keys=tuple(dict.fromkeys(source.info_keys + learned)), reward_keys=learned)
+    return replace(
+        env_factory, info_keys=tuple(dict.fromkeys(env_factory.info_keys + reward_keys)), reward_keys=reward_keys
+    )
 
 
 def _check_capacity(config: Config, needs: Requirements) -> None:
@@ -119,14 +132,11 @@ def _check_runtime(config: Config, is_importable: bool) -> None:
         raise UserError("--address names a Ray cluster, but the runtime is inline. Leave out one of the two.")
 
 
-_LOOKS_LIKE_AN_IMAGE = 16
-
-
 def experiment_warnings(experiment: Experiment) -> list[str]:
-    return [*experiment.config.algo.warnings(), *_about_length(experiment), *_about_observations(experiment)]
+    return [*experiment.config.algo.warnings(), *_length_warnings(experiment), *_observation_warnings(experiment)]
 
 
-def _about_length(experiment: Experiment) -> Iterator[str]:
+def _length_warnings(experiment: Experiment) -> Iterator[str]:
     config, envs, regime = experiment.config, experiment.total_envs, experiment.regime
     if regime.collects_steps and config.steps / envs < (experiment.time_limit or 100):
         yield (
@@ -140,11 +150,11 @@ def _about_length(experiment: Experiment) -> Iterator[str]:
         )
 
 
-def _about_observations(experiment: Experiment) -> Iterator[str]:
+def _observation_warnings(experiment: Experiment) -> Iterator[str]:
     pixels, leaves = experiment.config.pixels, experiment.spec.observation
     declared = keys_to_columns(pixels.per_key, leaves, "pixels.per_key")
     for name, leaf in leaves.items():
-        if not leaf.picture and name not in declared and sum(side >= _LOOKS_LIKE_AN_IMAGE for side in leaf.shape) >= 2:
+        if not leaf.picture and name not in declared and sum(side >= _MIN_IMAGE_LIKE_SIDE for side in leaf.shape) >= 2:
             yield f"{name} is not taken as an image, and will be flattened. {IMAGE_HELP}"
         elif leaf.picture and leaf.shape[0] == 4 and leaf.picture.channels_last and not pixels.stack:
             yield f"the 4 channels of {name} are taken as a stack of frames. If not, set --pixels.stack."

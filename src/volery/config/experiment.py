@@ -17,9 +17,17 @@ from volery.learner.algorithms.base import Algorithm, Requirements
 from volery.learner.backend.hardware import resolve_device
 from volery.replay_server.config import ShardLayout, even_shares
 
+_CPU_UPDATE_SECONDS, _GPU_UPDATE_SECONDS = (2.5e-3, 1e-8), (6e-4, 4e-10)
+"""The rough cost of an update: fixed seconds, and seconds for each pixel of its batch."""
+_POLICY_SECONDS = {False: 3e-4, True: 1e-3}
+"""The rough cost of one policy call, by whether the observation has images."""
+_ACTOR_BYTES = 500 << 20
+
 
 @dataclass(frozen=True)
 class Experiment:
+    """A checked config, with what is known about its environment. Every role is built from one."""
+
     config: Config
     env_factory: EnvFactory
     spec: Spec
@@ -28,9 +36,9 @@ class Experiment:
     registered_env: str | None = None
     env_classes: tuple[str, ...] = ()
     first_env_bytes: int = 0
-    """These three as in `EnvInfo`."""
+    """This and the two fields above are copied from `EnvInfo`."""
     carried: FlatSettings = field(default_factory=dict)
-    """The settings that `init_from` has changed."""
+    """The settings that were carried over from the run that `init_from` names, and would otherwise differ."""
 
     @property
     def algorithm(self) -> type[Algorithm]:
@@ -50,16 +58,25 @@ class Experiment:
         return replace(self.needs.window, extras={**self.needs.window.extras, **self.regime.stored_columns})
 
     def layouts(self, shards: int | None = None, episode_steps: float | None = None) -> list[ShardLayout]:
-        """By default, episodes are taken to last until their time limit."""
+        """The layout of each replay shard. By default, episodes are assumed to last until their time limit."""
         length = episode_steps or self.time_limit
         algo, replay = self.config.algo, self.config.replay
-        exponent = algo.priority_exponent if algo.prioritized else 0.0
+        priority_exponent = algo.priority_exponent if algo.prioritized else 0.0
         new_priority = algo.new_priority if algo.prioritized else None
         min_capacity = self.regime.min_shard_capacity
         shares = [max(share, min_capacity) for share in even_shares(replay.capacity, shards or replay.shards)]
-        expected = math.ceil(self.config.steps / len(shares))
+        expected_steps = math.ceil(self.config.steps / len(shares))
         return [
-            ShardLayout(self.spec, self.stored_window, share, exponent, new_priority, replay.compress, expected, length)
+            ShardLayout(
+                self.spec,
+                self.stored_window,
+                share,
+                priority_exponent,
+                new_priority,
+                replay.compress,
+                expected_steps,
+                length,
+            )
             for share in shares
         ]
 
@@ -69,7 +86,7 @@ class Experiment:
 
     @property
     def most_replay_bytes(self) -> int:
-        """If every episode has one step."""
+        """The worst case, in which every episode has one step."""
         return sum(layout.bytes for layout in self.layouts(episode_steps=1))
 
     @property
@@ -80,34 +97,31 @@ class Experiment:
         )
 
     def evaluation_envs(self, episodes: int) -> int:
-        """How many play side by side. `volery eval` has as many as the run, so that it rounds alike."""
+        """How many environments evaluate at once. `volery eval` uses as many as the run, to get the same rounding."""
         return min(self.config.actors.envs, episodes) if self.env_factory.makes_identical_copies else 1
 
 
-_ON_A_CPU, _ON_A_GPU = (2.5e-3, 1e-8), (6e-4, 4e-10)
-"""Roughly the seconds for an update, and for each pixel of its batch."""
-_POLICY_SECONDS = {False: 3e-4, True: 1e-3}
-_ACTOR_BYTES = 500 << 20
-
-
 def actors_needed(experiment: Experiment, step_seconds: float) -> int:
-    """To keep the learner busy, if each has a core."""
+    """How many actors keep the learner busy, if each has a core."""
     config, has_images = experiment.config, bool(experiment.spec.images)
     on_gpu = config.learner.device.startswith("cuda") or (
         config.learner.device == "auto" and resolve_device("auto").type == "cuda"
     )
     seconds = step_seconds + _POLICY_SECONDS[has_images] / config.actors.envs
     pixels = config.algo.batch_size * experiment.spec.stack * sum(leaf.size for leaf in experiment.spec.images.values())
-    each, per_pixel = _ON_A_GPU if on_gpu else _ON_A_CPU
-    return experiment.regime.actors_needed(seconds, each + per_pixel * pixels, config.actors.envs)
+    per_update, per_pixel = _GPU_UPDATE_SECONDS if on_gpu else _CPU_UPDATE_SECONDS
+    return experiment.regime.actors_needed(seconds, per_update + per_pixel * pixels, config.actors.envs)
 
 
 def actor_count(experiment: Experiment, step_seconds: float) -> int:
-    """No more than have a core and memory here, and steps enough to finish a few episodes each."""
+    """The default of actors.count: `actors_needed`, limited by this machine's cores and memory.
+
+    Each environment must also get enough steps to finish a few episodes.
+    """
     config = experiment.config
     if config.algo.depends_on_actor_count:
         return config.actors.count
-    # With more, the default of actors.max_lag would rise, and so follow the machine.
+    # With more actors, the default of actors.max_lag would rise, and so depend on the machine.
     within_lag = max(2, int(DEFAULT_MAX_LAG / (2 * config.algo.updates_per_step * config.actors.envs)))
     cores = max(2, machine.cores() - learner_threads(experiment))
     memory = machine.memory_bytes() // 2 // _ACTOR_BYTES
@@ -120,6 +134,7 @@ def learner_threads(experiment: Experiment) -> int:
 
 
 def describe_preprocessing(spec: Spec, is_standardized: bool) -> list[str]:
+    """One line for each part of the observation, saying how the network receives it."""
     stacked = f", in stacks of {spec.stack}"
     return [
         f"{name}: {_preprocessing(name, leaf, is_standardized)}{stacked * bool(spec.stack > 1 or leaf.picture)}"
@@ -135,7 +150,7 @@ def _preprocessing(name: str, leaf: ArraySpec, is_standardized: bool) -> str:
         return f"the mask of {leaf.size} actions"
     if leaf.discrete:
         return f"{shape} categor{'y' if leaf.size == 1 else 'ies'}, one-hot"
-    kind = f"{shape} {leaf.raw_dtype or leaf.dtype} number{'s' * (leaf.size > 1)}"
+    summary = f"{shape} {leaf.raw_dtype or leaf.dtype} number{'s' * (leaf.size > 1)}"
     steps = [f"stored as {leaf.dtype}"] * bool(leaf.raw_dtype) + ["flattened"] * (len(leaf.shape) > 1)
-    scaled = "standardised" if is_standardized else "divided by 255" if leaf.dtype == "uint8" else "not standardised"
-    return ", ".join([kind, *steps, scaled])
+    scaling = "standardised" if is_standardized else "divided by 255" if leaf.dtype == "uint8" else "not standardised"
+    return ", ".join([summary, *steps, scaling])

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 from volery.common.errors import UserError, did_you_mean
 from volery.common.secrets import redacted, register_secrets
@@ -89,7 +88,9 @@ def preset_layers(given: SettingLayers, learner: str | None = None) -> SettingLa
     )
     learners = [learner] if learner else find_algorithm(draft.algorithm).learners()
     return [
-        Layer(preset.settings(name, draft.algorithm, learners, names), f"the preset {name}", is_builtin=True, preset=name)
+        Layer(
+            preset.settings(name, draft.algorithm, learners, names), f"the preset {name}", is_builtin=True, preset=name
+        )
         for name in names
     ]
 
@@ -105,8 +106,7 @@ def with_presets(settings: Mapping[str, Any], file: str | os.PathLike[str] | Non
 
 
 def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:
-    """Returns the config, or raises UserError. With `skip_algo`, the algo section is ignored and left at its defaults.
-    """
+    """Returns the config, or raises UserError. With `skip_algo`, the algo section is left at its defaults."""
     values, given = merged(layers), given_keys(layers)
     register_secrets(values)
     origins = {key: f" in {layer.origin}" if layer.origin else "" for layer in layers for key in layer.values}
@@ -125,7 +125,7 @@ def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:
         if key not in given and (is_unused or setting in algo_type.fixed_settings):
             del values[key]  # a preset's setting, such as clipped rewards, that this algorithm has no use for
         elif key not in known:
-            hint = " Its settings depend on --algo.learner." * ("algo.learner" in known)
+            hint = " Its settings follow --algo.learner." * ("algo.learner" in known)
             raise UserError(f"{name} has no setting {key}{origins[key]}.{hint}{_suggestion(key, list(known))}")
 
     nested, within = nest(values), ["algo"]
@@ -147,8 +147,8 @@ def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:
         raise UserError(f"{key}{origins[key]} is {redacted(values[key], key)!r:.100}, but {cause}.") from None
 
 
-def _requirement(error: ErrorDetails) -> str:
-    """What the value fails to be, as in "must be greater than 0"."""
+def _requirement(error: Mapping[str, Any]) -> str:
+    """Words one of pydantic's errors, as in "must be greater than 0"."""
     if error["type"] not in _REQUIREMENTS:
         return f"is not valid: {error['msg']}"
     context = {
@@ -162,5 +162,7 @@ def _suggestion(key: str, known: list[str]) -> str:
     """The same name in another section is suggested first, as it is more likely meant than a similar name."""
     elsewhere = [option for option in known if option.rpartition(".")[2] == key.rpartition(".")[2]]
     return (
-        f" Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(key, known) or " See volery train ALGO --help-all."
+        f" Did you mean {elsewhere[0]}?"
+        if elsewhere
+        else did_you_mean(key, known) or " See volery train ALGO --help-all."
     )

@@ -1,6 +1,7 @@
-"""From what the user gave to a checked experiment.
+"""Turning the user's settings into a checked experiment.
 
-Later ones win: defaults, presets, the run that `init_from` names, the stored run, the file, and flags.
+The sources, from lowest to highest priority: defaults, presets, the run that `init_from` names, the stored run, the
+config file, and flags.
 """
 
 import os
@@ -17,8 +18,16 @@ from volery.common.user_code import import_path_of
 from volery.config.checks import build_experiment
 from volery.config.experiment import Experiment, actor_count
 from volery.config.keys import FlatSettings, fields, flatten, section
-from volery.config.layers import Layer
-from volery.config.layers import SettingLayers, given_keys, given_layers, merged, preset_layers, preset_names, validate
+from volery.config.layers import (
+    Layer,
+    SettingLayers,
+    given_keys,
+    given_layers,
+    merged,
+    preset_layers,
+    preset_names,
+    validate,
+)
 from volery.config.regimes import regime_for
 from volery.config.schema import Config
 from volery.config.stored import kept_settings
@@ -29,6 +38,8 @@ from volery.replay_server.config import default_capacity
 
 @dataclass(frozen=True)
 class Pretrained:
+    """What is known about the run or policy that `init_from` names."""
+
     algorithm: str
     algo: AlgorithmConfig
     spec: Spec
@@ -37,20 +48,19 @@ class Pretrained:
     has_checkpoint: bool
 
     def brings_critics(self, algorithm: str, learner: str | None) -> bool:
+        """Whether its critics can be loaded too, which needs a checkpoint of the same algorithm."""
         return self.has_checkpoint and (algorithm, learner) == (self.algorithm, getattr(self.algo, "learner", None))
 
-    def algo_settings(self, kind: type[AlgorithmConfig], with_critics: bool) -> FlatSettings:
-        """Those of its settings that `kind` has too, and the defaults that suit a policy that is trained already."""
+    def algo_settings(self, algo_type: type[AlgorithmConfig], with_critics: bool) -> FlatSettings:
+        """Its network settings that `algo_type` has too, plus the defaults that suit an already trained policy."""
         stored = self.algo.model_dump(mode="json")
-        names = self.algo.network_settings(with_critics) & kind.network_settings(with_critics) & stored.keys()
-        values = {name: stored[name] for name in sorted(names) if not kind.model_fields[name].exclude}
-        if values.get("encoder") == "auto" and self.algo.usual_encoder != kind.usual_encoder and self.spec.images:
+        names = self.algo.network_settings(with_critics) & algo_type.network_settings(with_critics) & stored.keys()
+        values = {name: stored[name] for name in sorted(names) if not algo_type.model_fields[name].exclude}
+        if values.get("encoder") == "auto" and self.algo.usual_encoder != algo_type.usual_encoder and self.spec.images:
             name, shape = next(iter(self.algo.augmentation(self.spec).shapes.items()))
             values["encoder"] = self.algo.encoder_name(self.spec, name, shape)
-        values |= kind.defaults_when_pretrained(with_critics)
+        values |= algo_type.defaults_when_pretrained(with_critics)
         return {f"algo.{name}": value for name, value in values.items()}
-
-
 
 
 def resolve(
@@ -59,10 +69,10 @@ def resolve(
     stored: Config | None = None,
     pretrained: Pretrained | None = None,
 ) -> Experiment:
-    """`stored` is the config of the run that these settings are to continue."""
+    """Returns the checked experiment, with its number of actors. `stored` is the config of the run to continue."""
     experiment = experiment_for(given_layers(settings, file), stored=stored, pretrained=pretrained)
     config = experiment.config
-    # An inline run keeps the fixed default, as its results follow from the seed alone.
+    # An inline run keeps the fixed default, as its results must depend on the seed alone.
     is_fixed = config.runtime == "inline" or not experiment.regime.collects_steps or config.algo.depends_on_actor_count
     if is_fixed or "count" in config.actors.model_fields_set or (seconds := step_seconds(config.env_factory)) is None:
         return experiment
@@ -71,29 +81,30 @@ def resolve(
 
 def experiment_for(
     given: SettingLayers,
-    facts: EnvInfo | None = None,
+    env_info: EnvInfo | None = None,
     stored: Config | None = None,
     pretrained: Pretrained | None = None,
 ) -> Experiment:
-    """With the defaults that follow from the environment's spaces. Without those, `algo` cannot be judged."""
+    """Builds the experiment in stages, as some defaults and the algo section depend on the environment's spaces."""
     draft = _Draft(given, stored, preset_layers(given), dict(pretrained.observation) if pretrained else {})
     config = validate(draft.layers, skip_algo=True)
-    facts = facts or config.env_factory.probe()
-    learner = _inner_learner(config.algorithm, draft, facts.spec)
+    env_info = env_info or config.env_factory.probe()
+    learner = _inner_learner(config.algorithm, draft, env_info.spec)
     draft.presets = preset_layers(given, learner)
     if pretrained:
         draft.carried |= {"algo.network": pretrained.algo.network}  # which has settings of its own
-        kind = _algo_defaults(config.algorithm, draft.layers, facts.spec)[0]
-        draft.carried |= pretrained.algo_settings(kind, pretrained.brings_critics(config.algorithm, learner))
+        algo_type = _algo_defaults(config.algorithm, draft.layers, env_info.spec)[0]
+        draft.carried |= pretrained.algo_settings(algo_type, pretrained.brings_critics(config.algorithm, learner))
 
-    draft.defaults = _image_defaults(config.algorithm, draft.layers, facts.spec)
-    spec = spec_from_spaces(*facts.spaces, validate(draft.layers, skip_algo=True).pixels)
+    draft.defaults = _image_defaults(config.algorithm, draft.layers, env_info.spec)
+    spec = spec_from_spaces(*env_info.spaces, validate(draft.layers, skip_algo=True).pixels)
     spec = spec.ordered_like(pretrained.spec) if pretrained else spec
-    kind, usual = _algo_defaults(config.algorithm, draft.layers, spec)
-    draft.defaults |= usual
+    algo_type, algo_defaults = _algo_defaults(config.algorithm, draft.layers, spec)
+    draft.defaults |= algo_defaults
     draft.defaults |= _regime_defaults(validate(draft.layers), spec)
     return replace(
-        build_experiment(validate(draft.layers), replace(facts, spec=spec)), carried=draft.changed_by_source(kind)
+        build_experiment(validate(draft.layers), replace(env_info, spec=spec)),
+        carried=draft.changed_by_init_from(algo_type),
     )
 
 
@@ -105,22 +116,24 @@ class _Draft:
     stored: Config | None
     presets: SettingLayers
     carried: FlatSettings
-    """From the run that `init_from` names."""
+    """The settings carried over from the run that `init_from` names."""
     defaults: FlatSettings = field(default_factory=dict)
 
     @property
     def layers(self) -> SettingLayers:
         kept = kept_settings(self.stored, self.presets) if self.stored else {}
-        listing = {"presets": kept.get("presets", preset_names(self.presets))}
+        preset_list = {"presets": kept.get("presets", preset_names(self.presets))}
         below = [Layer(self.defaults), *self.presets, Layer(self.carried, "the run that --init-from names")]
-        return [*below, Layer(kept, "the stored run"), *self.given, Layer(listing)]
+        return [*below, Layer(kept, "the stored run"), *self.given, Layer(preset_list)]
 
-    def changed_by_source(self, kind: type[AlgorithmConfig]) -> FlatSettings:
+    def changed_by_init_from(self, algo_type: type[AlgorithmConfig]) -> FlatSettings:
         """The carried settings that would have had another value."""
-        otherwise = {key: each.get_default(call_default_factory=True) for key, each in fields(kind).items()}
-        otherwise |= self.defaults | merged(self.presets)
+        without_init_from = {
+            key: each.get_default(call_default_factory=True) for key, each in fields(algo_type).items()
+        }
+        without_init_from |= self.defaults | merged(self.presets)
         in_effect = {key: value for key, value in self.carried.items() if key not in given_keys(self.given)}
-        return {key: value for key, value in in_effect.items() if (value or None) != (otherwise[key] or None)}
+        return {key: value for key, value in in_effect.items() if (value or None) != (without_init_from[key] or None)}
 
 
 def _inner_learner(algorithm: str, draft: _Draft, spec: Spec) -> str | None:
@@ -136,20 +149,20 @@ def _regime_defaults(config: Config, spec: Spec) -> FlatSettings:
 
 
 def _algo_defaults(algorithm: str, layers: SettingLayers, spec: Spec) -> tuple[type[AlgorithmConfig], FlatSettings]:
-    """And the class of the settings, which they may have chosen."""
+    """Returns the algorithm's config type, which the settings may select, and its defaults for these spaces."""
     given = section(merged(layers), "algo")
     given |= {"network": import_path_of(given.get("network"))}
-    kind = config_type(algorithm, config_type(algorithm, given).defaults_for(spec) | given)
-    return kind, flatten({"algo": kind.defaults_for(spec)}, "")
+    algo_type = config_type(algorithm, config_type(algorithm, given).defaults_for(spec) | given)
+    return algo_type, flatten({"algo": algo_type.defaults_for(spec)}, "")
 
 
 def _image_defaults(algorithm: str, layers: SettingLayers, spec: Spec) -> FlatSettings:
-    """A small grid is an image after all, if the algorithm or its settings are about images and have no other."""
+    """Treats small grids as images too, if the algorithm or its settings need an image and there is no other."""
     algo = section(merged(layers), "algo")
-    needs_one = (
+    needs_image = (
         find_algorithm(algorithm).Config.made_for_images
         or str(algo.get("encoder", "auto")).lower() != "auto"
         or str(algo.get("augment") or "none").lower() != "none"
     )
-    is_wanted = algo.get("network") or algo.get("per_key") or (needs_one and not spec.images)
+    is_wanted = algo.get("network") or algo.get("per_key") or (needs_image and not spec.images)
     return {"pixels.smallest_image": SMALLEST_IMAGE} if is_wanted else {}

@@ -1,4 +1,4 @@
-"""Telling whether settings describe a run that is already stored."""
+"""Reading a stored run's config, and checking that new settings do not contradict it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,11 @@ _NEW_DEFAULTS_IN_FORMAT_2 = (
 
 
 def stored_config(file: Readable, changes: Mapping[str, Any] | None = None) -> Config:
-    """A run's own config, which is complete, so no preset is applied again. It has no say in whom the run contacts."""
+    """Reads a run's config, and applies `changes`. The file is complete, so no preset is applied again.
+
+    Settings that are never stored, such as `redis` and `address`, are ignored in the file: a run folder must not choose
+    which servers are contacted.
+    """
     *layers, given = given_layers(changes or {}, file)
     layers = [
         layer._replace(values={key: value for key, value in layer.values.items() if key not in _NOT_STORED})
@@ -35,7 +39,7 @@ def stored_config(file: Readable, changes: Mapping[str, Any] | None = None) -> C
 
 
 def kept_settings(stored: Config, presets: SettingLayers) -> FlatSettings:
-    """The stored values that a repeated command need not give, though its defaults would now be others."""
+    """The stored values that a repeated command keeps without giving them, even if the defaults have changed."""
     values = flatten(stored.model_dump(mode="json"), "")
     keys = {*_ALWAYS_KEPT, *(key for key in values if key.startswith("eval."))}
     if stored.init_from:  # which may be gone by now
@@ -51,6 +55,7 @@ def kept_settings(stored: Config, presets: SettingLayers) -> FlatSettings:
 
 
 def refuse_contradictions(stored: Config, wanted: Config) -> None:
+    """Raises UserError if `wanted` differs in a setting that cannot change on a resume."""
     old, new = flatten(stored.model_dump(), ""), flatten(wanted.model_dump(), "")
     for key, value in old.items():
         if value != new.get(key) and not is_changeable(key) and key != "presets":

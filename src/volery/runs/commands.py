@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from volery.actors.config import MAX_ACTORS
 from volery.common.errors import RunFailed, UserError
-from volery.runs import commands
 from volery.runs.folder import RunFolder
 from volery.runs.lease import live_holder
 from volery.runs.status import CLOSING, Status, read_status
 
 STOP, SCALE = "stop", "scale"
+_TIMEOUT_SECONDS = 120.0
 
 
 def send(folder: RunFolder, command: str, argument: int = 0) -> None:
@@ -18,7 +18,7 @@ def send(folder: RunFolder, command: str, argument: int = 0) -> None:
 
 
 def clear(folder: RunFolder) -> None:
-    """Drop those left for an earlier supervisor. It also makes their folder, which must not belong to a sender."""
+    """Drops the commands left for an earlier supervisor. It also creates their folder, which a sender must not own."""
     for command in STOP, SCALE:
         send(folder, command)
         take(folder, command)
@@ -29,19 +29,16 @@ def is_pending(folder: RunFolder, command: str) -> bool:
 
 
 def take(folder: RunFolder, command: str) -> int | None:
-    """The command's argument, if it was given since the last call."""
+    """Removes a pending command and returns its argument. Returns None if there is none."""
     if (text := (folder.commands / command).take()) is None:
         return None
     return int(text) if text.strip().isdigit() else 0
 
 
-_PATIENCE_SECONDS = 120.0
-
-
 def stop_run(folder: RunFolder) -> Status:
     """Returns when the run has ended. Stopping a run that has ended already does nothing."""
     if live_holder(folder):
-        commands.send(folder, commands.STOP)
+        send(folder, STOP)
         _wait(folder, lambda: False)
     return read_status(folder)
 
@@ -50,8 +47,8 @@ def scale_run(folder: RunFolder, count: int) -> None:
     if not 1 <= count <= MAX_ACTORS:
         raise UserError(f"a run needs from 1 to {MAX_ACTORS:,} actors, not {count:,}.")
     if live_holder(folder):
-        commands.send(folder, commands.SCALE, count)
-        if _wait(folder, lambda: not commands.is_pending(folder, commands.SCALE)):
+        send(folder, SCALE, count)
+        if _wait(folder, lambda: not is_pending(folder, SCALE)):
             return
     raise UserError(
         f"{folder} is not running.\nTo continue it with {count} actors: volery resume {folder} --actors.count {count}"
@@ -59,8 +56,8 @@ def scale_run(folder: RunFolder, count: int) -> None:
 
 
 def _wait(folder: RunFolder, condition: Callable[[], bool]) -> bool:
-    """False if the run ended first."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    """Waits for the condition. Returns False if the run ended first."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while holder := live_holder(folder):
         if condition():
             return True

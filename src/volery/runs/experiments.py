@@ -1,4 +1,4 @@
-"""From a command's settings, or a run's config.toml, to its experiment."""
+"""Building the experiment of a new run from its settings, or of a stored run from its config.toml."""
 
 import hashlib
 import json
@@ -26,8 +26,11 @@ from volery.runs.starts import changed_code
 from volery.runs.status import read_status
 from volery.runs.trust import CodeReference, code_references, refuse_untrusted
 
+ConfigPath = str | os.PathLike[str] | None
+
 
 def write_config(folder: RunFolder, config: Config) -> None:
+    """A config that holds a secret is readable only by its owner."""
     settings = config.model_dump(mode="json")
     folder.config.write(config.to_toml().encode(), private=redacted(settings) != settings)
 
@@ -35,24 +38,27 @@ def write_config(folder: RunFolder, config: Config) -> None:
 def refuse_untrusted_config(
     folder: RunFolder,
     given: Mapping[str, Any],
-    used: Callable[[Mapping[str, Any]], set[CodeReference]] = code_references,
+    find_references: Callable[[Mapping[str, Any]], set[CodeReference]] = code_references,
 ) -> None:
-    """Call it before the config is validated. `given` are the user's own settings, with dotted keys."""
-    refuse_untrusted(folder.path, used(merged(given_layers({}, folder.config))) - used(given))
+    """Refuses a stored config that names untrusted code. Call it before validation, which imports that code.
+
+    `given` are the user's own settings, with dotted keys. The code that they name is trusted.
+    """
+    refuse_untrusted(folder.path, find_references(merged(given_layers({}, folder.config))) - find_references(given))
 
 
-File = str | os.PathLike[str] | None
-
-
-def new_experiment(settings: Mapping[str, Any], file: File = None, trust_code: bool = False) -> Experiment:
+def new_experiment(settings: Mapping[str, Any], file: ConfigPath = None, trust_code: bool = False) -> Experiment:
     source = validate(given := given_layers(settings, file), skip_algo=True).init_from
     return resolve(settings, file, pretrained=read_pretrained(source, merged(given), trust_code) if source else None)
 
 
 def repeated_experiment(
-    settings: Mapping[str, Any], file: File, folder: RunFolder, trust_code: bool = False
+    settings: Mapping[str, Any], file: ConfigPath, folder: RunFolder, trust_code: bool = False
 ) -> Experiment:
-    """Of a command that finds its run in `folder`. Refuses one whose result would not be that command's."""
+    """The experiment of a command that finds a run already in `folder`.
+
+    Raises UserError if that run has other settings or code, as continuing it would not give the command's result.
+    """
     manifest = Manifest.read(folder)
     if not trust_code:
         refuse_untrusted_config(folder, merged(given_layers(settings, file)))
@@ -63,10 +69,10 @@ def repeated_experiment(
     if has_begun and (changed := changed_code(folder, fingerprint(experiment))):
         raise UserError(
             f"the code of {', '.join(changed)} has changed since {folder} was trained, so that run is not this one.\n"
-            f"Start a new run in another folder, or train on with the new code: volery resume {folder} --steps N"
+            f"Start a new run in another folder, or continue with the new code: volery resume {folder} --steps N"
         )
-    reached = (experiment.regime.position(each.env_steps, each.updates) for each in manifest.checkpoints)
-    if max(reached, default=0) > experiment.config.steps:  # a resume has extended it
+    positions = (experiment.regime.position(each.env_steps, each.updates) for each in manifest.checkpoints)
+    if max(positions, default=0) > experiment.config.steps:  # a resume has extended it
         experiment = replace(experiment, config=experiment.config.model_copy(update={"steps": stored.steps}))
     return _with_stored_spaces(experiment, folder, manifest)
 
@@ -74,16 +80,17 @@ def repeated_experiment(
 def stored_experiment(
     folder: RunFolder, changes: Mapping[str, Any] | None = None, trust_code: bool = False
 ) -> Experiment:
-    manifest = Manifest.read(folder)  # a newer format is the cause to name, before its config is misread
+    """The experiment of the run in `folder`, with the `changes` that a resume allows."""
+    manifest = Manifest.read(folder)  # first, so that a newer format is reported before its config is misread
     if not trust_code:
         refuse_untrusted_config(folder, flatten(changes or {}, "the command"))
     return _with_stored_spaces(build_experiment(stored_config(folder.config, changes)), folder, manifest)
 
 
-def job_name(settings: Mapping[str, Any], file: File = None, trust_code: bool = False) -> str:
-    """A name that follows from the settings that make it this experiment, however they were written.
+def job_name(settings: Mapping[str, Any], file: ConfigPath = None, trust_code: bool = False) -> str:
+    """A folder name derived from the settings that define the experiment, however they were written.
 
-    Defaults and what presets hold are left out, so that a new release finds the same name.
+    Defaults and the contents of presets are left out, so that a new release derives the same name.
     """
     draft = validate(given := given_layers(settings, file), skip_algo=True)
     source = draft.init_from if draft.init_from and Path(draft.init_from).expanduser().exists() else None

@@ -1,4 +1,4 @@
-"""What an export says about itself: all that a program without Volery needs to call it."""
+"""The description in an export: all that a program without Volery needs to call the policy."""
 
 import hashlib
 from typing import Literal
@@ -14,13 +14,13 @@ CHECKSUM_DIGITS = 64
 
 
 def with_checksum(model: bytes) -> bytes:
-    """An ONNX export ends with the SHA-256 of all before it, as the value of its last metadata key."""
+    """Fills in an ONNX export's last metadata value, which ends the file, with the SHA-256 of all before it."""
     content = model[:-CHECKSUM_DIGITS]
     return content + hashlib.sha256(content).hexdigest().encode()
 
 
 class TensorSpec(Record):
-    """An input or an output. It has a batch axis in front of `shape`."""
+    """An input or an output of an exported policy. It has a batch axis in front of `shape`."""
 
     name: str
     shape: tuple[int, ...]
@@ -28,11 +28,13 @@ class TensorSpec(Record):
 
 
 class ExportDescription(Record):
+    """An export's inputs and outputs, and the preprocessing that its caller must do."""
+
     format: Literal[1, 2] = 2
     algorithm: str
     updates: int
     inputs: tuple[TensorSpec, ...]
-    """Each leaf of the observation, as the environment gives it, and then the state."""
+    """Each leaf of the observation, as the environment returns it, and then the state."""
     outputs: tuple[TensorSpec, ...]
     """The action, and then the state for the next step."""
     state: str = f"Every {STATE} input is zero at an episode's start, and from then on the last step's {NEXT_STATE}."

@@ -14,14 +14,16 @@ from volery.common.user_code import is_installed
 from volery.config.experiment import Experiment
 
 CodeFingerprint = dict[str, str]
-"""By module, a hash that comments, docstrings and layout do not change."""
+"""A hash for each module. Comments, docstrings and layout do not change it."""
 
 _LIBRARIES = {"volery", "gymnasium", "ale_py", "envpool", "torch", "kornia"}
 _MAIN = "__main__"
+_TRAINING_CALLS = {"train", "resume", "volery.train", "volery.resume"}
+_REGISTER_CALLS = {"register", "gym.register", "gymnasium.register"}
 
 
 def fingerprint(experiment: Experiment) -> CodeFingerprint:
-    """Of the modules that the settings name, and of those that they import from their package or from the project."""
+    """Hashes the modules that the settings name, and those that they import from their package or the project."""
     config = experiment.config
     paths = [config.env, config.algorithm, config.algo.network or "", *(str(each["name"]) for each in config.wrappers)]
     paths += experiment.env_classes
@@ -37,11 +39,11 @@ def fingerprint(experiment: Experiment) -> CodeFingerprint:
         found[_MAIN] = _digest(statements)
         queue += _imports(statements, "")
     while queue:
-        if (name := queue.pop()) in seen or not (file := _own_file(name, packages)):
+        if (name := queue.pop()) in seen or not (file := _user_source_file(name, packages)):
             continue
         seen.add(name)
         package = name if file.stem == "__init__" else name.rpartition(".")[0]
-        found[name], imported = _read(file.read_bytes(), package)
+        found[name], imported = _hash_and_imports(file.read_bytes(), package)
         queue += [*imported, name.rpartition(".")[0]]
     return dict(sorted(found.items()))
 
@@ -50,8 +52,8 @@ def changed_modules(before: CodeFingerprint, now: CodeFingerprint) -> list[str]:
     return sorted({name for name, _ in before.items() ^ now.items()})
 
 
-def _own_file(name: str, packages: Collection[str]) -> Path | None:
-    """Found without importing anything, as a function may import it only later."""
+def _user_source_file(name: str, packages: Collection[str]) -> Path | None:
+    """Finds a module of the user's without importing anything, as their code may import it only later."""
     top, *rest = name.split(".")
     spec = None
     with contextlib.suppress(ValueError):  # a module that was made in memory has no spec
@@ -66,8 +68,7 @@ def _own_file(name: str, packages: Collection[str]) -> Path | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _read(source: bytes, package: str) -> tuple[str, list[str]]:
-    """Its hash, and what it imports."""
+def _hash_and_imports(source: bytes, package: str) -> tuple[str, list[str]]:
     try:
         statements = [each for each in _statements(source) if not is_main_guard(each)]
     except (SyntaxError, ValueError):  # in a module that is never imported
@@ -76,7 +77,7 @@ def _read(source: bytes, package: str) -> tuple[str, list[str]]:
 
 
 def _statements(source: str | bytes) -> list[ast.stmt]:
-    """Without docstrings."""
+    """Parses a module, and drops its docstrings."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(body := getattr(node, "body", None), list):
@@ -109,20 +110,18 @@ def _main_statements() -> list[ast.stmt]:
         return []
 
 
-_STARTS_A_RUN = {"train", "resume", "volery.train", "volery.resume"}
-_REGISTERS = {"register", "gym.register", "gymnasium.register"}
-
-
 def needed_by(names: set[str], script: list[ast.stmt]) -> list[ast.stmt]:
-    """Those that define or change `names`, or register an environment, and those that they need in turn.
+    """The script's statements that define or change `names` or register an environment, and their dependencies.
 
     The call that trains is left out, and so is what follows it, as those may change between a run's starts.
     """
     statements = list(_before_training(script))
     needed: list[ast.stmt] = []
-    while more := [each for each in statements if each not in needed and (_registers(each) or _written(each) & names)]:
+    while more := [
+        each for each in statements if each not in needed and (_registers(each) or _written_names(each) & names)
+    ]:
         needed += more
-        names = names.union(*map(_mentioned, more))
+        names = names.union(*map(_mentioned_names, more))
     return [each for each in statements if each in needed]
 
 
@@ -135,7 +134,10 @@ def called_name(call: ast.Call) -> str:
 
 
 def _before_training(block: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """With the blocks and functions that train opened up. A function trains later than where it is defined."""
+    """Yields the statements before the last call that trains, descending into blocks and functions that contain one.
+
+    Defining a function that trains does not count as such a call, as it runs later.
+    """
     starts = [index for index, each in enumerate(block) if _trains(each) and not isinstance(each, ast.FunctionDef)]
     for statement in block[: max(starts, default=len(block)) + 1]:
         if _trains(statement) or is_main_guard(statement):
@@ -145,7 +147,7 @@ def _before_training(block: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _trains(statement: ast.stmt) -> bool:
-    return bool(_calls(statement) & _STARTS_A_RUN)
+    return bool(_calls(statement) & _TRAINING_CALLS)
 
 
 def _calls(tree: ast.AST) -> set[str]:
@@ -153,21 +155,21 @@ def _calls(tree: ast.AST) -> set[str]:
 
 
 def _registers(statement: ast.stmt) -> bool:
-    return bool(_calls(statement) & _REGISTERS)
+    return bool(_calls(statement) & _REGISTER_CALLS)
 
 
-def _mentioned(tree: ast.AST) -> set[str]:
+def _mentioned_names(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
-def _written(node: ast.AST) -> set[str]:
-    """The names that it binds, or whose values it may change."""
+def _written_names(node: ast.AST) -> set[str]:
+    """The names that the node binds, or whose values it may change."""
     if isinstance(node, ast.FunctionDef | ast.ClassDef):
         return {node.name}
     if isinstance(node, ast.alias):
         return {(node.asname or node.name).partition(".")[0]}
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):  # as in rewards.update(goal=2)
-        return set() if called_name(node.value) == "print" else _mentioned(node)
+        return set() if called_name(node.value) == "print" else _mentioned_names(node)
     if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
-        return _mentioned(node)
-    return set().union(*map(_written, ast.iter_child_nodes(node)))
+        return _mentioned_names(node)
+    return set().union(*map(_written_names, ast.iter_child_nodes(node)))

@@ -1,4 +1,4 @@
-"""Where things are in a run folder."""
+"""The layout of a run folder, and finding run folders."""
 
 import itertools
 import os
@@ -15,16 +15,17 @@ from volery.common.errors import UserError
 from volery.common.files import LocalStorage
 from volery.common.storage import Storage
 
-_DEEPEST = 4
+_MAX_SEARCH_DEPTH = 4
 _RESULTS = ("checkpoints", "policy", "replay", "tensorboard", "metrics.jsonl", "metrics.prom", "augmentation.png")
-"""Written only after the manifest."""
+"""The entries that are written only after the manifest."""
 _NAMES: tuple[str, ...] = (*_RESULTS, "commands", "logs", "config.toml", "demos.safetensors", "initial.safetensors")
 _NAMES += ("starts.jsonl", "status.json")
-OWN_NAMES = frozenset({*_NAMES, "leases", "manifest.json", "output.log", "sweep.toml"})
+RESERVED_NAMES = frozenset({*_NAMES, "leases", "manifest.json", "output.log", "sweep.toml"})
+"""Every name that Volery uses at the top of a run folder."""
 
 
 def runs_root() -> Path:
-    """Where runs go that are given no folder."""
+    """The folder under which runs without a --run-dir are created."""
     return (
         Path(os.environ.get("VOLERY_RUNS") or ("~/volery-runs" if job_working_dir() else "runs")).expanduser().resolve()
     )
@@ -33,15 +34,17 @@ def runs_root() -> Path:
 def refuse_if_unfit(path: Path) -> None:
     if (name := os.fsencode(path).decode(errors="replace")) != str(path):
         raise UserError(f"the name of {name} is not UTF-8, which logs and metrics need. Rename it, or choose another.")
-    if (copy := job_working_dir()) and path.is_relative_to(copy):
+    if (job_dir := job_working_dir()) and path.is_relative_to(job_dir):
         raise UserError(
-            f"{path.relative_to(copy)} is inside the job's copy of the working directory, which Ray deletes.\n"
+            f"{path.relative_to(job_dir)} is inside the job's copy of the working directory, which Ray deletes.\n"
             "Give an absolute path on storage that every node shares."
         )
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder that holds everything about one run, with a property for each of its files."""
+
     path: Path
     _claimed: Storage | None = field(default=None, compare=False)
 
@@ -50,7 +53,7 @@ class RunFolder:
         return self._claimed or LocalStorage(self.path)
 
     def claim(self, epoch: int) -> Self:
-        """The folder for the supervisor of this epoch and its roles. See `Storage.claim`."""
+        """Returns the folder as the supervisor of this epoch and its workers write to it. See `Storage.claim`."""
         return replace(self, _claimed=self.storage.claim(self.leases.name, epoch))
 
     @classmethod
@@ -59,6 +62,7 @@ class RunFolder:
 
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> Self:
+        """Raises UserError unless `path` holds a run."""
         folder = cls.at(path)
         if not folder.holds_run:
             folder.refuse_if_manifest_is_lost()
@@ -68,10 +72,10 @@ class RunFolder:
 
     @classmethod
     def fresh(cls, algorithm: str, env: str) -> Self:
-        """A new folder under `runs_root`, which no other run can be given too."""
+        """Creates a new folder under `runs_root`. Runs that start at the same time get different ones."""
         name = f"{algorithm}-{env.rpartition(':')[2]}-{time.strftime('%Y%m%d-%H%M%S')}"
         folders = (cls.named(f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
-        return next(folder for folder in folders if _created(folder.path))
+        return next(folder for folder in folders if _create_if_absent(folder.path))
 
     @classmethod
     def named(cls, name: str) -> Self:
@@ -82,14 +86,14 @@ class RunFolder:
         return self.manifest.exists()
 
     def refuse_if_manifest_is_lost(self) -> None:
-        """A start that was killed before its manifest leaves no result, and may be begun again."""
+        """Refuses results without a manifest. A start killed before its manifest leaves none, and may be repeated."""
         found = [each for name in _RESULTS if (each := self.storage / name).exists()]
         results = [each for each in found if "." in each.name or each.iterdir()]
         if results and (self.leases.exists() or self.starts.exists()) and not self.holds_run:
-            way_out = "Put it back from a copy, or leave this folder as it is and choose another --run-dir."
+            fix = "Put it back from a copy, or leave this folder as it is and choose another --run-dir."
             if self.policy("latest").exists():
-                way_out += f"\nA new run can start from its policy: --init-from {self}/policy/latest.safetensors"
-            raise UserError(f"{self} holds a run's {results[0].name}, but its manifest.json is missing.\n{way_out}")
+                fix += f"\nA new run can start from its policy: --init-from {self}/policy/latest.safetensors"
+            raise UserError(f"{self} holds a run's {results[0].name}, but its manifest.json is missing.\n{fix}")
 
     def refuse_to_overwrite(self) -> None:
         """A new run must not overwrite an old one, or files that only happen to have its names."""
@@ -99,10 +103,10 @@ class RunFolder:
             raise UserError(f"{self} has a {taken[0]} that the run would overwrite. Choose another --run-dir.")
 
     def __str__(self) -> str:
-        """As it would be typed in a command here."""
+        """The path as it would be typed in a shell in the working directory."""
         inside = self.path.is_relative_to(Path.cwd())
         text = str(self.path.relative_to(Path.cwd()) if inside else self.path)
-        return shlex.quote(f"./{text}" if text.startswith(("-", "~")) else text)  # or it is a flag, or a home
+        return shlex.quote(f"./{text}" if text.startswith(("-", "~")) else text)  # not a flag or a home folder
 
     @property
     def augmentation(self) -> Storage:
@@ -175,15 +179,17 @@ class RunFolder:
 
 
 def run_folders(root: Path) -> Iterator[RunFolder]:
-    """It, if it holds a run, or else those up to four folders below it."""
+    """Yields `root` if it holds a run, or else the run folders up to four levels below it."""
     for path, subfolders, _ in os.walk(root):
         folder = RunFolder(Path(path))
-        if holds_run := os.path.isfile(folder.path / folder.manifest.name):  # noqa: PTH113 (a Path raises if it may not look)
+        if holds_run := os.path.isfile(folder.path / folder.manifest.name):  # noqa: PTH113 (Path.is_file raises PermissionError)
             yield folder
-        subfolders[:] = [] if holds_run or len(folder.path.relative_to(root).parts) >= _DEEPEST else sorted(subfolders)
+        subfolders[:] = (
+            [] if holds_run or len(folder.path.relative_to(root).parts) >= _MAX_SEARCH_DEPTH else sorted(subfolders)
+        )
 
 
-def _created(path: Path) -> bool:
+def _create_if_absent(path: Path) -> bool:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         path.mkdir()

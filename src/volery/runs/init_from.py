@@ -1,4 +1,4 @@
-"""The run or policy that `init_from` names, and its weights, checked against the run that is to start from them."""
+"""Starting a run from the weights of another run or policy (`init_from`), after checking that they fit."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +13,7 @@ from volery.common.settings import OBSERVATION_SETTINGS
 from volery.common.spec import ArraySpec, Spec
 from volery.common.storage import Storage
 from volery.config.experiment import Experiment
-from volery.config.keys import flatten
+from volery.config.keys import FlatSettings, flatten
 from volery.config.resolve import Pretrained
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.hardware import with_torch_defaults
@@ -22,10 +22,10 @@ from volery.learner.migration import WEIGHTS_FORMAT, read_weights
 from volery.learner.transfer import copy_policy, misfit, transferable
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import LEARNER_FILE, Manifest
-from volery.runs.policies import algo_config, build_agent, open_policy
+from volery.runs.policies import PolicyInfo, algo_config, build_agent, open_policy
 from volery.runs.trust import env_code_references, policy_code_references, refuse_untrusted
 
-_UNSEEN_IN_SHAPES = (
+_MUST_MATCH = (
     "activation",
     "network",
     "normalize_observations",
@@ -36,14 +36,15 @@ _UNSEEN_IN_SHAPES = (
     "noisy",
     "dueling",
 )
-_UNITS_OF_CRITICS = "normalize_rewards", "normalize_returns"
+"""Settings that change what the weights mean, though the weights' shapes may not show it."""
+_MUST_MATCH_FOR_CRITICS = "normalize_rewards", "normalize_returns"
+"""Settings that change the units of the critics' values."""
 
 
 def read_pretrained(source: str, given: Mapping[str, Any], trust_code: bool) -> Pretrained:
-    """`given` are the user's own settings, with dotted keys."""
+    """Reads the settings of the source, if its code is trusted. `given` are the user's settings, by dotted key."""
     info, _ = open_policy(source, "latest", trust_code=True)
-    stored = flatten(info.observation, source)
-    observation = {key: value for key, value in stored.items() if key.partition(".")[0] in OBSERVATION_SETTINGS}
+    observation = _observation_settings(info, source)
     wrappers = set() if "wrappers" in given else env_code_references(observation)
     if not trust_code:
         refuse_untrusted(Path(source).expanduser(), (info.code - policy_code_references(given)) | wrappers)
@@ -51,51 +52,54 @@ def read_pretrained(source: str, given: Mapping[str, Any], trust_code: bool) -> 
         raise UserError(
             f"--init-from {source} leaves out a secret of the wrapper {secret.path}.\nGive --wrappers again."
         )
-    return Pretrained(info.algorithm, algo_config(info), info.spec, observation, _checkpoint(source) is not None)
+    return Pretrained(
+        info.algorithm, algo_config(info), info.spec, observation, _learner_checkpoint(source) is not None
+    )
 
 
 @with_torch_defaults
 def initial_weights(experiment: Experiment, source: str) -> tuple[bytes, str]:
-    """As a safetensors file, and what they are in words.
+    """Returns the weights as the bytes of a safetensors file, and a description of them for the log.
 
-    From a run of the same algorithm the critics come too: new ones would undo the policy in its first updates.
+    From a run of the same algorithm the critics are taken too: new ones would ruin the policy in its first updates.
     """
-    config, pretrained = experiment.config, read_pretrained(source, {"wrappers": ()}, trust_code=True)
-    if difference := _spaces_differ(pretrained.spec, experiment.spec):
-        raise UserError(f"--init-from {source} does not fit {config.env}: {difference}.\nThe spaces must be alike.")
+    info, tensors = open_policy(source, "latest", trust_code=True)
+    config, checkpoint = experiment.config, _learner_checkpoint(source)
+    observation = _observation_settings(info, source)
+    pretrained = Pretrained(info.algorithm, algo_config(info), info.spec, observation, checkpoint is not None)
+    if difference := _space_difference(pretrained.spec, experiment.spec):
+        raise UserError(f"--init-from {source} does not fit {config.env}: {difference}.\nThe spaces must be the same.")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)
         algorithm = experiment.algorithm(config.algo, experiment.spec, Backend(torch.device("cpu"), torch.float32))
-    there, here = pretrained.algo.model_dump(mode="json"), config.algo.model_dump(mode="json")
-    shared = pretrained.algo.network_settings(True) & here.keys() & there.keys()
-    differing = {key: there[key] for key in sorted(shared) if here[key] != there[key]}
-    weights, must_agree = transferable(algorithm), list(_UNSEEN_IN_SHAPES)
-    if pretrained.brings_critics(config.algorithm, getattr(config.algo, "learner", None)):
-        what, offered = "the policy and the other networks", read_weights(_checkpoint(source) or Path(), algorithm)
-        # A temperature that is given anew is meant, and not the one that was learned.
-        weights = {
-            name: tensor for name, tensor in weights.items() if "temperature" not in differing.keys() & name.split(".")
-        }
-        reason = misfit(weights, offered)
-        must_agree += _UNITS_OF_CRITICS
-        weights = {name: offered.get(name, tensor) for name, tensor in weights.items()}
+    source_settings, run_settings = pretrained.algo.model_dump(mode="json"), config.algo.model_dump(mode="json")
+    shared = pretrained.algo.network_settings(True) & run_settings.keys() & source_settings.keys()
+    differing = {key: source_settings[key] for key in sorted(shared) if run_settings[key] != source_settings[key]}
+    weights, must_match = transferable(algorithm), list(_MUST_MATCH)
+    if checkpoint and pretrained.brings_critics(config.algorithm, getattr(config.algo, "learner", None)):
+        description, stored = "the policy and the other networks", read_weights(checkpoint, algorithm)
+        if "temperature" in differing:  # a temperature that the user sets anew replaces the learned one
+            weights = {name: tensor for name, tensor in weights.items() if "temperature" not in name.split(".")}
+        reason = misfit(weights, stored)
+        must_match += _MUST_MATCH_FOR_CRITICS
+        weights = {name: stored.get(name, tensor) for name, tensor in weights.items()}
     else:
-        what, policy = "the policy alone", build_agent(*open_policy(source, "latest", trust_code=True)).policy
+        description, policy = "the policy alone", build_agent(info, tensors).policy
         reason = copy_policy(policy, algorithm.policy, pretrained.algorithm == config.algorithm)
         prefix = next(f"{name}." for name, part in algorithm.named_modules() if part is algorithm.policy)
         weights = {name: tensor for name, tensor in weights.items() if name.startswith(prefix)}
-    unseen = [f"its algo.{key} is {differing[key]}" for key in must_agree if key in differing]
-    if reason := reason or next(iter(unseen), None):
+    mismatches = [f"its algo.{key} is {differing[key]}" for key in must_match if key in differing]
+    if reason := reason or next(iter(mismatches), None):
         flags = [f"--algo.{key.replace('_', '-')} {value}" for key, value in differing.items()]
         trained = f"with {pretrained.algorithm}" + f" and {' '.join(flags)}" * bool(flags)
-        way_out = "Leave those settings out, and they are carried over." if flags else "Go on with that algorithm."
-        raise UserError(f"--init-from {source} does not fit this run: {reason}.\nIt was trained {trained}. {way_out}")
+        fix = "Leave those settings out, and they are carried over." if flags else "Use that algorithm."
+        raise UserError(f"--init-from {source} does not fit this run: {reason}.\nIt was trained {trained}. {fix}")
     arrays = {name: tensor.detach().numpy() for name, tensor in weights.items()}
-    return tensor_file.encode(arrays, {"format": str(WEIGHTS_FORMAT)}), what
+    return tensor_file.encode(arrays, {"format": str(WEIGHTS_FORMAT)}), description
 
 
 def read_initial(folder: RunFolder) -> tuple[TensorDict, int]:
-    """What `initial_weights` gave, and its format."""
+    """Returns the weights that `initial_weights` made for this run, and their format."""
     try:
         arrays, metadata = tensor_file.read(folder.initial)
         tensor_file.require_checksum(metadata, version := int(metadata["format"]))
@@ -104,7 +108,13 @@ def read_initial(folder: RunFolder) -> tuple[TensorDict, int]:
     return {name: torch.tensor(array) for name, array in arrays.items()}, version
 
 
-def _checkpoint(source: str) -> Storage | None:
+def _observation_settings(info: PolicyInfo, source: str) -> FlatSettings:
+    stored = flatten(info.observation, source)
+    return {key: value for key, value in stored.items() if key.partition(".")[0] in OBSERVATION_SETTINGS}
+
+
+def _learner_checkpoint(source: str) -> Storage | None:
+    """The learner's file in the newest intact checkpoint, if `source` is a run folder that has one."""
     if Path(source).expanduser().is_file():
         return None
     folder = RunFolder.existing(source)
@@ -112,19 +122,19 @@ def _checkpoint(source: str) -> Storage | None:
     return next((folder.checkpoints / each.name / LEARNER_FILE for each in intact), None)
 
 
-def _spaces_differ(there: Spec, here: Spec) -> str | None:
-    if list(there.observation) != list(here.observation):
-        return f"it observes {', '.join(there.observation)}, and not {', '.join(here.observation)}"
-    if there.stack != here.stack:
-        return f"it sees stacks of {there.stack}, and not of {here.stack}"
-    theirs, ours = ({**spec.observation, "the action": spec.action} for spec in (there, here))
+def _space_difference(source_spec: Spec, run_spec: Spec) -> str | None:
+    if list(source_spec.observation) != list(run_spec.observation):
+        return f"it observes {', '.join(source_spec.observation)}, and not {', '.join(run_spec.observation)}"
+    if source_spec.stack != run_spec.stack:
+        return f"it sees stacks of {source_spec.stack}, and not of {run_spec.stack}"
+    theirs, ours = ({**spec.observation, "the action": spec.action} for spec in (source_spec, run_spec))
     for name in ours:
-        if _form(theirs[name]) != _form(ours[name]):
-            return f"{name} is {_form(theirs[name])} there, and {_form(ours[name])} here"
+        if _describe_array(theirs[name]) != _describe_array(ours[name]):
+            return f"{name} is {_describe_array(theirs[name])} there, and {_describe_array(ours[name])} here"
     return None
 
 
-def _form(field: ArraySpec) -> str:
+def _describe_array(field: ArraySpec) -> str:
     if field.discrete:
         return f"a choice among {field.choices}"
     if picture := field.picture:

@@ -1,7 +1,7 @@
-"""Who supervises a run folder.
+"""The lease that lets only one supervisor at a time write to a run folder.
 
-Each supervisor takes the next *epoch* by creating `leases/<epoch>`, which only one can do, and keeps touching it.
-It then claims the folder, so that its predecessor and that one's roles can write nothing more.
+Each supervisor takes the next *epoch* by creating `leases/<epoch>`, which only one can do, and keeps touching it. It
+then claims the folder, so that its predecessor and that one's workers can write nothing more.
 """
 
 import contextlib
@@ -27,15 +27,17 @@ logger = logging.getLogger(__name__)
 
 
 class LeaseHolder(Record):
+    """The supervisor process that holds a lease."""
+
     host: str
     pid: int
     started: float
     folder_inode: int
-    """A copy of the folder has another, so the original's supervisor does not hold the copy."""
+    """A copy of the folder has another inode, so the original's supervisor does not hold the copy."""
 
     @classmethod
     def this_process(cls, folder: RunFolder) -> Self:
-        started = psutil.Process().create_time() - psutil.boot_time()  # which setting the clock does not change
+        started = psutil.Process().create_time() - psutil.boot_time()  # unaffected by changes to the clock
         return cls(host=socket.gethostname(), pid=os.getpid(), started=started, folder_inode=folder.path.stat().st_ino)
 
     def runs_here(self, folder: RunFolder) -> bool:
@@ -47,12 +49,12 @@ class LeaseHolder(Record):
             return False
 
 
-def _newest(folder: RunFolder) -> int:
+def _newest_epoch(folder: RunFolder) -> int:
     return max((int(path.name) for path in folder.leases.iterdir() if path.name.isdecimal()), default=0)
 
 
-def _holder(path: Storage) -> LeaseHolder | None:
-    """None once the lease is given up, which empties its file."""
+def _read_holder(path: Storage) -> LeaseHolder | None:
+    """Returns None once the lease is released, which empties its file."""
     try:
         return LeaseHolder.model_validate_json(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -60,8 +62,9 @@ def _holder(path: Storage) -> LeaseHolder | None:
 
 
 def live_holder(folder: RunFolder) -> LeaseHolder | None:
-    path = folder.leases / str(_newest(folder))
-    if (holder := _holder(path)) is None:
+    """The supervisor that holds the folder's lease, or None if the run is not live."""
+    path = folder.leases / str(_newest_epoch(folder))
+    if (holder := _read_holder(path)) is None:
         return None
     if holder.host == socket.gethostname():
         return holder if holder.runs_here(folder) else None
@@ -69,12 +72,12 @@ def live_holder(folder: RunFolder) -> LeaseHolder | None:
 
 
 def refuse_if_held(folder: RunFolder) -> None:
-    """An early answer, before the memory and port that the live run uses are found to be taken."""
+    """Reports a live run on this host early, before its use of memory or a port causes a misleading error."""
     if (holder := live_holder(folder)) and holder.host == socket.gethostname():
-        raise _in_use(folder, holder)
+        raise _in_use_error(folder, holder)
 
 
-def _in_use(folder: RunFolder, holder: LeaseHolder) -> UserError:
+def _in_use_error(folder: RunFolder, holder: LeaseHolder) -> UserError:
     return UserError(
         f"{folder} is in use by a running supervisor (pid {holder.pid} on {holder.host}).\n"
         f"To end that run: volery stop {folder}"
@@ -83,8 +86,10 @@ def _in_use(folder: RunFolder, holder: LeaseHolder) -> UserError:
 
 @dataclass(frozen=True)
 class Lease:
+    """A lease that this process has taken."""
+
     folder: RunFolder
-    """With the claim."""
+    """The folder, claimed for this epoch."""
     epoch: int
 
     def check(self) -> None:
@@ -102,10 +107,10 @@ class Lease:
 @contextlib.contextmanager
 def hold(folder: RunFolder, after_epoch: int = 0) -> Iterator[Lease]:
     """Take the lease, with an epoch above `after_epoch`, or raise UserError if a live supervisor has it."""
-    previous = _newest(folder)
-    if holder := _outlast(folder, folder.leases / str(previous)):
-        raise _in_use(folder, holder)
-    may_wake = (holder := _holder(folder.leases / str(previous))) and holder.host != socket.gethostname()
+    previous = _newest_epoch(folder)
+    if holder := _wait_for_expiry(folder, folder.leases / str(previous)):
+        raise _in_use_error(folder, holder)
+    may_wake = (holder := _read_holder(folder.leases / str(previous))) and holder.host != socket.gethostname()
     epoch = max(previous, after_epoch) + 1
     if not folder.leases.exists():  # the holder names the folder's inode
         (folder.leases / str(previous)).create(b"")
@@ -126,7 +131,7 @@ def hold(folder: RunFolder, after_epoch: int = 0) -> Iterator[Lease]:
 
 
 def _detach_logs(folder: RunFolder) -> None:
-    """Replace each by a copy, so that what a frozen process was about to append goes nowhere."""
+    """Replaces each log by a copy, so that what a frozen process was about to append goes nowhere."""
     logs = [file for file in folder.logs.iterdir() if file.name.endswith(".log")]
     events = [file for file in folder.tensorboard.iterdir() if file.name.startswith("events.")]
     for file in folder.metrics, folder.starts, *logs, *events:
@@ -134,24 +139,24 @@ def _detach_logs(folder: RunFolder) -> None:
             file.write(content)
 
 
-def _outlast(folder: RunFolder, path: Storage) -> LeaseHolder | None:
-    """The live holder, if any. Another host's clock may differ, so its lease is watched for renewal instead."""
-    holder = _holder(path)
+def _wait_for_expiry(folder: RunFolder, path: Storage) -> LeaseHolder | None:
+    """Returns the live holder, if any. Another host's clock may differ, so its lease is watched for a renewal."""
+    holder = _read_holder(path)
     if holder is None or holder.host == socket.gethostname():
         return live_holder(folder)
     logger.warning(
         "%s was last run on %s: waiting up to %.0f s for its lease to end", folder, holder.host, EXPIRY_SECONDS
     )
     touched, deadline = path.stat().st_mtime_ns, time.monotonic() + EXPIRY_SECONDS
-    while time.monotonic() < deadline and _holder(path):  # opening it also refreshes what NFS has cached
+    while time.monotonic() < deadline and _read_holder(path):  # opening it also refreshes what NFS has cached
         if path.stat().st_mtime_ns != touched:
-            return _holder(path)
+            return _read_holder(path)
         time.sleep(0.2)
     return None
 
 
 def _renew(file: Storage, released: threading.Event) -> None:
-    """In a thread, as an inline run's main thread can be inside a slow environment for long."""
+    """Runs in a thread, as an inline run's main thread can be inside a slow environment for a long time."""
     while not released.wait(EXPIRY_SECONDS / 10):
         with contextlib.suppress(RunFailed):
             file.touch()

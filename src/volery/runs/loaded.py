@@ -1,4 +1,4 @@
-"""A trained policy, as a user's program calls it."""
+"""`LoadedPolicy`: a trained policy for the user's own program, run by torch or by onnxruntime."""
 
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,11 +17,11 @@ class _Engine(Protocol):
     has_state: bool
     action_repeat: int | None
 
-    def act(self, observation: Any, stored: Columns, first: Array) -> Array:
+    def act(self, observation: Any, stored: Columns, is_first: Array) -> Array:
         """`stored` is the observation as replay would hold it, with a batch axis."""
 
 
-class _InTorch:
+class _TorchEngine:
     def __init__(self, path: Path, which: str, trust_code: bool) -> None:
         from volery.learner.networks.exportable import ExportablePolicy
         from volery.runs.policies import build_agent, open_policy
@@ -33,11 +33,11 @@ class _InTorch:
             info.action_repeat,
         )
 
-    def act(self, observation: Any, stored: Columns, first: Array) -> Array:
-        return self._agent.act(stored, first, None)
+    def act(self, observation: Any, stored: Columns, is_first: Array) -> Array:
+        return self._agent.act(stored, is_first, None)
 
 
-class _InOnnx:
+class _OnnxEngine:
     def __init__(self, path: Path) -> None:
         runtime = import_module("onnxruntime", "an ONNX policy")
         try:
@@ -46,25 +46,25 @@ class _InOnnx:
             description = ExportDescription.model_validate_json(metadata[METADATA_KEY])
             if (description.format > 1 or CHECKSUM_KEY in metadata) and model != with_checksum(model):
                 raise ValueError("its content does not match its checksum")
-        except Exception as error:  # onnxruntime's have no other base
+        except Exception as error:  # onnxruntime's errors have no other base class
             raise UserError(f"{path} is not an export of this Volery, or is damaged: {error}") from error
-        self.spec, self._ports = description.spec, {port.name: port for port in description.inputs}
-        self._outputs = [port.name for port in description.outputs]
+        self.spec, self._inputs = description.spec, {tensor.name: tensor for tensor in description.inputs}
+        self._outputs = [tensor.name for tensor in description.outputs]
         self._state: Columns = {}
-        self.has_state = any(name.startswith(STATE) for name in self._ports)
+        self.has_state = any(name.startswith(STATE) for name in self._inputs)
         repeat = description.outside["action_repeat"]
         self.action_repeat = repeat if isinstance(repeat, int) else None
 
-    def act(self, observation: Any, stored: Columns, first: Array) -> Array:
+    def act(self, observation: Any, stored: Columns, is_first: Array) -> Array:
         inputs = {}
-        for name, port in self._ports.items():
-            shape = len(first), *port.shape
+        for name, tensor in self._inputs.items():
+            shape = len(is_first), *tensor.shape
             if leaf := self.spec.observation.get(name):
-                inputs[name] = np.asarray(as_array(get_leaf(observation, leaf.path)), port.dtype).reshape(shape)
+                inputs[name] = np.asarray(as_array(get_leaf(observation, leaf.path)), tensor.dtype).reshape(shape)
             else:
                 is_known = name in self._state and self._state[name].shape == shape
-                inputs[name] = self._state[name] if is_known else np.zeros(shape, port.dtype)
-                inputs[name][first] = 0
+                inputs[name] = self._state[name] if is_known else np.zeros(shape, tensor.dtype)
+                inputs[name][is_first] = 0
         outputs: Columns = dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
         action = outputs.pop(ACTION)
         self._state = {STATE + name.removeprefix(NEXT_STATE): value for name, value in outputs.items()}
@@ -72,20 +72,22 @@ class _InOnnx:
 
 
 class LoadedPolicy:
+    """A trained policy that maps raw observations to deterministic actions. `volery.load_policy` returns one."""
+
     def __init__(self, path: Path, which: str = "latest", trust_code: bool = False) -> None:
         is_onnx = path.suffix.lower() == ".onnx" and path.is_file()
-        self._engine: _Engine = _InOnnx(path) if is_onnx else _InTorch(path, which, trust_code)
+        self._engine: _Engine = _OnnxEngine(path) if is_onnx else _TorchEngine(path, which, trust_code)
         self.action_repeat = self._engine.action_repeat
-        """How often to apply each action, as in training. None for a file of format 1 that is away from its run."""
+        """How many times to apply each action, as in training. None for a format 1 file outside its run folder."""
         self._starting: Array | bool = False
-        self._count = 0  # of the environments that it has a state for
+        self._count = 0  # the number of environments that it holds a state for
 
     def reset(self, which: Array | bool = True) -> None:
-        """The next observation opens an episode, so earlier frames are forgotten. `which` may be a batch's mask."""
+        """Call it before an episode's first observation, to forget earlier ones. `which` may be a mask over a batch."""
         self._starting = np.logical_or(self._starting, which)
 
     def act(self, observation: Any) -> Any:
-        """The deterministic action for a raw observation, as the action space's `sample` gives one; or a batch."""
+        """Returns the action for a raw observation, in the form that the action space uses. It also takes a batch."""
         spec = self._engine.spec
         try:
             obs = spec.leaves(observation)
@@ -104,7 +106,7 @@ class LoadedPolicy:
             if problem := leaf.problem(obs[name]):
                 raise ValueError(f"{name} {problem}")
         obs = obs if batch else {name: value[None] for name, value in obs.items()}
-        # In a batch it may be the last observation of an episode, whose action a vector env ignores.
+        # In a batch it may be the final observation of an episode, whose action a vector env ignores.
         if (
             not batch
             and spec.action.discrete
@@ -112,14 +114,14 @@ class LoadedPolicy:
             and empty_mask_parts(obs[MASK_COLUMN], spec.action).any()
         ):
             raise ValueError(f"the {MASK_KEY} allows no action")
-        first = np.zeros(batch or 1, bool) | self._starting
-        if self._engine.has_state and len(first) != self._count and not first.all():
+        is_first = np.zeros(batch or 1, bool) | self._starting
+        if self._engine.has_state and len(is_first) != self._count and not is_first.all():
             raise UserError(
                 "this policy remembers earlier observations, so it must know where episodes begin.\n"
                 "Call policy.reset() before each episode's first act(), and when the size of the batch changes."
             )
-        actions = self._engine.act(observation, obs, first)
-        self._starting, self._count = False, len(first)
+        actions = self._engine.act(observation, obs, is_first)
+        self._starting, self._count = False, len(is_first)
         if batch:
             return actions
         return actions[0] if spec.action_space.startswith("Discrete(") else actions[0, ...]

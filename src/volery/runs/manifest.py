@@ -1,9 +1,10 @@
 """The one file that says which checkpoints and which replay belong to a run. Replacing it commits a change."""
 
 import hashlib
+import io
 import json
 import logging
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, cast
 
 from pydantic import Field, ValidationError
 
@@ -26,14 +27,13 @@ def priorities_file(shard: int) -> str:
 
 
 def checksum(file: Storage) -> str:
-    digest = hashlib.sha256()
     with file.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(cast(io.BufferedIOBase, stream), "sha256").hexdigest()
 
 
 class Checkpoint(Record):
+    """The manifest's entry for one checkpoint."""
+
     name: Annotated[str, Field(pattern=CHECKPOINT_NAME)]
     updates: int
     env_steps: int
@@ -43,6 +43,7 @@ class Checkpoint(Record):
     """Each file's SHA-256."""
 
     def damage(self, folder: RunFolder, only: str | None = None) -> str | None:
+        """Says which file is missing or fails its checksum, if any. With `only`, just that file is checked."""
         for name, expected in self.files.items():
             path = folder.checkpoints / self.name / name
             if only in (None, name) and (not path.exists() or checksum(path) != expected):
@@ -51,31 +52,33 @@ class Checkpoint(Record):
 
 
 class Manifest(Record):
+    """The contents of manifest.json."""
+
     format: int = FORMAT
     spec: Spec
     shards: int
     replay_generation: int = 1
-    """Names the folder of logs in use. It rises when they are dealt out again, or begun anew."""
+    """Names the folder of replay logs in use. It rises when replay is resharded or started afresh."""
     warmup_steps: int
-    """The setting, plus the steps that went into refilling lost replay."""
+    """The value of algo.warmup_steps, plus the steps that went into refilling lost replay."""
     lost_steps: int = 0
-    """Acknowledged once, but no longer in any shard's accounts."""
+    """Steps that were acknowledged once, but that no shard counts any more."""
     checkpoints: tuple[Checkpoint, ...] = ()
     """Oldest first."""
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
         try:
-            plain = json.loads(folder.manifest.read_bytes())
-            if (version := plain["format"]) > FORMAT:
+            values = json.loads(folder.manifest.read_bytes())
+            if (version := values["format"]) > FORMAT:
                 raise UserError(f"{folder} has format {version}, which needs a newer Volery.")
-            return cls.model_validate(plain)
+            return cls.model_validate(values)
         except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
             raise UserError(f"{folder.manifest} is damaged or unreadable: {error}") from error
 
 
 class ManifestFile:
-    """The manifest as its one writer, the supervisor, keeps it."""
+    """The current manifest and its file. Only the supervisor writes it."""
 
     def __init__(self, folder: RunFolder, manifest: Manifest) -> None:
         self.folder = folder
@@ -87,15 +90,15 @@ class ManifestFile:
         self.current = changed
 
     def newest_intact(self) -> Checkpoint | None:
-        """Damaged checkpoints that are newer than it are dropped. None if the run has never had one."""
+        """Returns the newest intact checkpoint, and drops newer, damaged ones. None if the run has never had one."""
         checkpoints = self.current.checkpoints
         for position in reversed(range(len(checkpoints))):
             if (damage := checkpoints[position].damage(self.folder)) is None:
                 if position + 1 < len(checkpoints):
                     self.commit(checkpoints=checkpoints[: position + 1])
                 return checkpoints[position]
-            way_out = "falling back to the one before" if position else "and there is none before it"
-            logger.warning("checkpoint %s cannot be used (%s), %s", checkpoints[position].name, damage, way_out)
+            next_step = "falling back to the one before" if position else "and there is none before it"
+            logger.warning("checkpoint %s cannot be used (%s), %s", checkpoints[position].name, damage, next_step)
         if checkpoints:
             raise RunFailed(f"every checkpoint in {self.folder} is damaged or missing. Restore one from a copy.")
         return None

@@ -28,27 +28,29 @@ from volery.runs.folder import RunFolder
 from volery.runs.manifest import POLICY_FILE, Manifest
 from volery.runs.trust import CodeReference, policy_code_references, refuse_untrusted
 
-_IN_A_RUN = "policy", "checkpoints"
+_POLICY_FOLDERS = "policy", "checkpoints"
 
 logger = logging.getLogger(__name__)
 
 
 class PolicyInfo(Record):
+    """The metadata of a policy file."""
+
     format: int = WEIGHTS_FORMAT
     algorithm: str
     algo: dict[str, JsonValue]
     spec: Spec
     observation: dict[str, JsonValue] = Field(default_factory=dict)
-    """The config's keys and tables that decide what it sees."""
+    """The config's keys and tables that decide what the policy sees."""
     action_repeat: int | None = None
-    """How often its caller is to apply each action."""
+    """How many times the caller must apply each action."""
     updates: int = 0
     mean_return: float | None = None
-    """On the episodes that choose the best policy."""
+    """The mean return on the episodes that choose the best policy."""
 
     @field_validator("algo")
     @classmethod
-    def _with_plain_keys(cls, algo: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    def _normalize_code_keys(cls, algo: dict[str, JsonValue]) -> dict[str, JsonValue]:
         """Settings would read `Network` as `network`, so `code` must find it too."""
         paths = {key: normalize_key(key) for key in algo if normalize_key(key) in ("learner", "network")}
         return {paths.get(key, key): value for key, value in algo.items()}
@@ -61,18 +63,18 @@ class PolicyInfo(Record):
 
 
 def action_repeat_of(env: str, setting: int) -> int:
-    """ALE repeats actions itself."""
+    """How many times a caller must apply each action. For ALE it is 1, as ALE repeats actions itself."""
     return 1 if env.rpartition(":")[2].startswith("ALE/") else setting
 
 
 def encode_policy(info: PolicyInfo, tensors: Columns) -> bytes:
-    """A policy file may be handed on, so it has no secret of the wrappers."""
+    """Redacts the secrets in the wrappers' arguments, as a policy file may be shared."""
     info = info.model_copy(update={"observation": redacted(info.observation)})
     return tensor_file.encode(tensors, {METADATA_KEY: info.model_dump_json()})
 
 
 def write_policy(path: Path, info: PolicyInfo, tensors: Columns) -> None:
-    """Outside a run."""
+    """Writes a policy file outside a run folder."""
     write_atomically(path, encode_policy(info, tensors))
 
 
@@ -81,7 +83,7 @@ def holds_policy(file: Readable) -> bool:
 
 
 def read_policy(file: Readable) -> tuple[PolicyInfo, Columns]:
-    """Nothing that it names is imported yet."""
+    """Reads a policy file, without importing any code that it names."""
     try:
         tensors, metadata = tensor_file.read(file)
         info = PolicyInfo.model_validate_json(metadata[METADATA_KEY])
@@ -90,22 +92,22 @@ def read_policy(file: Readable) -> tuple[PolicyInfo, Columns]:
         raise UserError(f"{file} is not a Volery policy, or is damaged: {error}") from error
     if info.format > WEIGHTS_FORMAT:
         raise UserError(f"{file} has format {info.format}, which needs a newer Volery.")
-    return (info if info.observation else _with_settings_from_beside(info, Path(str(file)))), tensors
+    return (info if info.observation else _with_format_1_settings(info, Path(str(file)))), tensors
 
 
 def open_policy(path: str | os.PathLike[str], which: str, trust_code: bool) -> tuple[PolicyInfo, Columns]:
-    """Of a run folder or a file, once the code that `build_agent` would import is known to be allowed."""
+    """Reads the policy of a run folder or a file, and checks that the code `build_agent` will import is trusted."""
     if which not in ("latest", "best"):
         raise UserError(f"a run has a latest and a best policy, but none called {which!r}.")
     source = Path(path).expanduser()
-    info, tensors = read_policy(source) if source.is_file() else _of_run(RunFolder.existing(path), which)
+    info, tensors = read_policy(source) if source.is_file() else _read_run_policy(RunFolder.existing(path), which)
     if not trust_code:
         refuse_untrusted(source, info.code)
     return info, tensors
 
 
-def _of_run(folder: RunFolder, which: str) -> tuple[PolicyInfo, Columns]:
-    """The latest is a copy of the newest checkpoint's, which stands in for it if need be."""
+def _read_run_policy(folder: RunFolder, which: str) -> tuple[PolicyInfo, Columns]:
+    """The latest policy is a copy of the newest checkpoint's, so if it is damaged, that one is read instead."""
     try:
         return read_policy(folder.policy(which))
     except UserError as error:
@@ -119,27 +121,27 @@ def _of_run(folder: RunFolder, which: str) -> tuple[PolicyInfo, Columns]:
     raise UserError(f"{folder} has no {which} policy. One is written after {when}.")
 
 
-def _with_settings_from_beside(info: PolicyInfo, path: Path) -> PolicyInfo:
-    """A policy of format 1 left them to its run's config, or to an export's description."""
+def _with_format_1_settings(info: PolicyInfo, path: Path) -> PolicyInfo:
+    """A policy of format 1 has no observation settings. They are in its run's config or export's description."""
     pixels: dict[str, JsonValue] = {"stack": info.spec.stack, "smallest_image": SMALLEST_IMAGE}
     observation: dict[str, Any] = {"pixels": pixels}
     repeat: JsonValue = None
-    root = next((parent.parent for parent in list(path.resolve().parents)[:2] if parent.name in _IN_A_RUN), None)
+    root = next((parent.parent for parent in list(path.resolve().parents)[:2] if parent.name in _POLICY_FOLDERS), None)
     if root and (folder := RunFolder(root)).config.exists():
         stored = tomllib.loads(folder.config.read_bytes().decode("utf-8-sig"))
         observation = {key: stored[key] for key in OBSERVATION_SETTINGS if key in stored}
         observation["pixels"] = pixels | stored.get("pixels", {})
         repeat = action_repeat_of(stored["env"], stored.get("pixels", {}).get("action_repeat", 1))
-    elif (beside := path.with_suffix(".json")).is_file():
+    elif (description_file := path.with_suffix(".json")).is_file():
         with contextlib.suppress(ValidationError):
-            outside = ExportDescription.model_validate_json(beside.read_bytes()).outside
+            outside = ExportDescription.model_validate_json(description_file.read_bytes()).outside
             repeat = pixels["action_repeat"] = outside["action_repeat"]
             observation["wrappers"] = outside["wrappers"]
     return PolicyInfo.model_validate(dict(info) | {"observation": observation, "action_repeat": repeat})
 
 
 class BestPolicyFile:
-    """A `volery.actors.evaluator.BestPolicy`."""
+    """The file of a run's best policy. It implements `volery.actors.evaluator.BestPolicy`."""
 
     def __init__(self, file: Storage, info: PolicyInfo) -> None:
         self._file, self._info = file, info
@@ -160,21 +162,21 @@ class BestPolicyFile:
 
 
 def algo_config(info: PolicyInfo) -> AlgorithmConfig:
-    with _fitting_the_code(info):
-        kind = config_type(info.algorithm, info.algo)
-        is_unscaled = info.format == 1 and "normalize_rewards" in kind.model_fields
-        return kind.model_validate(({"normalize_rewards": False} if is_unscaled else {}) | info.algo)
+    with _reporting_code_mismatch(info):
+        algo_type = config_type(info.algorithm, info.algo)
+        is_unscaled = info.format == 1 and "normalize_rewards" in algo_type.model_fields
+        return algo_type.model_validate(({"normalize_rewards": False} if is_unscaled else {}) | info.algo)
 
 
 def build_agent(info: PolicyInfo, tensors: Columns) -> TorchAgent:
-    with _fitting_the_code(info):
+    with _reporting_code_mismatch(info):
         agent = TorchAgent(find_algorithm(info.algorithm), algo_config(info), info.spec)
         agent.load(tensors, info.format)
     return agent
 
 
 @contextlib.contextmanager
-def _fitting_the_code(info: PolicyInfo) -> Iterator[None]:
+def _reporting_code_mismatch(info: PolicyInfo) -> Iterator[None]:
     try:
         yield
     except (ValidationError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""The record of how, and with what, a run was started and resumed."""
+"""starts.jsonl: the command, package versions and code fingerprint of each start and resume of a run."""
 
 import contextlib
 import json
@@ -18,14 +18,14 @@ _PACKAGES = ("volery", "torch", "ray", "gymnasium", "numpy", "numba")
 
 
 def changed_code(folder: RunFolder, code: CodeFingerprint, since_training: bool = True) -> list[str]:
-    """The modules that differ from the run's latest start with steps left to take, or from its latest of any kind.
+    """The modules that have changed since the run's latest start that had steps left to train.
 
-    Format 1 did not record them.
+    With `since_training` false, the latest start of any kind is used. Format 1 recorded no code, so none differs.
     """
     before = None
     with contextlib.suppress(FileNotFoundError), folder.starts.open("rb") as file:
         for line in file:
-            with contextlib.suppress(ValueError):  # a kill cut it short
+            with contextlib.suppress(ValueError):  # a kill left the line incomplete
                 start = json.loads(line)
                 before = start.get("code") if start.get("trains") or not since_training else before
     return [] if before is None else changed_modules(before, code)

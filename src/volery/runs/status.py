@@ -16,6 +16,8 @@ CLOSING = "close()"
 
 
 class RoleStatus(Record):
+    """The state of one worker, or of the supervisor."""
+
     role: Literal["supervisor", "learner", "shard", "actor", "evaluator"]
     index: int = 0
     host: str | None = None
@@ -27,6 +29,8 @@ class RoleStatus(Record):
 
 
 class Status(Record):
+    """The progress and health of a run, as stored in status.json."""
+
     format: int = 2
     run_dir: Path
     algorithm: str
@@ -34,7 +38,7 @@ class Status(Record):
     state: RunState = "starting"
     error: str | None = None
     steps: int
-    """The env steps at which the run ends; or the updates, if it is offline."""
+    """The env steps at which the run ends, or the updates if it is offline."""
     offline: bool = False
     env_steps: int = 0
     warmup_steps: int = 0
@@ -43,7 +47,7 @@ class Status(Record):
     replay_capacity: int
     bottleneck: BottleneckPart = "actors"
     advice: str = ""
-    """What would help with it."""
+    """What would relieve the bottleneck."""
     steps_per_second: float = 0.0
     updates_per_second: float = 0.0
     episode_return: float | None = None
@@ -51,9 +55,9 @@ class Status(Record):
     success_rate: float | None = None
     eval_success_rate: float | None = None
     eval_bad_episodes: int = 0
-    """Of the latest evaluation, those that a bad step cut short. It then has no score."""
+    """Episodes of the latest evaluation that a NaN or other invalid value ended. With any, it has no score."""
     eval_cut_episodes: int = 0
-    """Those that had not ended at the default limit, and were cut off there."""
+    """Episodes of the latest evaluation that were truncated at the default step limit."""
     bad_steps: int = 0
     metrics_url: str | None = None
     roles: tuple[RoleStatus, ...] = ()
@@ -77,13 +81,12 @@ class Status(Record):
 
 
 def read_status(folder: RunFolder) -> Status:
-    supervised = live_holder(folder) is not None  # asked first: a supervisor writes its last status, then lets go
+    """Reads status.json. A run that claims to be live but has no supervisor is reported as failed."""
+    supervised = live_holder(folder) is not None  # first: a supervisor writes its last status, then releases
     try:
         status = Status.model_validate(json.loads(folder.status.read_bytes()) | {"run_dir": folder.path})
     except (OSError, ValueError, TypeError) as error:
-        raise UserError(
-            f"{folder.status} is missing or damaged. It is written again by: volery resume {folder}"
-        ) from error
+        raise UserError(f"{folder.status} is missing or damaged. To write it again: volery resume {folder}") from error
     if status.is_live and not supervised and live_holder(folder) is None:
         return status.model_copy(update={"state": "failed", "error": "the supervisor was killed, or its machine lost."})
     return status

@@ -1,4 +1,4 @@
-"""Which code a run folder or a policy file may name. It may have come from anybody.
+"""Limits on the code that a run folder or a policy file may name, as it may have come from anybody.
 
 Without --trust-code it may name registered ids, the user's own project, the classes of installed packages that are
 built on Gymnasium or Volery, and what this user has trained with on this machine.
@@ -25,12 +25,12 @@ from volery.common.errors import UserError
 from volery.common.user_code import import_module, import_path_of, is_installed, split_import_path
 from volery.common.working_directory import EXTRAS, is_in_run_folder, make_importable
 
-_BASES = {"gym", "gymnasium", "volery"}
+_BASE_PACKAGES = {"gym", "gymnasium", "volery"}
 
 
 @dataclass(frozen=True)
 class CodeReference:
-    """An import path in some settings."""
+    """An import path that a setting names, with the arguments that it would be called with."""
 
     kind: Literal["environment", "wrapper", "algorithm", "network"]
     path: str
@@ -42,7 +42,7 @@ class CodeReference:
 
 
 def policy_code_references(settings: Mapping[str, Any]) -> set[CodeReference]:
-    """`settings` have dotted keys, and have not been validated, as that imports them."""
+    """The code that the policy needs. `settings` have dotted keys and are unvalidated, as validation imports it."""
     algorithms = (str(import_path_of(settings.get(key))) for key in ("algorithm", "algo.learner"))
     found = {CodeReference("algorithm", path) for path in algorithms if ":" in path}
     network = settings.get("algo.network")
@@ -68,11 +68,11 @@ def code_references(settings: Mapping[str, Any]) -> set[CodeReference]:
 
 
 def refuse_untrusted(source: Path, names: set[CodeReference]) -> None:
-    """`source` is the run folder or file that has these names."""
+    """Raises UserError if any of `names` is untrusted. `source` is the run folder or file that names them."""
     for each in sorted(names, key=repr):
-        if not (specs := _locate(each.module)) or os.path.exists(_record(each, specs)):  # noqa: PTH110
+        if not (specs := _locate(each.module)) or os.path.exists(_trust_marker(each, specs)):  # noqa: PTH110
             continue
-        if reason := _against_importing(each, specs, source.resolve()) or _against_calling(each, specs):
+        if reason := _reason_not_to_import(each, specs, source.resolve()) or _reason_not_to_call(each, specs):
             raise UserError(
                 f"{source} names {each.path} as its {each.kind}, which would run code that {reason}.\n"
                 "If you trust whoever made it, add --trust-code (in Python, trust_code=True)."
@@ -80,57 +80,63 @@ def refuse_untrusted(source: Path, names: set[CodeReference]) -> None:
 
 
 def remember_trusted(names: set[CodeReference]) -> None:
-    """With no home folder to write to, the other rules still hold."""
+    """Records that this user has trained with this code. Without a writable home folder, nothing is recorded."""
     for each in names:
         with contextlib.suppress(OSError, RuntimeError):
-            (record := _record(each, _locate(each.module))).parent.mkdir(0o700, parents=True, exist_ok=True)
-            record.touch()
+            (marker := _trust_marker(each, _locate(each.module))).parent.mkdir(0o700, parents=True, exist_ok=True)
+            marker.touch()
 
 
-def _record(named: CodeReference, specs: list[ModuleSpec]) -> Path:
-    """A module of the same name in another place is other code, and other arguments may make it do other things."""
-    digest = hashlib.sha256(_canonical([named.path, named.arguments, [str(path) for path in _places(specs)]]).encode())
+def _trust_marker(reference: CodeReference, specs: list[ModuleSpec]) -> Path:
+    """The file whose existence marks the code as trusted.
+
+    Its name covers the module's location and the arguments: a module of the same name elsewhere is other code, and
+    other arguments may make it do other things.
+    """
+    digest = hashlib.sha256(
+        _canonical([reference.path, reference.arguments, [str(path) for path in _locations(specs)]]).encode()
+    )
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111 (a Path may raise)
     return Path(state, "volery", "trusted", digest.hexdigest()[:32])
 
 
-def _against_importing(named: CodeReference, specs: list[ModuleSpec], source: Path) -> str | None:
-    top, places = specs[0].name, _places(specs)
-    if named.module == "__main__":
+def _reason_not_to_import(reference: CodeReference, specs: list[ModuleSpec], source: Path) -> str | None:
+    top, locations = specs[0].name, _locations(specs)
+    if reference.module == "__main__":
         return None
-    if "__main__" in named.module.split(".") or _is_standard(specs[0]):
+    if "__main__" in reference.module.split(".") or _is_stdlib(specs[0]):
         return "is not part of your project"
-    if named.module in sys.modules:
+    if reference.module in sys.modules:
         return None
-    if any(map(is_installed, places)) or top == "volery":
-        is_known = top in {*_BASES, *EXTRAS} or _is_built_on_ours(top)
+    if any(map(is_installed, locations)) or top == "volery":
+        is_known = top in {*_BASE_PACKAGES, *EXTRAS} or _depends_on_base_package(top)
         return None if is_known else "is neither in your project nor in a package for Gymnasium or Volery"
-    if any(is_in_run_folder(str(place)) for place in places):
+    if any(is_in_run_folder(str(location)) for location in locations):
         return "lies in a run folder"
-    if top not in sys.modules and any(source.is_relative_to(place) for place in _places(specs[:1])):
+    if top not in sys.modules and any(source.is_relative_to(location) for location in _locations(specs[:1])):
         return f"may have come with it, as both are in the folder {top}"
-    is_script = named.kind != "environment" and places[-1].suffix == ".py"  # of which importing may set anything off
-    mention = rb"\b%b\b|import \*" % re.escape(split_import_path(named.path)[1].encode())
-    return "does not define it" if is_script and not re.search(mention, places[-1].read_bytes()) else None
+    is_script = reference.kind != "environment" and locations[-1].suffix == ".py"  # importing a script may run anything
+    mention = rb"\b%b\b|import \*" % re.escape(split_import_path(reference.path)[1].encode())
+    return "does not define it" if is_script and not re.search(mention, locations[-1].read_bytes()) else None
 
 
-def _against_calling(named: CodeReference, specs: list[ModuleSpec]) -> str | None:
+def _reason_not_to_call(reference: CodeReference, specs: list[ModuleSpec]) -> str | None:
     """An algorithm or network is called only if it has the right base class."""
-    if named.kind in ("algorithm", "network"):
+    if reference.kind in ("algorithm", "network"):
         return None
     from gymnasium import Env
     from gymnasium.vector import VectorEnv
 
-    found = getattr(import_module(named.module, named.path), split_import_path(named.path)[1], None)
+    found = getattr(import_module(reference.module, reference.path), split_import_path(reference.path)[1], None)
     if not callable(found) or (isinstance(found, type) and issubclass(found, Env | VectorEnv)):
         return None
     if inspect.isroutine(found) or isinstance(found, type):  # it may only have been imported there
         specs = _locate(found.__module__ or "builtins")
-    return None if specs and _is_own(specs) else "is not part of your project"
+    return None if specs and _is_in_project(specs) else "is not part of your project"
 
 
 def _locate(module: str) -> list[ModuleSpec]:
-    """Of it and the packages that it is in, as far as they exist. Nothing is imported."""
+    """Finds the specs of the module's packages and of the module, as far as they exist. Nothing is imported."""
     top, *rest = module.split(".")
     if top == "__main__":
         return [ModuleSpec(top, None)]
@@ -149,26 +155,30 @@ def _locate(module: str) -> list[ModuleSpec]:
     return specs
 
 
-def _places(specs: list[ModuleSpec]) -> list[Path]:
+def _locations(specs: list[ModuleSpec]) -> list[Path]:
     """Each package's folders, and a module's file."""
     found = (spec.submodule_search_locations or [str(spec.origin)] * spec.has_location for spec in specs)
-    return [Path(place).resolve() for places in found for place in places]
+    return [Path(location).resolve() for locations in found for location in locations]
 
 
-def _is_standard(spec: ModuleSpec) -> bool:
+def _is_stdlib(spec: ModuleSpec) -> bool:
     library = Path(os.__file__).resolve().parent
-    in_library = any(place.is_relative_to(library) and not is_installed(place) for place in _places([spec]))
+    in_library = any(location.is_relative_to(library) and not is_installed(location) for location in _locations([spec]))
     return in_library or spec.origin in ("built-in", "frozen")
 
 
-def _is_own(specs: list[ModuleSpec]) -> bool:
-    is_library = specs[0].name in ("gymnasium", "volery") or _is_standard(specs[0])
-    return not is_library and not any(map(is_installed, _places(specs)))
+def _is_in_project(specs: list[ModuleSpec]) -> bool:
+    is_library = specs[0].name in ("gymnasium", "volery") or _is_stdlib(specs[0])
+    return not is_library and not any(map(is_installed, _locations(specs)))
 
 
-def _is_built_on_ours(top: str) -> bool:
-    needs = (line for name in metadata.packages_distributions().get(top, ()) for line in metadata.requires(name) or ())
-    return any(re.split(r"[^\w.-]", line)[0].lower() in _BASES and "extra ==" not in line for line in needs)
+def _depends_on_base_package(top: str) -> bool:
+    requirements = (
+        line for name in metadata.packages_distributions().get(top, ()) for line in metadata.requires(name) or ()
+    )
+    return any(
+        re.split(r"[^\w.-]", line)[0].lower() in _BASE_PACKAGES and "extra ==" not in line for line in requirements
+    )
 
 
 def _canonical(value: object) -> str:

@@ -25,10 +25,12 @@ from volery.runs.policies import build_agent, open_policy
 from volery.runs.starts import changed_code
 from volery.telemetry.terminal import print_message
 from volery.tools.outputs import output_path
-from volery.tools.video import filmed
+from volery.tools.video import recording_video
 
 
 class PolicyRunner:
+    """A run's stored policy and experiment, ready to play episodes."""
+
     def __init__(
         self, folder: RunFolder, which: str, max_episode_steps: int | None = None, trust_code: bool = False
     ) -> None:
@@ -49,18 +51,18 @@ class PolicyRunner:
         return evaluation
 
 
-def evaluate(player: PolicyRunner, episodes: int | None, seed: int, video: Path | None = None) -> dict[str, Any]:
-    """By default as many episodes as the run's own evaluations have. With faults there is no score."""
-    experiment = player.experiment
-    source, spec = experiment.env_factory, experiment.spec
+def evaluate(runner: PolicyRunner, episodes: int | None, seed: int, video: Path | None = None) -> dict[str, Any]:
+    """Returns the result that `volery eval --json` prints. After a NaN or other invalid value there is no score."""
+    experiment = runner.experiment
+    env_factory, spec = experiment.env_factory, experiment.spec
     episodes = episodes or experiment.config.eval.episodes
     with contextlib.ExitStack() as stack:
         if video:
-            envs = as_envs(stack.enter_context(filmed(source, spec, video)), spec)
+            envs = as_envs(stack.enter_context(recording_video(env_factory, spec, video)), spec)
         else:
-            envs = make_envs(source, spec, experiment.evaluation_envs(episodes))
+            envs = make_envs(env_factory, spec, experiment.evaluation_envs(episodes))
         stack.callback(envs.close)
-        evaluation = player.play(envs, episodes, seed)
+        evaluation = runner.play(envs, episodes, seed)
     is_scored = not evaluation.faults
     return {
         "mean_return": fmean(evaluation.returns) if is_scored else None,
@@ -70,12 +72,12 @@ def evaluate(player: PolicyRunner, episodes: int | None, seed: int, video: Path 
         "lengths": [each.length or None for each in evaluation.episodes],
         "faults": evaluation.faults,
         "cut_episodes": evaluation.cut_off,
-        "updates": player.info.updates,
+        "updates": runner.info.updates,
     }
 
 
-class _Recorded:
-    """One environment's rows, without the reset that follows an episode's end, as the next episode has its own."""
+class _RecordingEnvs:
+    """Keeps one environment's steps as rows. The reset after an episode is left out, as the next has its own."""
 
     def __init__(self, envs: BatchedEnvs, spec: Spec) -> None:
         self.count, self.close = envs.count, envs.close
@@ -97,18 +99,20 @@ class _Recorded:
 def record(
     folder: RunFolder, which: str, episodes: int, seed: int, out: str, trust_code: bool = False
 ) -> tuple[Demos, float]:
-    """And their mean return. They are the episodes that `eval` plays."""
+    """Records the episodes that `volery eval` would play. Returns the demonstrations and their mean return."""
     path = output_path(out)
     if path.suffix.lower() in (".npy", ".npz"):
-        raise UserError(f"{out} would not be a NumPy file, but safetensors. Give it another ending.")
+        raise UserError(
+            f"{out} would not be a NumPy file, as demonstrations are written as safetensors. Choose another suffix."
+        )
     if path.exists() and path.stat().st_size:
         raise UserError(f"{out} exists, and is something else. Choose another --out.")
-    player = PolicyRunner(folder, which, trust_code=trust_code)
-    spec = player.experiment.spec
-    with contextlib.closing(envs := _Recorded(make_envs(player.experiment.env_factory, spec, 1), spec)):
+    runner = PolicyRunner(folder, which, trust_code=trust_code)
+    spec = runner.experiment.spec
+    with contextlib.closing(envs := _RecordingEnvs(make_envs(runner.experiment.env_factory, spec, 1), spec)):
         if envs.count > 1:
             raise UserError("recording needs one environment at a time. Give the factory the argument num_envs.")
-        evaluation = player.play(envs, episodes, seed)
+        evaluation = runner.play(envs, episodes, seed)
     if evaluation.faults:
         raise RunFailed(f"nothing was recorded, as a bad step cut an episode short: {evaluation.faults[0]}.")
     rows = concatenate(envs.parts)

@@ -44,14 +44,14 @@ from volery.runs.trust import policy_code_references
 from volery.tools.outputs import output_path, refuse_if_irreplaceable
 
 TOLERANCE = 1e-4
-"""Of the action range."""
-_TIES = 0.02  # the share of discrete actions that may differ, as rounding decides between values that are equal
-_TRIAL_BATCHES = 1, 3, 16
+"""How far an exported policy's continuous actions may differ, as a share of the action range."""
+_MAX_TIE_SHARE = 0.02  # of discrete actions, which may differ because rounding breaks ties
+_TEST_BATCH_SIZES = 1, 3, 16
 
 
 @with_torch_defaults
 def export(folder: RunFolder, which: str, out: str, trust_code: bool = False) -> tuple[ExportDescription, list[str]]:
-    """Gives what was done, in words. Neither the environment nor Ray is needed."""
+    """Returns the export's description, and lines that say what was done. It needs neither the environment nor Ray."""
     path = output_path(out, ".onnx", ".safetensors")
     info, tensors = open_policy(folder.path, which, trust_code)
     if not trust_code:
@@ -59,43 +59,46 @@ def export(folder: RunFolder, which: str, out: str, trust_code: bool = False) ->
     policy = ExportablePolicy(build_agent(info, tensors).policy, info.spec).eval()
     parts = {str(key) for leaf in info.spec.observation.values() for key in leaf.path}
     algo = {key: value if str(value) in parts else redacted(value, key) for key, value in info.algo.items()}
-    handed_on = info.model_copy(update={"algo": algo})
-    description = _describe(handed_on, policy, stored_config(folder.config))
+    redacted_info = info.model_copy(update={"algo": algo})
+    description = _describe(redacted_info, policy, stored_config(folder.config))
     if path.suffix.lower() == ".safetensors":
-        refuse_if_irreplaceable(beside := path.with_suffix(".json"))
-        _refuse_stranger(path, holds_policy)
-        _refuse_stranger(beside, _holds_description)
-        if hidden := [f"algo.{key}" for key in algo if algo[key] != info.algo[key]]:
-            _refuse_if_needed(
-                hidden, encode_policy(info, tensors), encode_policy(handed_on, tensors), info.spec, policy
-            )
-        write_policy(path, handed_on, tensors)
-        write_atomically(beside, description.model_dump_json(indent=1).encode())
-        return description, [f"wrote {path}", f"wrote {beside}"]
-    with tempfile.TemporaryDirectory() as scratch:  # with a copy of the policy, as a live run replaces its file
-        write_policy(copy := Path(scratch, "policy.safetensors"), info, tensors)
-        (trial := Path(scratch, "policy.onnx")).write_bytes(model := _to_onnx(policy, description))
-        expected = LoadedPolicy(copy, trust_code=True)
-        verdict = _compare(expected, LoadedPolicy(trial), info.spec, policy.policy.encoder.statistics())
+        refuse_if_irreplaceable(description_file := path.with_suffix(".json"))
+        _refuse_to_overwrite(path, holds_policy)
+        _refuse_to_overwrite(description_file, _holds_description)
+        if secrets := [f"algo.{key}" for key in algo if algo[key] != info.algo[key]]:
+            try:
+                _verify(
+                    encode_policy(info, tensors),
+                    encode_policy(redacted_info, tensors),
+                    ".safetensors",
+                    info.spec,
+                    policy,
+                )
+            except (UserError, RunFailed) as error:
+                raise UserError(
+                    f"an export leaves out secrets, but the policy needs {' or '.join(secrets)}.\n"
+                    "Export it as .onnx, which needs no settings."
+                ) from error
+        write_policy(path, redacted_info, tensors)
+        write_atomically(description_file, description.model_dump_json(indent=1).encode())
+        return description, [f"wrote {path}", f"wrote {description_file}"]
+    model = _to_onnx(policy, description)
+    comparison = _verify(encode_policy(info, tensors), model, ".onnx", info.spec, policy)
     write_atomically(path, model)
-    return description, [f"wrote {path}", verdict]
+    return description, [f"wrote {path}", comparison]
 
 
-def _refuse_if_needed(secrets: list[str], whole: bytes, without: bytes, spec: Spec, policy: ExportablePolicy) -> None:
+def _verify(original: bytes, exported: bytes, suffix: str, spec: Spec, policy: ExportablePolicy) -> str:
+    """Loads both as a user would, and compares them. The original is a copy, as a live run replaces its file."""
     with tempfile.TemporaryDirectory() as scratch:
-        for name, data in ("whole", whole), ("without", without):
-            Path(scratch, name).write_bytes(data)
-        try:
-            first, second = (LoadedPolicy(Path(scratch, name), trust_code=True) for name in ("whole", "without"))
-            _compare(first, second, spec, policy.policy.encoder.statistics())
-        except (UserError, RunFailed) as error:
-            raise UserError(
-                f"an export leaves out secrets, but the policy needs {' or '.join(secrets)}.\n"
-                "Export it as .onnx, which needs no settings."
-            ) from error
+        files = {Path(scratch, "original.safetensors"): original, Path(scratch, f"exported{suffix}"): exported}
+        for file, data in files.items():
+            file.write_bytes(data)
+        expected, actual = (LoadedPolicy(file, trust_code=True) for file in files)
+        return _compare(expected, actual, spec, policy.policy.encoder.statistics())
 
 
-def _refuse_stranger(path: Path, is_export: Callable[[Path], bool]) -> None:
+def _refuse_to_overwrite(path: Path, is_export: Callable[[Path], bool]) -> None:
     if path.exists() and not is_export(path):
         raise UserError(f"the export would overwrite {path}, which is something else. Choose another --out.")
 
@@ -123,13 +126,14 @@ def _describe(info: PolicyInfo, policy: ExportablePolicy, config: Config) -> Exp
         updates=info.updates,
         inputs=(*leaves, *state(STATE)),
         outputs=(TensorSpec(name=ACTION, shape=action.shape, dtype=action.dtype), *state(NEXT_STATE)),
-        outside=_outside(config),
+        outside=_external_preprocessing(config),
         spec=info.spec,
         algo=info.algo,
     )
 
 
-def _outside(config: Config) -> dict[str, JsonValue]:
+def _external_preprocessing(config: Config) -> dict[str, JsonValue]:
+    """What is done to observations and actions outside the policy, which its caller must repeat."""
     pixels = config.pixels
     found: dict[str, JsonValue] = {"env": config.env, "env_kwargs": dict.fromkeys(config.env_kwargs, REDACTED)}
     found |= {"wrappers": redacted(list(config.wrappers)), "action_repeat": pixels.action_repeat}
@@ -149,17 +153,17 @@ def _outside(config: Config) -> dict[str, JsonValue]:
 def _to_onnx(policy: ExportablePolicy, description: ExportDescription) -> bytes:
     for name in "onnx", "onnxscript", "onnxruntime":
         import_module(name, "an export to ONNX")
-    example = tuple(torch.from_numpy(np.zeros((2, *port.shape), port.dtype)) for port in description.inputs)
+    example = tuple(torch.from_numpy(np.zeros((2, *tensor.shape), tensor.dtype)) for tensor in description.inputs)
     batch = torch.export.Dim("batch")
     try:
         with _quiet():
             program: Any = torch.onnx.export(
                 torch.export.export(policy, example, dynamic_shapes=(tuple({0: batch} for _ in example),)),
-                input_names=[port.name for port in description.inputs],
-                output_names=[port.name for port in description.outputs],
+                input_names=[tensor.name for tensor in description.inputs],
+                output_names=[tensor.name for tensor in description.outputs],
                 verbose=False,
             )
-    except Exception as error:  # the tracer has many kinds
+    except Exception as error:  # the tracer raises many types
         cause = str(error.__cause__ or error).strip()[:600]
         raise RunFailed(
             f"the policy of {description.algorithm} cannot be written as ONNX: {cause}\n"
@@ -179,7 +183,7 @@ def _to_onnx(policy: ExportablePolicy, description: ExportDescription) -> bytes:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter reports much that concerns only its own makers."""
+    """Silences the ONNX exporter, whose messages concern only its own developers."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -189,15 +193,21 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-def _compare(expected: LoadedPolicy, actual: LoadedPolicy, spec: Spec, seen: dict[str, Moments]) -> str:
-    """On made-up episodes, at several batch sizes. Far from those `seen`, every input would be clipped alike."""
+def _compare(expected: LoadedPolicy, actual: LoadedPolicy, spec: Spec, statistics: dict[str, Moments]) -> str:
+    """Compares actions on random episodes at several batch sizes. Returns a summary, or raises RunFailed.
+
+    Inputs are drawn around the encoder's `statistics`, as far from them every input would be clipped to the same value.
+    """
     rng, differences = np.random.default_rng(0), []
-    for count in _TRIAL_BATCHES:
+    for count in _TEST_BATCH_SIZES:
         expected.reset()
         actual.reset()
         for _ in range(spec.stack + 4):
             observation = _nested(
-                {leaf.path: _made_up(leaf, count, rng, seen.get(name)) for name, leaf in spec.observation.items()}
+                {
+                    leaf.path: _random_input(leaf, count, rng, statistics.get(name))
+                    for name, leaf in spec.observation.items()
+                }
             )
             first, second = (policy.act(observation).reshape(count, -1).astype(float) for policy in (expected, actual))
             differences.append(np.abs(first - second))
@@ -205,16 +215,16 @@ def _compare(expected: LoadedPolicy, actual: LoadedPolicy, spec: Spec, seen: dic
     span = np.where((span > 0) & (span < NO_LIMIT), span, 1)
     errors = (np.concatenate(differences) / span).max(axis=1)
     if spec.action.discrete:
-        agrees, found = np.mean(errors > 0) <= _TIES, f"{np.count_nonzero(errors)} actions differ"
+        agrees, found = np.mean(errors > 0) <= _MAX_TIE_SHARE, f"{np.count_nonzero(errors)} actions differ"
     else:
         agrees, found = errors.max() <= TOLERANCE, f"actions differ by at most {errors.max():.0e} of their range"
-    verdict = f"onnxruntime against torch, on {len(errors)} observations: {found}"
+    summary = f"onnxruntime against torch, on {len(errors)} observations: {found}"
     if not agrees:
-        raise RunFailed(f"the export is wrong, and was not written. In {verdict}.")
-    return verdict
+        raise RunFailed(f"the export is wrong, and was not written. In {summary}.")
+    return summary
 
 
-def _made_up(leaf: ArraySpec, count: int, rng: np.random.Generator, seen: Moments | None) -> Array:
+def _random_input(leaf: ArraySpec, count: int, rng: np.random.Generator, statistics: Moments | None) -> Array:
     shape, dtype = (count, *leaf.raw_shape), np.dtype(leaf.raw_dtype or leaf.dtype)
     if leaf.discrete:
         return leaf.draw(count, rng)
@@ -222,7 +232,7 @@ def _made_up(leaf: ArraySpec, count: int, rng: np.random.Generator, seen: Moment
         return rng.uniform(leaf.picture.black, leaf.picture.white, shape).astype(dtype)
     if dtype.kind != "f":
         return rng.integers(2, size=shape).astype(dtype)
-    mean, deviation = (each[-leaf.size :].numpy().reshape(leaf.shape) for each in seen) if seen else (0, 1)
+    mean, deviation = (each[-leaf.size :].numpy().reshape(leaf.shape) for each in statistics) if statistics else (0, 1)
     return np.asarray(mean + deviation * rng.standard_normal(shape), dtype)
 
 

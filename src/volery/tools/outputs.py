@@ -1,15 +1,15 @@
-"""Where a command writes its result."""
+"""Checking the path that a command is to write its result to."""
 
 import os
 from pathlib import Path
 
 from volery.common.errors import UserError
 from volery.demos.file import holds_demos
-from volery.runs.folder import OWN_NAMES, RunFolder
+from volery.runs.folder import RESERVED_NAMES, RunFolder
 
 
 def output_path(text: str, *suffixes: str) -> Path:
-    """Checked before any work is done. Its folder is made."""
+    """Checks the path and creates its folder. Call it before doing any work."""
     path = Path(text).expanduser().resolve()
     if path.is_dir():
         raise UserError(f"{text} is a folder. Name a file.")
@@ -24,11 +24,11 @@ def output_path(text: str, *suffixes: str) -> Path:
 
 
 def refuse_if_irreplaceable(path: Path) -> None:
-    """Either end of a link may be a run's."""
+    """Refuses to overwrite a run's files or recorded demonstrations. Both ends of a symlink are checked."""
     for each in path.resolve(), path.parent.resolve() / path.name, Path(os.path.abspath(path)):  # noqa: PTH100
         for part in each, *each.parents:
             folder = RunFolder(part.parent)
-            if part.name.lower() in OWN_NAMES and (
+            if part.name.lower() in RESERVED_NAMES and (
                 folder.starts.exists() or (folder.holds_run and folder.config.exists())
             ):
                 raise UserError(f"{path} is among the files of the run {folder}. Choose another place.")

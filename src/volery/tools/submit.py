@@ -1,4 +1,4 @@
-"""Giving a cluster a command to run."""
+"""`volery submit`: running a command on a Ray cluster as a job."""
 
 import shlex
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from volery.telemetry.terminal import print_message
 
 
 def submit(address: str, arguments: Sequence[str], *, detach: bool) -> int:
-    """Run `volery ARGUMENTS` as a Ray job with a copy of the working directory. Gives its exit status."""
+    """Runs `volery ARGUMENTS` as a Ray job with a copy of the working directory. Returns its exit status."""
     _refuse_secrets(arguments)
     jobs = JobClient(address)
     job = jobs.submit(arguments, working_dir=True)
-    at = f"--address {shlex.quote(address)} {job}"
-    commands = f"  follow it  ray job logs --follow {at}\n  stop it    ray job stop {at}"
+    job_arguments = f"--address {shlex.quote(address)} {job}"
+    commands = f"  follow it  ray job logs --follow {job_arguments}\n  stop it    ray job stop {job_arguments}"
     print_message(f"submitted {job}\n{commands}")
     try:
         return 0 if detach else jobs.follow(job, print_message)
@@ -25,8 +25,8 @@ def submit(address: str, arguments: Sequence[str], *, detach: bool) -> int:
         raise
 
 
-def ask(address: str, arguments: Sequence[str]) -> int:
-    """The same for a short command about a run folder there, of which only its own output is shown."""
+def run_on_cluster(address: str, arguments: Sequence[str]) -> int:
+    """Runs a short command about a run folder as a Ray job. Nothing is uploaded, and only its output is shown."""
     jobs = JobClient(address)
     return jobs.follow(jobs.submit(arguments, working_dir=False), print_message)
 
@@ -34,14 +34,14 @@ def ask(address: str, arguments: Sequence[str]) -> int:
 def _refuse_secrets(arguments: Sequence[str]) -> None:
     """Ray shows a job's command, and its environment too, in the job list."""
     shown = redacted_command(list(arguments))
-    for place, (given, masked) in enumerate(zip(arguments, shown, strict=True)):
-        if given != masked:
-            is_value = place > 0 and not given.startswith("--") and arguments[place - 1].startswith("--")
-            words = shown[place - is_value : place + 1]
-            way_out = (
+    for index, (given, redacted) in enumerate(zip(arguments, shown, strict=True)):
+        if given != redacted:
+            is_value = index > 0 and not given.startswith("--") and arguments[index - 1].startswith("--")
+            words = shown[index - is_value : index + 1]
+            fix = (
                 f"Leave it out, and put the URL in {REDIS_VARIABLE} where the cluster's head is started."
                 if words[0].partition("=")[0].lower() == "--redis"
                 else "Have your code read it from an environment variable of the cluster's nodes, "
                 "or give the setting in a file with --config, which is uploaded but not shown."
             )
-            raise UserError(f"{' '.join(words)} holds a secret, which Ray's job list and logs would show.\n{way_out}")
+            raise UserError(f"{' '.join(words)} holds a secret, which Ray's job list and logs would show.\n{fix}")

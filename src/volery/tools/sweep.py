@@ -1,14 +1,17 @@
-"""Training every combination of a grid, a few at a time. The run folders are the only record of how far it is."""
+"""`volery sweep`: training every combination of a grid. The run folders are the only record of its progress."""
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import tomli_w
 
@@ -31,9 +34,10 @@ from volery.runs.lease import live_holder
 from volery.runs.manifest import Manifest
 from volery.runs.status import Status, read_status
 from volery.telemetry.terminal import print_message, status_fields
+from volery.tools import ERROR_FD_VARIABLE
 
-_LOOK_EVERY_SECONDS = 0.2
-_REFUSED = 2
+_POLL_SECONDS = 0.2
+_USER_ERROR_STATUS = 2
 
 
 @dataclass
@@ -41,11 +45,13 @@ class _Run:
     folder: RunFolder
     settings: FlatSettings
     steps: int
-    needs_scoring: bool = False
-    """It is stored with other settings for its evaluation."""
+    needs_evaluation: bool = False
+    """Whether the stored run has other evaluation settings, and so must be evaluated again."""
     process: subprocess.Popen[bytes] | None = None
-    damage: str | None = None
-    """Why its folder cannot be used. It counts as failed, and the others go on."""
+    error_file: IO[bytes] | None = None
+    """The temporary file to which the process writes its error message."""
+    folder_error: str | None = None
+    """Why its folder cannot be used. The run counts as failed, and the others continue."""
 
     @property
     def name(self) -> str:
@@ -54,24 +60,26 @@ class _Run:
     @property
     def status(self) -> Status | None:
         try:
-            return None if self.damage else read_status(self.folder)
+            return None if self.folder_error else read_status(self.folder)
         except (UserError, OSError, RecursionError):
             return None
 
     @property
     def is_finished(self) -> bool:
         is_trained = (status := self.status) and status.state == "finished" and status.position >= self.steps
-        return bool(is_trained) and not (self.needs_scoring and (self.process is None or self.process.returncode != 0))
+        return bool(is_trained) and not (
+            self.needs_evaluation and (self.process is None or self.process.returncode != 0)
+        )
 
     @property
     def is_busy(self) -> bool:
-        """A run that another command has started, such as a sweep that was killed, is waited for."""
-        if self.damage:
+        """Whether it is running. Another command may have started it, such as a sweep that was killed."""
+        if self.folder_error:
             return False
         if self.process and self.process.poll() is None:
             return True
         is_held = live_holder(self.folder) is not None
-        if is_held and self.process and self.process.returncode == _REFUSED:  # the other was just ahead
+        if is_held and self.process and self.process.returncode == _USER_ERROR_STATUS:  # another command took it first
             self.process = None
         return is_held
 
@@ -86,16 +94,32 @@ class _Run:
             with writing(self.folder.path):
                 has_secret = redacted(self.settings) != self.settings
                 write_atomically(file, tomli_w.dumps(self.settings).encode(), private=has_secret)
+                self.take_error()  # left by an earlier process, which found the folder in use
+                self.error_file = tempfile.TemporaryFile()  # noqa: SIM115 (`take_error` closes it)
                 with self.output.open("ab") as output:
                     self.process = subprocess.Popen(
-                        [*command, "--resume-if-present"], stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                        [*command, "--resume-if-present"],
+                        stdin=subprocess.DEVNULL,
+                        stdout=output,
+                        stderr=output,
+                        pass_fds=[self.error_file.fileno()],
+                        env=os.environ | {ERROR_FD_VARIABLE: str(self.error_file.fileno())},
                     )
         except RunFailed as error:
-            self.damage = str(error)
+            self.folder_error = str(error)
+
+    def take_error(self) -> str:
+        """Returns the error message of the process, which has ended. It is empty if there was none."""
+        if self.error_file is None:
+            return ""
+        with self.error_file as file:
+            self.error_file = None
+            file.seek(0)
+            return file.read().decode(errors="replace")
 
 
 def sweep(file: Path, folder: str | None, parallel: int) -> None:
-    """Raises RunFailed at the end if any run failed. A signal stops the runs, and starts no more."""
+    """Trains the unfinished runs, and then raises RunFailed if any failed. A signal stops them, and starts no more."""
     root = RunFolder.at(folder).path if folder else runs_root() / file.stem
     refuse_if_unfit(root)
     runs = _checked_runs(file, root, parallel)
@@ -107,77 +131,78 @@ def sweep(file: Path, folder: str | None, parallel: int) -> None:
         while (queue or active) and not signals.received:
             while queue and len(active) < parallel:
                 active.append(run := queue.popleft())
-                if not run.damage:
-                    doing = "waiting for" if run.is_busy else "resuming" if run.folder.holds_run else "starting"
-                    print_message(f"{doing} {run.name}")
+                if not run.folder_error:
+                    verb = "waiting for" if run.is_busy else "resuming" if run.folder.holds_run else "starting"
+                    print_message(f"{verb} {run.name}")
             for run in [run for run in active if not run.is_busy]:
-                if run.process or run.damage or run.is_finished:
+                if run.process or run.folder_error or run.is_finished:
                     active.remove(run)
-                    results[_conclude(run)] += 1
+                    results[_report_end(run)] += 1
                 else:
                     run.start()
-            time.sleep(_LOOK_EVERY_SECONDS)
+            time.sleep(_POLL_SECONDS)
         results.update(_stop([run for run in active if run.process]))
 
     left = len(runs) - results["finished"] - results["failed"]
     summary = f"{results['finished']:,} finished, {results['failed']:,} failed, {left:,} left"
     if results["failed"]:
         raise RunFailed(f"{summary}.\nRepeat the command to try those again.")
-    print_message(f"{summary}. Repeat the command to go on." if left else summary)
+    print_message(f"{summary}. Repeat the command to continue." if left else summary)
 
 
 def submit_sweep(address: str, file: Path, folder: str | None, parallel: int) -> int:
+    """Checks the grid here, and runs the sweep on the cluster as one detached job."""
     from volery.tools.submit import submit
 
     if not file.resolve().is_relative_to(Path.cwd()):
         raise UserError(f"{file} must be inside the working directory, which is what the cluster gets.")
     with probing_once():
         for name, settings in read_grid(file).items():
-            with _about(name):
+            with _naming_run(name):
                 _check_for_cluster(settings)
     arguments = ["sweep", f"./{file.resolve().relative_to(Path.cwd())}", f"--parallel={parallel}"]
     return submit(address, [*arguments, f"--dir={folder}"] if folder else arguments, detach=True)
 
 
 def _check_for_cluster(settings: FlatSettings) -> None:
-    """The environment may exist only there. It is made here only for settings that its spaces might make right."""
+    """The environment may exist only on the cluster, so it is made here only if settings fail without its spaces."""
     try:
         validate(with_presets(settings))
-    except UserError as doubt:
+    except UserError as error:
         try:
             env_info = validate(with_presets(settings), skip_algo=True).env_factory.probe()
         except UserError:
-            raise doubt from None
+            raise error from None
         experiment_for(given_layers(settings), env_info)
 
 
 @probing_once()
 def _checked_runs(file: Path, root: Path, parallel: int) -> list[_Run]:
-    """A mistake in the last run is found before the first starts."""
+    """Checks every run, so that a mistake in the last is found before the first starts."""
     runs, to_start, estimator = [], [], MemoryEstimator()
-    new: dict[str, Experiment] = {}
+    new_experiments: dict[str, Experiment] = {}
     for name, settings in read_grid(file).items():
-        with _about(name):
+        with _naming_run(name):
             config = validate(with_presets(settings), skip_algo=True)
             if "redis" in settings:
                 raise UserError("its Redis URL would be stored with the run. Give it in VOLERY_REDIS instead.")
             folder = RunFolder(root / name)
-            runs.append(run := _Run(folder, settings, config.steps, damage=_damage(folder)))
-            if not run.damage and folder.holds_run:
+            runs.append(run := _Run(folder, settings, config.steps, folder_error=_folder_error(folder)))
+            if not run.folder_error and folder.holds_run:
                 experiment = repeated_experiment(settings, None, folder)
-                run.needs_scoring = experiment.config.eval != stored_config(folder.config).eval
+                run.needs_evaluation = experiment.config.eval != stored_config(folder.config).eval
             else:
-                if (unseeded := json.dumps(settings | {"seed": 0}, default=str)) not in new:
-                    new[unseeded] = new_experiment({"actors.count": 1} | settings)  # which needs no timing
-                experiment = new[unseeded]
-            if not (experiment.config.cluster or run.damage or run.is_finished or run.is_busy):
+                if (unseeded := json.dumps(settings | {"seed": 0}, default=str)) not in new_experiments:
+                    new_experiments[unseeded] = new_experiment({"actors.count": 1} | settings)  # which needs no timing
+                experiment = new_experiments[unseeded]
+            if not (experiment.config.cluster or run.folder_error or run.is_finished or run.is_busy):
                 check_memory(experiment, estimator)
                 to_start.append(experiment)
     check_memory_together(to_start, parallel, estimator)
     return runs
 
 
-def _damage(folder: RunFolder) -> str | None:
+def _folder_error(folder: RunFolder) -> str | None:
     try:
         refuse_special_files(folder.path, folder.path / "leases")
         live_holder(folder)
@@ -190,7 +215,7 @@ def _damage(folder: RunFolder) -> str | None:
 
 
 @contextlib.contextmanager
-def _about(name: str) -> Iterator[None]:
+def _naming_run(name: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
@@ -203,26 +228,28 @@ def _stop(runs: list[_Run]) -> list[str]:
         process.terminate()
     for process in processes:
         process.wait()
-    return [_conclude(run, interrupted=True) for run in runs]
+    return [_report_end(run, interrupted=True) for run in runs]
 
 
-def _conclude(run: _Run, interrupted: bool = False) -> str:
+def _report_end(run: _Run, interrupted: bool = False) -> str:
+    """Prints how the run ended, and returns "finished", "failed" or "stopped"."""
+    error = run.take_error()
     if run.is_finished and (status := run.status):
         print_message(
             f"finished {run.name}: return {status_fields(status)['return']}, eval {status_fields(status)['eval']}"
         )
         return "finished"
-    if run.damage:
+    if run.folder_error:
         print_message(
-            printable(f"failed {run.name}: {run.damage}\n  Repair or delete {run.folder.path}"), is_problem=True
+            printable(f"failed {run.name}: {run.folder_error}\n  Repair or delete {run.folder.path}"), is_problem=True
         )
         return "failed"
     if interrupted or (run.process and run.process.returncode == 0):
         print_message(f"stopped {run.name}")
         return "stopped"
     status = run.status
-    if run.process and run.process.returncode == _REFUSED:
-        cause = run.output.read_text(errors="replace").rpartition("error: ")[2].partition("\n")[0]
+    if run.process and run.process.returncode == _USER_ERROR_STATUS:
+        cause = error.partition("\n")[0]
     else:
         cause = status.error.partition("\n")[0] if status and status.error else "it did not start"
     print_message(printable(f"failed {run.name}: {cause}\n  see {run.output}"), is_problem=True)

@@ -1,4 +1,4 @@
-"""Filming evaluation episodes."""
+"""Recording evaluation episodes as a video."""
 
 import contextlib
 import tempfile
@@ -19,31 +19,31 @@ from volery.common.spec import Array, Spec
 from volery.common.user_code import import_module
 from volery.telemetry.terminal import print_message
 
-FILMED_EPISODES = 3
+VIDEO_EPISODES = 3
 SUFFIXES = ".mp4", ".gif"
-_USUAL_FPS, _SMALLEST_SIDE = 30, 256
+_DEFAULT_FPS, _MIN_SIDE = 30, 256
 
 
-class _Camera:
-    """Takes what the environment renders or, if it renders nothing, the first image that the policy sees."""
+class _VideoRecorder:
+    """Records what the environment renders or, if it renders nothing, the first image that the policy sees."""
 
-    def __init__(self, env: Env | AnyVectorEnv, source: EnvFactory, spec: Spec, path: Path) -> None:
-        small_too = source.pixels.model_copy(update={"smallest_image": SMALLEST_IMAGE})
-        self._env, self._source, self._path = env, source, path
-        self._spec = spec if spec.images else spec_from_spaces(*single_spaces(env), small_too)
+    def __init__(self, env: Env | AnyVectorEnv, env_factory: EnvFactory, spec: Spec, path: Path) -> None:
+        with_small_images = env_factory.pixels.model_copy(update={"smallest_image": SMALLEST_IMAGE})
+        self._env, self._env_factory, self._path = env, env_factory, path
+        self._spec = spec if spec.images else spec_from_spaces(*single_spaces(env), with_small_images)
         self._ffmpeg = import_module("imageio_ffmpeg", "a video")
         self._writer: Generator[None, Any, None] | None = None
         self._episodes = 0
-        self._playing = False
+        self._is_recording = False
 
     def reset(self, observation: Any, seed: int | None) -> None:
-        """An episode that is scored has a seed. The reset that follows its end has none."""
+        """Only a reset with a seed starts a scored episode. The automatic reset after an episode has none."""
         self._episodes += seed is not None
-        self._playing = seed is not None and self._episodes <= FILMED_EPISODES
-        self.shoot(observation)
+        self._is_recording = seed is not None and self._episodes <= VIDEO_EPISODES
+        self.add_frame(observation)
 
-    def shoot(self, observation: Any) -> None:
-        if not self._playing:
+    def add_frame(self, observation: Any) -> None:
+        if not self._is_recording:
             return
         frame = self._rendered()
         if frame is None:
@@ -61,25 +61,27 @@ class _Camera:
             self._writer.close()
 
     def _rendered(self) -> Array | None:
-        if self._source.name.is_atari:
+        if self._env_factory.name.is_atari:
             return None
         try:
             frame: Any = self._env.render()
         except NotImplementedError:
             return None
         except Exception as error:
-            raise UserError(f"{self._source.id} cannot render: {summarize_error(error)}") from error
+            raise UserError(f"{self._env_factory.id} cannot render: {summarize_error(error)}") from error
         if frame is None:
             return None
         image: Array = np.asarray(frame[0] if isinstance(self._env, VectorEnv) else frame)
         if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in (3, 4):
-            raise UserError(f"render() must give uint8 [height, width, 3], and gave {image.dtype} {list(image.shape)}.")
+            raise UserError(
+                f"render() must return uint8 [height, width, 3], but returned {image.dtype} {list(image.shape)}."
+            )
         return image[..., :3]
 
     def _observed(self, observation: Any) -> Array:
         if not self._spec.images:
             raise UserError(
-                f"{self._source.id} renders nothing, and its observations hold no image.\n"
+                f"{self._env_factory.id} renders nothing, and its observations hold no image.\n"
                 'Give it the argument render_mode, and a render() that returns an array when that is "rgb_array".'
             )
         name, leaf = next(iter(self._spec.images.items()))
@@ -88,54 +90,54 @@ class _Camera:
         return np.stack(list(planes[-3:] if leaf.colour else planes[[-1] * 3]), axis=-1)
 
     def _open(self, height: int, width: int) -> Generator[None, Any, None]:
-        zoom = -(-_SMALLEST_SIDE // min(height, width))
-        sized = f"scale=iw*{zoom}:ih*{zoom}:flags=neighbor,pad=ceil(iw/2)*2:ceil(ih/2)*2"  # H.264 needs even sides
-        fps = 60 if self._source.name.is_atari else self._env.metadata.get("render_fps") or _USUAL_FPS
+        zoom = -(-_MIN_SIDE // min(height, width))
+        filters = f"scale=iw*{zoom}:ih*{zoom}:flags=neighbor,pad=ceil(iw/2)*2:ceil(ih/2)*2"  # H.264 needs even sides
+        fps = 60 if self._env_factory.name.is_atari else self._env.metadata.get("render_fps") or _DEFAULT_FPS
         gif = {"codec": "gif", "pix_fmt_out": "rgb8"} if self._path.suffix == ".gif" else {}
         writer: Generator[None, Any, None] = self._ffmpeg.write_frames(
             str(self._path),
             (width, height),
-            fps=fps / self._source.pixels.action_repeat,
+            fps=fps / self._env_factory.pixels.action_repeat,
             macro_block_size=1,
             ffmpeg_log_level="error",
-            output_params=["-vf", sized],
+            output_params=["-vf", filters],
             **gif,
         )
         writer.send(None)
         return writer
 
 
-class _Filmed:
+class _Recording:
     env: Any
-    camera: _Camera
+    recorder: _VideoRecorder
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         result = self.env.reset(seed=seed, options=options)
-        self.camera.reset(result[0], seed)
+        self.recorder.reset(result[0], seed)
         return result
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self.camera.shoot(result[0])
+        self.recorder.add_frame(result[0])
         return result
 
 
-class _FilmedEnv(_Filmed, gym.Wrapper[Any, Any, Any, Any]):
+class _RecordingEnv(_Recording, gym.Wrapper[Any, Any, Any, Any]):
     pass
 
 
-class _FilmedVectorEnv(_Filmed, VectorWrapper):
+class _RecordingVectorEnv(_Recording, VectorWrapper):
     pass
 
 
 @contextlib.contextmanager
-def filmed(source: EnvFactory, spec: Spec, path: Path) -> Iterator[Env | AnyVectorEnv]:
-    """An environment whose first episodes are in `path` once the block has ended well."""
+def recording_video(env_factory: EnvFactory, spec: Spec, path: Path) -> Iterator[Env | AnyVectorEnv]:
+    """Yields an environment whose first episodes are written to `path` if the block ends without an error."""
     with tempfile.TemporaryDirectory() as scratch:
-        partial, env = Path(scratch, f"video{path.suffix.lower()}"), source.make_for_video()
-        wrapped = _FilmedVectorEnv(env) if isinstance(env, VectorEnv) else _FilmedEnv(env)
-        wrapped.camera = _Camera(env, source, spec, partial)
-        with contextlib.closing(wrapped.camera):
+        partial, env = Path(scratch, f"video{path.suffix.lower()}"), env_factory.make_for_video()
+        wrapped = _RecordingVectorEnv(env) if isinstance(env, VectorEnv) else _RecordingEnv(env)
+        wrapped.recorder = _VideoRecorder(env, env_factory, spec, partial)
+        with contextlib.closing(wrapped.recorder):
             yield wrapped
         if not partial.exists() or not partial.stat().st_size:
             raise RunFailed("ffmpeg wrote no video. Its message is above.")

@@ -1,4 +1,4 @@
-"""Counting the tensors that some code makes, without taking the memory for large ones."""
+"""Counting the tensors that some code allocates, without using real memory for the large ones."""
 
 import contextlib
 import math
@@ -19,21 +19,22 @@ T = TypeVar("T")
 
 META = torch.device("meta")
 MOST_TENSORS = 10_000
-_LARGEST_REAL_BYTES, _MOST_REAL_BYTES = 16 << 20, 128 << 20
-_FEWEST_COPIES = 3  # of a network: its weights, and those that are sent and received or saved
+_MAX_REAL_TENSOR_BYTES, _MAX_REAL_TOTAL_BYTES = 16 << 20, 128 << 20
+_MIN_COPIES = 3  # of a network: its weights, and those that are sent and received or saved
 
 
 class TooLarge(BaseException):
-    """Counting was given up. Not an Exception, so that it passes the handlers in the code that is being counted."""
+    """Counting was abandoned. It is no Exception, so that the code being counted does not catch it."""
 
     def __init__(self, counted_bytes: int, too_many_tensors: bool = False) -> None:
         self.counted_bytes, self.too_many_tensors = counted_bytes, too_many_tensors
 
 
 class AllocationCounter(TorchDispatchMode):
-    """Large tensors, and all that is computed from them, go to the meta device, where they have shapes but no data.
+    """Counts the bytes of the tensors that are allocated while it is active.
 
-    Small ones stay real: the first arithmetic on that device takes seconds to import, and not all code works there.
+    Large tensors, and all that is computed from them, go to the meta device, where they have shapes but no data. Small
+    ones stay real: the first arithmetic on that device takes seconds to import, and not all code works there.
     """
 
     def __init__(self, real_bytes: int | None = None) -> None:
@@ -51,9 +52,11 @@ class AllocationCounter(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if asked := _asked_bytes(op, args, kwargs):
-            self._refuse_beyond_limit(asked)
-            if self._real_bytes is None and (asked > _LARGEST_REAL_BYTES or self.live_bytes > _MOST_REAL_BYTES):
+        if requested := _requested_bytes(op, args, kwargs):
+            self._refuse_beyond_limit(requested)
+            if self._real_bytes is None and (
+                requested > _MAX_REAL_TENSOR_BYTES or self.live_bytes > _MAX_REAL_TOTAL_BYTES
+            ):
                 kwargs = kwargs | {"device": META}
         if any(tensor.is_meta for tensor in inputs) and _changes_only_values(op):
             return args[0] if op._schema.returns else None
@@ -61,11 +64,11 @@ class AllocationCounter(TorchDispatchMode):
             args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(META), (args, kwargs))
         is_slow = op is torch.ops.aten.linalg_qr.default and len(args) == 1 and not kwargs and args[0].dim() == 2
         result = _shaped_like_qr(args[0]) if is_slow and self._real_bytes is None else op(*args, **kwargs)
-        given = {id(tensor.untyped_storage()) for tensor in inputs if tensor.layout == torch.strided}
+        input_storages = {id(tensor.untyped_storage()) for tensor in inputs if tensor.layout == torch.strided}
         for output in tree_leaves(result):
             if isinstance(output, Tensor) and output.layout == torch.strided:
                 self.used_meta |= output.is_meta
-                if (key := id(storage := output.untyped_storage())) not in given and key not in self._live:
+                if (key := id(storage := output.untyped_storage())) not in input_storages and key not in self._live:
                     self._add(storage)
         return result
 
@@ -85,22 +88,22 @@ class AllocationCounter(TorchDispatchMode):
 
     def _refuse_beyond_limit(self, more_bytes: int) -> None:
         if self._real_bytes is not None and self.live_bytes + more_bytes > self._real_bytes:
-            raise TooLarge(_FEWEST_COPIES * (self.live_bytes + more_bytes))
+            raise TooLarge(_MIN_COPIES * (self.live_bytes + more_bytes))
 
 
 def _changes_only_values(op: Any) -> bool:
-    """In place, so that without data there is nothing to do. Some, such as Adam's, have no meta kernel."""
+    """Whether the op is in place, and so has nothing to do without data. Some, such as Adam's, have no meta kernel."""
     return op.overloadpacket.__name__.endswith("_") and op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
 
 
 def _shaped_like_qr(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Orthogonal initialisation would take most of the time."""
+    """Stands in for the QR decomposition of orthogonal initialisation, which would take most of the time."""
     rows, columns = matrix.shape
     return matrix.new_zeros(rows, min(rows, columns)), matrix.new_zeros(min(rows, columns), columns)
 
 
-def _asked_bytes(op: Any, args: Any, kwargs: dict[str, Any]) -> int:
-    """Of a factory such as `empty`, `randn` or `eye`. Zero for any other operation."""
+def _requested_bytes(op: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    """The size of the tensor that a factory such as `empty`, `randn` or `eye` creates. Zero for other operations."""
     named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
     if not any(argument.name == "device" for argument in op._schema.arguments):
         return 0
@@ -112,7 +115,7 @@ def _asked_bytes(op: Any, args: Any, kwargs: dict[str, Any]) -> int:
 
 @contextlib.contextmanager
 def counting(allocations: AllocationCounter) -> Iterator[AllocationCounter]:
-    """Every global random stream is left as it was found."""
+    """Counts the allocations in the block, and restores the global random generators afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]), allocations:
@@ -123,9 +126,10 @@ def counting(allocations: AllocationCounter) -> Iterator[AllocationCounter]:
 
 
 def dry_build(build: Callable[[], T], runs_users_code: bool) -> T:
-    """What `build` makes, for its shapes only. Code that needs its large tensors' values gets them, if they fit.
+    """Calls `build` only to get its shapes: large tensors are on the meta device.
 
-    The user's code always does, as it may cache a part for the real build.
+    If that fails because the code needs their values, it is called again with real tensors, if they fit. The user's
+    code always gets real tensors, as it may cache a module and reuse it in the real build.
     """
     allocations = AllocationCounter()
     try:
@@ -135,8 +139,8 @@ def dry_build(build: Callable[[], T], runs_users_code: bool) -> T:
     except Exception:
         if not allocations.used_meta:
             raise
-    limit = machine.process_memory_bytes() // _FEWEST_COPIES
+    limit = machine.process_memory_bytes() // _MIN_COPIES
     if allocations.peak_bytes > limit:
-        raise TooLarge(_FEWEST_COPIES * allocations.peak_bytes)
+        raise TooLarge(_MIN_COPIES * allocations.peak_bytes)
     with counting(AllocationCounter(limit)):
         return build()

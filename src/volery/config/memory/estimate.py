@@ -26,27 +26,29 @@ BytesByPart = Counter[str]
 
 _MB = 10**6
 _INLINE_BYTES = 150 * _MB
-"""What one process takes for its compiled kernels and their compiler."""
+"""The memory of one process's compiled kernels and their compiler."""
 _RAY_BYTES, _TORCH_ROLE_BYTES, _SHARD_BYTES = 420 * _MB, 195 * _MB, 100 * _MB
-"""Ray's own processes, and a worker with what it imports. Libraries that they share are not counted."""
+"""Ray's own processes, a worker that imports torch, and a shard's worker. Shared libraries are not counted."""
 _ROLE_BYTES, _MODULE_BYTES = 20_000, 2_000
 _MAPPED_BYTES = 400 * _MB
 """Address space that a process reserves and does not use, for libraries and threads."""
 
 _STATE_COPIES_IN_A_CHECKPOINT, _STATE_COPIES_IN_A_CAPTURE = 3, 5
 _OBSERVATION_COPIES = 6
-_ROUGH_MARGIN, _MOST_RESERVED_BYTES = 6, 32 * _MB
+_ROUGH_MARGIN, _MAX_RESERVED_BYTES = 6, 32 * _MB
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
+    """The peak memory of a run."""
+
     parts: BytesByPart
-    """Over all processes."""
+    """Summed over all processes."""
     address_space_bytes: int
-    """Of the largest process."""
+    """The address space of the largest process."""
     gpu_bytes: int = 0
     too_many_tensors: bool = False
-    """The networks were not counted to the end."""
+    """Whether counting was abandoned because the networks have too many tensors."""
 
     @property
     def bytes(self) -> int:
@@ -54,7 +56,7 @@ class MemoryEstimate:
 
 
 class MemoryEstimator:
-    """Remembers its measurements, for experiments that share a network or an environment."""
+    """Estimates the memory of experiments. It caches measurements for those that share a network or an environment."""
 
     def __init__(self) -> None:
         self._networks: dict[str, NetworkSizes | TooLarge] = {}
@@ -62,17 +64,17 @@ class MemoryEstimator:
         self._footprints: dict[tuple[str, int, int], EnvFootprint] = {}
 
     def upper_bound(self, experiment: Experiment) -> MemoryEstimate:
-        """Quick, as it runs no update and makes no environment. Most runs fit even by this."""
-        if isinstance(networks := self._networks_of(experiment), TooLarge):
-            return _uncounted(networks)
+        """A quick overestimate, which runs no update and makes no environment. Most runs fit even by this."""
+        if isinstance(networks := self._network_sizes(experiment), TooLarge):
+            return _partial_estimate(networks)
         rough = _rough_activations(experiment, networks, _ROUGH_MARGIN)
         env_bytes = experiment.first_env_bytes + _MB  # the first may have been made in memory that had been freed
-        most = EnvFootprint(env_bytes=env_bytes, reserved_bytes=_MOST_RESERVED_BYTES, episode_steps=1)
-        return _estimate(experiment, networks, rough, most)
+        worst_case = EnvFootprint(env_bytes=env_bytes, reserved_bytes=_MAX_RESERVED_BYTES, episode_steps=1)
+        return _estimate(experiment, networks, rough, worst_case)
 
     def estimate(self, experiment: Experiment, footprint: EnvFootprint | None = None) -> MemoryEstimate:
-        if isinstance(networks := self._networks_of(experiment), TooLarge):
-            return _uncounted(networks)
+        if isinstance(networks := self._network_sizes(experiment), TooLarge):
+            return _partial_estimate(networks)
         if (key := _learner_key(experiment)) not in self._activations:
             self._activations[key] = trace_update(experiment, _precision(experiment))
         activations = self._activations[key] or _rough_activations(experiment, networks, 1)
@@ -84,12 +86,14 @@ class MemoryEstimator:
             self._footprints[key] = measure_footprint(experiment.env_factory, *key[1:])
         return self._footprints[key]
 
-    def _networks_of(self, experiment: Experiment) -> NetworkSizes | TooLarge:
+    def _network_sizes(self, experiment: Experiment) -> NetworkSizes | TooLarge:
         if (key := _learner_key(experiment)) not in self._networks:
             try:
                 self._networks[key] = measure_networks(experiment)
             except TooLarge as error:
-                self._networks[key] = TooLarge(error.counted_bytes, error.too_many_tensors)  # without its frames
+                self._networks[key] = TooLarge(
+                    error.counted_bytes, error.too_many_tensors
+                )  # without the traceback, which holds tensors
         return self._networks[key]
 
 
@@ -103,7 +107,7 @@ def _precision(experiment: Experiment) -> torch.dtype:
     return precision_for(learner.precision, resolve_device(learner.device), experiment.needs)
 
 
-def _uncounted(error: TooLarge) -> MemoryEstimate:
+def _partial_estimate(error: TooLarge) -> MemoryEstimate:
     size = error.counted_bytes
     return MemoryEstimate(BytesByPart(networks=size), size, too_many_tensors=error.too_many_tensors)
 
@@ -118,22 +122,22 @@ def _estimate(
     experiment: Experiment, networks: NetworkSizes, activations: ActivationSizes, footprint: EnvFootprint
 ) -> MemoryEstimate:
     config = experiment.config
-    learner, gpu_bytes = _learner(experiment, networks, activations)
-    actor = _actor(experiment, networks, footprint, config.actors.envs)
-    evaluator = _actor(experiment, networks, footprint, experiment.evaluation_envs(config.eval.episodes))
+    learner, gpu_bytes = _learner_bytes(experiment, networks, activations)
+    actor = _actor_bytes(experiment, networks, footprint, config.actors.envs)
+    evaluator = _actor_bytes(experiment, networks, footprint, experiment.evaluation_envs(config.eval.episodes))
     collects = experiment.regime.collects_steps
     layouts = experiment.layouts(episode_steps=footprint.episode_steps) if collects else []
     shards = [BytesByPart(replay=layout.peak_bytes) for layout in layouts]
     # The store holds the published weights, and actors take a copy of them to load.
     store, loading = BytesByPart(networks=networks.policy_bytes), BytesByPart(networks=2 * networks.policy_bytes)
-    players = [(actor, config.actors.count if collects else 0), (evaluator, int(bool(config.eval.every)))]
+    acting_roles = [(actor, config.actors.count if collects else 0), (evaluator, int(bool(config.eval.every)))]
 
     reserved = config.actors.envs * footprint.reserved_bytes
 
     if config.runtime == "inline":
         roles = [
             (learner + store + BytesByPart(processes=_INLINE_BYTES), 1),
-            *players,
+            *acting_roles,
             *((shard, 1) for shard in shards),
         ]
         parts = _summed(roles)
@@ -142,7 +146,7 @@ def _estimate(
     worker = loading + BytesByPart(processes=_TORCH_ROLE_BYTES, environments=imported)
     roles = [
         (learner + BytesByPart(processes=_TORCH_ROLE_BYTES + _INLINE_BYTES // 3), 1),
-        *((player + worker, count) for player, count in players),
+        *((role_bytes + worker, count) for role_bytes, count in acting_roles),
         *((shard + BytesByPart(processes=_SHARD_BYTES), 1) for shard in shards),
         (store + store + BytesByPart(processes=_RAY_BYTES), 1),
     ]
@@ -156,14 +160,19 @@ def _summed(roles: list[tuple[BytesByPart, int]]) -> BytesByPart:
     )
 
 
-def _learner(experiment: Experiment, networks: NetworkSizes, activations: ActivationSizes) -> tuple[BytesByPart, int]:
-    """On the host, and on its GPU. An update, a fetch and a checkpoint take turns, so only the largest counts."""
+def _learner_bytes(
+    experiment: Experiment, networks: NetworkSizes, activations: ActivationSizes
+) -> tuple[BytesByPart, int]:
+    """Returns the learner's bytes on the host, and on its GPU.
+
+    An update, a fetch and a checkpoint take turns, so only the largest of them counts.
+    """
     config, samples, state = experiment.config, experiment.config.algo.samples_per_update, networks.state_bytes
     held = state + networks.trained_bytes  # and the gradient
     if _precision(experiment) != torch.float32:
         held += networks.weights_bytes // 2
     batch = samples * sum(column.nbytes for column in batch_schema(experiment).values())
-    # A block of batches is gathered, joined and, for a round, put in order, while the last one is still in use.
+    # A batch group is gathered, joined and, for a rollout, sorted, while the previous one is still in use.
     queued, fetching = min(4, experiment.regime.max_batches_per_fetch) * batch, 2 * batch
     fetching += batch * 2 * (config.runtime == "ray")
     gradients = min(networks.trained_bytes, activations.peak_bytes)
@@ -175,15 +184,18 @@ def _learner(experiment: Experiment, networks: NetworkSizes, activations: Activa
     if resolve_device(config.learner.device).type == "cuda":
         on_gpu = held + queued + (capture if is_captured else update).total()
         return max(checkpoint, BytesByPart(batches=queued + fetching), key=BytesByPart.total), on_gpu
-    resident, turns = BytesByPart(networks=held, batches=queued), [update, checkpoint, BytesByPart(batches=fetching)]
+    resident, transient = (
+        BytesByPart(networks=held, batches=queued),
+        [update, checkpoint, BytesByPart(batches=fetching)],
+    )
     if is_captured and not experiment.spec.images and samples * networks.weights_bytes / 4 <= MAX_TAPED_SIZE:
         resident += BytesByPart(batches=activations.total_bytes)
-        turns.append(capture)
-    return resident + max(turns, key=BytesByPart.total), 0
+        transient.append(capture)
+    return resident + max(transient, key=BytesByPart.total), 0
 
 
-def _actor(experiment: Experiment, networks: NetworkSizes, footprint: EnvFootprint, envs: int) -> BytesByPart:
-    """Or the evaluator. Its environments' last rows are on their way to replay."""
+def _actor_bytes(experiment: Experiment, networks: NetworkSizes, footprint: EnvFootprint, envs: int) -> BytesByPart:
+    """The memory of an actor or the evaluator, including the rows that are on their way to replay."""
     spec, is_inline = experiment.spec, experiment.config.runtime == "inline"
     frames = spec.stack * sum(leaf.nbytes for leaf in spec.observation.values())
     rows = _OBSERVATION_COPIES * experiment.layouts()[0].row_bytes

@@ -18,88 +18,91 @@ from volery.config.memory.estimate import MemoryEstimate, MemoryEstimator
 from volery.learner.backend.hardware import resolve_device
 
 _ALWAYS_TRIED = "replay.capacity", "algo.batch_size", "algo.round_steps"
-_OTHERS = "actors.count", "actors.envs", "replay.shards", "replay.capacity"
-_FACTOR, _USUAL_STACK = 8, 4
+_NON_ALGO_KEYS = "actors.count", "actors.envs", "replay.shards", "replay.capacity"
+_REDUCTION_FACTOR, _TYPICAL_STACK = 8, 4
+_SAFE_SHARE = 0.85
 
 
 @dataclass(frozen=True)
 class Reduction:
+    """A setting with a lower value to try, and the experiment that would result."""
+
     key: str
     value: int
     lower: int
     experiment: Experiment
-    is_usual: bool = False
-    """The value is no higher than its default."""
-    most_used: int | None = None
-    """A higher value costs no more than this one."""
+    is_within_default: bool = False
+    """Whether the present value is no higher than the default."""
+    max_effective: int | None = None
+    """The value beyond which the setting costs no more memory."""
 
-    def between(self, share: float) -> int:
-        """A round value, at most that share of the way from the lower value back up."""
-        exact = int(self.lower + share * ((self.most_used or self.value) - self.lower))
+    def suggested_value(self, share: float) -> int:
+        """A round number, at most `share` of the way from the lower value back up to the present one."""
+        exact = int(self.lower + share * ((self.max_effective or self.value) - self.lower))
         if self.key == "replay.capacity":
             return max(self.lower, exact - exact % int(10 ** max(0, len(str(exact)) - 2)))
         return max(self.lower, 1 << max(0, exact.bit_length() - 1))  # as such settings must often divide one another
 
 
 def reductions(experiment: Experiment) -> Iterator[Reduction]:
-    """Each whole number that is above its default goes back to that. A few that always cost go to a fraction."""
+    """Lowers each integer setting that is above its default to that. Those in `_ALWAYS_TRIED` go lower still."""
     config = experiment.config
-    for key in (*(f"algo.{name}" for name in type(config.algo).model_fields), *_OTHERS):
+    for key in (*(f"algo.{name}" for name in type(config.algo).model_fields), *_NON_ALGO_KEYS):
         section, name = key.split(".")
         settings: Settings = getattr(config, section)
         value, field = getattr(settings, name), type(settings).model_fields[name]
         if type(value) is not int or field.exclude:
             continue
-        usual = config.algo.defaults_for(experiment.spec).get(name) if section == "algo" else None
-        usual = usual or field.get_default()
+        default = config.algo.defaults_for(experiment.spec).get(name) if section == "algo" else None
+        default = default or field.get_default()
         used = min(value, config.steps) if key == "replay.capacity" else value
-        is_usual = type(usual) is int and used <= usual
-        if is_usual and key not in _ALWAYS_TRIED:
+        is_within_default = type(default) is int and used <= default
+        if is_within_default and key not in _ALWAYS_TRIED:
             continue
-        lower = usual if type(usual) is int and usual and not is_usual else max(1, used // _FACTOR)
+        lower = (
+            default if type(default) is int and default and not is_within_default else max(1, used // _REDUCTION_FACTOR)
+        )
         changed = config.model_copy(update={section: settings.model_copy(update={name: lower})})
         with contextlib.suppress(UserError):
-            yield Reduction(key, value, lower, _with(replace(experiment, config=changed)), is_usual, used)
-    yield from _of_pixels(experiment)
+            yield Reduction(key, value, lower, _rebuilt(replace(experiment, config=changed)), is_within_default, used)
+    yield from _pixel_reductions(experiment)
 
 
-def _of_pixels(experiment: Experiment) -> Iterator[Reduction]:
+def _pixel_reductions(experiment: Experiment) -> Iterator[Reduction]:
     spec = experiment.spec
     with contextlib.suppress(UserError):
-        if spec.stack > _USUAL_STACK:
-            lowered = _with(experiment, spec.model_copy(update={"stack": _USUAL_STACK}))
-            yield Reduction("pixels.stack", spec.stack, _USUAL_STACK, lowered)
+        if spec.stack > _TYPICAL_STACK:
+            lowered = _rebuilt(experiment, spec.model_copy(update={"stack": _TYPICAL_STACK}))
+            yield Reduction("pixels.stack", spec.stack, _TYPICAL_STACK, lowered)
         large = {name: leaf for name, leaf in spec.images.items() if max(leaf.shape[1:]) > DEFAULT_SIZE}
         if large:
             shrunk = {
                 name: leaf.model_copy(update={"shape": (leaf.shape[0], DEFAULT_SIZE, DEFAULT_SIZE)})
                 for name, leaf in large.items()
             }
-            lowered = _with(experiment, spec.model_copy(update={"observation": spec.observation | shrunk}))
+            lowered = _rebuilt(experiment, spec.model_copy(update={"observation": spec.observation | shrunk}))
             side = max(max(leaf.shape[1:]) for leaf in large.values())
             yield Reduction("pixels.size", side, DEFAULT_SIZE, lowered)
 
 
-def _with(experiment: Experiment, spec: Spec | None = None) -> Experiment:
+def _rebuilt(experiment: Experiment, spec: Spec | None = None) -> Experiment:
     spec = spec or experiment.spec
     return replace(experiment, spec=spec, needs=experiment.algorithm.needs(experiment.config.algo, spec))
 
 
-_SAFE_SHARE = 0.85
-
-
 @dataclass(frozen=True)
 class _Limit:
-    what: str
+    name: str
     free_bytes: int
     needed_bytes: Callable[[MemoryEstimate], int]
-    way_out: str
+    fix: str
 
     def allows(self, estimate: MemoryEstimate) -> bool:
         return not estimate.too_many_tensors and self.needed_bytes(estimate) <= self.free_bytes
 
 
 def check_memory(experiment: Experiment, estimator: MemoryEstimator | None = None) -> None:
+    """Raises UserError if the run would not fit, naming the setting to lower."""
     estimator = estimator or MemoryEstimator()
     bound = estimator.upper_bound(experiment)
     for limit in _limits(experiment):
@@ -108,11 +111,13 @@ def check_memory(experiment: Experiment, estimator: MemoryEstimator | None = Non
 
 
 def check_memory_together(experiments: Sequence[Experiment], at_once: int, estimator: MemoryEstimator) -> None:
-    """For a sweep, of whose runs any may meet. Each fits by itself."""
+    """Checks that any `at_once` of a sweep's runs fit at the same time. Each is known to fit alone."""
     free = machine.memory_bytes()
     for estimate in estimator.upper_bound, estimator.estimate:
-        own = machine.resident_bytes() // 2  # each has a process like this one, and shares its libraries
-        largest = sorted((own + estimate(experiment).bytes for experiment in experiments), reverse=True)[:at_once]
+        process_bytes = machine.resident_bytes() // 2  # each has a process like this one, and shares its libraries
+        largest = sorted((process_bytes + estimate(experiment).bytes for experiment in experiments), reverse=True)[
+            :at_once
+        ]
         if len(largest) < 2 or sum(largest) <= free:
             return
     fitting = max(1, sum(sum(largest[: count + 1]) <= free for count in range(len(largest))))
@@ -123,14 +128,14 @@ def check_memory_together(experiments: Sequence[Experiment], at_once: int, estim
 
 
 def _limits(experiment: Experiment) -> Iterator[_Limit]:
-    """The smallest first, so that advice for one holds for the next."""
+    """Yields the tightest host limit first, so that the advice for it also satisfies the next."""
     limits = [_Limit("memory", machine.memory_bytes(), attrgetter("bytes"), "free some memory")]
     if (unmapped := machine.address_space_bytes()) is not None:
-        what = "memory in one process, under its ulimit"
-        limits.append(_Limit(what, unmapped, attrgetter("address_space_bytes"), "raise that limit"))
+        name = "memory in one process, under its ulimit"
+        limits.append(_Limit(name, unmapped, attrgetter("address_space_bytes"), "raise that limit"))
     yield from sorted(limits, key=attrgetter("free_bytes"))
     if (device := resolve_device(experiment.config.learner.device)).type == "cuda":
-        # All of it: asking what is free would make this process take some of it.
+        # The total, because asking how much is free would make this process take some.
         total = torch.cuda.get_device_properties(device).total_memory
         yield _Limit("GPU memory", total, attrgetter("gpu_bytes"), "use a larger GPU")
 
@@ -139,7 +144,7 @@ def _shortfall(estimate: MemoryEstimate, limit: _Limit) -> str:
     if estimate.too_many_tensors:
         return f"the networks have more than {MOST_TENSORS:,} tensors, too many to count their memory or to train."
     needed = limit.needed_bytes(estimate)
-    text = f"this run needs about {_gb(needed)} of {limit.what}, but {_gb(limit.free_bytes)} is available."
+    text = f"this run needs about {_gb(needed)} of {limit.name}, but {_gb(limit.free_bytes)} is available."
     if needed == estimate.gpu_bytes:
         return text
     shown = [f"{part} {_gb(size)}" for part, size in estimate.parts.most_common() if size >= estimate.bytes / 20]
@@ -156,16 +161,20 @@ def _advice(experiment: Experiment, estimate: MemoryEstimate, limit: _Limit, est
     after = [each for each in after if estimate.too_many_tensors or each[0] < 0.95 * needed]
     if not after:
         smaller = "--runtime inline" if experiment.config.runtime == "ray" else "a smaller network or environment"
-        return f"Use {smaller}, or {limit.way_out}."
-    after.sort(key=lambda each: (each[0] > limit.free_bytes or each[1].is_usual, each[0]))
-    (least, worst), *others = after
-    opening = f"{worst.key} {worst.value:,} costs most."
-    if least > limit.free_bytes:
+        return f"Use {smaller}, or {limit.fix}."
+    after.sort(key=lambda each: (each[0] > limit.free_bytes or each[1].is_within_default, each[0]))
+    (lowered_bytes, costliest), *others = after
+    opening = f"{costliest.key} {costliest.value:,} costs most."
+    if lowered_bytes > limit.free_bytes:
         rest = " and ".join(other.key for _, other in others[:2])
-        return f"{opening} Lower it{f', and also {rest}' if rest else ''}, or {limit.way_out}."
-    # No cost grows more slowly than in proportion, so the straight line between the two errs on the safe side.
-    share = 0 if estimate.too_many_tensors else max(0, (_SAFE_SHARE * limit.free_bytes - least) / (needed - least))
-    return f"{opening} Lower it to {worst.between(share):,} or less, or {limit.way_out}."
+        return f"{opening} Lower it{f', and also {rest}' if rest else ''}, or {limit.fix}."
+    # No cost grows more slowly than in proportion, so linear interpolation errs on the safe side.
+    share = (
+        0
+        if estimate.too_many_tensors
+        else max(0, (_SAFE_SHARE * limit.free_bytes - lowered_bytes) / (needed - lowered_bytes))
+    )
+    return f"{opening} Lower it to {costliest.suggested_value(share):,} or less, or {limit.fix}."
 
 
 def _gb(size: int) -> str:

@@ -1,4 +1,4 @@
-"""The sizes of an algorithm's networks, batches and activations. Nothing here knows any one algorithm."""
+"""Measuring the sizes of an algorithm's networks, batches and activations. It works for any algorithm."""
 
 import contextlib
 import itertools
@@ -19,22 +19,24 @@ from volery.learner.backend.optimizer import Optimizer, TargetNetwork
 from volery.learner.batch import Batch
 from volery.learner.networks.policy import Policy
 
-_MOST_PLANNED = 100_000
+_MAX_PLANNED_STEPS = 100_000
 _FLOAT = ArraySpec(dtype="float32")
 
 
 @dataclass(frozen=True)
 class NetworkSizes:
+    """The memory that an algorithm's networks take."""
+
     policy_bytes: int = 0
     trained_bytes: int = 0
-    """Of the parameters that have an optimiser."""
+    """The parameters that have an optimiser."""
     weights_bytes: int = 0
-    """Of all networks, targets included."""
+    """The weights of all networks, targets included."""
     policy_modules: int = 0
     acting_bytes: int = 0
     """The activations of the policy for one observation."""
     sample_bytes: int = 0
-    """Those of all networks for one sample, roughly."""
+    """The activations of all networks for one sample, roughly."""
 
     @property
     def state_bytes(self) -> int:
@@ -44,14 +46,14 @@ class NetworkSizes:
 
 @dataclass(frozen=True)
 class ActivationSizes:
-    """Of one update, with its gradients."""
+    """The memory of one update's activations and gradients."""
 
     peak_bytes: int
     total_bytes: int
-    """If none were freed, as in a recording."""
+    """The sum if none is freed, as in a captured update."""
 
 
-class _Uncopied(TargetNetwork):
+class _SharedTarget(TargetNetwork):
     def __init__(self, source: nn.Module) -> None:
         nn.Module.__init__(self)
         self.network = source
@@ -61,7 +63,7 @@ class _Uncopied(TargetNetwork):
 
 
 class _CountingBackend(Backend):
-    """Notes what the real one would copy."""
+    """Counts the bytes that a real backend would copy, without copying them."""
 
     def __init__(self) -> None:
         self.device, self.dtype, self.fuse = torch.device("cpu"), torch.float32, False
@@ -77,22 +79,22 @@ class _CountingBackend(Backend):
 
     def target(self, module: nn.Module) -> TargetNetwork:
         self.target_bytes += _bytes(_tensors(module))
-        return _Uncopied(module)
+        return _SharedTarget(module)
 
 
 @with_torch_defaults
 def measure_networks(experiment: Experiment) -> NetworkSizes:
-    """Quick. Raises TooLarge. A mistake in the user's algorithm is left for the learner to report."""
+    """Measures without running an update. May raise TooLarge. Errors in user code are left to the learner to report."""
     algo, spec = experiment.config.algo, experiment.spec
 
     def build() -> NetworkSizes:
         algorithm = experiment.algorithm(algo, spec, backend := _CountingBackend())
         weights_bytes = _bytes(_tensors(algorithm)) + backend.target_bytes
-        return _of(experiment, algorithm.policy, algorithm, weights_bytes, backend.trained_bytes)
+        return _network_sizes(experiment, algorithm.policy, algorithm, weights_bytes, backend.trained_bytes)
 
     def build_policy() -> NetworkSizes:
         policy = experiment.algorithm.make_policy(algo, spec)
-        return _of(experiment, policy, policy, _bytes(_tensors(policy)), _bytes(policy.parameters()))
+        return _network_sizes(experiment, policy, policy, _bytes(_tensors(policy)), _bytes(policy.parameters()))
 
     for attempt in build, build_policy:
         with contextlib.suppress(Exception, SystemExit):
@@ -100,8 +102,8 @@ def measure_networks(experiment: Experiment) -> NetworkSizes:
     return NetworkSizes()
 
 
-def _of(
-    experiment: Experiment, policy: Policy, whole: nn.Module, weights_bytes: int, trained_bytes: int
+def _network_sizes(
+    experiment: Experiment, policy: Policy, all_networks: nn.Module, weights_bytes: int, trained_bytes: int
 ) -> NetworkSizes:
     encoded = _encoder_bytes(experiment, policy)
     return NetworkSizes(
@@ -110,17 +112,17 @@ def _of(
         weights_bytes,
         sum(1 for _ in policy.modules()),
         encoded + 2 * max(_layer_outputs(policy), default=0),
-        encoded + 2 * sum(_layer_outputs(whole)),
+        encoded + 2 * sum(_layer_outputs(all_networks)),
     )
 
 
 def _layer_outputs(module: nn.Module) -> list[int]:
-    """The bytes that each dense layer, or ensemble of them, gives for one sample."""
+    """The bytes that each dense layer, or ensemble of them, outputs for one sample."""
     return [weight.nbytes // max(1, weight.shape[-1]) for weight in module.parameters() if weight.dim() in (2, 3)]
 
 
 def _encoder_bytes(experiment: Experiment, policy: Policy) -> int:
-    """All that it makes for one observation."""
+    """The bytes that the encoder allocates for one observation."""
     with contextlib.suppress(Exception), torch.no_grad():
         obs = {name: _zeros(leaf, 2) for name, leaf in _stacked(experiment).items()}
         with AllocationCounter() as allocations:
@@ -141,14 +143,14 @@ def trace_update(experiment: Experiment, dtype: torch.dtype) -> ActivationSizes 
         plans = itertools.chain.from_iterable(map(algorithm.plan, range(experiment.needs.period)))
         allocations.peak_bytes = allocations.total_bytes = before = allocations.live_bytes
         batch = algorithm.augmented(batch)
-        for step in dict.fromkeys(itertools.islice(plans, _MOST_PLANNED)):
+        for step in dict.fromkeys(itertools.islice(plans, _MAX_PLANNED_STEPS)):
             step(batch)
         return ActivationSizes(allocations.peak_bytes - before, allocations.total_bytes - before)
     return None
 
 
 def batch_schema(experiment: Experiment) -> Schema:
-    """One sample, as `volery.replay_server.gather` and the batch sources make it."""
+    """The columns of one sample, as `volery.replay_server.gather` and the batch sources make them."""
     needs, spec, observations = experiment.needs, experiment.spec, _stacked(experiment)
     window, flag = needs.window, ArraySpec(dtype="bool")
     schema = observations | {f"next_{name}": leaf for name, leaf in observations.items()}

@@ -1,4 +1,4 @@
-"""Whether a vector env resets its members in the way that it declares."""
+"""Checking that a vector env resets its environments in the autoreset mode that it declares."""
 
 import contextlib
 import time
@@ -16,9 +16,9 @@ from volery.actors.writer import select_rows
 from volery.common.spec import Array, Columns, Spec, as_array, random_actions
 from volery.tools.check.findings import Finding, action_stream
 
-_MOST_SECONDS, _TRIES = 5.0, 4
+_MAX_SECONDS, _TRIES = 5.0, 4
 _FIX = (
-    'If an episode\'s last step resets it, put its last observation in info["final_obs"], and declare:\n'
+    'If an episode\'s last step resets it, put its final observation in info["final_obs"], and declare:\n'
     f"{how_to_declare(AutoresetMode.SAME_STEP)}"
 )
 
@@ -29,18 +29,18 @@ class _Step(NamedTuple):
     ended: Array
 
 
-def autoreset(env: AnyVectorEnv, spec: Spec) -> Iterator[Finding]:
-    """Same-step mode is held to its word in every run, by its final observations. Gymnasium's own keep theirs."""
+def autoreset_findings(env: AnyVectorEnv, spec: Spec) -> Iterator[Finding]:
+    """Skips Gymnasium's own vector envs, and same-step mode, which every run checks by its final observations."""
     if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
         return
     mode = declared_mode(env)
-    with contextlib.suppress(InvalidStep):  # which playing it has reported
-        if mode is not AutoresetMode.SAME_STEP and (sign := _sign_of_another_mode(env, spec, mode)):
-            yield Finding(f"it declares the autoreset mode {mode.name}, but {sign}.", _FIX)
+    with contextlib.suppress(InvalidStep):  # the random rollout has reported it
+        if mode is not AutoresetMode.SAME_STEP and (evidence := _evidence_of_other_mode(env, spec, mode)):
+            yield Finding(f"it declares the autoreset mode {mode.name}, but {evidence}.", _FIX)
 
 
-def _sign_of_another_mode(env: AnyVectorEnv, spec: Spec, mode: AutoresetMode) -> str | None:
-    rng, actions, deadline = action_stream(), list[Array](), time.monotonic() + _MOST_SECONDS
+def _evidence_of_other_mode(env: AnyVectorEnv, spec: Spec, mode: AutoresetMode) -> str | None:
+    rng, actions, deadline = action_stream(), list[Array](), time.monotonic() + _MAX_SECONDS
     first, other_first = (_observed(env, spec, env.reset(seed=seed)[0]) for seed in (1, 0))
     last = before = _Step(other_first, np.zeros(env.num_envs), np.zeros(env.num_envs, bool))
     while not last.ended.any():
@@ -50,25 +50,29 @@ def _sign_of_another_mode(env: AnyVectorEnv, spec: Spec, mode: AutoresetMode) ->
         before, last = last, _step(env, spec, actions[-1])
     ended = last.ended
 
-    def alike(one: Columns, other: Columns) -> bool:
+    def equal_where_ended(one: Columns, other: Columns) -> bool:
         return data_equivalence(select_rows(one, ended), select_rows(other, ended), exact=True)
 
-    is_at_start = alike(first, other_first) and alike(last.obs, first) and not alike(last.obs, before.obs)
+    is_at_start = (
+        equal_where_ended(first, other_first)
+        and equal_where_ended(last.obs, first)
+        and not equal_where_ended(last.obs, before.obs)
+    )
     if mode is AutoresetMode.DISABLED:
         env.reset(options={"reset_mask": ended.copy()})
         return "an episode's last observation is the one that every episode starts with" if is_at_start else None
     after = _step(env, spec, random_actions(spec.action, before.obs, rng))
     if after.ended[ended].any() or after.reward[ended].any():
         return "the step after an episode's end, which is only to reset it, has a reward or ends an episode"
-    if is_at_start and not alike(after.obs, first):
+    if is_at_start and not equal_where_ended(after.obs, first):
         return "an episode's last step gives the next one's first observation"
     for _ in range(_TRIES):
         results = [
             _replayed(env, spec, [*actions, final]) for final in [random_actions(spec.action, before.obs, rng)] * 2
         ]
-        if not alike(*results):  # it is not repeatable, so a difference would prove nothing
+        if not equal_where_ended(*results):  # it is not repeatable, so a difference would prove nothing
             return None
-        if not alike(results[0], after.obs):
+        if not equal_where_ended(results[0], after.obs):
             return "the step after an episode's end, which is only to reset it, depends on the action"
     return None
 

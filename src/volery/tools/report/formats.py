@@ -15,22 +15,26 @@ from volery.tools.report.statistics import interquartile_mean, interval
 
 _COLUMNS = "env", "variant", "runs", "score", "deviation", "low", "high", "missing", "marks", "notes"
 CSV_HEADERS = ",".join(_COLUMNS), ",".join(_COLUMNS[:-2])
-"""The first lines by which a report's CSV is known: this release's, and that of 0.1."""
+"""The header lines by which a report's CSV is recognised: this release's, and that of 0.1."""
 
 _LATEX = {character: "\\" + character for character in "&%$#_{}"}
 _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "`": r"\textasciigrave{}"}
 
+_POINTS, _MAX_DRAWN_POINTS = 100, 300
+_METRICS = {"eval_return": "evaluation return", "episode_return": "training return"}
+_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
+
 
 def to_csv(scores: ScoreTable) -> str:
-    """One row for each cell. Notes that belong to no cell are in the first."""
+    """Returns one row for each cell. Notes that belong to no cell go in the first row."""
     writer = csv.writer(text := io.StringIO())
     writer.writerow(_COLUMNS)
     for index, cell in enumerate(scores.cells):
         numbers = cell.runs, cell.value, cell.deviation, *(cell.interval or (None, None))
         notes = [*cell.notes, *(scores.general_notes if index == 0 else ())]
         remarks = cell.missing, "; ".join(cell.marks), " ".join(notes)
-        writer.writerow([*map(_not_a_formula, (cell.row, cell.variant)), *numbers, *map(_not_a_formula, remarks)])
+        writer.writerow([*map(_escape_formula, (cell.row, cell.variant)), *numbers, *map(_escape_formula, remarks)])
     return text.getvalue()
 
 
@@ -52,8 +56,8 @@ def to_latex(scores: ScoreTable) -> str:
     return "\n".join([*table, *(rf"\par{{\footnotesize {_latex(note)}}}" for note in notes)]) + "\n"
 
 
-def _not_a_formula(text: str) -> str:
-    """A spreadsheet would run a cell that starts like one."""
+def _escape_formula(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
@@ -62,13 +66,11 @@ def _latex(text: str) -> str:
     return re.sub("-(?=-)", "-{}", escaped)  # or a flag's two hyphens become a dash
 
 
-_POINTS, _MOST_DRAWN = 100, 300
-_METRICS = {"eval_return": "evaluation return", "episode_return": "training return"}
-_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
-
-
 def curves(by_colour: Sequence[tuple[str, Sequence[RunRecord]]]) -> str:
-    """Against steps (or updates) and against wall time. Evaluations are shown if every variant has a curve of them."""
+    """Plots returns against steps (or updates) and against wall time, as SVG.
+
+    Evaluation returns are shown if every variant has a curve of them, and training returns otherwise.
+    """
     evaluated = all(any(len(run.curve("seconds", "eval_return")[0]) > 1 for run in runs) for _, runs in by_colour)
     metric = "eval_return" if evaluated else "episode_return"
     longest = max(run.last("seconds") for _, runs in by_colour for run in runs)
@@ -80,7 +82,7 @@ def curves(by_colour: Sequence[tuple[str, Sequence[RunRecord]]]) -> str:
         for colour, runs in by_colour:
             lines = [(x / scale, y) for x, y in (run.curve(axis, metric) for run in runs) if len(x)]
             for x, y in lines:
-                kept = np.unique(np.linspace(0, len(x) - 1, _MOST_DRAWN).astype(int))
+                kept = np.unique(np.linspace(0, len(x) - 1, _MAX_DRAWN_POINTS).astype(int))
                 faint = {"alpha": 0.35, "linewidth": 0.7} if len(lines) > 1 else {}
                 axes.plot(x[kept], y[kept], color=colour, marker="." if len(x) == 1 else "", **faint)
             # Only where every seed has a value: a run that has got less far would bend the curve where it ends.

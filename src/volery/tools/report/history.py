@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 from volery.common.storage import Readable
 
+# These match the log lines that released versions wrote, so they must not follow changes to today's wording.
 _LINE = re.compile(r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}) [A-Z]+ (.*)")
 _START = re.compile(r"\S+ on .+ for (\d[\d,]*) steps, seed \d+$")
 _LEARNER = re.compile(r"learner: .*from update (\d[\d,]*)")
@@ -22,19 +23,21 @@ _ZONE_SECONDS = 900  # every time zone is a whole number of these from UTC
 
 @dataclass
 class LoggedStart:
-    """Its times are the local time of the machine that trained, read as if that were UTC."""
+    """One start of a run, as its log records it. Times are the training machine's local time, read as UTC."""
 
     time: float
     steps: int
     updates: int | None = None
-    """Done before it. None if its learner never came up."""
+    """The updates done before this start. None if its learner never came up."""
     end_time: float | None = None
     bad_evaluations: list[tuple[float, int]] = field(default_factory=list)
-    """The time of each, and the episodes that were cut short."""
+    """For each evaluation that met an invalid value, its time and the number of episodes affected."""
 
 
 @dataclass(frozen=True)
 class SupervisorLog:
+    """The starts that a supervisor's log records."""
+
     starts: list[LoggedStart]
 
     @classmethod
@@ -46,11 +49,11 @@ class SupervisorLog:
         ):
             for line in filter(None, map(_LINE.match, file)):
                 with contextlib.suppress(ValueError):
-                    _take(starts, datetime.fromisoformat(f"{line[1]}+00:00").timestamp(), line[2])
+                    _parse_message(starts, datetime.fromisoformat(f"{line[1]}+00:00").timestamp(), line[2])
         return cls(starts)
 
     def bad_evaluations(self, last_start_time: float, last_row_time: float) -> list[tuple[float, int]]:
-        """With Unix times. The log names no time zone, so that is found from a moment that is recorded twice."""
+        """Returns them with Unix times. The log names no time zone, so that is found from a moment recorded twice."""
         if not self.starts:
             return []
         last = self.starts[-1]
@@ -59,7 +62,7 @@ class SupervisorLog:
         return [(time - zone, episodes) for start in self.starts for time, episodes in start.bad_evaluations]
 
 
-def _take(starts: list[LoggedStart], time: float, message: str) -> None:
+def _parse_message(starts: list[LoggedStart], time: float, message: str) -> None:
     if found := _START.match(message):
         starts.append(LoggedStart(time, int(found[1].replace(",", ""))))
     elif not starts:
@@ -77,7 +80,7 @@ class StepTarget(NamedTuple):
 
     steps: int
     reached: int | None
-    """Where it was changed, if the run had not got to its end."""
+    """The step at which it was changed, if the run had not reached it."""
 
 
 class _Start(NamedTuple):
@@ -88,11 +91,13 @@ class _Start(NamedTuple):
 
 @dataclass(frozen=True)
 class RunHistory:
+    """What changed between the starts of a run."""
+
     origin: str | None = None
     """The record of its first start, which its copies share."""
     starts: int = 0
     earlier_targets: tuple[StepTarget, ...] = ()
-    """Only those under which it made updates."""
+    """The earlier values of `steps` under which the run made updates."""
     code: dict[str, str] | None = None
     """The hashes of the user's modules at the last start. None if they were not recorded."""
     changed_code: tuple[str, ...] = ()
@@ -102,7 +107,7 @@ class RunHistory:
         cls, starts: Sequence[dict[str, Any]], log: SupervisorLog, position_at: Callable[[float], int | None]
     ) -> Self:
         codes = [start["code"] for start in starts if isinstance(start.get("code"), dict)]
-        changed = {str(name) for start in starts for name in _listed(start.get("changed_code"))}
+        changed = {str(name) for start in starts for name in _as_list(start.get("changed_code"))}
         changed |= {
             name for old, new in itertools.pairwise(codes) for name in old if old[name] != new.get(name, old[name])
         }
@@ -115,12 +120,12 @@ class RunHistory:
         )
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
 def _with_targets(starts: Sequence[dict[str, Any]], log: SupervisorLog) -> list[_Start]:
-    """Lines of format 1 have no target, and come before any others. The log stands in for them."""
+    """Starts of format 1 have no target, so it is taken from the log. They come before any others."""
     recorded = [
         _Start(start["steps"], start["updates"], start["time"])
         for start in starts

@@ -1,27 +1,27 @@
-"""What a reader must know before comparing a cell's score with its neighbours'."""
+"""Marks: the caveats that a reader must know before comparing one score in the table with another."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 
 from volery.tools.report.records import RunRecord
-from volery.tools.report.settings import CODE, grouped, shown
+from volery.tools.report.settings import CODE, grouped, value_text
 
 EVERY_SEED = "every seed"
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 def first_few(items: Sequence[str]) -> str:
-    """For lists that would otherwise make the notes grow with the square of the runs."""
-    named, others = ", ".join(items[:_MOST_NAMED]), len(items) - _MOST_NAMED
+    """Lists only the first items, or the notes would grow with the square of the number of runs."""
+    named, others = ", ".join(items[:_MAX_NAMED]), len(items) - _MAX_NAMED
     return f"{named} and {others:,} more" if others > 0 else named
 
 
 def missing(runs: Sequence[RunRecord], seeds: Sequence[int]) -> str:
-    """Those of the report's `seeds` that have no score among a cell's runs, and why."""
+    """Says which of the report's `seeds` have no score among a cell's runs, and why."""
     if not runs:
         return EVERY_SEED
     present = {run.seed for run in runs}
-    absent = list(itertools.islice((seed for seed in seeds if seed not in present), _MOST_NAMED))
+    absent = list(itertools.islice((seed for seed in seeds if seed not in present), _MAX_NAMED))
     why = dict.fromkeys(absent, "no run") | {run.seed: _why_unscored(run) for run in runs if run.final_score is None}
     text = ", ".join(f"seed {seed} ({reason})" for seed, reason in sorted(why.items()))
     unnamed = len(seeds) - len(present) - len(absent)
@@ -29,13 +29,13 @@ def missing(runs: Sequence[RunRecord], seeds: Sequence[int]) -> str:
 
 
 def marks(runs: Sequence[RunRecord], task_keys: Sequence[str]) -> list[str]:
-    """Of a cell's runs. `task_keys` are those that differ in its row."""
+    """The caveats about a cell's runs. `task_keys` are the task's settings that differ within its row."""
     found = []
     if settings := [f"{key}={_values(runs, key)}" for key in task_keys if runs and _applies(runs, key)]:
         found.append(f"the task or budget differs within the row, and here is {', '.join(settings)}")
     seeds: dict[str, list[int]] = {}
     for run in runs:
-        for mark in _of_a_run(run):
+        for mark in _run_marks(run):
             seeds.setdefault(mark, []).append(run.seed)
     return found + [f"{_seeds(each)}: {mark}" for mark, each in seeds.items()]
 
@@ -43,22 +43,22 @@ def marks(runs: Sequence[RunRecord], task_keys: Sequence[str]) -> list[str]:
 def _why_unscored(run: RunRecord) -> str:
     if run.state != "finished":
         return run.state
-    if episodes := int(run.closing.get("eval_bad_episodes") or 0):
-        return f"a NaN or other bad value cut {_count(episodes, 'episode')} of its final evaluation short"
-    return "its final evaluation's return is not a finite number" if run.closing else "no final evaluation"
+    if episodes := int(run.final_evaluation.get("eval_bad_episodes") or 0):
+        return f"a NaN or other invalid value cut {_count(episodes, 'episode')} of its final evaluation short"
+    return "its final evaluation's return is not a finite number" if run.final_evaluation else "no final evaluation"
 
 
-def _of_a_run(run: RunRecord) -> Iterator[str]:
+def _run_marks(run: RunRecord) -> Iterator[str]:
     if run.final_score is not None:
-        if episodes := int(run.closing.get("eval_cut_episodes") or 0):
+        if episodes := int(run.final_evaluation.get("eval_cut_episodes") or 0):
             yield f"{_count(episodes, 'evaluation episode')} had not ended when cut off at the default step limit"
-        if "eval_episodes" not in run.closing:
+        if "eval_episodes" not in run.final_evaluation:
             yield (
-                "scored by an earlier release on episodes of the seed's own, not the common ones "
+                "scored by an earlier release on episodes that depend on the seed, not the common ones "
                 "(to score again: volery resume DIR --eval.episodes N, with another N)"
             )
             if run.has_unplaced_warning:
-                yield "the log says that a bad number cut episodes short in an evaluation, which may be the final one"
+                yield "the log says that an invalid value cut episodes short in an evaluation, maybe the final one"
     if run.bad_steps:
         yield f"{_count(run.bad_steps, 'bad step')} in training (a NaN, an infinity or a wrong shape)"
     if run.history.changed_code:
@@ -74,8 +74,8 @@ def _applies(runs: Sequence[RunRecord], key: str) -> bool:
 def _values(runs: Sequence[RunRecord], key: str) -> str:
     alike = list(grouped(runs, lambda run: run.value(key)).values())
     if len(alike) == 1:
-        return shown(runs[0], key)
-    return " or ".join(f"{shown(same[0], key)} ({_seeds([run.seed for run in same])})" for same in alike)
+        return value_text(runs[0], key)
+    return " or ".join(f"{value_text(same[0], key)} ({_seeds([run.seed for run in same])})" for same in alike)
 
 
 def _seeds(seeds: Sequence[int]) -> str:

@@ -24,24 +24,27 @@ from volery.tools.report.values import UNSET, SettingValue
 
 Row = dict[str, Any]
 
-_OF_AN_EVALUATION = frozenset({"eval_return", "eval_env_steps", "eval_episodes", "eval_bad_episodes"})
+_EVALUATION_KEYS = frozenset({"eval_return", "eval_env_steps", "eval_episodes", "eval_bad_episodes"})
+_EVALUATION_AXES = {"env_steps": "eval_env_steps", "updates": "eval_updates"}
 _ROUNDING_SECONDS, _WARNING_SECONDS = 0.001, 10.0
-_NUMBERS: dict[str, int] = {}
+_SECRET_NUMBERS: dict[str, int] = {}
 
 
 @dataclass(frozen=True, eq=False)
 class RunRecord:
+    """One run's settings, metrics and history, as a report needs them."""
+
     name: str
     settings: FlatSettings
     state: str
     rows: list[Row]
-    """Of metrics.jsonl, each with the `seconds` for which the run had been live."""
+    """The rows of metrics.jsonl, each with the `seconds` for which the run had been live."""
     history: RunHistory = field(default_factory=RunHistory)
-    pictures: frozenset[str] = frozenset()
+    image_keys: frozenset[str] = frozenset()
     """The parts of the observation that are images."""
     bad_steps: int = 0
     has_unplaced_warning: bool = False
-    """Its log warns of a bad number in an evaluation, and which one cannot be told."""
+    """Whether the log warns of an invalid value in an evaluation that cannot be matched to a row."""
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> Self:
@@ -49,7 +52,7 @@ class RunRecord:
         starts, rows = list(_lines(folder.starts)), list(_lines(folder.metrics))
         log = SupervisorLog.read(folder.log("supervisor"))
         warnings = log.bad_evaluations(starts[-1]["time"] if starts else 0, rows[-1]["time"]) if rows else []
-        unplaced = _strike_bad_evaluations(rows, warnings)
+        unmatched = _drop_invalid_scores(rows, warnings)
 
         def position_at(time: float) -> int | None:
             axis = {"steps": "env_steps", "updates": "updates"}[status.unit]
@@ -61,9 +64,9 @@ class RunRecord:
             status.state,
             _timed_rows(rows, sorted(start["time"] for start in starts)),
             RunHistory.of(starts, log, position_at),
-            _pictures(folder),
+            _image_keys(folder),
             int(max([status.bad_steps, *(row.get("bad_steps") or 0 for row in rows)])),
-            has_unplaced_warning=unplaced > 0,
+            has_unplaced_warning=unmatched > 0,
         )
 
     @property
@@ -80,26 +83,26 @@ class RunRecord:
 
     @cached_property
     def values(self) -> dict[str, SettingValue]:
-        return {key: SettingValue.of(plain) for key, plain in self.settings.items()}
+        return {key: SettingValue.of(value) for key, value in self.settings.items()}
 
     def value(self, key: str) -> SettingValue:
         return self.values.get(key, UNSET)
 
     @cached_property
-    def closing(self) -> Row:
-        """The row of the evaluation that follows the last update, or nothing. No earlier one stands in for it."""
+    def final_evaluation(self) -> Row:
+        """The row of the evaluation after the last update. Empty if there is none: no earlier one replaces it."""
         if self.state != "finished" or not self.settings.get("eval.every"):
             return {}
         return next((row for row in reversed(self.rows) if _is_evaluation(row)), {})
 
     @property
     def final_score(self) -> float | None:
-        return float(self.closing["eval_return"]) if "eval_return" in self.closing else None
+        return float(self.final_evaluation["eval_return"]) if "eval_return" in self.final_evaluation else None
 
     def curve(self, axis: str, metric: str) -> tuple[Array, Array]:
-        """An evaluation stands at the step whose weights it played, though it was written later."""
-        own = f"{metric.partition('_')[0]}_{axis}"
-        pairs = [(row.get(own, row[axis]), row[metric]) for row in self.rows if metric in row]
+        """Returns x and y values. An evaluation is placed at the step of its weights, though it was written later."""
+        key = _EVALUATION_AXES.get(axis, axis) if metric == "eval_return" else axis
+        pairs = [(row.get(key, row[axis]), row[metric]) for row in self.rows if metric in row]
         points = np.array(pairs, float).reshape(-1, 2)
         return points[:, 0], points[:, 1]
 
@@ -112,7 +115,7 @@ def _settings(folder: RunFolder) -> FlatSettings:
     if missing := {"algorithm", "env", "seed"} - settings.keys():
         raise UserError(f"{folder.config} has no {min(missing)}, so it is not a run's own config.")
     if not isinstance(settings["seed"], int):
-        raise UserError(f"{folder.config} has a seed that is no whole number.")
+        raise UserError(f"{folder.config} has a seed that is not a whole number.")
     for key in "env_kwargs", "wrappers":  # stored as JSON text
         with contextlib.suppress(KeyError, TypeError, ValueError):
             settings[key] = json.loads(settings[key])
@@ -121,13 +124,16 @@ def _settings(folder: RunFolder) -> FlatSettings:
 
 
 def _mask(name: str, value: JsonValue) -> str:
-    """A new password leaves the task the same. Another `door_key` may not, so such values are told apart."""
+    """Redacts a secret. A name such as `door_key` may be part of the task, so its values are numbered to tell them
+    apart.
+    """
     if not is_ambiguous(name):
         return REDACTED
-    return f"{REDACTED} #{_NUMBERS.setdefault(json.dumps(value, sort_keys=True, default=str), len(_NUMBERS) + 1)}"
+    number = _SECRET_NUMBERS.setdefault(json.dumps(value, sort_keys=True, default=str), len(_SECRET_NUMBERS) + 1)
+    return f"{REDACTED} #{number}"
 
 
-def _pictures(folder: RunFolder) -> frozenset[str]:
+def _image_keys(folder: RunFolder) -> frozenset[str]:
     try:
         parts = json.loads(folder.manifest.read_bytes())["spec"]["observation"]
         return frozenset(name for name, part in parts.items() if part.get("picture"))
@@ -136,31 +142,31 @@ def _pictures(folder: RunFolder) -> frozenset[str]:
 
 
 def _is_evaluation(row: Row) -> bool:
-    return not _OF_AN_EVALUATION.isdisjoint(row)
+    return not _EVALUATION_KEYS.isdisjoint(row)
 
 
-def _strike_bad_evaluations(rows: Sequence[Row], warnings: Sequence[tuple[float, int]]) -> int:
-    """Take the return from each evaluation that met a bad number. Gives the warnings that belong to no known row.
+def _drop_invalid_scores(rows: Sequence[Row], warnings: Sequence[tuple[float, int]]) -> int:
+    """Removes the return of each evaluation that met an invalid value. Returns how many warnings match no row.
 
-    A row without `eval_episodes` does not say so itself, but the log's warning comes just before it is written.
+    A row without `eval_episodes` does not record that itself, but the log's warning comes just before it is written.
     """
     evaluations = [row for row in rows if _is_evaluation(row)]
-    times, unplaced = [row["time"] for row in evaluations], 0
+    times, unmatched = [row["time"] for row in evaluations], 0
     for time, episodes in warnings if evaluations else ():
         row = evaluations[min(bisect.bisect_left(times, time - _ROUNDING_SECONDS), len(times) - 1)]
         if abs(row["time"] - time) > _WARNING_SECONDS:
-            unplaced += 1
+            unmatched += 1
         elif "eval_episodes" not in row:
             row["eval_bad_episodes"] = episodes
     for row in evaluations:
         if row.get("eval_bad_episodes") or not _is_number(row.get("eval_return")):
             row.pop("eval_return", None)
-            row.setdefault("eval_bad_episodes", 0)  # it must still be known for an evaluation
-    return unplaced
+            row.setdefault("eval_bad_episodes", 0)  # so that the row still counts as an evaluation
+    return unmatched
 
 
 def _timed_rows(recorded: Sequence[Row], starts: Sequence[float]) -> list[Row]:
-    """The time between a stop and a resume is not counted. Rows whose steps were lost, and taken again, are dropped."""
+    """Adds `seconds`, not counting the time between a stop and a resume. Drops rows of steps that were retaken."""
     rows: list[Row] = []
     seconds, previous = 0.0, 0.0
     for row in recorded:
@@ -179,6 +185,6 @@ def _is_number(value: Any) -> bool:
 def _lines(path: Readable) -> Iterator[Row]:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
-            with contextlib.suppress(ValueError):  # a kill cut it short
+            with contextlib.suppress(ValueError):  # a kill left the line incomplete
                 if isinstance(row := json.loads(line), dict) and _is_number(row.get("time")):
                     yield row

@@ -13,7 +13,7 @@ from volery.tools.outputs import output_path
 from volery.tools.report.formats import CSV_HEADERS, to_csv, to_latex
 from volery.tools.report.records import RunRecord
 from volery.tools.report.scores import ScoreTable
-from volery.tools.report.settings import comparable, differing, grouped, shown
+from volery.tools.report.settings import comparable, differing_keys, grouped, value_text
 from volery.tools.report.variants import variants, without_duplicates
 
 _COLOURS = "#1f77b4 #e8710a #2ca02c #d62728 #9467bd #8c564b #e377c2 #5f6368 #a0a11b #17becf"
@@ -21,11 +21,11 @@ _NUMBERS = {
     *("seconds", "env_steps", "updates", "episode_return"),
     *("eval_env_steps", "eval_updates", "eval_bad_episodes", "eval_cut_episodes"),
 }
-_LARGEST_COUNT = 1e18
+_MAX_COUNT = 1e18
 
 
 def report(roots: Sequence[str], out: str) -> tuple[list[Path], list[str]]:
-    """The files that it wrote, and the marks and notes in them."""
+    """Returns the files that it wrote, and the marks and notes in them."""
     for name in "matplotlib", "jinja2":
         import_module(name, "a report")
     runs, unread = _read(roots)
@@ -39,15 +39,15 @@ def report(roots: Sequence[str], out: str) -> tuple[list[Path], list[str]]:
         page.with_suffix(".tex"): to_latex(scores),
     }
     for path, text in files.items():
-        if path.is_file() and not _is_ours(path, text):
+        if path.is_file() and not _is_report_file(path, text):
             raise UserError(f"the report would overwrite {path}, which is something else. Choose another --out.")
     for path, text in files.items():
         write_atomically(path, text.encode(errors="replace"))
     return list(files), scores.footnotes + scores.notes
 
 
-def _is_ours(path: Path, text: str) -> bool:
-    """A paper's own report.tex may well lie where the table would go."""
+def _is_report_file(path: Path, text: str) -> bool:
+    """Whether an earlier report wrote the file. A paper's own report.tex may well lie where the table would go."""
     openings = CSV_HEADERS if path.suffix == ".csv" else text.splitlines()[:1]
     with path.open("rb") as file:
         line = file.readline(max(map(len, openings)) + len("\r\n"))
@@ -75,7 +75,7 @@ def _read(roots: Sequence[str]) -> tuple[list[RunRecord], list[str]]:
 
 
 def _checked_run(path: Path, name: str) -> RunRecord:
-    """What is wrong with one run must show here, before it is drawn together with the others."""
+    """Reads and checks one run, so that damage is found before the run is drawn together with the others."""
     refuse_special_files(path, path / "leases", path / "logs")
     run = RunRecord.read(RunFolder(path), name)
     for row in run.rows:
@@ -87,8 +87,8 @@ def _checked_run(path: Path, name: str) -> RunRecord:
 
 def _is_usable(key: str, value: object) -> bool:
     if key == "episode_return":  # which may be missing, or not finite
-        return value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < _LARGEST_COUNT)
-    return isinstance(value, int | float) and 0 <= value < _LARGEST_COUNT
+        return value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < _MAX_COUNT)
+    return isinstance(value, int | float) and 0 <= value < _MAX_COUNT
 
 
 def _page(by_label: dict[str, list[RunRecord]], scores: ScoreTable) -> str:
@@ -118,7 +118,7 @@ def _page(by_label: dict[str, list[RunRecord]], scores: ScoreTable) -> str:
 
 
 def _speeds(runs: Sequence[RunRecord]) -> list[str]:
-    """Medians over the seeds, of the whole run with its start-up."""
+    """Steps, wall time, steps/s and updates/s, as medians over the seeds. Start-up time is included."""
     seconds = round(median(run.last("seconds") for run in runs))
     rates = (median(run.last(key) / max(run.last("seconds"), 1e-9) for run in runs) for key in ("env_steps", "updates"))
     steps = median(run.last("env_steps") for run in runs)
@@ -130,9 +130,9 @@ def _speeds(runs: Sequence[RunRecord]) -> list[str]:
 
 
 def _settings(groups: dict[str, list[RunRecord]]) -> dict[str, list[str]]:
-    keys = [key for key in differing([run for runs in groups.values() for run in runs]) if key != "seed"]
+    keys = [key for key in differing_keys([run for runs in groups.values() for run in runs]) if key != "seed"]
     return {key: [_distinct(runs, key) for runs in groups.values()] for key in keys}
 
 
 def _distinct(runs: Sequence[RunRecord], key: str) -> str:
-    return ", ".join(shown(same[0], key) for same in grouped(runs, lambda run: run.value(key)).values())
+    return ", ".join(value_text(same[0], key) for same in grouped(runs, lambda run: run.value(key)).values())

@@ -15,7 +15,7 @@ from volery.tools.report.variants import between_environments
 
 @dataclass(frozen=True)
 class ScoreCell:
-    """Of one variant: on one environment, or over the Atari games."""
+    """The score of one variant: on one environment, or aggregated over the Atari games."""
 
     row: str
     variant: str
@@ -26,7 +26,7 @@ class ScoreCell:
     missing: str = ""
     marks: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    """Unlike marks, they cast no doubt on the score."""
+    """Remarks that, unlike marks, do not call the score into question."""
     is_normalised: bool = False
 
     @property
@@ -42,6 +42,8 @@ class ScoreCell:
 
 
 class ScoreTable:
+    """The final scores, with a row for each environment and a column for each variant."""
+
     def __init__(
         self, variants: dict[str, list[RunRecord]], duplicates: Mapping[RunRecord, Sequence[str]], unread: Sequence[str]
     ) -> None:
@@ -54,7 +56,7 @@ class ScoreTable:
         columns = {label: list(self._column(label, same)) for label, same in variants.items()}
         self.cells = [cell for row in zip(*columns.values(), strict=True) for cell in row]
         self.cells += [
-            cell for label, same in variants.items() for cell in self._over_atari(label, same, columns[label])
+            cell for label, same in variants.items() for cell in self._atari_aggregates(label, same, columns[label])
         ]
         self.footnotes = [note for label, cells in columns.items() for note in _footnotes(label, cells)]
         """What the stars in the table stand for."""
@@ -79,7 +81,7 @@ class ScoreTable:
         by_env = grouped(runs, lambda run: run.env)
         for env in self._envs:
             here = by_env.get(env, [])
-            scores = _finals(here)
+            scores = _final_scores(here)
             yield ScoreCell(
                 env,
                 label,
@@ -91,33 +93,33 @@ class ScoreTable:
                 notes=(*(note for run in here for note in self._duplicates[run]), *(uneven if here else ())),
             )
 
-    def _over_atari(self, label: str, runs: list[RunRecord], cells: Sequence[ScoreCell]) -> Iterator[ScoreCell]:
-        """The mean and the median are over each game's mean, and the interquartile mean over all runs."""
+    def _atari_aggregates(self, label: str, runs: list[RunRecord], cells: Sequence[ScoreCell]) -> Iterator[ScoreCell]:
+        """The mean and the median are taken over each game's mean, and the interquartile mean over all runs."""
         wanted = [env for env in self._envs if env in RANDOM_AND_HUMAN]
         games = []
         for env in wanted:
             random, human = RANDOM_AND_HUMAN[env]
-            if scores := _finals([run for run in runs if run.env == env]):
+            if scores := _final_scores([run for run in runs if run.env == env]):
                 games.append((np.array(scores) - random) / (human - random))
         lacking = ", ".join(cell.row for cell in cells if cell.row in wanted and cell.missing)
         marked = ", ".join(cell.row for cell in cells if cell.row in wanted and cell.marks)
         means, count = [game.mean() for game in games], sum(map(len, games))
         values = [np.mean(means), np.median(means), interquartile_mean(np.concatenate(games))] if games else []
-        spread = interval(games).tolist() if count > len(games) else None
+        bounds = interval(games).tolist() if count > len(games) else None
         for index, name in enumerate(["mean", "median", "interquartile mean"] if wanted else []):
             yield ScoreCell(
                 f"Human-normalised {name} ({len(wanted)} game{'s' * (len(wanted) > 1)})",
                 label,
                 count,
                 float(values[index]) if values else None,
-                interval=(spread[0], spread[1]) if spread and index == 2 else None,
+                interval=(bounds[0], bounds[1]) if bounds and index == 2 else None,
                 missing=lacking and f"seeds of {lacking}",
                 marks=(f"see the marks of {marked}",) if marked else (),
                 is_normalised=True,
             )
 
 
-def _finals(runs: Sequence[RunRecord]) -> list[float]:
+def _final_scores(runs: Sequence[RunRecord]) -> list[float]:
     return [score for run in runs if (score := run.final_score) is not None]
 
 

@@ -13,11 +13,11 @@ from volery.tools.report.values import SettingValue
 K = TypeVar("K", bound=Hashable)
 
 STREAMS, CODE = "streams", "code."
-"""Settings of the report's own: actors.count × actors.envs for a run in rounds, and the hash of each module."""
+"""Settings that the report adds: actors.count × actors.envs for an on-policy run, and each module's hash."""
 UNKNOWN_CODE = "unknown"
 
-_SHAPING_THE_SCORE = "steps", "eval.epsilon", "eval.max_episode_steps"
-_OF_THE_TASK = *_SHAPING_THE_SCORE, "eval.episodes", "env_kwargs", "wrappers", "action_mask", "init_from", "demos"
+_SCORE_KEYS = "steps", "eval.epsilon", "eval.max_episode_steps"
+_TASK_KEYS = *_SCORE_KEYS, "eval.episodes", "env_kwargs", "wrappers", "action_mask", "init_from", "demos"
 SMALLEST_IMAGE = "pixels.smallest_image"
 _NORMALIZE_REWARDS = "algo.normalize_rewards"
 _HASH_CHARACTERS = 12
@@ -31,10 +31,10 @@ def grouped(runs: Iterable[RunRecord], key: Callable[[RunRecord], K]) -> dict[K,
 
 
 def comparable(runs: Sequence[RunRecord]) -> list[RunRecord]:
-    """With the settings that their configs only imply, and without those that had no effect."""
+    """Adds the settings that the runs' configs only imply, and removes those that had no effect."""
     normalizing = {run.algorithm for run in runs if _NORMALIZE_REWARDS in run.settings}
-    runs = [replace(run, settings=_effective(run, run.algorithm in normalizing)) for run in runs]
-    smallest, code = _smallest_images(runs), _code(runs)
+    runs = [replace(run, settings=_effective_settings(run, run.algorithm in normalizing)) for run in runs]
+    smallest, code = _smallest_images(runs), _code_settings(runs)
     return [
         replace(
             run, settings={k: v for k, v in run.settings.items() if k != SMALLEST_IMAGE} | smallest[run] | code[run]
@@ -43,18 +43,18 @@ def comparable(runs: Sequence[RunRecord]) -> list[RunRecord]:
     ]
 
 
-def defining(run: RunRecord) -> dict[str, SettingValue]:
-    """The settings that make it this experiment, as against those that say how it is carried out."""
+def defining_settings(run: RunRecord) -> dict[str, SettingValue]:
+    """The settings that define the experiment, as opposed to those that only say how it is carried out."""
     return {key: value for key, value in run.values.items() if _is_defining(run, key)}
 
 
-def shown(run: RunRecord, key: str) -> str:
+def value_text(run: RunRecord, key: str) -> str:
     text = run.value(key).text
     return text[:_HASH_CHARACTERS] if key.startswith(CODE) else text
 
 
-def differing(runs: Sequence[RunRecord]) -> list[str]:
-    """A module's hash is compared only between the runs that recorded one."""
+def differing_keys(runs: Sequence[RunRecord]) -> list[str]:
+    """The keys whose values differ. A module's hash is compared only between the runs that recorded one."""
 
     def values(key: str) -> set[SettingValue]:
         is_code = key.startswith(CODE)
@@ -65,11 +65,11 @@ def differing(runs: Sequence[RunRecord]) -> list[str]:
 
 def task_differences(runs: Sequence[RunRecord]) -> list[str]:
     """The keys in which runs on one environment differ in their task or budget."""
-    return [key for key in differing(runs) if any(_is_of_the_task(run, key) for run in runs)]
+    return [key for key in differing_keys(runs) if any(_is_task_key(run, key) for run in runs)]
 
 
-def extension(run: RunRecord) -> str:
-    """How its target changed, if it has a schedule that follows the run's length. Otherwise nothing."""
+def target_change(run: RunRecord) -> str:
+    """Says how the run's `steps` changed, if it has a schedule that depends on that. Otherwise it is empty."""
     decays = run.settings.get("algo.learning_rate_schedule", "constant") != "constant"
     is_scheduled = decays or run.settings.get("algo.prioritized")
     if not (is_scheduled and (targets := run.history.earlier_targets)):
@@ -84,19 +84,19 @@ def _is_defining(run: RunRecord, key: str) -> bool:
         return run.settings.get("algo.exploration") == "ladder"
     if key == "actors.envs":
         return STREAMS not in run.settings
-    return key in _SHAPING_THE_SCORE or not (key in ("seed", "presets") or is_changeable(key))
+    return key in _SCORE_KEYS or not (key in ("seed", "presets") or is_changeable(key))
 
 
-def _is_of_the_task(run: RunRecord, key: str) -> bool:
+def _is_task_key(run: RunRecord, key: str) -> bool:
     if not key.startswith(CODE):
-        return key in _OF_THE_TASK or key.startswith(("pixels.", "atari."))
+        return key in _TASK_KEYS or key.startswith(("pixels.", "atari."))
     module = key.removeprefix(CODE)
-    of_the_agent = any(run.value(name).text.startswith(f"{module}:") for name in ("algorithm", "algo.network"))
-    of_the_env = run.env.startswith(f"{module}:") or f'"{module}:' in run.value("wrappers").text
-    return key in run.settings and (of_the_env or not of_the_agent)
+    is_agent_code = any(run.value(name).text.startswith(f"{module}:") for name in ("algorithm", "algo.network"))
+    is_env_code = run.env.startswith(f"{module}:") or f'"{module}:' in run.value("wrappers").text
+    return key in run.settings and (is_env_code or not is_agent_code)
 
 
-def _effective(run: RunRecord, can_normalize_rewards: bool) -> FlatSettings:
+def _effective_settings(run: RunRecord, can_normalize_rewards: bool) -> FlatSettings:
     settings = dict(run.settings)
     if settings.pop("format", 1) == 1:  # it has no keys for these, which could not be chosen
         settings.setdefault(SMALLEST_IMAGE, 8)
@@ -111,18 +111,18 @@ def _effective(run: RunRecord, can_normalize_rewards: bool) -> FlatSettings:
 
 
 def _smallest_images(runs: Sequence[RunRecord]) -> dict[RunRecord, FlatSettings]:
-    """The threshold counts only where it decided which parts are images. Values that decided alike are one."""
+    """pixels.smallest_image counts only where it changed which parts are images. Equivalent values are merged."""
     found: dict[RunRecord, FlatSettings] = {run: {} for run in runs}
     for peers in grouped(runs, lambda run: (run.env, run.value("pixels.render"), run.value("pixels.per_key"))).values():
-        alike = grouped(peers, lambda run: run.pictures).values()
-        texts = [" or ".join(sorted({shown(run, SMALLEST_IMAGE) for run in same})) for same in alike]
+        alike = grouped(peers, lambda run: run.image_keys).values()
+        texts = [" or ".join(sorted({value_text(run, SMALLEST_IMAGE) for run in same})) for same in alike]
         if len(set(texts)) > 1:
             found |= {run: {SMALLEST_IMAGE: text} for same, text in zip(alike, texts, strict=True) for run in same}
     return found
 
 
-def _code(runs: Sequence[RunRecord]) -> dict[RunRecord, FlatSettings]:
-    """A run that recorded no hashes goes with its peers if they agree, as nothing says that its code was another."""
+def _code_settings(runs: Sequence[RunRecord]) -> dict[RunRecord, FlatSettings]:
+    """Each run's module hashes. A run that recorded none gets those of its peers, if they all agree."""
     found: dict[RunRecord, FlatSettings] = {}
     naming_modules = "env", "algorithm", "wrappers", "algo.network"
     for peers in grouped(runs, lambda run: tuple(map(run.value, naming_modules))).values():

@@ -11,14 +11,14 @@ _BLOCK_VALUES = 1 << 20
 
 
 def interquartile_mean(values: Array, axis: int = 0) -> Array:
-    """Without the lowest and the highest quarter, rounded down. For fewer than four values it is the mean."""
+    """The mean without the lowest and highest quarter, rounded down. Of fewer than four values, none is dropped."""
     count = values.shape[axis]
     mean: Array = np.sort(values, axis).take(range(count // 4, count - count // 4), axis).mean(axis)
     return mean
 
 
 def interval(strata: Sequence[Array]) -> Array:
-    """The 95% interval of the interquartile mean of all rows, [2, ...]. Each stratum, [runs, ...], is drawn alone."""
+    """The 95% stratified bootstrap interval of the interquartile mean, [2, ...]. Each stratum is [runs, ...]."""
     rng = np.random.default_rng(0)
     drawn = [rng.integers(len(rows), size=(_RESAMPLES, len(rows))) for rows in strata]
     block = max(1, _BLOCK_VALUES // sum(rows.size for rows in strata))  # all resamples at once take megabytes a run
@@ -57,3 +57,4 @@ RANDOM_AND_HUMAN = {
     "ALE/Seaquest-v5": (68.4, 42054.7),
     "ALE/UpNDown-v5": (533.4, 11693.2),
 }
+"""The scores of a random agent and of a human on the Atari 100k games."""

@@ -7,12 +7,12 @@ from volery.tools.report.settings import (
     CODE,
     SMALLEST_IMAGE,
     STREAMS,
-    defining,
-    differing,
-    extension,
+    defining_settings,
+    differing_keys,
     grouped,
-    shown,
+    target_change,
     task_differences,
+    value_text,
 )
 from volery.tools.report.values import UNSET, SettingValue
 
@@ -21,14 +21,14 @@ VariantKey = dict[str, SettingValue | None]
 
 
 def variants(runs: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
-    """By a label: the algorithm, and its settings that differ on one environment. A variant spans environments.
+    """Groups the runs by a label: the algorithm, and those of its settings that differ on some environment.
 
-    Settings that only say how a run is carried out, such as its device, tell variants apart only if a seed would
-    otherwise come twice.
+    A variant spans environments. Settings that only say how a run is carried out, such as its device, separate variants
+    only if a seed would otherwise appear twice.
     """
     found: dict[str, list[RunRecord]] = {}
     for same in grouped(runs, lambda run: run.algorithm).values():
-        for text, seeds in _of_one_algorithm(same):
+        for text, seeds in _algorithm_variants(same):
             label, count = text, 1
             while label in found:  # different values can read alike, as 1 and "1" do
                 count += 1
@@ -38,28 +38,32 @@ def variants(runs: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
 
 
 def between_environments(runs: Sequence[RunRecord]) -> list[str]:
-    """The settings that one variant does not have everywhere, as presets follow the environment."""
-    keys = {key for run in runs for key in defining(run)} - {"env"}
-    return [key for key in differing(runs) if key in keys]
+    """The settings in which one variant differs between environments, as presets depend on the environment."""
+    keys = {key for run in runs for key in defining_settings(run)} - {"env"}
+    return [key for key in differing_keys(runs) if key in keys]
 
 
-def _of_one_algorithm(runs: Sequence[RunRecord]) -> Iterator[tuple[str, list[RunRecord]]]:
+def _algorithm_variants(runs: Sequence[RunRecord]) -> Iterator[tuple[str, list[RunRecord]]]:
     by_env = grouped(runs, lambda run: run.env).values()
-    identities = _identities(runs, by_env)
-    groups = list(grouped(runs, lambda run: (*identities[run].values(), extension(run))).values())
-    rows = [identities[same[0]] for same in groups]
+    variant_keys = _variant_keys(runs, by_env)
+    groups = list(grouped(runs, lambda run: (*variant_keys[run].values(), target_change(run))).values())
+    rows = [variant_keys[same[0]] for same in groups]
     presets = [{run.value("presets") for run in same} for same in groups]
     # A preset's name tells no variants apart, but it can stand in a label for the many settings that it holds.
-    if all(len(each) == 1 for each in presets) and any("presets" in differing(same) for same in by_env) and rows[0]:
+    if (
+        all(len(each) == 1 for each in presets)
+        and any("presets" in differing_keys(same) for same in by_env)
+        and rows[0]
+    ):
         rows = [{"presets": each.pop(), **row} for each, row in zip(presets, rows, strict=True)]
-    keys = _brief(rows, always={key for same in by_env for key in task_differences(same)})
+    keys = _distinguishing_keys(rows, always={key for same in by_env for key in task_differences(same)})
     for same, row in zip(groups, rows, strict=True):
-        settings = (f"{key}={shown(same[0], key)}" for key in keys if row[key] is not None)
-        yield " ".join(filter(None, [same[0].algorithm, *settings, extension(same[0])])), same
+        settings = (f"{key}={value_text(same[0], key)}" for key in keys if row[key] is not None)
+        yield " ".join(filter(None, [same[0].algorithm, *settings, target_change(same[0])])), same
 
 
-def _identities(runs: Sequence[RunRecord], by_env: Collection[list[RunRecord]]) -> dict[RunRecord, VariantKey]:
-    own = {run: defining(run) for run in runs}
+def _variant_keys(runs: Sequence[RunRecord], by_env: Collection[list[RunRecord]]) -> dict[RunRecord, VariantKey]:
+    own = {run: defining_settings(run) for run in runs}
 
     def value(run: RunRecord, key: str) -> SettingValue | None:
         applies = not (key in run.settings or key in (STREAMS, SMALLEST_IMAGE) or key.startswith(CODE))
@@ -72,22 +76,22 @@ def _identities(runs: Sequence[RunRecord], by_env: Collection[list[RunRecord]]) 
         if len({value(run, key) for run in same}) > 1
     ]
     keys.sort(key=lambda key: key == "replay.capacity")  # its default follows other settings, which make a better label
-    identities = {run: {key: value(run, key) for key in keys} for run in runs}
+    variant_keys = {run: {key: value(run, key) for key in keys} for run in runs}
 
     def repeated_seeds() -> list[list[RunRecord]]:
-        seeds = grouped(runs, lambda run: (run.env, run.seed, *identities[run].values(), extension(run)))
+        seeds = grouped(runs, lambda run: (run.env, run.seed, *variant_keys[run].values(), target_change(run)))
         return [same for same in seeds.values() if len(same) > 1]
 
-    candidates = dict.fromkeys(key for same in repeated_seeds() for key in differing(same) if key != "presets")
+    candidates = dict.fromkeys(key for same in repeated_seeds() for key in differing_keys(same) if key != "presets")
     for key in sorted(candidates, key=lambda key: key != "eval.episodes"):
-        if any(key in differing(same) for same in repeated_seeds()):
+        if any(key in differing_keys(same) for same in repeated_seeds()):
             for run in runs:
-                identities[run][key] = run.value(key)
-    return identities
+                variant_keys[run][key] = run.value(key)
+    return variant_keys
 
 
-def _brief(rows: Sequence[VariantKey], always: Collection[str]) -> list[str]:
-    """Without the keys that tell nothing more than the ones before, as the many that one preset sets."""
+def _distinguishing_keys(rows: Sequence[VariantKey], always: Collection[str]) -> list[str]:
+    """Drops each key that separates no more rows than the keys before it, such as the many that one preset sets."""
     kept: list[str] = []
     for key in rows[0]:
         before, after = ({tuple(row[k] for k in each) for row in rows} for each in (kept, [*kept, key]))
@@ -97,11 +101,11 @@ def _brief(rows: Sequence[VariantKey], always: Collection[str]) -> list[str]:
 
 
 def without_duplicates(runs: Sequence[RunRecord]) -> dict[RunRecord, list[str]]:
-    """The runs that count, each with a note for every one that it stands for."""
+    """Returns the runs that count, each with a note for every duplicate of it that was left out."""
     left_out: dict[RunRecord, list[tuple[RunRecord, str]]] = {run: [] for run in runs}
     for identity, relation in (
-        (_of_a_copy, "shares its first start with"),
-        (_of_a_repeat, "has the settings and seed of"),
+        (_copy_key, "shares its first start with"),
+        (_repeat_key, "has the settings and seed of"),
     ):
         for same in grouped(list(left_out), identity).values():
             kept = max(same, key=_progress)
@@ -114,26 +118,26 @@ def without_duplicates(runs: Sequence[RunRecord]) -> dict[RunRecord, list[str]]:
     }
 
 
-def _of_a_copy(run: RunRecord) -> Hashable:
-    """A copy stays one if it is resumed with other actors, but not if it is extended or scored in another way."""
+def _copy_key(run: RunRecord) -> Hashable:
+    """Equal for copies of one run, even if resumed with other actors, but not if extended or scored differently."""
     if run.history.origin is None:
         return run
-    settings = frozenset(item for item in defining(run).items() if item[0] not in ("actors.count", STREAMS))
-    return run.history.origin, run.seed, settings, run.value("eval.episodes"), extension(run)
+    settings = frozenset(item for item in defining_settings(run).items() if item[0] not in ("actors.count", STREAMS))
+    return run.history.origin, run.seed, settings, run.value("eval.episodes"), target_change(run)
 
 
-def _of_a_repeat(run: RunRecord) -> Hashable:
-    return frozenset(item for item in run.values.items() if item[0] != "presets"), extension(run)
+def _repeat_key(run: RunRecord) -> Hashable:
+    return frozenset(item for item in run.values.items() if item[0] != "presets"), target_change(run)
 
 
 def _progress(run: RunRecord) -> tuple[float, ...]:
-    """Of two that got equally far, a score on the common episodes wins, and then the one that was resumed less."""
+    """Ranks duplicates. Of two that got equally far, a score on the common episodes wins, and then fewer resumes."""
     is_scored = run.final_score is not None
     return (
         run.last("env_steps") or run.last("updates"),
         run.state == "finished",
         0 if run.state == "finished" else run.last("updates"),
-        "eval_episodes" in run.closing,
+        "eval_episodes" in run.final_evaluation,
         is_scored,
         -run.history.starts,
     )
