@@ -56,7 +56,7 @@ _PROBE_CACHE: ContextVar[dict[str, EnvInfo] | None] = ContextVar("probed", defau
 
 
 @contextlib.contextmanager
-def probing_once() -> Iterator[None]:
+def caching_probes() -> Iterator[None]:
     """Caches the results of `probe`. Use it to check many configs, as a simulator may take long to start."""
     token = _PROBE_CACHE.set({})
     try:
@@ -122,15 +122,15 @@ class EnvFactory:
         return replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"}).make(1)
 
     def probe(self) -> EnvInfo:
-        """Inside `probing_once`, an environment that has been probed is not made again."""
+        """Inside `caching_probes`, an environment that has been probed is not made again."""
         if (known := _PROBE_CACHE.get()) is None:
             return self._probe()
-        if (env_info := known.get(key := self.recipe)) is None:
+        if (env_info := known.get(key := self.cache_key)) is None:
             env_info = known[key] = self._probe()
         return replace(env_info, spec=spec_from_spaces(*env_info.spaces, self.pixels))
 
     @property
-    def recipe(self) -> str:
+    def cache_key(self) -> str:
         """A cache key: equal for factories that make the same environment, however its observations are processed."""
         pixels = self.pixels
         images = (pixels.size, pixels.grey, pixels.per_key) if pixels.render or self.name.is_atari else None

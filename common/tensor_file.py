@@ -49,7 +49,7 @@ def require_checksum(metadata: Metadata, version: int) -> None:
         raise ValueError("its checksum is missing")
 
 
-def metadata_of(file: Readable) -> Metadata:
+def read_metadata(file: Readable) -> Metadata:
     """Returns the metadata without verifying the checksum. Empty if this is not a readable safetensors file."""
     try:
         with file.open("rb") as stream:

@@ -23,8 +23,6 @@ _DECAY_FRACTIONS = {"linear": 1, "cooldown": 1 / 3}
 class AlgorithmConfig(EncoderConfig):
     """The base class of every algorithm's settings. Each field is a flag under `--algo.`."""
 
-    rare_settings: ClassVar[Collection[str]] = ()
-    """The settings that only `--help-all` shows."""
     fixed_settings: ClassVar[Mapping[str, Any]] = {}
     """The settings that must have these values, whatever a preset says."""
     policy_settings: ClassVar[Collection[str]] = EncoderConfig.model_fields.keys() - {

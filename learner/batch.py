@@ -58,12 +58,12 @@ class SequenceBatch:
     def __init__(self, batch: Batch) -> None:
         self._columns = batch.columns
         self._frames = batch.tree("sequence")
-        self.taken = batch.columns["sequence_mask"]
+        self.step_mask = batch.columns["sequence_mask"]
         """[B, L]: whether step k belongs to the episode."""
-        self.obs_mask = functional.pad(self.taken, (1, 0), value=True)
+        self.obs_mask = functional.pad(self.step_mask, (1, 0), value=True)
         """[B, L + 1]: whether observation k belongs to the episode. The final observation does."""
         self.actions = batch.columns["sequence_action"]
-        self._stack = next(iter(self._frames.values())).shape[1] - self.taken.shape[1]
+        self._stack = next(iter(self._frames.values())).shape[1] - self.step_mask.shape[1]
 
     def observations(self, steps: Sequence[int]) -> TensorDict:
         return {
@@ -73,11 +73,11 @@ class SequenceBatch:
 
     def windows(self, steps: Sequence[int], n_step: int, discount: float) -> tuple[Tensor, Tensor, TensorDict]:
         """Returns the n-step reward, discount and next observation that replay would return for each of `steps`."""
-        taken, rewards, terminated = (
+        step_mask, rewards, terminated = (
             torch.cat([column[:, step : step + n_step] for step in steps])
-            for column in (self.taken, self._columns["sequence_reward"], self._columns["sequence_terminated"])
+            for column in (self.step_mask, self._columns["sequence_reward"], self._columns["sequence_terminated"])
         )
-        device, count, lengths = taken.device, len(self.taken), taken.sum(dim=1)
+        device, count, lengths = step_mask.device, len(self.step_mask), step_mask.sum(dim=1)
         samples = torch.arange(count, device=device).repeat(len(steps))
         ends = torch.cat([part + step for part, step in zip(lengths.split(count), steps, strict=True)])
         stacks = ends[:, None] + torch.arange(self._stack, device=device)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from volery.common.storage import Readable
-from volery.common.tensor_file import metadata_of
+from volery.common.tensor_file import read_metadata
 from volery.learner.batch import TensorDict
 from volery.learner.networks.scaling import ContrastStretch, RewardScale, RunningNormalizer
 
@@ -17,7 +17,7 @@ WEIGHTS_FORMAT = 2
 
 def read_weights(file: Readable, module: nn.Module) -> TensorDict:
     """Reads a checkpoint's weights for `module`. It verifies no checksum, as a checkpoint's is in the manifest."""
-    return migrate_weights(safetensors.torch.load(file.read_bytes()), int(metadata_of(file)["format"]), module)
+    return migrate_weights(safetensors.torch.load(file.read_bytes()), int(read_metadata(file)["format"]), module)
 
 
 def migrate_weights(tensors: TensorDict, version: int, module: nn.Module) -> TensorDict:

@@ -22,7 +22,7 @@ _NOT_TRANSFERRED = Optimizer, TargetNetwork, ActionIndex, ActionScale
 _MIN_STD = 0.2  # behaviour cloning leaves almost no noise, and a policy gradient learns only from what it tries
 
 
-def transferable(module: nn.Module) -> TensorDict:
+def transferable_weights(module: nn.Module) -> TensorDict:
     """Returns the part of the module's state dict that may come from another run."""
     skipped = tuple(
         f"{name}."
@@ -32,7 +32,7 @@ def transferable(module: nn.Module) -> TensorDict:
     return {name: tensor for name, tensor in module.state_dict().items() if not name.startswith(skipped)}
 
 
-def misfit(needed: TensorDict, offered: TensorDict) -> str | None:
+def find_mismatch(needed: TensorDict, offered: TensorDict) -> str | None:
     """Returns the first reason why `offered` cannot fill `needed`, or None if it can."""
     for name, tensor in needed.items():
         if name not in offered:
@@ -45,11 +45,11 @@ def misfit(needed: TensorDict, offered: TensorDict) -> str | None:
 @torch.no_grad()
 def copy_policy(source: Policy, target: Policy, is_same_algorithm: bool) -> str | None:
     """Makes `target` take the deterministic actions of `source`. If that is impossible, returns the reason."""
-    needed, offered = transferable(target), source.state_dict()
-    same_structure = type(source) is type(target) and not misfit(needed, offered)
+    needed, offered = transferable_weights(target), source.state_dict()
+    same_structure = type(source) is type(target) and not find_mismatch(needed, offered)
     if not same_structure:
         needed, offered = _acting_weights(target), _acting_weights(source)
-    if reason := misfit(needed, offered):
+    if reason := find_mismatch(needed, offered):
         return reason
     if unused := (_acting_weights(source).keys() - _acting_weights(target).keys()):
         return f"it has {min(unused)}, which this run's policy does not have"
@@ -95,7 +95,7 @@ def _acting_weights(policy: Policy) -> TensorDict:
         parts["trunk"] = policy.get_submodule("trunk" if is_stochastic else "head.trunk")
         parts |= {"memory": getattr(policy, "memory", None), "norms": mlp.get_submodule("norms")}
     else:
-        return transferable(policy)
+        return transferable_weights(policy)
     weights = {f"layer.{name}.{key}": tensor for name, layer in layers.items() for key, tensor in layer.items()}
     return nn.ModuleDict({name: part for name, part in parts.items() if part is not None}).state_dict() | weights
 

@@ -37,7 +37,7 @@ def test_an_algorithm_s_and_a_network_s_settings_become_flags(capsys):
     assert main(["train", "soft_q:SoftQ", "--algo.network", "keypoints:Keypoints", "--help"]) == 0
     printed = capsys.readouterr().out
     assert "--algo.temperature VALUE  (default: 0.1)\n        The weight of entropy" in printed
-    assert "--algo.points VALUE  (default: 8)\n        Found in each image." in printed
+    assert "--algo.points VALUE  (default: 8)\n        The number of keypoints to find in each image." in printed
 
 
 def test_an_own_algorithm_learns_across_a_resume_with_its_metrics(tmp_path):

@@ -38,7 +38,7 @@ def in_miniature(tmp_path, monkeypatch):
 
     monkeypatch.setattr(api, "train", train)
     monkeypatch.setattr(api, "resume", resume)
-    monkeypatch.setattr(findings, "_MOST_STEPS", 25)
+    monkeypatch.setattr(findings, "_MAX_STEPS", 25)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
 

@@ -18,7 +18,7 @@ ALGORITHMS |= {"ppo": "PPO", "reinforce": "REINFORCE", "gail": "GAIL", "airl": "
 """Maps each module to its class. They are imported on demand, because torch is slow to import."""
 
 
-def plain_name(name: str) -> str:
+def normalize_algorithm_name(name: str) -> str:
     """Returns a built-in algorithm's name in lower case, without hyphens or underscores. An import path is
     unchanged."""
     return name if ":" in name else name.lower().replace("-", "").replace("_", "")

@@ -53,7 +53,6 @@ class SPRConfig(SPRVariantConfig, QLearningConfig):
     made_for_images: ClassVar[bool] = True
     policy_settings: ClassVar[Collection[str]] = "latent_size", "rescale", "transition", "dropout"
     critic_settings: ClassVar[Collection[str]] = {"jumps", "spr_weight", *SPRVariantConfig.model_fields}
-    rare_settings: ClassVar[Collection[str]] = SPRVariantConfig.model_fields.keys()
 
     jumps: Annotated[Count, Field(le=100)] = 5
     """How many steps ahead latents are predicted (K in the paper). With 0 there is no transition model, and the current
@@ -195,7 +194,7 @@ class SPR(Algorithm):
         loss = q_loss + sum(part.weight * term for part, term in zip(self._prediction_heads, spr_losses, strict=True))
         if config.predicted_q_weight:
             loss = loss + config.predicted_q_weight * self.predicted_q_loss(
-                batch, predicted, actions, sequences.taken.T
+                batch, predicted, actions, sequences.step_mask.T
             )
         minimize((batch.weight * loss).mean(), self.optimizer, self.dynamics_optimizer, self.comparison_optimizer)
         self.targets.follow(config.target_tau)

@@ -14,7 +14,7 @@ from volery.common.spec import Spec
 from volery.learner.backend.backend import Backend
 from volery.learner.batch import Batch, Update, UpdateStep
 from volery.learner.imitation.base import ImitationAlgorithm
-from volery.learner.losses.auxiliary import discrimination_loss, gradient_penalty
+from volery.learner.losses.auxiliary import discriminator_loss, gradient_penalty
 from volery.learner.networks.actions import UnboundedActionScale
 from volery.learner.networks.encoders import OneHot
 
@@ -116,7 +116,7 @@ class AdversarialImitation(ImitationAlgorithm):
 
     def update_discriminator(self, batch: Batch) -> Update:
         demonstrated, collected = self._steps(_demo_batch(batch)), self._steps(batch)
-        loss = discrimination_loss(self.logit(demonstrated), self.logit(collected))
+        loss = discriminator_loss(self.logit(demonstrated), self.logit(collected))
         interpolated = collected.inputs.lerp(
             demonstrated.inputs, torch.rand_like(collected.inputs[:, :1])
         ).requires_grad_()

@@ -28,7 +28,7 @@ def feature_std(vectors: Tensor) -> Tensor:
     return (directions - directions.mean(dim=0)).square().sum(dim=1).mean().sqrt()
 
 
-def discrimination_loss(demo_logits: Tensor, policy_logits: Tensor) -> Tensor:
+def discriminator_loss(demo_logits: Tensor, policy_logits: Tensor) -> Tensor:
     """Returns the mean cross-entropy, where a high logit means a demonstrated step."""
     return (functional.softplus(-demo_logits).mean() + functional.softplus(policy_logits).mean()) / 2
 

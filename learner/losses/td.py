@@ -60,7 +60,7 @@ class ValueDistribution(nn.Module, ABC):
         """Returns the expected values, without the last axis."""
 
     @abstractmethod
-    def step_back(self, next_q: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+    def bellman_target(self, next_q: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
         """Returns the Bellman target, from the outputs [B, atoms] for the next action."""
 
     @abstractmethod
@@ -77,7 +77,7 @@ class ValueDistribution(nn.Module, ABC):
     ) -> Tensor:
         """Returns the target for the best action in `selector_q`, as valued by `next_q`. Both are [B, actions,
         atoms]."""
-        return self.step_back(select_action(next_q, self.best(selector_q, allowed)), reward, discount)
+        return self.bellman_target(select_action(next_q, self.best(selector_q, allowed)), reward, discount)
 
 
 class ScalarValue(ValueDistribution):
@@ -90,7 +90,7 @@ class ScalarValue(ValueDistribution):
     def mean(self, outputs: Tensor) -> Tensor:
         return outputs.squeeze(-1)
 
-    def step_back(self, next_q: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+    def bellman_target(self, next_q: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
         return td_target(reward, discount, self.mean(next_q))
 
     def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -112,7 +112,7 @@ class CategoricalValue(ValueDistribution):
     def mean(self, outputs: Tensor) -> Tensor:
         return (outputs.softmax(dim=-1) * self.support).sum(dim=-1)
 
-    def step_back(self, next_q: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+    def bellman_target(self, next_q: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
         probabilities = next_q.softmax(dim=-1)
         if self.follows_targets:
             self._adapt_support(probabilities, td_target(reward[:, None], discount[:, None], self.support))

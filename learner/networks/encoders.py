@@ -97,10 +97,10 @@ class EncoderConfig(Settings):
         encoder = self._per_image(spec).get(name, self).encoder or self.encoder
         choices: tuple[EncoderName, ...] = (self.usual_encoder, "simple") if encoder == "auto" else (encoder,)
         for choice in choices:
-            if min(shape[1:]) >= (smallest := ARCHITECTURES[choice].smallest):
+            if min(shape[1:]) >= (min_side := ARCHITECTURES[choice].min_side):
                 return choice
         raise UserError(
-            f"the {choice} encoder needs images of at least {smallest}x{smallest}, but {name} reaches it as "
+            f"the {choice} encoder needs images of at least {min_side}x{min_side}, but {name} reaches it as "
             f"{shape[1]}x{shape[2]}.\nEnlarge it with --pixels.size, or choose another --algo.encoder."
         )
 

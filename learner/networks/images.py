@@ -77,7 +77,7 @@ class ConvArchitecture:
     """One choice of `algo.encoder`: how to build its layers, and the smallest image that it accepts."""
 
     layers: Callable[[int, Activation], list[nn.Module]]
-    smallest: int
+    min_side: int
     """The minimum length of an image's shorter side, in pixels."""
 
     def build(self, planes: int, dropout: float) -> nn.Sequential:
@@ -87,12 +87,12 @@ class ConvArchitecture:
 
 
 ARCHITECTURES = {
-    "simple": ConvArchitecture(partial(_conv_stack, [(32, 3, 2), (64, 3, 2)]), smallest=7),
-    "der": ConvArchitecture(partial(_conv_stack, [(32, 5, 5), (64, 5, 5)]), smallest=25),  # van Hasselt et al., 2019
+    "simple": ConvArchitecture(partial(_conv_stack, [(32, 3, 2), (64, 3, 2)]), min_side=7),
+    "der": ConvArchitecture(partial(_conv_stack, [(32, 5, 5), (64, 5, 5)]), min_side=25),  # van Hasselt et al., 2019
     "nature": ConvArchitecture(
-        partial(_conv_stack, [(32, 8, 4), (64, 4, 2), (64, 3, 1)]), smallest=36
+        partial(_conv_stack, [(32, 8, 4), (64, 4, 2), (64, 3, 1)]), min_side=36
     ),  # Mnih et al., 2015
-    "drq": ConvArchitecture(_drq, smallest=15),
-    "impala": ConvArchitecture(_impala, smallest=8),
-    "resnet18": ConvArchitecture(_resnet18, smallest=32),
+    "drq": ConvArchitecture(_drq, min_side=15),
+    "impala": ConvArchitecture(_impala, min_side=8),
+    "resnet18": ConvArchitecture(_resnet18, min_side=32),
 }

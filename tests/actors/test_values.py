@@ -27,12 +27,12 @@ def results(name, steps, count=1, action_mask="auto", **kwargs):
 @pytest.mark.parametrize(
     ("space", "value", "words"),
     [
-        (spaces.Box(0, 255, (1,), np.uint8), np.array([300]), "300, which is no uint8"),
-        (spaces.Box(0, 255, (1,), np.uint8), [-1], "-1, which is no uint8"),
-        (spaces.Box(0, 1, (1,), np.int64), [0.9], "0.9, which is no int64"),
-        (spaces.Box(0, 1, (1,), np.int64), [np.nan], "nan, which is no int64"),
-        (spaces.Box(0, 1, (1,), bool), [0.5], "0.5, which is no bool"),
-        (spaces.Discrete(3), 1.5, "1.5, which is no int64"),
+        (spaces.Box(0, 255, (1,), np.uint8), np.array([300]), "300, which is not a valid uint8"),
+        (spaces.Box(0, 255, (1,), np.uint8), [-1], "-1, which is not a valid uint8"),
+        (spaces.Box(0, 1, (1,), np.int64), [0.9], "0.9, which is not a valid int64"),
+        (spaces.Box(0, 1, (1,), np.int64), [np.nan], "nan, which is not a valid int64"),
+        (spaces.Box(0, 1, (1,), bool), [0.5], "0.5, which is not a valid bool"),
+        (spaces.Discrete(3), 1.5, "1.5, which is not a valid int64"),
         (spaces.Box(0, 1, (1,)), [1j], "not real numbers"),
         (spaces.Box(0, 1, (32, 32, 3)), np.full((32, 32, 3), 40, np.uint8), "from 40 to 40, but its space from 0 to 1"),
         (spaces.Box(0, 1, (32, 32, 3)), np.full((32, 32, 3), -0.5), "but its space from 0 to 1"),
@@ -135,7 +135,7 @@ def test_a_reward_stream_may_be_sparse_but_not_misspelt_or_nan(env, tmp_path):
         )
 
     assert train("bonus", length=50).state == "finished"
-    with pytest.raises(volery.RunFailed, match=r"no info has had it\. Did you mean bonus\?"):
+    with pytest.raises(volery.RunFailed, match=r"has not appeared in any step's info\. Did you mean bonus\?"):
         train("bonsu", 2000)
     with pytest.raises(volery.RunFailed, match="prize was to be learned from, but no info had a number under it"):
         train("prize")

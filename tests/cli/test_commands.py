@@ -98,7 +98,7 @@ GREY = "train dqn --env pixel_envs:Constant"
         ("train volery:Algorithm --env Pendulum-v1", "lacks __init__ and make_policy and plan"),
         ("train soft_q:Softq --env CartPole-v1", "Did you mean SoftQ?"),
         ("train soft_q:SoftQ --env Pendulum-v1", "soft_q:SoftQ needs discrete actions"),
-        (f"{PENDULUM} --algo.network torch.nn:Identity", "must give a tensor of [batch, features]"),
+        (f"{PENDULUM} --algo.network torch.nn:Identity", "must return a tensor of [batch, features]"),
         (f"{PENDULUM} --algo.network keypoints:Keypoints --algo.ponts 3", "Did you mean algo.points?"),
         (f"{PENDULUM} --wrappers TimeLimit", "is not an import path"),
         (f"{PENDULUM} --wrappers gymnasium.wrappers:TimeLimit", "'max_episode_steps'"),
@@ -202,7 +202,7 @@ def test_config_lists_what_there_is_and_prints_a_file_that_means_the_same(tmp_pa
 
 
 def test_help_lists_an_algorithm_s_settings(capsys):
-    assert main(["train", "td3", "--help"]) == 0
+    assert main(["train", "td3", "--help-all"]) == 0
     assert "--algo.policy-delay VALUE  (default: 2)\n        Critic updates" in capsys.readouterr().out
 
 

@@ -8,7 +8,7 @@ import torch
 from inline import train_counting
 
 import volery
-from volery.actors.footprint import EnvFootprint, measure_footprint
+from volery.actors.measure import EnvFootprint, measure_footprint
 from volery.cli.main import main
 from volery.common import machine
 from volery.common.chunk import POSITION_COLUMNS
@@ -63,7 +63,7 @@ def test_the_setting_that_costs_most_is_named_with_a_value_that_fits(settings, k
 
 
 def test_endless_layers_are_not_counted_to_the_end(monkeypatch):
-    monkeypatch.setattr("volery.config.memory.allocations.MOST_TENSORS", 200)
+    monkeypatch.setattr("volery.config.memory.allocations.MAX_TENSORS", 200)
     with pytest.raises(UserError, match=r"tensors.*\nalgo.layers 1,000,000,000 costs most"):
         check_memory(experiment(OWN | {"algo.layers": 10**9}))
 
@@ -157,7 +157,7 @@ def test_a_ring_stays_within_its_projected_size(length):
         rows = {name: field.zeros(50) for name, field in (layout.schema | POSITION_COLUMNS).items()}
         first = (index := np.arange(start, start + 50)) % (length + 1) == 0
         ring.append(rows | {"index": index, "first": first, "counted": ~first}, tails)
-    assert 0.79 * layout.bytes < ring.bytes <= layout.bytes <= run.most_replay_bytes
+    assert 0.79 * layout.bytes < ring.bytes <= layout.bytes <= run.max_replay_bytes
 
 
 def test_replay_that_outgrows_its_projection_and_the_memory_ends_the_run(caplog, monkeypatch):

@@ -154,8 +154,8 @@ def test_a_fixed_temperature_stays_fixed():
 
 def test_a_state_independent_deviation_is_learned_and_the_same_everywhere():
     trainer = make_trainer("sac", **AS_PUBLISHED, state_independent_std=True)
-    before = state_of(trainer)["policy.head.spread"]
-    assert not torch.equal(train(trainer, range(3))["policy.head.spread"], before)
+    before = state_of(trainer)["policy.head.raw_log_std"]
+    assert not torch.equal(train(trainer, range(3))["policy.head.raw_log_std"], before)
     log_std = trainer.algorithm.policy.head(fixed_batch(0).obs["obs"])[1]
     assert (log_std == log_std[0]).all()
 

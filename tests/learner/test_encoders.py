@@ -18,7 +18,7 @@ def images(count, side):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_each_encoder_takes_its_smallest_image_keeps_rows_apart_and_is_close_in_bf16(name):
     torch.manual_seed(0)
-    side = max(8, ARCHITECTURES[name].smallest)
+    side = max(8, ARCHITECTURES[name].min_side)
     exact, obs = Encoder(spec_of(image_space(side, side)), EncoderConfig(encoder=name)), images(3, side)
     torch.testing.assert_close(exact(obs)[1:2], exact({"obs": obs["obs"][1:2]}), atol=1e-4, rtol=1e-4)
     results = []

@@ -14,7 +14,7 @@ from toy_envs import HIGH, LOW, Choice, Target
 import volery
 from volery.config.resolve import resolve
 from volery.learner.algorithms import find_algorithm
-from volery.learner.losses.auxiliary import discrimination_loss, gradient_penalty
+from volery.learner.losses.auxiliary import discriminator_loss, gradient_penalty
 from volery.learner.trainer import Trainer
 from volery.runs.experiments import job_name
 
@@ -61,7 +61,7 @@ def train(folder, case, steps, **settings):
 
 
 def test_the_discriminator_s_losses_by_hand():
-    loss = discrimination_loss(torch.tensor([math.log(3)]), torch.tensor([0.0, -math.log(3)]))
+    loss = discriminator_loss(torch.tensor([math.log(3)]), torch.tensor([0.0, -math.log(3)]))
     assert loss.item() == pytest.approx((math.log(4 / 3) + (math.log(2) + math.log(4 / 3)) / 2) / 2)
     x = torch.tensor([[1.0, 2], [0, 3]], requires_grad=True)
     assert gradient_penalty(x.square().sum(dim=1), x).item() == (4 + 16 + 36) / 2

@@ -78,7 +78,7 @@ def test_the_clipped_losses_by_hand():
 
 def test_densities_and_entropies_by_hand():
     box = spaces.Box(np.float32([300, -np.inf]), np.float32([500, np.inf]))
-    gaussian, mean = DiagGaussian(spec_of(spaces.Discrete(2), box).action, std=2), torch.tensor([[1.0, 0]])
+    gaussian, mean = DiagGaussian(spec_of(spaces.Discrete(2), box), std=2), torch.tensor([[1.0, 0]])
     assert gaussian.log_prob(mean, torch.tensor([[3.0, 0]])).item() == pytest.approx(-0.5 - math.log(8 * math.pi))
     assert gaussian.entropy(mean).item() == pytest.approx(1 + math.log(8 * math.pi))
     assert gaussian.to_env(torch.tensor([[0.5, 7], [3, -7]])).tolist() == [[450, 7], [500, -7]]
@@ -141,7 +141,7 @@ def test_learns_a_trivial_task_across_a_resume(name, algo, tmp_path):
     status = volery.resume(tmp_path, steps=8000, actors={"count": 3}, replay={"shards": 2})
     assert status.updates == 8000 // QUICK[name]["round_steps"]
     assert status.eval_return > -0.04
-    assert "passed over" not in (tmp_path / "logs" / "supervisor.log").read_text()
+    assert "is skipped" not in (tmp_path / "logs" / "supervisor.log").read_text()
 
 
 @pytest.mark.slow

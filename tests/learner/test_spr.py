@@ -161,7 +161,7 @@ def test_windows_inside_a_sequence_are_those_that_replay_gives(terminal):
         torch.testing.assert_close(discount[found], columns["discount"][step:])
         assert torch.equal(later["obs"][found], columns["next_obs"][step:])
         assert torch.equal(sequences.observations([1, 2])["obs"][found], columns["obs"][step:])
-        assert sequences.taken[:, step].tolist() == [True] * (8 - step) + [False] * step
+        assert sequences.step_mask[:, step].tolist() == [True] * (8 - step) + [False] * step
 
 
 VARIANTS = [

@@ -66,13 +66,13 @@ def test_a_temperature_that_is_given_is_in_the_reward_s_units():
 def test_a_categorical_range_grows_to_the_returns_and_shrinks_back():
     returns = CategoricalValue(51, None)
     at_the_top = 50 * torch.eye(51)[-1:]
-    target = returns.step_back(at_the_top, torch.tensor([-5000.0]), torch.zeros(1))
+    target = returns.bellman_target(at_the_top, torch.tensor([-5000.0]), torch.zeros(1))
     assert float(target[0] @ returns.support) == pytest.approx(-5000, rel=1e-3)
     for _ in range(3000):
-        returns.step_back(at_the_top, torch.tensor([1000.0]), torch.tensor([0.9]))
+        returns.bellman_target(at_the_top, torch.tensor([1000.0]), torch.tensor([0.9]))
     assert returns.support[[0, -1]].tolist() == pytest.approx([-10_000, 10_000], rel=0.01)
     for _ in range(2000):
-        returns.step_back(at_the_top, torch.ones(1), torch.zeros(1))
+        returns.bellman_target(at_the_top, torch.ones(1), torch.zeros(1))
     assert returns.support[-1] < 8500
 
 

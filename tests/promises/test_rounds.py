@@ -64,8 +64,8 @@ def test_a_round_that_was_lost_is_passed_over_and_named(tmp_path, capsys):
     train(tmp_path, 100)
     shutil.rmtree(tmp_path / "replay")
     assert volery.resume(tmp_path, steps=240).updates == 4
-    assert [line for line in capsys.readouterr().err.splitlines() if "passed over" in line] == [
-        "warning: round 2 is passed over: replay holds 20 of its 60 steps"
+    assert [line for line in capsys.readouterr().err.splitlines() if "is skipped" in line] == [
+        "warning: rollout 2 is skipped: replay holds 20 of its 60 steps"
     ]
 
 
@@ -83,7 +83,7 @@ def test_on_ray_no_death_stalls_a_round_or_changes_its_size(start, tmp_path):
         run.wait_for_replacement(process, role)
     delay.unlink()
     status = run.finish()
-    assert (status.env_steps, status.updates, "passed over" in run.output) == (6010, 100, False)
+    assert (status.env_steps, status.updates, "is skipped" in run.output) == (6010, 100, False)
     stored = all_samples(stored_shards(run.folder, tmp_path))
     assert_each_step_once(stored, from_start=False)
     assert_exact(stored, discount=1.0)

@@ -9,7 +9,7 @@ from volery.tools.check import findings
 
 @pytest.fixture(autouse=True)
 def briefly(monkeypatch):
-    monkeypatch.setattr(findings, "_MOST_STEPS", 100)
+    monkeypatch.setattr(findings, "_MAX_STEPS", 100)
 
 
 def check(capsys, env, *flags, runtime="inline", **kwargs):
@@ -30,7 +30,7 @@ def check(capsys, env, *flags, runtime="inline", **kwargs):
         ("endless", 0, "no episode ended in 100 steps", "gymnasium.wrappers:TimeLimit"),
         ("old_reset", 2, "the old Gym API", "returns (observation, info)"),
         ("old_step", 2, "the old Gym API", "terminated, truncated"),
-        ("raise", 2, "after 2 steps it raised KeyError: 'joint' (users_envs.py, line", "Mend"),
+        ("raise", 2, "after 2 steps it raised KeyError: 'joint' (users_envs.py, line", "Fix that line"),
         ("reseeded", 2, "given a seed again it raised RuntimeError: already seeded", "Every evaluation"),
         ("constructor", 2, "cannot be made: OSError: the licence server said no", "users_envs.py, line"),
     ],

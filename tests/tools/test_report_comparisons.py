@@ -306,7 +306,7 @@ def test_other_numbers_of_episodes_are_marked_within_a_cell(runs):
 @pytest.mark.parametrize(
     ("closing", "why"),
     [
-        ({"eval_return": None, "eval_bad_episodes": 1}, "a NaN or other bad value cut 1 episode of its final"),
+        ({"eval_return": None, "eval_bad_episodes": 1}, "a NaN or other invalid value cut 1 episode of its final"),
         ({"eval_return": float("nan")}, "its final evaluation's return is not a finite number"),
     ],
 )
@@ -345,7 +345,7 @@ def test_the_log_tells_which_old_evaluation_was_wrecked(runs, zone_seconds, warn
     write_log(folder, [*logged_start(0, STEPS, 0), (warned_at, WARNING), end], zone_seconds)
     run = RunRecord.read(RunFolder(folder), "")
     assert (run.final_score, run.curve("env_steps", "eval_return")[1].tolist()) == (score, curve)
-    assert run.has_unplaced_warning == (len(curve) == 2)
+    assert run.has_unmatched_warning == (len(curve) == 2)
 
 
 def test_notes_on_the_whole_report_reach_every_file(runs, monkeypatch):

@@ -6,7 +6,7 @@ import shutil
 import gymnasium as gym
 import pytest
 
-from volery.actors.env_factory import EnvFactory, probing_once
+from volery.actors.env_factory import EnvFactory, caching_probes
 from volery.common import machine
 from volery.common.errors import RunFailed, UserError
 from volery.config.memory.estimate import MemoryEstimator
@@ -51,7 +51,7 @@ def test_a_sweep_makes_each_distinct_environment_once(sweep, monkeypatch):
 
 
 def test_an_environment_that_is_not_made_again_is_still_read_by_its_own_settings():
-    with probing_once():
+    with caching_probes():
         settings = {"algorithm": "sac", "env": "Pendulum-v1", "runtime": "inline"}
         assert [new_experiment(settings | {"pixels.stack": n}).env_factory.probe().spec.stack for n in (1, 2)] == [1, 2]
         with pytest.raises(UserError, match="nowhere"):

@@ -80,21 +80,21 @@ def describe_all(algorithm: str | None, given: Settings, include: Callable[[str]
 def _algo_type(algorithm: str | None, given: Settings) -> "type[AlgorithmConfig]":
     from volery.config.keys import section
     from volery.learner.algorithm_config import AlgorithmConfig
-    from volery.learner.algorithms import config_type, plain_name
+    from volery.learner.algorithms import config_type, normalize_algorithm_name
 
-    return config_type(plain_name(algorithm), section(given, "algo")) if algorithm else AlgorithmConfig
+    return config_type(normalize_algorithm_name(algorithm), section(given, "algo")) if algorithm else AlgorithmConfig
 
 
 def _unused_keys(algorithm: str | None, algo_type: "type[AlgorithmConfig]") -> set[str]:
     """Every run has `demos` and `actors.count`, but only imitation needs the first, and offline runs have no actors."""
     from volery.config.regimes import regime_for
     from volery.config.schema import Config
-    from volery.learner.algorithms import find_algorithm, plain_name
+    from volery.learner.algorithms import find_algorithm, normalize_algorithm_name
 
     defaults: dict[str, Any] = {"algo": algo_type.model_construct()}
     if not regime_for(Config.model_construct(**defaults)).collects_steps:
         return {"actors.count"}
-    return set() if algorithm and find_algorithm(plain_name(algorithm)).learners() else {"demos"}
+    return set() if algorithm and find_algorithm(normalize_algorithm_name(algorithm)).learners() else {"demos"}
 
 
 def _format_groups(groups: Mapping[str, Mapping[str, "FieldInfo"]]) -> str:

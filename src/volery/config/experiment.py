@@ -85,7 +85,7 @@ class Experiment:
         return sum(layout.bytes for layout in self.layouts())
 
     @property
-    def most_replay_bytes(self) -> int:
+    def max_replay_bytes(self) -> int:
         """The worst case, in which every episode has one step."""
         return sum(layout.bytes for layout in self.layouts(episode_steps=1))
 

@@ -15,7 +15,7 @@ from volery.config import preset
 from volery.config.keys import FlatSettings, fields, flatten, nest, read_toml, section
 from volery.config.schema import Config
 from volery.learner.algorithm_config import AlgorithmConfig
-from volery.learner.algorithms import ALGORITHMS, config_type, find_algorithm, plain_name
+from volery.learner.algorithms import ALGORITHMS, config_type, find_algorithm, normalize_algorithm_name
 
 _FORMAT_1_DEFAULTS = {"pixels.smallest_image": 8, "algo.normalize_rewards": False}
 """How runs of format 1 behaved, before these settings existed."""
@@ -115,7 +115,7 @@ def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:
     if "env" not in values:
         raise UserError("no environment was given. Add --env ID, such as --env Pendulum-v1.")
     values |= {key: import_path_of(values[key]) for key in ("algorithm", "env", "algo.network") if key in values}
-    values["algorithm"] = name = plain_name(str(values["algorithm"]))
+    values["algorithm"] = name = normalize_algorithm_name(str(values["algorithm"]))
     values = {key: value for key, value in values.items() if not (skip_algo and key.startswith("algo."))}
     algo_type = config_type(name, section(values, "algo"))
     known = fields(algo_type)

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from volery.actors.env_factory import EnvInfo
+from volery.actors.measure import step_seconds
 from volery.actors.spaces import spec_from_spaces
-from volery.actors.timing import step_seconds
 from volery.common.image import SMALLEST_IMAGE
 from volery.common.spec import Spec
 from volery.common.user_code import import_path_of

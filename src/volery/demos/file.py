@@ -66,4 +66,4 @@ class Demos:
 
 
 def holds_demos(file: Readable) -> bool:
-    return _METADATA_KEY in tensor_file.metadata_of(file)
+    return _METADATA_KEY in tensor_file.read_metadata(file)

@@ -31,7 +31,7 @@ def runs_root() -> Path:
     )
 
 
-def refuse_if_unfit(path: Path) -> None:
+def refuse_unusable_path(path: Path) -> None:
     if (name := os.fsencode(path).decode(errors="replace")) != str(path):
         raise UserError(f"the name of {name} is not UTF-8, which logs and metrics need. Rename it, or choose another.")
     if (job_dir := job_working_dir()) and path.is_relative_to(job_dir):

@@ -19,7 +19,7 @@ from volery.learner.backend.backend import Backend
 from volery.learner.backend.hardware import with_torch_defaults
 from volery.learner.batch import TensorDict
 from volery.learner.migration import WEIGHTS_FORMAT, read_weights
-from volery.learner.transfer import copy_policy, misfit, transferable
+from volery.learner.transfer import copy_policy, find_mismatch, transferable_weights
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import LEARNER_FILE, Manifest
 from volery.runs.policies import PolicyInfo, algo_config, build_agent, open_policy
@@ -75,12 +75,12 @@ def initial_weights(experiment: Experiment, source: str) -> tuple[bytes, str]:
     source_settings, run_settings = pretrained.algo.model_dump(mode="json"), config.algo.model_dump(mode="json")
     shared = pretrained.algo.network_settings(True) & run_settings.keys() & source_settings.keys()
     differing = {key: source_settings[key] for key in sorted(shared) if run_settings[key] != source_settings[key]}
-    weights, must_match = transferable(algorithm), list(_MUST_MATCH)
+    weights, must_match = transferable_weights(algorithm), list(_MUST_MATCH)
     if checkpoint and pretrained.brings_critics(config.algorithm, getattr(config.algo, "learner", None)):
         description, stored = "the policy and the other networks", read_weights(checkpoint, algorithm)
         if "temperature" in differing:  # a temperature that the user sets anew replaces the learned one
             weights = {name: tensor for name, tensor in weights.items() if "temperature" not in name.split(".")}
-        reason = misfit(weights, stored)
+        reason = find_mismatch(weights, stored)
         must_match += _MUST_MATCH_FOR_CRITICS
         weights = {name: stored.get(name, tensor) for name, tensor in weights.items()}
     else:

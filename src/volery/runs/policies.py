@@ -79,7 +79,7 @@ def write_policy(path: Path, info: PolicyInfo, tensors: Columns) -> None:
 
 
 def holds_policy(file: Readable) -> bool:
-    return METADATA_KEY in tensor_file.metadata_of(file)
+    return METADATA_KEY in tensor_file.read_metadata(file)
 
 
 def read_policy(file: Readable) -> tuple[PolicyInfo, Columns]:

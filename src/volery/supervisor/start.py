@@ -19,7 +19,7 @@ from volery.demos.load import load_demos
 from volery.runs import commands, lease
 from volery.runs.experiments import write_config
 from volery.runs.fingerprint import fingerprint
-from volery.runs.folder import RunFolder, refuse_if_unfit, runs_root
+from volery.runs.folder import RunFolder, refuse_unusable_path, runs_root
 from volery.runs.init_from import initial_weights
 from volery.runs.manifest import Manifest, ManifestFile
 from volery.runs.starts import changed_code, record_start
@@ -53,7 +53,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
                 log_end(previous)
                 return previous
             previous = previous.model_copy(update=_UNSCORED)
-        refuse_if_unfit(folder.path if folder else runs_root())
+        refuse_unusable_path(folder.path if folder else runs_root())
         if folder:
             folder.refuse_if_manifest_is_lost()
             lease.refuse_if_held(folder)

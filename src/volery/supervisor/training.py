@@ -150,7 +150,7 @@ def log_start(experiment: Experiment, status: Status) -> None:
     logger.info("  actors   %d x %d envs, %s runtime", config.actors.count, config.actors.envs, config.runtime)
     for line in describe_preprocessing(experiment.spec, config.algo.normalize_observations):
         logger.info("  input    %s", line)
-    usual, largest = (math.ceil(size / 1e6) for size in (experiment.replay_bytes, experiment.most_replay_bytes))
+    usual, largest = (math.ceil(size / 1e6) for size in (experiment.replay_bytes, experiment.max_replay_bytes))
     size = f"{usual:,} MB" if usual == largest else f"about {usual:,} MB; with very short episodes {largest:,} MB"
     logger.info("  replay   %d x %s steps, %s at most", replay.shards, f"{replay.capacity // replay.shards:,}", size)
     logger.info("  folder   %s", RunFolder(status.run_dir))

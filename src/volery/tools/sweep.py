@@ -15,7 +15,7 @@ from typing import IO
 
 import tomli_w
 
-from volery.actors.env_factory import probing_once
+from volery.actors.env_factory import caching_probes
 from volery.common.errors import RunFailed, UserError
 from volery.common.files import printable, refuse_special_files, write_atomically, writing
 from volery.common.secrets import redacted
@@ -29,7 +29,7 @@ from volery.config.memory.limits import check_memory, check_memory_together
 from volery.config.resolve import experiment_for
 from volery.config.stored import stored_config
 from volery.runs.experiments import new_experiment, repeated_experiment
-from volery.runs.folder import RunFolder, refuse_if_unfit, runs_root
+from volery.runs.folder import RunFolder, refuse_unusable_path, runs_root
 from volery.runs.lease import live_holder
 from volery.runs.manifest import Manifest
 from volery.runs.status import Status, read_status
@@ -121,7 +121,7 @@ class _Run:
 def sweep(file: Path, folder: str | None, parallel: int) -> None:
     """Trains the unfinished runs, and then raises RunFailed if any failed. A signal stops them, and starts no more."""
     root = RunFolder.at(folder).path if folder else runs_root() / file.stem
-    refuse_if_unfit(root)
+    refuse_unusable_path(root)
     runs = _checked_runs(file, root, parallel)
     queue = deque(sorted((run for run in runs if not run.is_finished), key=lambda run: not run.is_busy))
     counts = f"{len(runs) - len(queue):,} finished, {len(queue):,} to do, {parallel} at a time"
@@ -156,7 +156,7 @@ def submit_sweep(address: str, file: Path, folder: str | None, parallel: int) ->
 
     if not file.resolve().is_relative_to(Path.cwd()):
         raise UserError(f"{file} must be inside the working directory, which is what the cluster gets.")
-    with probing_once():
+    with caching_probes():
         for name, settings in read_grid(file).items():
             with _naming_run(name):
                 _check_for_cluster(settings)
@@ -176,7 +176,7 @@ def _check_for_cluster(settings: FlatSettings) -> None:
         experiment_for(given_layers(settings), env_info)
 
 
-@probing_once()
+@caching_probes()
 def _checked_runs(file: Path, root: Path, parallel: int) -> list[_Run]:
     """Checks every run, so that a mistake in the last is found before the first starts."""
     runs, to_start, estimator = [], [], MemoryEstimator()

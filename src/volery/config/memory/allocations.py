@@ -18,7 +18,7 @@ from volery.common import machine
 T = TypeVar("T")
 
 META = torch.device("meta")
-MOST_TENSORS = 10_000
+MAX_TENSORS = 10_000
 _MAX_REAL_TENSOR_BYTES, _MAX_REAL_TOTAL_BYTES = 16 << 20, 128 << 20
 _MIN_COPIES = 3  # of a network: its weights, and those that are sent and received or saved
 
@@ -79,7 +79,7 @@ class AllocationCounter(TorchDispatchMode):
         self.total_bytes += storage.nbytes()
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         self._refuse_beyond_limit(0)
-        if len(self._live) > MOST_TENSORS:
+        if len(self._live) > MAX_TENSORS:
             raise TooLarge(self.live_bytes, too_many_tensors=True)
 
     def _remove(self, key: int, size: int) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from volery.actors.footprint import EnvFootprint, measure_footprint
+from volery.actors.measure import EnvFootprint, measure_footprint
 from volery.config.experiment import Experiment
 from volery.config.memory.allocations import TooLarge
 from volery.config.memory.networks import (
@@ -81,7 +81,7 @@ class MemoryEstimator:
         return _estimate(experiment, networks, activations, footprint or self.footprint(experiment))
 
     def footprint(self, experiment: Experiment) -> EnvFootprint:
-        key = experiment.env_factory.recipe, experiment.config.actors.envs, experiment.total_envs
+        key = experiment.env_factory.cache_key, experiment.config.actors.envs, experiment.total_envs
         if key not in self._footprints:
             self._footprints[key] = measure_footprint(experiment.env_factory, *key[1:])
         return self._footprints[key]

@@ -13,7 +13,7 @@ from volery.common.errors import UserError
 from volery.common.settings import Settings
 from volery.common.spec import Spec
 from volery.config.experiment import Experiment
-from volery.config.memory.allocations import MOST_TENSORS
+from volery.config.memory.allocations import MAX_TENSORS
 from volery.config.memory.estimate import MemoryEstimate, MemoryEstimator
 from volery.learner.backend.hardware import resolve_device
 
@@ -142,7 +142,7 @@ def _limits(experiment: Experiment) -> Iterator[_Limit]:
 
 def _shortfall(estimate: MemoryEstimate, limit: _Limit) -> str:
     if estimate.too_many_tensors:
-        return f"the networks have more than {MOST_TENSORS:,} tensors, too many to count their memory or to train."
+        return f"the networks have more than {MAX_TENSORS:,} tensors, too many to count their memory or to train."
     needed = limit.needed_bytes(estimate)
     text = f"this run needs about {_gb(needed)} of {limit.name}, but {_gb(limit.free_bytes)} is available."
     if needed == estimate.gpu_bytes:

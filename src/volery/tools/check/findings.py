@@ -22,7 +22,7 @@ from volery.common.metrics import SUCCESS_KEY
 from volery.common.roles import seeded_rng
 from volery.common.spec import MASK_COLUMN, MASK_KEY, Spec, as_array, get_leaf, random_actions
 
-_MIN_SECONDS, _MAX_SECONDS, _MOST_STEPS, _MIN_EPISODES, _REPEATED_STEPS = 2.0, 10.0, 20_000, 3, 8
+_MIN_SECONDS, _MAX_SECONDS, _MAX_STEPS, _MIN_EPISODES, _REPEATED_STEPS = 2.0, 10.0, 20_000, 3, 8
 _MAX_INVALID_STEPS = 3  # to report: their messages may all differ, as they quote the value
 _INVALID_STEP_FIX = (
     "Find where it arises. A run drops such a step and ends its episode, and fails if that keeps happening."
@@ -174,7 +174,7 @@ def random_rollout(
                     reported.add(problem)
                     rollout.findings[problem] = Finding(f"at step {rollout.steps:,}, {problem}.", _INVALID_STEP_FIX)
             time_budget = _MIN_SECONDS if len(rollout.lengths) >= _MIN_EPISODES else _MAX_SECONDS
-            if rollout.steps >= _MOST_STEPS or time.monotonic() - started > time_budget:
+            if rollout.steps >= _MAX_STEPS or time.monotonic() - started > time_budget:
                 break
             result = envs.step(random_actions(spec.action, result.obs, rng))
             rollout.steps, lengths = rollout.steps + envs.count, lengths + result.stepped

@@ -57,7 +57,7 @@ def _run_marks(run: RunRecord) -> Iterator[str]:
                 "scored by an earlier release on episodes that depend on the seed, not the common ones "
                 "(to score again: volery resume DIR --eval.episodes N, with another N)"
             )
-            if run.has_unplaced_warning:
+            if run.has_unmatched_warning:
                 yield "the log says that an invalid value cut episodes short in an evaluation, maybe the final one"
     if run.bad_steps:
         yield f"{_count(run.bad_steps, 'bad step')} in training (a NaN, an infinity or a wrong shape)"

@@ -43,7 +43,7 @@ class RunRecord:
     image_keys: frozenset[str] = frozenset()
     """The parts of the observation that are images."""
     bad_steps: int = 0
-    has_unplaced_warning: bool = False
+    has_unmatched_warning: bool = False
     """Whether the log warns of an invalid value in an evaluation that cannot be matched to a row."""
 
     @classmethod
@@ -66,7 +66,7 @@ class RunRecord:
             RunHistory.of(starts, log, position_at),
             _image_keys(folder),
             int(max([status.bad_steps, *(row.get("bad_steps") or 0 for row in rows)])),
-            has_unplaced_warning=unmatched > 0,
+            has_unmatched_warning=unmatched > 0,
         )
 
     @property

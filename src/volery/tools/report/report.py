@@ -94,7 +94,7 @@ def _is_usable(key: str, value: object) -> bool:
 def _page(by_label: dict[str, list[RunRecord]], scores: ScoreTable) -> str:
     import jinja2
 
-    from volery.tools.report.formats import curves
+    from volery.tools.report.charts import curves
 
     colours = dict(zip(by_label, itertools.cycle(_COLOURS.split())))
     envs: dict[str, dict[str, list[RunRecord]]] = {}
