@@ -32,7 +32,7 @@ class ActorsConfig(ResourceConfig):
 ImageSize = Annotated[PositiveCount, Field(ge=8, le=1024)]
 
 
-class ImageConfig(Settings):
+class PerKeyPixelsConfig(Settings):
     """Image settings for one part of the observation: an entry of `pixels.per_key`."""
 
     size: ImageSize | None = None
@@ -70,7 +70,7 @@ class PixelsConfig(Settings):
     action_repeat: Annotated[PositiveCount, Field(le=1000)] = 1
     """Action repeat (frame skip): how many times each action is applied. The repeats count as one step, and their
     rewards are summed."""
-    per_key: Annotated[dict[str, ImageConfig], FromJson] = Field(default_factory=dict)
+    per_key: Annotated[dict[str, PerKeyPixelsConfig], FromJson] = Field(default_factory=dict)
     """Image settings for single parts of the observation, by key, as a table or JSON. Each part may set size, grey,
     range (the values that become black and white, such as a depth image's near and far) and image (whether it is
     one)."""

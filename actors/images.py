@@ -5,7 +5,7 @@ from typing import Any
 
 from gymnasium import Space, spaces
 
-from volery.actors.config import ImageConfig
+from volery.actors.config import PerKeyPixelsConfig
 from volery.common.errors import UserError
 from volery.common.image import BRIGHTNESS_RANGES, SMALLEST_IMAGE, ImageSpec
 from volery.common.spec import NO_LIMIT, ArraySpec
@@ -19,7 +19,7 @@ def default_stack(image: ArraySpec) -> int:
     return {(True, 3): 3, (False, 1): 4}.get((image.colour, image.shape[0]), 1)
 
 
-def image_spec(space: Space[Any], name: str, config: ImageConfig) -> ArraySpec | None:
+def image_spec(space: Space[Any], name: str, config: PerKeyPixelsConfig) -> ArraySpec | None:
     """How to store the space as an image, or None if it is not one: see `IMAGE_HELP`.
 
     A leading fourth axis is the environment's own frame stack.

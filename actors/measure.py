@@ -23,7 +23,7 @@ from volery.actors.step_result import BatchedEnvs
 from volery.common import machine
 from volery.common.files import write_atomically
 from volery.common.roles import seeded_rng
-from volery.common.settings import Record
+from volery.common.settings import JsonModel
 from volery.common.signals import StopSignals
 from volery.common.spec import Spec, random_actions
 
@@ -37,7 +37,7 @@ _FACTORY_FILE, _RESULT_FILE, _CLOSING_FILE = "factory.json", "result", "closing"
 _FACTORY_JSON = TypeAdapter(EnvFactory)
 
 
-class EnvFootprint(Record):
+class EnvFootprint(JsonModel):
     """What the memory estimate needs to know about an environment."""
 
     env_bytes: int = 0

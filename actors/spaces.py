@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from volery.actors.config import ImageConfig, PixelsConfig
+from volery.actors.config import PerKeyPixelsConfig, PixelsConfig
 from volery.actors.images import DEFAULT_SIZE, default_stack, image_spec
 from volery.common.errors import UserError
 from volery.common.image import IMAGE_HELP, ImageSpec
@@ -70,9 +70,11 @@ def action_spec(space: Space[Any]) -> ArraySpec:
     return _array_spec(space, "action", ())
 
 
-def _observation_spec(space: Space[Any], path: Path, pixels: PixelsConfig, per_key: ImageConfig | None) -> ArraySpec:
+def _observation_spec(
+    space: Space[Any], path: Path, pixels: PixelsConfig, per_key: PerKeyPixelsConfig | None
+) -> ArraySpec:
     name, size = column_name("obs", path), pixels.size or (DEFAULT_SIZE if pixels.render else None)
-    config = ImageConfig(
+    config = PerKeyPixelsConfig(
         **{"size": size, "grey": pixels.grey} | (per_key.model_dump(exclude_none=True) if per_key else {})
     )
     image = image_spec(space, name, config)

@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from volery.runs.folder import RunFolder
-from volery.tools.report.records import Row, RunRecord
+from volery.tools.report.records import ReportedRun, Row
 
 WINDOW = 100  # episodes in the metric episode_return
 SMOOTHED_GAMES = 10
@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("picture")
     options = parser.parse_args()
     folder = RunFolder.existing(options.folder)
-    run = RunRecord.read(folder, "")
+    run = ReportedRun.read(folder, "")
     starts = by_start(folder, run.rows)
     played = [game for rows in starts for game in games(rows)]
     learning = [row for row in run.rows if "spr_loss" in row and row["updates_per_second"]]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from volery.common.settings import Record
+from volery.common.settings import JsonModel
 
 IMAGE_HELP = (
     "An image is a Box of at least 32x32, shaped [H, W], [H, W, C] or [C, H, W], whose bounds are 0 to 255, 0 to 1 or\n"
@@ -24,7 +24,7 @@ _DEPTH_TOLERANCE = 10  # in multiples of the range
 LUMA_THOUSANDTHS = np.array([299, 587, 114], np.float32)  # ITU-R BT.601, in numbers that float32 sums exactly
 
 
-class ImageSpec(Record):
+class ImageSpec(JsonModel):
     """How an environment's image is laid out and scaled, and how it is converted for storage."""
 
     raw_shape: tuple[int, ...]

@@ -8,16 +8,16 @@ from typing import Generic, Self, TypeVar
 
 from volery.common import machine
 from volery.common.metrics import EpisodeStats
-from volery.common.settings import Record
+from volery.common.settings import JsonModel
 
 Version = tuple[int, int]
 """A learner's incarnation and its updates. A restarted learner's weights are newer, though it has fewer updates."""
 
-CONTROL_KEY = "plan"
+CONTROL_KEY = "control"
 
 
 def quota_key(incarnation: int) -> str:
-    return f"grant/{incarnation}"
+    return f"quota/{incarnation}"
 
 
 def heartbeat_key(incarnation: int) -> str:
@@ -28,14 +28,14 @@ def weights_key(incarnation: int) -> str:
     return f"weights/{incarnation}"
 
 
-class EvaluationRequest(Record):
+class EvaluationRequest(JsonModel):
     """The supervisor's request for an evaluation. The `final` one follows the last update."""
 
     env_steps: int
     final: bool = False
 
 
-class VersionRange(Record):
+class VersionRange(JsonModel):
     """The weights with which actors may take steps."""
 
     oldest: Version | None = None
@@ -49,7 +49,7 @@ class VersionRange(Record):
         return self.oldest is not None and version >= self.oldest and version[1] >= self.min_updates and not is_too_new
 
 
-class ControlState(Record):
+class ControlState(JsonModel):
     """The state of the run, which the supervisor publishes for every role."""
 
     shards: tuple[int | None, ...]
@@ -69,7 +69,7 @@ class ControlState(Record):
     evaluation: EvaluationRequest | None = None
 
 
-class StepQuota(Record):
+class StepQuota(JsonModel):
     """How many steps an actor may take, counted from its start. The evaluator's quota only tells it to stop."""
 
     steps: int = 0
@@ -80,7 +80,7 @@ class StepQuota(Record):
     """The actor must close its environments now, even if it has steps that are not delivered."""
 
 
-class RoleReport(Record):
+class RoleReport(JsonModel):
     """What a role tells the supervisor in each heartbeat."""
 
     progress: int
@@ -116,7 +116,7 @@ class LearnerReport(RoleReport):
     metrics: dict[str, float]
 
 
-class EvaluationResult(Record):
+class EvaluationResult(JsonModel):
     """The episodes of one finished evaluation."""
 
     request: EvaluationRequest
@@ -146,7 +146,7 @@ class EvaluatorReport(RoleReport):
 ReportT = TypeVar("ReportT", bound=RoleReport, covariant=True)
 
 
-class ResourceUsage(Record):
+class ResourceUsage(JsonModel):
     """The CPU time and memory of a process that runs one role."""
 
     cpu_seconds: float
@@ -157,7 +157,7 @@ class ResourceUsage(Record):
         return cls(cpu_seconds=time.process_time(), memory_bytes=machine.resident_bytes())
 
 
-class Heartbeat(Record, Generic[ReportT]):
+class Heartbeat(JsonModel, Generic[ReportT]):
     """The message by which a role shows the supervisor that it is alive, and what it is doing."""
 
     beat: int

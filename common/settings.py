@@ -111,7 +111,7 @@ def _override_fields(attribute: str, values: dict[str, Any]) -> Callable[[Settin
     return decorate
 
 
-class Record(BaseModel):
+class JsonModel(BaseModel):
     """Data that is sent or stored as JSON, and validated when it is read."""
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")

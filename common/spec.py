@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from volery.common.errors import UserError, did_you_mean
 from volery.common.image import ImageSpec
-from volery.common.settings import Record
+from volery.common.settings import JsonModel
 
 NO_LIMIT = 1e30
 """A bound beyond this counts as infinite, as some environments use the largest float32 to mean that."""
@@ -25,7 +25,7 @@ Columns = dict[str, Array]
 """Named arrays that share their first axis."""
 
 
-class ArraySpec(Record):
+class ArraySpec(JsonModel):
     """The shape, dtype and bounds of one array: a leaf of the observation, the action, or another column."""
 
     shape: tuple[int, ...] = ()
@@ -99,7 +99,7 @@ class ArraySpec(Record):
         return np.zeros((count, *self.shape), self.dtype)
 
 
-class Spec(Record):
+class Spec(JsonModel):
     """The observations and actions of an environment, as Volery stores them and a policy sees them."""
 
     observation: dict[str, ArraySpec]

@@ -21,7 +21,7 @@ class Readable(Protocol):
     def read_bytes(self) -> bytes: ...
 
 
-class Stat(Protocol):
+class FileStat(Protocol):
     """The part of `os.stat_result` that every storage provides."""
 
     @property
@@ -59,7 +59,7 @@ class Storage(Readable, Protocol):
 
     def exists(self) -> bool: ...
 
-    def stat(self) -> Stat: ...
+    def stat(self) -> FileStat: ...
 
     def iterdir(self) -> list[Self]:
         """Returns the entries, sorted by name. Empty if this is not a folder."""

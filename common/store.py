@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeVar
 
-from volery.common.settings import Record
+from volery.common.settings import JsonModel
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=JsonModel)
 
 _SERIAL_DIGITS = 12
 
@@ -48,17 +48,17 @@ class StoreClient:
         self._posted: dict[str, bytes] = {}
         self._unsent: dict[str, bytes | None] = {}
         self._watched: dict[str, bytes | None] = {}
-        self._parsed: dict[str, Record] = {}
+        self._parsed: dict[str, JsonModel] = {}
         self._to_fetch: list[str] = []
         self._fetched: dict[str, bytes | None] = {}
 
-    def post(self, key: str, value: bytes | Record, send_with_every_post: bool = False) -> None:
+    def post(self, key: str, value: bytes | JsonModel, send_with_every_post: bool = False) -> None:
         """Queues a write for the next sync. Others read a record with `watch`, and bytes with `fetch`.
 
         With `send_with_every_post`, the value is sent again with every later post, so that the store never holds a
         later post together with an older value of this key.
         """
-        if isinstance(value, Record):
+        if isinstance(value, JsonModel):
             if (text := value.model_dump_json(serialize_as_any=True).encode()) == self._records.get(key):
                 return
             self._records[key], value = text, b"%0*d" % (_SERIAL_DIGITS, next(self._serials)) + text

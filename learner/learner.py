@@ -14,7 +14,7 @@ from volery.learner.trainer import Trainer
 _PUBLICATIONS_PER_LAG = 2  # so that actors collect more steps before the learner runs out of updates to do
 
 
-class UpdateSchedule(Protocol):
+class LearnerRegime(Protocol):
     """The part of the run's regime that the learner uses. `volery.config.regimes.Regime` explains each member."""
 
     @property
@@ -41,17 +41,17 @@ class Learner:
         incarnation: int,
         trainer: Trainer,
         prefetcher: Prefetcher,
-        schedule: UpdateSchedule,
+        regime: LearnerRegime,
         store: StoreClient,
         save_checkpoint: Callable[[str], None],
     ) -> None:
         self._incarnation = incarnation
         self._trainer = trainer
         self._prefetcher = prefetcher
-        self._schedule = schedule
+        self._regime = regime
         self._store = store
         self._save_checkpoint = save_checkpoint
-        self._publish_every = max(1, schedule.max_lag // _PUBLICATIONS_PER_LAG)
+        self._publish_every = max(1, regime.max_lag // _PUBLICATIONS_PER_LAG)
         self._checkpoint: tuple[str, int] | None = None
         self._starved_at: int | None = None
         self._env_steps, self._first_update = 0, trainer.updates
@@ -64,17 +64,17 @@ class Learner:
         if control.learner > self._incarnation:
             raise RoleFinished
         self._env_steps = control.env_steps
-        if control.warmup_steps != self._schedule.warmup_steps:
-            self._schedule = self._schedule.with_warmup(control.warmup_steps)
+        if control.warmup_steps != self._regime.warmup_steps:
+            self._regime = self._regime.with_warmup(control.warmup_steps)
         if control.checkpoint and (self._checkpoint is None or self._checkpoint[0] != control.checkpoint):
             self._save_checkpoint(control.checkpoint)
             self._checkpoint = control.checkpoint, self._trainer.updates
             self._store.needs_sync = True
 
-        due = self._schedule.updates_due(control.env_steps) - self._trainer.updates
+        due = self._regime.updates_due(control.env_steps) - self._trainer.updates
         if due > 0 and not control.halted:
             return self._update(control, due)
-        blocks_actors = control.env_steps >= self._schedule.steps_allowed(self._published)
+        blocks_actors = control.env_steps >= self._regime.steps_allowed(self._published)
         if self._published < self._trainer.updates and (blocks_actors or control.halted):
             self._publish()
         return Waiting("supervisor" if control.halted else "actors")
@@ -95,7 +95,7 @@ class Learner:
         pass
 
     def _update(self, control: ControlState, due: int) -> Waiting | None:
-        progress = self._trainer.updates / self._schedule.total_updates
+        progress = self._trainer.updates / self._regime.total_updates
         batch = self._prefetcher.take(due, progress, control.shards)
         if isinstance(batch, Waiting):
             if self._prefetcher.source.starved and batch.until is None:

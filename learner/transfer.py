@@ -7,7 +7,7 @@ from torch import nn
 
 from volery.learner.backend.optimizer import Optimizer, TargetNetwork
 from volery.learner.batch import TensorDict
-from volery.learner.losses.td import CategoricalValue
+from volery.learner.losses.td import CategoricalQValue
 from volery.learner.networks.actions import ActionIndex, ActionScale
 from volery.learner.networks.deterministic import DeterministicHead
 from volery.learner.networks.distributions import DiagGaussian
@@ -27,7 +27,7 @@ def transferable_weights(module: nn.Module) -> TensorDict:
     skipped = tuple(
         f"{name}."
         for name, part in module.named_modules()
-        if isinstance(part, _NOT_TRANSFERRED) or (isinstance(part, CategoricalValue) and not part.follows_targets)
+        if isinstance(part, _NOT_TRANSFERRED) or (isinstance(part, CategoricalQValue) and not part.follows_targets)
     )
     return {name: tensor for name, tensor in module.state_dict().items() if not name.startswith(skipped)}
 

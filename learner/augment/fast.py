@@ -55,7 +55,7 @@ def _random_mask(images: Tensor, p: float) -> Tensor:
     return torch.rand(len(images), device=images.device) < p
 
 
-class Shift(Settings):
+class RandomShift(Settings):
     """DrQ's random shift by up to `pad` pixels, applied to each image with probability `p`."""
 
     pad: Annotated[Count, Field(le=1024)]
@@ -66,7 +66,7 @@ class Shift(Settings):
         return shift(images, self.pad, corners.where(_random_mask(images, self.p)[:, None], self.pad))
 
 
-class Intensity(Settings):
+class RandomIntensity(Settings):
     """SPR's random change of brightness, applied to each image with probability `p`."""
 
     scale: Annotated[float, Field(ge=0, le=0.5)] = 0.05

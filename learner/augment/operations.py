@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from volery.common.errors import UserError, did_you_mean
 from volery.learner.augment.config import RECIPES, AugmentEntry, canonical_name
-from volery.learner.augment.fast import Intensity, Shift, as_floats
+from volery.learner.augment.fast import RandomIntensity, RandomShift, as_floats
 
 Transform = Callable[[Tensor], Tensor]
 Shape = tuple[int, ...]
@@ -59,9 +59,9 @@ def build(entry: AugmentEntry, shape: Shape, colour: bool) -> AugmentOp:
         match canonical_name(name):
             case "shift":
                 default_arguments = {"pad": max(1, round(min(shape[1:]) / 21))}  # 4 of 84
-                return AugmentOp(Shift.model_validate(default_arguments | arguments), None, shape)
+                return AugmentOp(RandomShift.model_validate(default_arguments | arguments), None, shape)
             case "intensity":
-                return AugmentOp(Intensity.model_validate(arguments), None, shape)
+                return AugmentOp(RandomIntensity.model_validate(arguments), None, shape)
     except ValidationError as error:
         first = error.errors()[0]
         raise UserError(f"algo.augment: {name} cannot take that {first['loc'][0]}: {first['msg']}.") from None

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 Execute = Callable[[Iterable[UpdateStep], Batch], list[Update]]
 
 
-class Recorder(Protocol):
+class UpdateRecorder(Protocol):
     """A way to record a step and replay it: CUDA graphs on a GPU, or a tape on a CPU."""
 
     name: str
@@ -46,7 +46,7 @@ class CapturedUpdate:
     Every step reads one static batch. The next replay overwrites the tensors in an `Update`.
     """
 
-    def __init__(self, recorder: Recorder, steps: Iterable[UpdateStep], example: Batch) -> None:
+    def __init__(self, recorder: UpdateRecorder, steps: Iterable[UpdateStep], example: Batch) -> None:
         self._batch = Batch({name: column.clone() for name, column in example.columns.items()})
         self._recordings = {step: recorder.record(step, self._batch) for step in dict.fromkeys(steps)}
 
@@ -72,7 +72,7 @@ def capture(
 
     Returns `eager` instead if recording fails or changes the results. The algorithm's state is left as it was.
     """
-    recorder: Recorder = CudaGraphRecorder() if example.reward.is_cuda else TapeRecorder()
+    recorder: UpdateRecorder = CudaGraphRecorder() if example.reward.is_cuda else TapeRecorder()
     before, numbers = snapshot(), _python_numbers(algorithm)
     reversed_example = Batch({name: column.flip(0) for name, column in example.columns.items()})
 
@@ -129,7 +129,7 @@ def differing_tensors(
 
 
 class CudaGraphRecorder:
-    """The `Recorder` for GPUs, which captures each step as a CUDA graph."""
+    """The `UpdateRecorder` for GPUs, which captures each step as a CUDA graph."""
 
     name = "CUDA graphs"
     tolerance = 0.05

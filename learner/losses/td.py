@@ -80,7 +80,7 @@ class ValueDistribution(nn.Module, ABC):
         return self.bellman_target(select_action(next_q, self.best(selector_q, allowed)), reward, discount)
 
 
-class ScalarValue(ValueDistribution):
+class ScalarQValue(ValueDistribution):
     """The usual Q-value: one number for each action."""
 
     def __init__(self, loss_kind: LossKind) -> None:
@@ -98,7 +98,7 @@ class ScalarValue(ValueDistribution):
         return elementwise_loss(error, self._loss_kind), error.detach().abs()
 
 
-class CategoricalValue(ValueDistribution):
+class CategoricalQValue(ValueDistribution):
     """C51's distribution of returns. The outputs are logits, and the error is the KL divergence from the target."""
 
     support: Tensor

@@ -55,7 +55,7 @@ class ToFloat(nn.Module):
         return as_floats(x, torch.float64 if x.dtype in _WIDE_DTYPES else torch.float32)
 
 
-class PerImageConfig(Settings):
+class PerKeyEncoderConfig(Settings):
     """The settings that `per_key` can override for one image."""
 
     encoder: EncoderName | None = None
@@ -82,7 +82,7 @@ class EncoderConfig(Settings):
     """Also augment the observations that learning targets are computed from."""
     augment_acting: bool = False
     """Also augment the observations that actors see while they explore."""
-    per_key: Annotated[dict[str, PerImageConfig], FromJson] = Field(default_factory=dict)
+    per_key: Annotated[dict[str, PerKeyEncoderConfig], FromJson] = Field(default_factory=dict)
     """A different encoder or augment for individual images, by their key in the observation. A table, or JSON."""
     network: Annotated[str, BeforeValidator(import_path_of)] | None = None
     """Your own network from observations to features, as module:Class. It replaces the built-in encoders."""
@@ -111,7 +111,7 @@ class EncoderConfig(Settings):
                 f"{IMAGE_HELP}"
             )
 
-    def _per_image(self, spec: Spec) -> dict[str, PerImageConfig]:
+    def _per_image(self, spec: Spec) -> dict[str, PerKeyEncoderConfig]:
         return keys_to_columns(self.per_key, spec.images, "algo.per_key")
 
 

@@ -14,7 +14,7 @@ from volery.common.settings import Count, Positive, PositiveCount, UnitInterval
 from volery.common.spec import Spec
 from volery.learner.backend.backend import linear_schedule
 from volery.learner.batch import TensorDict
-from volery.learner.losses.td import CategoricalValue, LossKind, ScalarValue, ValueDistribution
+from volery.learner.losses.td import CategoricalQValue, LossKind, ScalarQValue, ValueDistribution
 from volery.learner.networks.actions import ActionIndex
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.layers import HiddenLinear, LayerNorm, OutputLinear
@@ -115,7 +115,7 @@ class QHead(nn.Module):
     def __init__(self, features: int, actions: int, config: QConfig) -> None:
         super().__init__()
         self.returns: ValueDistribution = (
-            CategoricalValue(config.atoms, config.value_range) if config.categorical else ScalarValue(config.q_loss)
+            CategoricalQValue(config.atoms, config.value_range) if config.categorical else ScalarQValue(config.q_loss)
         )
         self.outputs = actions * self.returns.atoms
         dense = partial(NoisyLinear, std=config.noisy_std if config.noisy else None)

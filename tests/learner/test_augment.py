@@ -33,7 +33,7 @@ def repeated(spec, count=64):
 
 def test_shifts_move_a_coordinate_coded_image_by_whole_pixels():
     rows, columns = torch.meshgrid(torch.arange(20), torch.arange(30), indexing="ij")
-    shifted = fast.Shift(pad=2)(torch.stack([rows, columns]).byte().repeat(1000, 1, 1, 1))
+    shifted = fast.RandomShift(pad=2)(torch.stack([rows, columns]).byte().repeat(1000, 1, 1, 1))
     assert shifted.dtype == torch.uint8
     moves = shifted[:, :, 10, 10].long() - 10
     assert set(map(tuple, moves.tolist())) == {(down, right) for down in range(-2, 3) for right in range(-2, 3)}
@@ -70,7 +70,7 @@ def test_bytes_are_shifted_and_brightened_exactly_as_floats_are(shape, pad):
 
 
 def test_intensity_is_a_clipped_normal():
-    factors = fast.Intensity()(torch.ones(20_000, 1, 1, 1))
+    factors = fast.RandomIntensity()(torch.ones(20_000, 1, 1, 1))
     assert [factors.min(), factors.max(), factors.std()] == pytest.approx([0.9, 1.1, 0.048], abs=0.001)
 
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 from volery.common.agent import Explore
 from volery.learner.agent import TorchAgent
 from volery.learner.algorithms.dqn import DQN, DQNConfig
-from volery.learner.losses.td import CategoricalValue, project
+from volery.learner.losses.td import CategoricalQValue, project
 from volery.learner.networks.actions import ActionIndex
 from volery.learner.networks.layers import HiddenLinear
 from volery.learner.networks.q import NoisyLinear, QHead
@@ -38,7 +38,7 @@ def test_the_categorical_projection(reward, discount, expected):
 
 
 def test_the_categorical_loss_is_a_cross_entropy_and_its_error_a_divergence():
-    returns, logits = CategoricalValue(3, (-1, 1)), torch.tensor([[0.25, 0.25, 0.5]]).log() + 3
+    returns, logits = CategoricalQValue(3, (-1, 1)), torch.tensor([[0.25, 0.25, 0.5]]).log() + 3
     loss, error = returns.loss(logits, torch.tensor([[0.0, 0.5, 0.5]]))
     assert [loss.item(), error.item(), returns.mean(logits).item()] == pytest.approx(
         [1.5 * math.log(2), 0.5 * math.log(2), 0.25]

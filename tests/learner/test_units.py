@@ -9,7 +9,7 @@ from soft_q import SoftQ
 
 from volery.learner.algorithms.ppo import value_loss
 from volery.learner.batch import Batch, Update
-from volery.learner.losses.td import CategoricalValue
+from volery.learner.losses.td import CategoricalQValue
 from volery.learner.networks.layers import OutputLinear
 from volery.learner.networks.scaling import ContrastStretch, RewardScale
 
@@ -64,7 +64,7 @@ def test_a_temperature_that_is_given_is_in_the_reward_s_units():
 
 
 def test_a_categorical_range_grows_to_the_returns_and_shrinks_back():
-    returns = CategoricalValue(51, None)
+    returns = CategoricalQValue(51, None)
     at_the_top = 50 * torch.eye(51)[-1:]
     target = returns.bellman_target(at_the_top, torch.tensor([-5000.0]), torch.zeros(1))
     assert float(target[0] @ returns.support) == pytest.approx(-5000, rel=1e-3)

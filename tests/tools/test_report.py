@@ -14,7 +14,7 @@ from volery.cli.main import main
 from volery.runs.folder import RunFolder
 from volery.runs.status import Status
 from volery.tools.report.formats import curves
-from volery.tools.report.records import RunRecord
+from volery.tools.report.records import ReportedRun
 from volery.tools.report.statistics import interquartile_mean, interval
 
 
@@ -133,7 +133,7 @@ def test_a_mark_on_a_game_reaches_the_normalised_scores(tmp_path):
 
 def test_a_pause_is_not_wall_time_and_lost_steps_are_not_drawn_twice(tmp_path):
     rows = [(110, 100, 1), (120, 300, 2), (5005, 200, 3), (5015, 400, 4)]
-    run = RunRecord.read(made_up(tmp_path / "run", 0, rows=rows, starts=(100, 5000)), "run")
+    run = ReportedRun.read(made_up(tmp_path / "run", 0, rows=rows, starts=(100, 5000)), "run")
     assert np.array(run.curve("seconds", "eval_return")).tolist() == [[10, 25, 35], [1, 3, 4]]
 
 
@@ -155,7 +155,7 @@ def test_a_real_run_is_reported_again_but_over_nobody_s_paper(tmp_path, capsys):
     status = train_counting(tmp_path / "runs", 60, eval={"every": 20, "episodes": 2})
     for _ in range(2):
         assert float(report(tmp_path)["toy_envs:Counting-v0", "ddpg"]["score"]) == status.eval_return
-    run = RunRecord.read(RunFolder(tmp_path / "runs"), "")
+    run = ReportedRun.read(RunFolder(tmp_path / "runs"), "")
     assert run.curve("env_steps", "eval_return")[0].tolist() == [
         row["eval_env_steps"] for row in run.rows if "eval_return" in row
     ]
@@ -168,7 +168,7 @@ def test_a_real_run_is_reported_again_but_over_nobody_s_paper(tmp_path, capsys):
 def test_runs_that_take_no_steps_are_drawn_against_their_updates():
     def label(env_steps):
         rows = [{"env_steps": env_steps * n, "updates": n, "seconds": n, "eval_return": n} for n in (1, 2)]
-        return re.findall("<!-- (updates|env steps) -->", curves([("red", [RunRecord("bc", {}, "finished", rows)])]))
+        return re.findall("<!-- (updates|env steps) -->", curves([("red", [ReportedRun("bc", {}, "finished", rows)])]))
 
     assert (label(0), label(5)) == (["updates"], ["env steps"])
 

@@ -17,7 +17,7 @@ import volery
 from volery.cli.main import main
 from volery.config.keys import flatten, nest
 from volery.runs.folder import RunFolder
-from volery.tools.report.records import RunRecord
+from volery.tools.report.records import ReportedRun
 
 ENV, STEPS, BEGAN = "toy_envs:Counting-v0", 60, 1_700_000_000
 LINEAR, ROUNDS = {"algo.learning_rate_schedule": "linear"}, {"algo.round_steps": 16}
@@ -343,7 +343,7 @@ def test_the_log_tells_which_old_evaluation_was_wrecked(runs, zone_seconds, warn
     write_lines(folder / "metrics.jsonl", ({k: v for k, v in row.items() if k not in OLD_ROW} for row in rows))
     end = (12.01, "INFO finished at 60 steps and 40 updates")
     write_log(folder, [*logged_start(0, STEPS, 0), (warned_at, WARNING), end], zone_seconds)
-    run = RunRecord.read(RunFolder(folder), "")
+    run = ReportedRun.read(RunFolder(folder), "")
     assert (run.final_score, run.curve("env_steps", "eval_return")[1].tolist()) == (score, curve)
     assert run.has_unmatched_warning == (len(curve) == 2)
 

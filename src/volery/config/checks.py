@@ -10,7 +10,7 @@ from volery.common.image import IMAGE_HELP
 from volery.common.replay import INFO_PREFIX
 from volery.common.spec import Spec, keys_to_columns
 from volery.config.experiment import Experiment
-from volery.config.memory.allocations import TooLarge, dry_build
+from volery.config.memory.allocations import NetworkTooLarge, dry_build
 from volery.config.memory.limits import check_memory
 from volery.config.regimes import regime_for
 from volery.config.schema import Config
@@ -73,7 +73,7 @@ def _check_policy(config: Config, spec: Spec) -> None:
         policy = dry_build(
             lambda: find_algorithm(config.algorithm).make_policy(config.algo, spec), config.has_own_model
         )
-    except TooLarge:  # `check_memory` names the setting
+    except NetworkTooLarge:  # `check_memory` names the setting
         return
     except UserError:
         raise

@@ -42,7 +42,7 @@ _REQUIREMENTS = {
 """What to tell the user for each of pydantic's error types. The fields are filled in from the error's context."""
 
 
-class Layer(NamedTuple):
+class SettingsLayer(NamedTuple):
     """The settings from one source, such as a preset, the file or the flags."""
 
     values: FlatSettings
@@ -53,17 +53,17 @@ class Layer(NamedTuple):
     preset: str | None = None
 
 
-SettingLayers = list[Layer]
+SettingLayers = list[SettingsLayer]
 """Later layers override earlier ones."""
 
 
 def given_layers(settings: Mapping[str, Any], file: str | os.PathLike[str] | Readable | None = None) -> SettingLayers:
     """The layers of the config file and of the flags, in that order."""
     source = Path(file).expanduser() if isinstance(file, str | os.PathLike) else file
-    layers = [] if source is None else [Layer(flatten(read_toml(source), str(file)), str(file))]
-    layers.append(Layer(flatten(settings, "the command")))
+    layers = [] if source is None else [SettingsLayer(flatten(read_toml(source), str(file)), str(file))]
+    layers.append(SettingsLayer(flatten(settings, "the command")))
     if merged(layers).get("format") == 1:
-        layers.insert(0, Layer(_FORMAT_1_DEFAULTS, "format 1", is_builtin=True))
+        layers.insert(0, SettingsLayer(_FORMAT_1_DEFAULTS, "format 1", is_builtin=True))
     return layers
 
 
@@ -88,7 +88,7 @@ def preset_layers(given: SettingLayers, learner: str | None = None) -> SettingLa
     )
     learners = [learner] if learner else find_algorithm(draft.algorithm).learners()
     return [
-        Layer(
+        SettingsLayer(
             preset.settings(name, draft.algorithm, learners, names), f"the preset {name}", is_builtin=True, preset=name
         )
         for name in names
@@ -102,7 +102,7 @@ def preset_names(layers: SettingLayers) -> list[str]:
 def with_presets(settings: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> SettingLayers:
     """The user's layers on top of the presets, as far as those can be chosen without making the environment."""
     presets = preset_layers(given := given_layers(settings, file))
-    return [*presets, *given, Layer({"presets": preset_names(presets)})]
+    return [*presets, *given, SettingsLayer({"presets": preset_names(presets)})]
 
 
 def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:

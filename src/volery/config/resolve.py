@@ -19,8 +19,8 @@ from volery.config.checks import build_experiment
 from volery.config.experiment import Experiment, actor_count
 from volery.config.keys import FlatSettings, fields, flatten, section
 from volery.config.layers import (
-    Layer,
     SettingLayers,
+    SettingsLayer,
     given_keys,
     given_layers,
     merged,
@@ -37,7 +37,7 @@ from volery.replay_server.config import default_capacity
 
 
 @dataclass(frozen=True)
-class Pretrained:
+class PretrainedSettings:
     """What is known about the run or policy that `init_from` names."""
 
     algorithm: str
@@ -67,7 +67,7 @@ def resolve(
     settings: Mapping[str, Any],
     file: str | os.PathLike[str] | None = None,
     stored: Config | None = None,
-    pretrained: Pretrained | None = None,
+    pretrained: PretrainedSettings | None = None,
 ) -> Experiment:
     """Returns the checked experiment, with its number of actors. `stored` is the config of the run to continue."""
     experiment = experiment_for(given_layers(settings, file), stored=stored, pretrained=pretrained)
@@ -83,7 +83,7 @@ def experiment_for(
     given: SettingLayers,
     env_info: EnvInfo | None = None,
     stored: Config | None = None,
-    pretrained: Pretrained | None = None,
+    pretrained: PretrainedSettings | None = None,
 ) -> Experiment:
     """Builds the experiment in stages, as some defaults and the algo section depend on the environment's spaces."""
     draft = _Draft(given, stored, preset_layers(given), dict(pretrained.observation) if pretrained else {})
@@ -123,8 +123,12 @@ class _Draft:
     def layers(self) -> SettingLayers:
         kept = kept_settings(self.stored, self.presets) if self.stored else {}
         preset_list = {"presets": kept.get("presets", preset_names(self.presets))}
-        below = [Layer(self.defaults), *self.presets, Layer(self.carried, "the run that --init-from names")]
-        return [*below, Layer(kept, "the stored run"), *self.given, Layer(preset_list)]
+        below = [
+            SettingsLayer(self.defaults),
+            *self.presets,
+            SettingsLayer(self.carried, "the run that --init-from names"),
+        ]
+        return [*below, SettingsLayer(kept, "the stored run"), *self.given, SettingsLayer(preset_list)]
 
     def changed_by_init_from(self, algo_type: type[AlgorithmConfig]) -> FlatSettings:
         """The carried settings that would have had another value."""

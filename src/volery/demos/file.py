@@ -7,14 +7,14 @@ import numpy as np
 
 from volery.common import tensor_file
 from volery.common.errors import UserError
-from volery.common.settings import Record
+from volery.common.settings import JsonModel
 from volery.common.spec import ArraySpec, Columns, Spec
 from volery.common.storage import Readable
 
 _METADATA_KEY = "volery_demonstrations"
 
 
-class _Header(Record):
+class _Header(JsonModel):
     format: Literal[1, 2] = 2
     spec: Spec
     has_rewards: bool

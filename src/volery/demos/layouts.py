@@ -7,10 +7,10 @@ from volery.common.spec import Array, ArraySpec, Columns, Spec
 from volery.demos import shifts
 from volery.demos.columns import clip_to_bounds, convert_column
 from volery.demos.ends import FLAG_EVERY_END_HINT, EndFlags, check_flags_suffice, check_lengths, per_step_column
-from volery.demos.steps import Transitions, lengths
+from volery.demos.steps import DemoTransitions, lengths
 
 
-def read_steps(raw: Columns, spec: Spec, time_limit: int | None, *, whole_episodes: bool = False) -> Transitions:
+def read_steps(raw: Columns, spec: Spec, time_limit: int | None, *, whole_episodes: bool = False) -> DemoTransitions:
     """`whole_episodes` says that the source keeps episodes apart, so that ends and next observations are right."""
     has_next_obs = any(name.partition("/")[0] == "next_obs" for name in raw)
     _check_names(raw, spec, has_next_obs)
@@ -52,7 +52,7 @@ def read_steps(raw: Columns, spec: Spec, time_limit: int | None, *, whole_episod
     if unknown.any():
         _refuse_reset_steps(reward, ends)
         check_flags_suffice(flags, ends, time_limit)
-    return Transitions(obs, next_obs, action, reward, flags.terminated(ends, time_limit), ends, unknown)
+    return DemoTransitions(obs, next_obs, action, reward, flags.terminated(ends, time_limit), ends, unknown)
 
 
 def _check_names(raw: Columns, spec: Spec, has_next_obs: bool) -> None:

@@ -9,7 +9,7 @@ from volery.demos.file import Demos
 
 
 @dataclass(frozen=True)
-class Transitions:
+class DemoTransitions:
     """Demonstrated steps, with one row for each."""
 
     obs: Columns

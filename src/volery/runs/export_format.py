@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from volery.common.settings import Record
+from volery.common.settings import JsonModel
 from volery.common.spec import Spec
 
 METADATA_KEY = "volery"
@@ -19,7 +19,7 @@ def with_checksum(model: bytes) -> bytes:
     return content + hashlib.sha256(content).hexdigest().encode()
 
 
-class TensorSpec(Record):
+class TensorSpec(JsonModel):
     """An input or an output of an exported policy. It has a batch axis in front of `shape`."""
 
     name: str
@@ -27,7 +27,7 @@ class TensorSpec(Record):
     dtype: str
 
 
-class ExportDescription(Record):
+class ExportDescription(JsonModel):
     """An export's inputs and outputs, and the preprocessing that its caller must do."""
 
     format: Literal[1, 2] = 2

@@ -14,7 +14,7 @@ from volery.common.spec import ArraySpec, Spec
 from volery.common.storage import Storage
 from volery.config.experiment import Experiment
 from volery.config.keys import FlatSettings, flatten
-from volery.config.resolve import Pretrained
+from volery.config.resolve import PretrainedSettings
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.hardware import with_torch_defaults
 from volery.learner.batch import TensorDict
@@ -41,7 +41,7 @@ _MUST_MATCH_FOR_CRITICS = "normalize_rewards", "normalize_returns"
 """Settings that change the units of the critics' values."""
 
 
-def read_pretrained(source: str, given: Mapping[str, Any], trust_code: bool) -> Pretrained:
+def read_pretrained(source: str, given: Mapping[str, Any], trust_code: bool) -> PretrainedSettings:
     """Reads the settings of the source, if its code is trusted. `given` are the user's settings, by dotted key."""
     info, _ = open_policy(source, "latest", trust_code=True)
     observation = _observation_settings(info, source)
@@ -52,7 +52,7 @@ def read_pretrained(source: str, given: Mapping[str, Any], trust_code: bool) -> 
         raise UserError(
             f"--init-from {source} leaves out a secret of the wrapper {secret.path}.\nGive --wrappers again."
         )
-    return Pretrained(
+    return PretrainedSettings(
         info.algorithm, algo_config(info), info.spec, observation, _learner_checkpoint(source) is not None
     )
 
@@ -66,7 +66,7 @@ def initial_weights(experiment: Experiment, source: str) -> tuple[bytes, str]:
     info, tensors = open_policy(source, "latest", trust_code=True)
     config, checkpoint = experiment.config, _learner_checkpoint(source)
     observation = _observation_settings(info, source)
-    pretrained = Pretrained(info.algorithm, algo_config(info), info.spec, observation, checkpoint is not None)
+    pretrained = PretrainedSettings(info.algorithm, algo_config(info), info.spec, observation, checkpoint is not None)
     if difference := _space_difference(pretrained.spec, experiment.spec):
         raise UserError(f"--init-from {source} does not fit {config.env}: {difference}.\nThe spaces must be the same.")
     with torch.random.fork_rng(devices=[]):

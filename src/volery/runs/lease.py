@@ -17,7 +17,7 @@ from typing import Self
 import psutil
 
 from volery.common.errors import RunFailed, UserError
-from volery.common.settings import Record
+from volery.common.settings import JsonModel
 from volery.common.storage import ClaimLost, Storage
 from volery.runs.folder import RunFolder
 
@@ -26,7 +26,7 @@ EXPIRY_SECONDS = 20.0
 logger = logging.getLogger(__name__)
 
 
-class LeaseHolder(Record):
+class LeaseHolder(JsonModel):
     """The supervisor process that holds a lease."""
 
     host: str

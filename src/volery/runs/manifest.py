@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self, cast
 from pydantic import Field, ValidationError
 
 from volery.common.errors import RunFailed, UserError
-from volery.common.settings import Record
+from volery.common.settings import JsonModel
 from volery.common.spec import Spec
 from volery.common.storage import Storage
 from volery.runs.folder import RunFolder
@@ -31,7 +31,7 @@ def checksum(file: Storage) -> str:
         return hashlib.file_digest(cast(io.BufferedIOBase, stream), "sha256").hexdigest()
 
 
-class Checkpoint(Record):
+class Checkpoint(JsonModel):
     """The manifest's entry for one checkpoint."""
 
     name: Annotated[str, Field(pattern=CHECKPOINT_NAME)]
@@ -51,7 +51,7 @@ class Checkpoint(Record):
         return None
 
 
-class Manifest(Record):
+class Manifest(JsonModel):
     """The contents of manifest.json."""
 
     format: int = FORMAT

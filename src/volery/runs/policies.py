@@ -16,7 +16,7 @@ from volery.common.errors import UserError
 from volery.common.files import write_atomically
 from volery.common.image import SMALLEST_IMAGE
 from volery.common.secrets import redacted
-from volery.common.settings import OBSERVATION_SETTINGS, Record, normalize_key
+from volery.common.settings import OBSERVATION_SETTINGS, JsonModel, normalize_key
 from volery.common.spec import Columns, Spec
 from volery.common.storage import Readable, Storage
 from volery.learner.agent import TorchAgent
@@ -33,7 +33,7 @@ _POLICY_FOLDERS = "policy", "checkpoints"
 logger = logging.getLogger(__name__)
 
 
-class PolicyInfo(Record):
+class PolicyInfo(JsonModel):
     """The metadata of a policy file."""
 
     format: int = WEIGHTS_FORMAT

@@ -6,7 +6,8 @@ from typing import Literal
 
 from volery.common.errors import UserError
 from volery.common.metrics import BottleneckPart, ProgressUnit, position_in
-from volery.common.settings import Record
+from volery.common.roles import RoleName
+from volery.common.settings import JsonModel
 from volery.runs.folder import RunFolder
 from volery.runs.lease import live_holder
 
@@ -15,10 +16,10 @@ CLOSING = "close()"
 """What a role is waiting on while its environments close."""
 
 
-class RoleStatus(Record):
+class RoleStatus(JsonModel):
     """The state of one worker, or of the supervisor."""
 
-    role: Literal["supervisor", "learner", "shard", "actor", "evaluator"]
+    role: RoleName | Literal["supervisor"]
     index: int = 0
     host: str | None = None
     pid: int | None = None
@@ -28,7 +29,7 @@ class RoleStatus(Record):
     last_fault: str | None = None
 
 
-class Status(Record):
+class Status(JsonModel):
     """The progress and health of a run, as stored in status.json."""
 
     format: int = 2

@@ -85,7 +85,7 @@ class ExitStatus:
 
 
 @dataclass(frozen=True)
-class Location:
+class ProcessLocation:
     """Where a role runs."""
 
     host: str
@@ -95,7 +95,7 @@ class Location:
 class Process(Protocol):
     """The supervisor's handle on one incarnation of a role."""
 
-    location: Location | None
+    location: ProcessLocation | None
     """None until it has been placed on a node."""
 
     def poll(self) -> ExitStatus | None: ...

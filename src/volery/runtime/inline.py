@@ -18,7 +18,7 @@ import torch
 from volery.common.replay import Shard
 from volery.common.roles import Clock, seeded_rng
 from volery.common.store import Store
-from volery.runtime.base import ExitStatus, Location, RoleJob, ShardJob
+from volery.runtime.base import ExitStatus, ProcessLocation, RoleJob, ShardJob
 from volery.runtime.role_runner import RoleRunner
 from volery.runtime.shard_server import ShardHandle, ShardServer
 
@@ -32,7 +32,7 @@ class _Process:
 
     def __init__(self, name: str, seed: int) -> None:
         self.name = name
-        self.location: Location | None = Location(socket.gethostname(), os.getpid())
+        self.location: ProcessLocation | None = ProcessLocation(socket.gethostname(), os.getpid())
         self.exit_status: ExitStatus | None = None
         self.runner: RoleRunner | None = None
         self.server: ShardServer | None = None

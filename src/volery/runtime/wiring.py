@@ -109,7 +109,7 @@ def _learner(job: RoleJob, store: StoreClient, connect: ConnectToShard) -> Learn
         (folder / POLICY_FILE).write(encode_policy(info, trainer.policy_weights()))
 
     prefetcher = Prefetcher(
-        batch_source(job, connect, trainer.updates), config.algo, backend.device, batches_per_fetch(job)
+        build_batch_source(job, connect, trainer.updates), config.algo, backend.device, batches_per_fetch(job)
     )
     return Learner(job.incarnation, trainer, prefetcher, experiment.regime, store, save_checkpoint)
 
@@ -134,7 +134,7 @@ def batches_per_fetch(job: RoleJob) -> int:
     return min(batches, _PRIORITIZED_FETCH_BATCHES) if algo.prioritized else batches
 
 
-def batch_source(job: RoleJob, connect: ConnectToShard, updates: int) -> BatchSource:
+def build_batch_source(job: RoleJob, connect: ConnectToShard, updates: int) -> BatchSource:
     """The regime chooses the source of the run's own steps, and the algorithm how demonstrations join them."""
     config, needs = job.experiment.config, job.experiment.needs
     rng = seeded_rng(config.seed, "learner", job.incarnation)

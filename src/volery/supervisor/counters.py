@@ -18,7 +18,7 @@ _WARN_EVERY_SECONDS = 10.0
 logger = logging.getLogger(__name__)
 
 
-class Rates(NamedTuple):
+class Throughput(NamedTuple):
     steps_per_second: float = 0.0
     updates_per_second: float = 0.0
     slow_part: SlowPart = "actors"
@@ -67,7 +67,7 @@ class Counters:
                     )
                 self.evaluation = report.latest or self.evaluation
 
-    def rates(self, env_steps: int) -> Rates:
+    def rates(self, env_steps: int) -> Throughput:
         """Steps and updates per second over the last ten seconds, and which part limited them."""
         now = time.monotonic()
         self._history.append((now, env_steps, self._updates_done, self.seconds.copy()))
@@ -79,7 +79,7 @@ class Counters:
             for role in ("learner", "actor")
         )
         span = max(now - then, 1e-9)
-        return Rates(
+        return Throughput(
             (env_steps - steps) / span,
             (self._updates_done - updates) / span,
             find_slow_part(learner, actors, self.updates > 0),

@@ -21,8 +21,8 @@ Values = dict[str, float | Mapping[Any, float] | None]
 _CHECKPOINTED = ("env_steps", "updates", "episodes")
 
 
-class MetricReader:
-    """Reads every metric. Counters continue from where the run's previous supervisor left them."""
+class MetricCalculator:
+    """Computes every metric. Counters continue from where the run's previous supervisor left them."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
@@ -39,7 +39,7 @@ class MetricReader:
             if (metric := counters.get(family.name))
         }
 
-    def read(self, status: Status, *, monotonic: bool) -> list[MetricValue]:
+    def compute(self, status: Status, *, monotonic: bool) -> list[MetricValue]:
         """With `monotonic`, no counter falls, as Prometheus needs. Without it, steps, updates and episodes go back
         to a restored checkpoint's, as a curve's axis should."""
         learner_metrics = self._supervisor.counters.learner_metrics

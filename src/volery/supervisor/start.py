@@ -26,7 +26,7 @@ from volery.runs.starts import changed_code, record_start
 from volery.runs.status import Status, read_status
 from volery.runs.trust import code_references, remember_trusted
 from volery.supervisor.training import log_end, run_training
-from volery.telemetry.files import FileHandler, logging_to
+from volery.telemetry.files import LogFileHandler, logging_to
 from volery.telemetry.prometheus import PrometheusExporter
 from volery.telemetry.terminal import ConsoleHandler
 
@@ -79,7 +79,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
                 raise _already_holds(folder)
         folder = run_lease.folder
         remember_trusted(code_references(flatten(config.model_dump(mode="json"), "")))
-        stack.enter_context(logging_to(FileHandler(folder.log("supervisor"))))
+        stack.enter_context(logging_to(LogFileHandler(folder.log("supervisor"))))
         commands.clear(folder)
 
         kept_fields = {

@@ -21,8 +21,8 @@ from volery.runs.lease import Lease
 from volery.runs.manifest import ManifestFile
 from volery.runs.status import RunState, Status
 from volery.runtime.base import Backoff, Runtime, RuntimeDied
+from volery.supervisor.publisher import StatusPublisher
 from volery.supervisor.replay_folder import prepare_replay
-from volery.supervisor.reporter import StatusReporter
 from volery.supervisor.supervisor import Supervisor
 from volery.telemetry.prometheus import PrometheusExporter
 from volery.telemetry.terminal import status_fields
@@ -43,7 +43,7 @@ def run_training(
 ) -> Status:
     """Supervises a run whose folder is open, until it ends. Returns its last status, or raises what ended it."""
     log_start(experiment, status)
-    reporter: StatusReporter | None = None
+    publisher: StatusPublisher | None = None
     state: RunState
     error: Exception | None = None
     with StopSignals() as signals:
@@ -51,9 +51,9 @@ def run_training(
             prepare_replay(experiment, manifest, lease.epoch)
             with _runtime(experiment, run_id, signals) as runtime:
                 supervisor = Supervisor(experiment, manifest, runtime, lease.epoch)
-                reporter = StatusReporter(supervisor, status, exporter, lease.epoch)
+                publisher = StatusPublisher(supervisor, status, exporter, lease.epoch)
                 try:
-                    state = _supervise(supervisor, reporter, runtime, lease, signals)
+                    state = _supervise(supervisor, publisher, runtime, lease, signals)
                 except Exception as failure:
                     while not isinstance(failure, RuntimeDied) and supervisor.wind_down():
                         runtime.advance(_MAX_POLL_SECONDS)
@@ -70,14 +70,14 @@ def run_training(
             logger.error("%s", error, exc_info=not isinstance(error, RunFailed))
 
         message = None if error is None else redact_text(str(error) or repr(error))
-        if lease.held and reporter:
-            status = reporter.finish(state, message)
+        if lease.held and publisher:
+            status = publisher.finish(state, message)
         elif lease.held:
             status = status.model_copy(update={"state": state, "error": message})
             with contextlib.suppress(RunFailed):
                 status.write(manifest.folder)
-        if reporter:
-            reporter.close()
+        if publisher:
+            publisher.close()
     if error:
         raise error
     log_end(status)
@@ -106,7 +106,7 @@ def _runtime(experiment: Experiment, run_id: str, signals: StopSignals) -> Itera
 
 
 def _supervise(
-    supervisor: Supervisor, reporter: StatusReporter, runtime: Runtime, lease: Lease, signals: StopSignals
+    supervisor: Supervisor, publisher: StatusPublisher, runtime: Runtime, lease: Lease, signals: StopSignals
 ) -> RunState:
     folder, backoff = supervisor.manifest.folder, Backoff(_MAX_POLL_SECONDS, supervisor.regime.takes_turns)
     give_up_at = float("inf")
@@ -125,7 +125,7 @@ def _supervise(
         try:
             if supervisor.tick():
                 backoff.reset()
-            reporter.update()
+            publisher.update()
             runtime.advance(backoff.next_delay())
         except RuntimeDied as error:
             if not signals.received:

@@ -15,7 +15,7 @@ from volery.common.storage import Storage
 from volery.config.experiment import Experiment
 from volery.config.schema import RecoveryConfig
 from volery.runs.manifest import ManifestFile, priorities_file
-from volery.runtime.base import ExitStatus, Location, Process, RoleJob, ShardJob
+from volery.runtime.base import ExitStatus, Process, ProcessLocation, RoleJob, ShardJob
 
 _FIRST_BACKOFF_SECONDS = 0.5
 _MAX_BACKOFF_SECONDS = 30.0
@@ -32,7 +32,7 @@ class Worker:
     index: int
     incarnation: int = 0
     process: Process | None = None
-    location: Location | None = None
+    location: ProcessLocation | None = None
     heartbeat: Heartbeat[Any] | None = None
     silent_seconds: float = 0.0
     has_worked: bool = False

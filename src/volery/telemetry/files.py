@@ -46,7 +46,7 @@ class MetricsWriter:
         self._events.append(b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))
 
 
-class FileHandler(logging.Handler):
+class LogFileHandler(logging.Handler):
     """A logging handler that appends to a file in storage."""
 
     def __init__(self, file: Storage) -> None:

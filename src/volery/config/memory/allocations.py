@@ -23,7 +23,7 @@ _MAX_REAL_TENSOR_BYTES, _MAX_REAL_TOTAL_BYTES = 16 << 20, 128 << 20
 _MIN_COPIES = 3  # of a network: its weights, and those that are sent and received or saved
 
 
-class TooLarge(BaseException):
+class NetworkTooLarge(BaseException):
     """Counting was abandoned. It is no Exception, so that the code being counted does not catch it."""
 
     def __init__(self, counted_bytes: int, too_many_tensors: bool = False) -> None:
@@ -80,7 +80,7 @@ class AllocationCounter(TorchDispatchMode):
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         self._refuse_beyond_limit(0)
         if len(self._live) > MAX_TENSORS:
-            raise TooLarge(self.live_bytes, too_many_tensors=True)
+            raise NetworkTooLarge(self.live_bytes, too_many_tensors=True)
 
     def _remove(self, key: int, size: int) -> None:
         self._live.discard(key)
@@ -88,7 +88,7 @@ class AllocationCounter(TorchDispatchMode):
 
     def _refuse_beyond_limit(self, more_bytes: int) -> None:
         if self._real_bytes is not None and self.live_bytes + more_bytes > self._real_bytes:
-            raise TooLarge(_MIN_COPIES * (self.live_bytes + more_bytes))
+            raise NetworkTooLarge(_MIN_COPIES * (self.live_bytes + more_bytes))
 
 
 def _changes_only_values(op: Any) -> bool:
@@ -141,6 +141,6 @@ def dry_build(build: Callable[[], T], runs_users_code: bool) -> T:
             raise
     limit = machine.process_memory_bytes() // _MIN_COPIES
     if allocations.peak_bytes > limit:
-        raise TooLarge(_MIN_COPIES * allocations.peak_bytes)
+        raise NetworkTooLarge(_MIN_COPIES * allocations.peak_bytes)
     with counting(AllocationCounter(limit)):
         return build()

@@ -10,7 +10,7 @@ import torch
 
 from volery.actors.measure import EnvFootprint, measure_footprint
 from volery.config.experiment import Experiment
-from volery.config.memory.allocations import TooLarge
+from volery.config.memory.allocations import NetworkTooLarge
 from volery.config.memory.networks import (
     ActivationSizes,
     NetworkSizes,
@@ -59,13 +59,13 @@ class MemoryEstimator:
     """Estimates the memory of experiments. It caches measurements for those that share a network or an environment."""
 
     def __init__(self) -> None:
-        self._networks: dict[str, NetworkSizes | TooLarge] = {}
+        self._networks: dict[str, NetworkSizes | NetworkTooLarge] = {}
         self._activations: dict[str, ActivationSizes | None] = {}
         self._footprints: dict[tuple[str, int, int], EnvFootprint] = {}
 
     def upper_bound(self, experiment: Experiment) -> MemoryEstimate:
         """A quick overestimate, which runs no update and makes no environment. Most runs fit even by this."""
-        if isinstance(networks := self._network_sizes(experiment), TooLarge):
+        if isinstance(networks := self._network_sizes(experiment), NetworkTooLarge):
             return _partial_estimate(networks)
         rough = _rough_activations(experiment, networks, _ROUGH_MARGIN)
         env_bytes = experiment.first_env_bytes + _MB  # the first may have been made in memory that had been freed
@@ -73,7 +73,7 @@ class MemoryEstimator:
         return _estimate(experiment, networks, rough, worst_case)
 
     def estimate(self, experiment: Experiment, footprint: EnvFootprint | None = None) -> MemoryEstimate:
-        if isinstance(networks := self._network_sizes(experiment), TooLarge):
+        if isinstance(networks := self._network_sizes(experiment), NetworkTooLarge):
             return _partial_estimate(networks)
         if (key := _learner_key(experiment)) not in self._activations:
             self._activations[key] = trace_update(experiment, _precision(experiment))
@@ -86,12 +86,12 @@ class MemoryEstimator:
             self._footprints[key] = measure_footprint(experiment.env_factory, *key[1:])
         return self._footprints[key]
 
-    def _network_sizes(self, experiment: Experiment) -> NetworkSizes | TooLarge:
+    def _network_sizes(self, experiment: Experiment) -> NetworkSizes | NetworkTooLarge:
         if (key := _learner_key(experiment)) not in self._networks:
             try:
                 self._networks[key] = measure_networks(experiment)
-            except TooLarge as error:
-                self._networks[key] = TooLarge(
+            except NetworkTooLarge as error:
+                self._networks[key] = NetworkTooLarge(
                     error.counted_bytes, error.too_many_tensors
                 )  # without the traceback, which holds tensors
         return self._networks[key]
@@ -107,7 +107,7 @@ def _precision(experiment: Experiment) -> torch.dtype:
     return precision_for(learner.precision, resolve_device(learner.device), experiment.needs)
 
 
-def _partial_estimate(error: TooLarge) -> MemoryEstimate:
+def _partial_estimate(error: NetworkTooLarge) -> MemoryEstimate:
     size = error.counted_bytes
     return MemoryEstimate(BytesByPart(networks=size), size, too_many_tensors=error.too_many_tensors)
 

@@ -24,7 +24,7 @@ _SAFE_SHARE = 0.85
 
 
 @dataclass(frozen=True)
-class Reduction:
+class SettingReduction:
     """A setting with a lower value to try, and the experiment that would result."""
 
     key: str
@@ -44,7 +44,7 @@ class Reduction:
         return max(self.lower, 1 << max(0, exact.bit_length() - 1))  # as such settings must often divide one another
 
 
-def reductions(experiment: Experiment) -> Iterator[Reduction]:
+def reductions(experiment: Experiment) -> Iterator[SettingReduction]:
     """Lowers each integer setting that is above its default to that. Those in `_ALWAYS_TRIED` go lower still."""
     config = experiment.config
     for key in (*(f"algo.{name}" for name in type(config.algo).model_fields), *_NON_ALGO_KEYS):
@@ -64,16 +64,18 @@ def reductions(experiment: Experiment) -> Iterator[Reduction]:
         )
         changed = config.model_copy(update={section: settings.model_copy(update={name: lower})})
         with contextlib.suppress(UserError):
-            yield Reduction(key, value, lower, _rebuilt(replace(experiment, config=changed)), is_within_default, used)
+            yield SettingReduction(
+                key, value, lower, _rebuilt(replace(experiment, config=changed)), is_within_default, used
+            )
     yield from _pixel_reductions(experiment)
 
 
-def _pixel_reductions(experiment: Experiment) -> Iterator[Reduction]:
+def _pixel_reductions(experiment: Experiment) -> Iterator[SettingReduction]:
     spec = experiment.spec
     with contextlib.suppress(UserError):
         if spec.stack > _TYPICAL_STACK:
             lowered = _rebuilt(experiment, spec.model_copy(update={"stack": _TYPICAL_STACK}))
-            yield Reduction("pixels.stack", spec.stack, _TYPICAL_STACK, lowered)
+            yield SettingReduction("pixels.stack", spec.stack, _TYPICAL_STACK, lowered)
         large = {name: leaf for name, leaf in spec.images.items() if max(leaf.shape[1:]) > DEFAULT_SIZE}
         if large:
             shrunk = {
@@ -82,7 +84,7 @@ def _pixel_reductions(experiment: Experiment) -> Iterator[Reduction]:
             }
             lowered = _rebuilt(experiment, spec.model_copy(update={"observation": spec.observation | shrunk}))
             side = max(max(leaf.shape[1:]) for leaf in large.values())
-            yield Reduction("pixels.size", side, DEFAULT_SIZE, lowered)
+            yield SettingReduction("pixels.size", side, DEFAULT_SIZE, lowered)
 
 
 def _rebuilt(experiment: Experiment, spec: Spec | None = None) -> Experiment:
@@ -154,7 +156,7 @@ def _shortfall(estimate: MemoryEstimate, limit: _Limit) -> str:
 def _advice(experiment: Experiment, estimate: MemoryEstimate, limit: _Limit, estimator: MemoryEstimator) -> str:
     """Each setting that may matter is lowered in turn, and the run is estimated again."""
     footprint, needed = estimator.footprint(experiment), limit.needed_bytes(estimate)
-    after: list[tuple[int, Reduction]] = []
+    after: list[tuple[int, SettingReduction]] = []
     for reduction in reductions(experiment):
         if not (lowered := estimator.estimate(reduction.experiment, footprint)).too_many_tensors:
             after.append((limit.needed_bytes(lowered), reduction))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from volery.common.chunk import Schema, stored_schema
 from volery.common.spec import ArraySpec
 from volery.config.experiment import Experiment
-from volery.config.memory.allocations import META, AllocationCounter, TooLarge, counting, dry_build
+from volery.config.memory.allocations import META, AllocationCounter, NetworkTooLarge, counting, dry_build
 from volery.learner.backend.backend import Backend, ModuleT
 from volery.learner.backend.hardware import with_torch_defaults
 from volery.learner.backend.optimizer import Optimizer, TargetNetwork
@@ -137,7 +137,7 @@ def trace_update(experiment: Experiment, dtype: torch.dtype) -> ActivationSizes 
     if experiment.config.has_own_model:  # a module that it has cached would be left there
         return None
     samples = experiment.config.algo.samples_per_update
-    with contextlib.suppress(Exception, SystemExit, TooLarge), counting(AllocationCounter()) as allocations:
+    with contextlib.suppress(Exception, SystemExit, NetworkTooLarge), counting(AllocationCounter()) as allocations:
         algorithm = experiment.algorithm(experiment.config.algo, experiment.spec, Backend(META, dtype))
         batch = Batch({name: _zeros(column, samples, META) for name, column in batch_schema(experiment).items()})
         plans = itertools.chain.from_iterable(map(algorithm.plan, range(experiment.needs.period)))

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from volery.runtime.base import HEARTBEAT_SECONDS, ExitStatus, Location, RoleJob, RuntimeDied, ShardJob
+from volery.runtime.base import HEARTBEAT_SECONDS, ExitStatus, ProcessLocation, RoleJob, RuntimeDied, ShardJob
 from volery.runtime.ray.connections import Connections
 from volery.runtime.ray.head import HeadMonitor
 from volery.runtime.resources import Nodes, Placement
@@ -26,7 +26,7 @@ class RayProcess:
     def __init__(self, job: RoleJob | ShardJob, placement: Placement, head: HeadMonitor) -> None:
         self.job = job
         self.placement = placement
-        self.location: Location | None = None
+        self.location: ProcessLocation | None = None
         self.actor: Any = None
         self.exit_status: ExitStatus | None = None
         self._head = head
@@ -35,7 +35,7 @@ class RayProcess:
 
     def start(self, actor: Any, connections: Connections, environment: Mapping[str, str]) -> None:
         self.actor = actor
-        self._located: Future[tuple[Location, str]] = actor.locate.remote().future()
+        self._located: Future[tuple[ProcessLocation, str]] = actor.locate.remote().future()
         self._reply: Future[ExitStatus | None] = actor.start.remote(self.job, connections, environment).future()
         self._asked_at = time.monotonic()
 

@@ -21,7 +21,7 @@ from volery.common.errors import RunFailed
 from volery.common.machine import defer_gc, freeze_gc
 from volery.common.secrets import RedactingFormatter, redact_text, register_secrets
 from volery.common.storage import Storage
-from volery.runtime.base import MAX_POLL_SECONDS, ExitStatus, Job, Location, RoleJob, ShardJob
+from volery.runtime.base import MAX_POLL_SECONDS, ExitStatus, Job, ProcessLocation, RoleJob, ShardJob
 from volery.runtime.ray.connections import Connections
 from volery.runtime.shard_server import ShardServer
 
@@ -36,8 +36,8 @@ class RayWorker:
         ).is_open = True  # it is on the path only if the supervisor uses it
         self._exit_status: ExitStatus | None = None
 
-    def locate(self) -> tuple[Location, str]:
-        return Location(socket.gethostname(), os.getpid()), ray.get_runtime_context().get_node_id()
+    def locate(self) -> tuple[ProcessLocation, str]:
+        return ProcessLocation(socket.gethostname(), os.getpid()), ray.get_runtime_context().get_node_id()
 
     def start(self, job: Job, connections: Connections, environment: Mapping[str, str]) -> ExitStatus | None:
         """A shard returns once it can serve. Any other role runs here until it ends."""

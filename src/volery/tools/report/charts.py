@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from volery.tools.report.records import RunRecord
+from volery.tools.report.records import ReportedRun
 from volery.tools.report.statistics import interquartile_mean, interval
 
 _POINTS, _MAX_DRAWN_POINTS = 100, 300
@@ -15,7 +15,7 @@ _METRICS = {"eval_return": "evaluation return", "episode_return": "training retu
 _UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 
-def curves(by_colour: Sequence[tuple[str, Sequence[RunRecord]]]) -> str:
+def curves(by_colour: Sequence[tuple[str, Sequence[ReportedRun]]]) -> str:
     """Plots returns against steps (or updates) and against wall time, as SVG.
 
     Evaluation returns are shown if every variant has a curve of them, and training returns otherwise.

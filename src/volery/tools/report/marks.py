@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from volery.tools.report.records import RunRecord
+from volery.tools.report.records import ReportedRun
 from volery.tools.report.settings import CODE, grouped, value_text
 
 EVERY_SEED = "every seed"
@@ -16,7 +16,7 @@ def first_few(items: Sequence[str]) -> str:
     return f"{named} and {others:,} more" if others > 0 else named
 
 
-def missing(runs: Sequence[RunRecord], seeds: Sequence[int]) -> str:
+def missing(runs: Sequence[ReportedRun], seeds: Sequence[int]) -> str:
     """Says which of the report's `seeds` have no score among a cell's runs, and why."""
     if not runs:
         return EVERY_SEED
@@ -28,7 +28,7 @@ def missing(runs: Sequence[RunRecord], seeds: Sequence[int]) -> str:
     return f"{text} and {unnamed:,} more (no run)" if unnamed else text
 
 
-def marks(runs: Sequence[RunRecord], task_keys: Sequence[str]) -> list[str]:
+def marks(runs: Sequence[ReportedRun], task_keys: Sequence[str]) -> list[str]:
     """The caveats about a cell's runs. `task_keys` are the task's settings that differ within its row."""
     found = []
     if settings := [f"{key}={_values(runs, key)}" for key in task_keys if runs and _applies(runs, key)]:
@@ -40,7 +40,7 @@ def marks(runs: Sequence[RunRecord], task_keys: Sequence[str]) -> list[str]:
     return found + [f"{_seeds(each)}: {mark}" for mark, each in seeds.items()]
 
 
-def _why_unscored(run: RunRecord) -> str:
+def _why_unscored(run: ReportedRun) -> str:
     if run.state != "finished":
         return run.state
     if episodes := int(run.final_evaluation.get("eval_bad_episodes") or 0):
@@ -48,7 +48,7 @@ def _why_unscored(run: RunRecord) -> str:
     return "its final evaluation's return is not a finite number" if run.final_evaluation else "no final evaluation"
 
 
-def _run_marks(run: RunRecord) -> Iterator[str]:
+def _run_marks(run: ReportedRun) -> Iterator[str]:
     if run.final_score is not None:
         if episodes := int(run.final_evaluation.get("eval_cut_episodes") or 0):
             yield f"{_count(episodes, 'evaluation episode')} had not ended when cut off at the default step limit"
@@ -67,11 +67,11 @@ def _run_marks(run: RunRecord) -> Iterator[str]:
         yield "no hash of the code was recorded, so it may differ from the other runs'"
 
 
-def _applies(runs: Sequence[RunRecord], key: str) -> bool:
+def _applies(runs: Sequence[ReportedRun], key: str) -> bool:
     return not key.startswith(CODE) or any(key in run.settings for run in runs)
 
 
-def _values(runs: Sequence[RunRecord], key: str) -> str:
+def _values(runs: Sequence[ReportedRun], key: str) -> str:
     alike = list(grouped(runs, lambda run: run.value(key)).values())
     if len(alike) == 1:
         return value_text(runs[0], key)

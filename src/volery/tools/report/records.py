@@ -31,7 +31,7 @@ _SECRET_NUMBERS: dict[str, int] = {}
 
 
 @dataclass(frozen=True, eq=False)
-class RunRecord:
+class ReportedRun:
     """One run's settings, metrics and history, as a report needs them."""
 
     name: str

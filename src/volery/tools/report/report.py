@@ -11,7 +11,7 @@ from volery.common.user_code import import_module
 from volery.runs.folder import RunFolder, run_folders
 from volery.tools.outputs import output_path
 from volery.tools.report.formats import CSV_HEADERS, to_csv, to_latex
-from volery.tools.report.records import RunRecord
+from volery.tools.report.records import ReportedRun
 from volery.tools.report.scores import ScoreTable
 from volery.tools.report.settings import comparable, differing_keys, grouped, value_text
 from volery.tools.report.variants import variants, without_duplicates
@@ -54,7 +54,7 @@ def _is_report_file(path: Path, text: str) -> bool:
     return not line or line.decode(errors="replace").rstrip("\r\n") in openings
 
 
-def _read(roots: Sequence[str]) -> tuple[list[RunRecord], list[str]]:
+def _read(roots: Sequence[str]) -> tuple[list[ReportedRun], list[str]]:
     folders: dict[Path, str] = {}
     for root in roots:
         base = RunFolder.at(root).path
@@ -74,10 +74,10 @@ def _read(roots: Sequence[str]) -> tuple[list[RunRecord], list[str]]:
     return runs, unread
 
 
-def _checked_run(path: Path, name: str) -> RunRecord:
+def _checked_run(path: Path, name: str) -> ReportedRun:
     """Reads and checks one run, so that damage is found before the run is drawn together with the others."""
     refuse_special_files(path, path / "leases", path / "logs")
-    run = RunRecord.read(RunFolder(path), name)
+    run = ReportedRun.read(RunFolder(path), name)
     for row in run.rows:
         for key in row.keys() & _NUMBERS:
             if not _is_usable(key, row[key]):
@@ -91,13 +91,13 @@ def _is_usable(key: str, value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value < _MAX_COUNT
 
 
-def _page(by_label: dict[str, list[RunRecord]], scores: ScoreTable) -> str:
+def _page(by_label: dict[str, list[ReportedRun]], scores: ScoreTable) -> str:
     import jinja2
 
     from volery.tools.report.charts import curves
 
     colours = dict(zip(by_label, itertools.cycle(_COLOURS.split())))
-    envs: dict[str, dict[str, list[RunRecord]]] = {}
+    envs: dict[str, dict[str, list[ReportedRun]]] = {}
     for label, runs in by_label.items():
         for env, same in grouped(runs, lambda run: run.env).items():
             envs.setdefault(env, {})[label] = same
@@ -117,7 +117,7 @@ def _page(by_label: dict[str, list[RunRecord]], scores: ScoreTable) -> str:
     return template.render(scores=scores, sections=sections, colours=colours)
 
 
-def _speeds(runs: Sequence[RunRecord]) -> list[str]:
+def _speeds(runs: Sequence[ReportedRun]) -> list[str]:
     """Steps, wall time, steps/s and updates/s, as medians over the seeds. Start-up time is included."""
     seconds = round(median(run.last("seconds") for run in runs))
     rates = (median(run.last(key) / max(run.last("seconds"), 1e-9) for run in runs) for key in ("env_steps", "updates"))
@@ -129,10 +129,10 @@ def _speeds(runs: Sequence[RunRecord]) -> list[str]:
     ]
 
 
-def _settings(groups: dict[str, list[RunRecord]]) -> dict[str, list[str]]:
+def _settings(groups: dict[str, list[ReportedRun]]) -> dict[str, list[str]]:
     keys = [key for key in differing_keys([run for runs in groups.values() for run in runs]) if key != "seed"]
     return {key: [_distinct(runs, key) for runs in groups.values()] for key in keys}
 
 
-def _distinct(runs: Sequence[RunRecord], key: str) -> str:
+def _distinct(runs: Sequence[ReportedRun], key: str) -> str:
     return ", ".join(value_text(same[0], key) for same in grouped(runs, lambda run: run.value(key)).values())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from volery.tools.report.marks import EVERY_SEED, first_few, marks, missing
-from volery.tools.report.records import RunRecord
+from volery.tools.report.records import ReportedRun
 from volery.tools.report.settings import grouped, task_differences
 from volery.tools.report.statistics import RANDOM_AND_HUMAN, interquartile_mean, interval
 from volery.tools.report.variants import between_environments
@@ -45,7 +45,10 @@ class ScoreTable:
     """The final scores, with a row for each environment and a column for each variant."""
 
     def __init__(
-        self, variants: dict[str, list[RunRecord]], duplicates: Mapping[RunRecord, Sequence[str]], unread: Sequence[str]
+        self,
+        variants: dict[str, list[ReportedRun]],
+        duplicates: Mapping[ReportedRun, Sequence[str]],
+        unread: Sequence[str],
     ) -> None:
         runs = [run for same in variants.values() for run in same]
         by_env = grouped(runs, lambda run: run.env)
@@ -75,7 +78,7 @@ class ScoreTable:
     def notes(self) -> list[str]:
         return [*dict.fromkeys(note for cell in self.cells for note in cell.notes), *self.general_notes]
 
-    def _column(self, label: str, runs: list[RunRecord]) -> Iterator[ScoreCell]:
+    def _column(self, label: str, runs: list[ReportedRun]) -> Iterator[ScoreCell]:
         keys = between_environments(runs)
         uneven = [f"From one environment to another, {label} differs in {', '.join(keys)}."] if keys else []
         by_env = grouped(runs, lambda run: run.env)
@@ -93,7 +96,7 @@ class ScoreTable:
                 notes=(*(note for run in here for note in self._duplicates[run]), *(uneven if here else ())),
             )
 
-    def _atari_aggregates(self, label: str, runs: list[RunRecord], cells: Sequence[ScoreCell]) -> Iterator[ScoreCell]:
+    def _atari_aggregates(self, label: str, runs: list[ReportedRun], cells: Sequence[ScoreCell]) -> Iterator[ScoreCell]:
         """The mean and the median are taken over each game's mean, and the interquartile mean over all runs."""
         wanted = [env for env in self._envs if env in RANDOM_AND_HUMAN]
         games = []
@@ -119,7 +122,7 @@ class ScoreTable:
             )
 
 
-def _final_scores(runs: Sequence[RunRecord]) -> list[float]:
+def _final_scores(runs: Sequence[ReportedRun]) -> list[float]:
     return [score for run in runs if (score := run.final_score) is not None]
 
 

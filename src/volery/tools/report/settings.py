@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from volery.config.keys import FlatSettings
 from volery.config.schema import is_changeable
-from volery.tools.report.records import RunRecord
+from volery.tools.report.records import ReportedRun
 from volery.tools.report.values import SettingValue
 
 K = TypeVar("K", bound=Hashable)
@@ -23,14 +23,14 @@ _NORMALIZE_REWARDS = "algo.normalize_rewards"
 _HASH_CHARACTERS = 12
 
 
-def grouped(runs: Iterable[RunRecord], key: Callable[[RunRecord], K]) -> dict[K, list[RunRecord]]:
-    groups: defaultdict[K, list[RunRecord]] = defaultdict(list)
+def grouped(runs: Iterable[ReportedRun], key: Callable[[ReportedRun], K]) -> dict[K, list[ReportedRun]]:
+    groups: defaultdict[K, list[ReportedRun]] = defaultdict(list)
     for run in runs:
         groups[key(run)].append(run)
     return dict(groups)
 
 
-def comparable(runs: Sequence[RunRecord]) -> list[RunRecord]:
+def comparable(runs: Sequence[ReportedRun]) -> list[ReportedRun]:
     """Adds the settings that the runs' configs only imply, and removes those that had no effect."""
     normalizing = {run.algorithm for run in runs if _NORMALIZE_REWARDS in run.settings}
     runs = [replace(run, settings=_effective_settings(run, run.algorithm in normalizing)) for run in runs]
@@ -43,17 +43,17 @@ def comparable(runs: Sequence[RunRecord]) -> list[RunRecord]:
     ]
 
 
-def defining_settings(run: RunRecord) -> dict[str, SettingValue]:
+def defining_settings(run: ReportedRun) -> dict[str, SettingValue]:
     """The settings that define the experiment, as opposed to those that only say how it is carried out."""
     return {key: value for key, value in run.values.items() if _is_defining(run, key)}
 
 
-def value_text(run: RunRecord, key: str) -> str:
+def value_text(run: ReportedRun, key: str) -> str:
     text = run.value(key).text
     return text[:_HASH_CHARACTERS] if key.startswith(CODE) else text
 
 
-def differing_keys(runs: Sequence[RunRecord]) -> list[str]:
+def differing_keys(runs: Sequence[ReportedRun]) -> list[str]:
     """The keys whose values differ. A module's hash is compared only between the runs that recorded one."""
 
     def values(key: str) -> set[SettingValue]:
@@ -63,12 +63,12 @@ def differing_keys(runs: Sequence[RunRecord]) -> list[str]:
     return [key for key in dict.fromkeys(key for run in runs for key in run.settings) if len(values(key)) > 1]
 
 
-def task_differences(runs: Sequence[RunRecord]) -> list[str]:
+def task_differences(runs: Sequence[ReportedRun]) -> list[str]:
     """The keys in which runs on one environment differ in their task or budget."""
     return [key for key in differing_keys(runs) if any(_is_task_key(run, key) for run in runs)]
 
 
-def target_change(run: RunRecord) -> str:
+def target_change(run: ReportedRun) -> str:
     """Says how the run's `steps` changed, if it has a schedule that depends on that. Otherwise it is empty."""
     decays = run.settings.get("algo.learning_rate_schedule", "constant") != "constant"
     is_scheduled = decays or run.settings.get("algo.prioritized")
@@ -79,7 +79,7 @@ def target_change(run: RunRecord) -> str:
     return f"{'extended' if is_longer else 'shortened'} from {' and '.join(changes)}"
 
 
-def _is_defining(run: RunRecord, key: str) -> bool:
+def _is_defining(run: ReportedRun, key: str) -> bool:
     if key == "actors.count":  # each actor has a rate of exploration of its own
         return run.settings.get("algo.exploration") == "ladder"
     if key == "actors.envs":
@@ -87,7 +87,7 @@ def _is_defining(run: RunRecord, key: str) -> bool:
     return key in _SCORE_KEYS or not (key in ("seed", "presets") or is_changeable(key))
 
 
-def _is_task_key(run: RunRecord, key: str) -> bool:
+def _is_task_key(run: ReportedRun, key: str) -> bool:
     if not key.startswith(CODE):
         return key in _TASK_KEYS or key.startswith(("pixels.", "atari."))
     module = key.removeprefix(CODE)
@@ -96,7 +96,7 @@ def _is_task_key(run: RunRecord, key: str) -> bool:
     return key in run.settings and (is_env_code or not is_agent_code)
 
 
-def _effective_settings(run: RunRecord, can_normalize_rewards: bool) -> FlatSettings:
+def _effective_settings(run: ReportedRun, can_normalize_rewards: bool) -> FlatSettings:
     settings = dict(run.settings)
     if settings.pop("format", 1) == 1:  # it has no keys for these, which could not be chosen
         settings.setdefault(SMALLEST_IMAGE, 8)
@@ -110,9 +110,9 @@ def _effective_settings(run: RunRecord, can_normalize_rewards: bool) -> FlatSett
     return settings
 
 
-def _smallest_images(runs: Sequence[RunRecord]) -> dict[RunRecord, FlatSettings]:
+def _smallest_images(runs: Sequence[ReportedRun]) -> dict[ReportedRun, FlatSettings]:
     """pixels.smallest_image counts only where it changed which parts are images. Equivalent values are merged."""
-    found: dict[RunRecord, FlatSettings] = {run: {} for run in runs}
+    found: dict[ReportedRun, FlatSettings] = {run: {} for run in runs}
     for peers in grouped(runs, lambda run: (run.env, run.value("pixels.render"), run.value("pixels.per_key"))).values():
         alike = grouped(peers, lambda run: run.image_keys).values()
         texts = [" or ".join(sorted({value_text(run, SMALLEST_IMAGE) for run in same})) for same in alike]
@@ -121,9 +121,9 @@ def _smallest_images(runs: Sequence[RunRecord]) -> dict[RunRecord, FlatSettings]
     return found
 
 
-def _code_settings(runs: Sequence[RunRecord]) -> dict[RunRecord, FlatSettings]:
+def _code_settings(runs: Sequence[ReportedRun]) -> dict[ReportedRun, FlatSettings]:
     """Each run's module hashes. A run that recorded none gets those of its peers, if they all agree."""
-    found: dict[RunRecord, FlatSettings] = {}
+    found: dict[ReportedRun, FlatSettings] = {}
     naming_modules = "env", "algorithm", "wrappers", "algo.network"
     for peers in grouped(runs, lambda run: tuple(map(run.value, naming_modules))).values():
         known = [run.history.code for run in peers if run.history.code is not None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 
-from volery.tools.report.records import RunRecord
+from volery.tools.report.records import ReportedRun
 from volery.tools.report.settings import (
     CODE,
     SMALLEST_IMAGE,
@@ -20,13 +20,13 @@ VariantKey = dict[str, SettingValue | None]
 """A run's values for the keys that tell variants apart. None where a key does not apply to it."""
 
 
-def variants(runs: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
+def variants(runs: Sequence[ReportedRun]) -> dict[str, list[ReportedRun]]:
     """Groups the runs by a label: the algorithm, and those of its settings that differ on some environment.
 
     A variant spans environments. Settings that only say how a run is carried out, such as its device, separate variants
     only if a seed would otherwise appear twice.
     """
-    found: dict[str, list[RunRecord]] = {}
+    found: dict[str, list[ReportedRun]] = {}
     for same in grouped(runs, lambda run: run.algorithm).values():
         for text, seeds in _algorithm_variants(same):
             label, count = text, 1
@@ -37,13 +37,13 @@ def variants(runs: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
     return dict(sorted(found.items()))
 
 
-def between_environments(runs: Sequence[RunRecord]) -> list[str]:
+def between_environments(runs: Sequence[ReportedRun]) -> list[str]:
     """The settings in which one variant differs between environments, as presets depend on the environment."""
     keys = {key for run in runs for key in defining_settings(run)} - {"env"}
     return [key for key in differing_keys(runs) if key in keys]
 
 
-def _algorithm_variants(runs: Sequence[RunRecord]) -> Iterator[tuple[str, list[RunRecord]]]:
+def _algorithm_variants(runs: Sequence[ReportedRun]) -> Iterator[tuple[str, list[ReportedRun]]]:
     by_env = grouped(runs, lambda run: run.env).values()
     variant_keys = _variant_keys(runs, by_env)
     groups = list(grouped(runs, lambda run: (*variant_keys[run].values(), target_change(run))).values())
@@ -62,10 +62,10 @@ def _algorithm_variants(runs: Sequence[RunRecord]) -> Iterator[tuple[str, list[R
         yield " ".join(filter(None, [same[0].algorithm, *settings, target_change(same[0])])), same
 
 
-def _variant_keys(runs: Sequence[RunRecord], by_env: Collection[list[RunRecord]]) -> dict[RunRecord, VariantKey]:
+def _variant_keys(runs: Sequence[ReportedRun], by_env: Collection[list[ReportedRun]]) -> dict[ReportedRun, VariantKey]:
     own = {run: defining_settings(run) for run in runs}
 
-    def value(run: RunRecord, key: str) -> SettingValue | None:
+    def value(run: ReportedRun, key: str) -> SettingValue | None:
         applies = not (key in run.settings or key in (STREAMS, SMALLEST_IMAGE) or key.startswith(CODE))
         return own[run].get(key, UNSET if applies else None)
 
@@ -78,7 +78,7 @@ def _variant_keys(runs: Sequence[RunRecord], by_env: Collection[list[RunRecord]]
     keys.sort(key=lambda key: key == "replay.capacity")  # its default follows other settings, which make a better label
     variant_keys = {run: {key: value(run, key) for key in keys} for run in runs}
 
-    def repeated_seeds() -> list[list[RunRecord]]:
+    def repeated_seeds() -> list[list[ReportedRun]]:
         seeds = grouped(runs, lambda run: (run.env, run.seed, *variant_keys[run].values(), target_change(run)))
         return [same for same in seeds.values() if len(same) > 1]
 
@@ -100,9 +100,9 @@ def _distinguishing_keys(rows: Sequence[VariantKey], always: Collection[str]) ->
     return kept
 
 
-def without_duplicates(runs: Sequence[RunRecord]) -> dict[RunRecord, list[str]]:
+def without_duplicates(runs: Sequence[ReportedRun]) -> dict[ReportedRun, list[str]]:
     """Returns the runs that count, each with a note for every duplicate of it that was left out."""
-    left_out: dict[RunRecord, list[tuple[RunRecord, str]]] = {run: [] for run in runs}
+    left_out: dict[ReportedRun, list[tuple[ReportedRun, str]]] = {run: [] for run in runs}
     for identity, relation in (
         (_copy_key, "shares its first start with"),
         (_repeat_key, "has the settings and seed of"),
@@ -118,7 +118,7 @@ def without_duplicates(runs: Sequence[RunRecord]) -> dict[RunRecord, list[str]]:
     }
 
 
-def _copy_key(run: RunRecord) -> Hashable:
+def _copy_key(run: ReportedRun) -> Hashable:
     """Equal for copies of one run, even if resumed with other actors, but not if extended or scored differently."""
     if run.history.origin is None:
         return run
@@ -126,11 +126,11 @@ def _copy_key(run: RunRecord) -> Hashable:
     return run.history.origin, run.seed, settings, run.value("eval.episodes"), target_change(run)
 
 
-def _repeat_key(run: RunRecord) -> Hashable:
+def _repeat_key(run: ReportedRun) -> Hashable:
     return frozenset(item for item in run.values.items() if item[0] != "presets"), target_change(run)
 
 
-def _progress(run: RunRecord) -> tuple[float, ...]:
+def _progress(run: ReportedRun) -> tuple[float, ...]:
     """Ranks duplicates. Of two that got equally far, a score on the common episodes wins, and then fewer resumes."""
     is_scored = run.final_score is not None
     return (

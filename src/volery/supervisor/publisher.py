@@ -11,8 +11,8 @@ from volery.common.metrics import Bottleneck
 from volery.common.secrets import redact_text
 from volery.config.regimes import SlowPart
 from volery.runs.status import CLOSING, RoleStatus, RunState, Status
-from volery.supervisor.counters import Rates
-from volery.supervisor.metrics import MetricReader
+from volery.supervisor.counters import Throughput
+from volery.supervisor.metrics import MetricCalculator
 from volery.supervisor.supervisor import Supervisor
 from volery.supervisor.watchdog import Watchdog
 from volery.supervisor.workers import Worker
@@ -24,7 +24,7 @@ _SHOW_EVERY_SECONDS = 0.25
 _RECORD_EVERY_SECONDS = 5.0
 
 
-class StatusReporter:
+class StatusPublisher:
     """Updates the terminal, status.json, Prometheus, metrics.jsonl and TensorBoard from the supervisor."""
 
     def __init__(self, supervisor: Supervisor, status: Status, exporter: PrometheusExporter, epoch: int) -> None:
@@ -35,7 +35,7 @@ class StatusReporter:
             supervisor.manifest.folder.metrics, supervisor.manifest.folder.tensorboard, epoch
         )
         self._display = StatusDisplay()
-        self._metric_reader = MetricReader(supervisor)
+        self._metrics = MetricCalculator(supervisor)
         self._watchdog = Watchdog(supervisor)
         self._shown_at = self._recorded_at = 0.0
         self._evaluation = supervisor.counters.evaluation
@@ -73,7 +73,7 @@ class StatusReporter:
     def _refresh(self, state: RunState, error: str | None = None) -> None:
         supervisor, counters = self._supervisor, self._supervisor.counters
         live = state in ("starting", "running")
-        rates = counters.rates(supervisor.quotas.env_steps) if supervisor.steps.is_known else Rates()
+        rates = counters.rates(supervisor.quotas.env_steps) if supervisor.steps.is_known else Throughput()
         bottleneck = self._live_bottleneck(rates.slow_part) if live else supervisor.regime.bottlenecks[rates.slow_part]
         supervisor_status = RoleStatus(
             role="supervisor",
@@ -118,7 +118,7 @@ class StatusReporter:
         self.status.write(self._supervisor.manifest.folder)
 
     def _publish(self) -> None:
-        self._exporter.publish(self.status.run_dir.name, self._metric_reader.read(self.status, monotonic=True))
+        self._exporter.publish(self.status.run_dir.name, self._metrics.compute(self.status, monotonic=True))
         # Written each time, so that after a kill the next supervisor's counters start no lower than any scrape saw.
         self._supervisor.manifest.folder.latest_metrics.write(self._exporter.text(), durable=False)
 
@@ -147,7 +147,7 @@ class StatusReporter:
         """An evaluation goes into the history once, and not again with every later row."""
         evaluation = self._supervisor.counters.evaluation
         is_new, self._evaluation, self._recorded_at = evaluation != self._evaluation, evaluation, time.monotonic()
-        metric_values = self._metric_reader.read(self.status, monotonic=False)
+        metric_values = self._metrics.compute(self.status, monotonic=False)
         metric_values = [each for each in metric_values if is_new or not each.metric.name.startswith("eval_")]
         self._metrics_writer.write(self.status.position, metric_values, durable=is_new or not self.status.is_live)
 
