@@ -1,5 +1,7 @@
-"""The manual is true today: its tables, its links and its commands."""
+"""The manual is true today: its tables, links, commands, flags and metrics."""
 
+import contextlib
+import io
 import re
 import shlex
 import shutil
@@ -12,15 +14,67 @@ import pytest
 
 import volery
 from volery import api
+from volery.cli.commands import COMMANDS
 from volery.cli.main import main
+from volery.learner.algorithms import ALGORITHMS
 from volery.tools.check import findings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*(?:\.[a-z0-9-]+|\.(?=[*`]))?"
+"""`--algo.` and `--pixels.*` name a whole section."""
+OTHER_PROGRAMS = r"`(?:\w+=\S* )*(?:docker|ray|python|tensorboard) [^`]*`|`--power-cuts`"
+
+every_page = pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def volery_commands(page):
+    """The arguments of each, including those that Docker Compose or `volery submit` passes on."""
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        match shlex.split(line, comments=True):
+            case ["volery", *arguments] | ["docker", "compose", "run", "--rm", "volery", *arguments]:
+                yield arguments
+                if arguments[0] == "submit":
+                    job = arguments[arguments.index("--") + 1 :]
+                    yield job if job[0] in COMMANDS else ["train", *job]
+            case [variable] if variable.startswith("VOLERY_JOB="):
+                yield ["train", *shlex.split(variable.partition("=")[2])]
+
+
+def flags_in_help(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
+        main(arguments)
+    return set(re.findall(FLAG, printed.getvalue()))
+
+
+@pytest.fixture(scope="module")
+def all_flags():
+    of_commands = [flags_in_help(name, "--help") for name in COMMANDS]
+    return set().union(*of_commands, *(flags_in_help("train", name, "--help-all") for name in ALGORITHMS))
+
+
+@pytest.fixture
+def without_running(monkeypatch):
+    """Every command is parsed, and `volery config` resolves its settings. Nothing else happens."""
+    config = COMMANDS["config"]
+
+    def resolve(options, settings):
+        if options.command not in ("train", "config"):
+            if settings:  # of `check` or `resume`
+                assert main(["config", "sac", "--env=Pendulum-v1", *(f"--{k}={v}" for k, v in settings.items())]) == 0
+            return
+        # The reader's own environment and earlier runs do not exist here, and MuJoCo may be unable to render.
+        settings = {key: value for key, value in settings.items() if key != "init_from"}
+        if settings.get("env") == "arm:make" or settings.get("pixels.render"):
+            settings["env"] = "turret:Turret"
+        config(options, settings and settings | {"runtime": "inline"})
+
+    for name in COMMANDS:
+        monkeypatch.setitem(COMMANDS, name, resolve)
 
 
 @pytest.fixture
@@ -48,13 +102,40 @@ def test_the_generated_pages_are_current():
         assert path.read_text() == text, "run: python docs/generate.py"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@every_page
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists(), target
-        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        text = linked.read_text() if anchor else ""
+        headings = [
+            re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in re.findall(r"(?m)^#+ (.*)", text)
+        ]
+        assert not anchor or anchor in headings or f'<a id="{anchor}">' in text, f"{target}#{anchor}"
+
+
+@every_page
+@pytest.mark.usefixtures("without_running")
+def test_every_command_parses_and_its_settings_resolve(page):
+    for arguments in volery_commands(page):
+        assert main(arguments) == 0, arguments
+        if arguments[0] == "resume":  # which takes only some settings
+            assert set(re.findall(FLAG, shlex.join(arguments))) <= flags_in_help("resume", "--help"), arguments
+
+
+@every_page
+def test_every_flag_in_the_prose_exists(page, all_flags):
+    prose = re.sub(OTHER_PROGRAMS, "", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
+    sections = {flag.partition(".")[0] + "." for flag in all_flags if "." in flag}
+    assert set(re.findall(FLAG, prose)) - all_flags - sections == set()
+
+
+@pytest.mark.parametrize("name", ["does-not-learn.md", "slow.md"])
+def test_every_metric_that_a_symptom_leads_to_exists(name):
+    metrics = re.findall(r"(?m)^\| `(\w+)`", (ROOT / "docs" / "metrics.md").read_text())
+    to_check = "".join(re.findall(r"(?m)^\|[^|]*\|([^|]*)", (ROOT / "docs" / name).read_text()))
+    values = {"learner", "actors", "replay", "hung", "non_finite", "speed", "input"}  # of labels, and of `volery check`
+    assert set(re.findall(r"`(\w+)`", to_check)) - values - set(metrics) == set()
 
 
 def test_every_public_name_is_in_the_manual():
@@ -70,6 +151,8 @@ def test_the_readme_s_commands_run(tmp_path, monkeypatch):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     for line in "".join(blocks(ROOT / "README.md", "sh")).splitlines():
         match shlex.split(line, comments=True):
+            case ["volery", "check", *arguments]:
+                assert main(["check", *arguments, "--runtime", "inline"]) == 0, line
             case ["volery", *arguments]:
                 assert main(arguments) == 0, line
             case ["pip", "install", wanted]:
