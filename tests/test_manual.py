@@ -84,7 +84,7 @@ def in_miniature(tmp_path, monkeypatch):
     def train(*arguments, real=api.train, **settings):
         steps = 20 + int(float(settings.get("steps", 0))) // 1000
         small = {"steps": steps, "runtime": "inline", "replay.capacity": 100, "algo.warmup_steps": 18}
-        small |= {"algo.batch_size": 2, "eval.episodes": 1, "eval.max_episode_steps": 5}
+        small |= {"algo.batch_size": 2, "eval.episodes": 1, "eval.max_episode_steps": 5, "learner.capture": False}
         return real(*arguments, **settings | small)
 
     def resume(folder, real=api.resume, **settings):

@@ -15,7 +15,10 @@ from volery.telemetry import terminal
 ROOT = Path(__file__).parents[1]
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)
 
-IN_MINIATURE = "--runtime inline --steps 120 --algo.warmup-steps 110 --algo.batch-size 2 --eval.episodes 1"
+IN_MINIATURE = (
+    "--runtime inline --steps 40 --algo.warmup-steps 32 --algo.batch-size 2 --learner.capture false "
+    "--replay.capacity 100 --eval.episodes 1 --eval.max-episode-steps 3"
+)
 """Added to `volery train`, where a later flag overrides an earlier one."""
 WITHOUT_VOLERY = "import sys; sys.modules.update(volery=None, torch=None, ray=None)\n"
 """A module that is None cannot be imported."""
