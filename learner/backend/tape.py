@@ -26,7 +26,7 @@ _ALSO_IN_TORCH |= {op.default for op in (aten.cat, aten.mm, aten.addmm, aten.cla
 class TapeRecorder:
     """The `Recorder` for CPUs, which records each step on a `Tape`."""
 
-    name = "tapes"
+    name = "a list of CPU kernel calls"
     tolerance = 0.0
     warming_up = strict = staticmethod(contextlib.nullcontext)
 
