@@ -181,6 +181,8 @@ class EnvFactory:
         try:
             env = factory(**copy.deepcopy(kwargs))  # an environment may change what it is given
         except TypeError as error:
+            if index:  # a role's environment: these arguments have worked before, so a restart may help
+                raise
             cause = summarize_error(error.__cause__ or error)  # gym.make raises a new error, without the place
             raise UserError(
                 f"{self.id} cannot be made with the env_kwargs {rendering | self.kwargs}: {cause}"

@@ -29,11 +29,10 @@ from volery.config.resolve import resolve
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import Manifest, ManifestFile
 from volery.runtime import wiring
-from volery.runtime.base import ShardJob
+from volery.runtime.base import Backoff, ShardJob
 from volery.runtime.inline import InlineRuntime
 from volery.runtime.ray.launcher import ray_session
 from volery.runtime.redis_store import RedisStore
-from volery.runtime.role_runner import Backoff
 from volery.supervisor.supervisor import Supervisor
 
 STEP_SECONDS, UPDATE_SECONDS, CALL_SECONDS = 0.02, 1 / 1_600, 0.001
@@ -138,12 +137,12 @@ def _update(trainer: Any, *_: Any) -> None:
 
 
 def _supervise(supervisor: Supervisor, backlogs: list[int]) -> Iterator[float]:
-    patience = Backoff(0.1)
+    backoff = Backoff(0.1)
     while True:
         if supervisor.tick():
-            patience.rewarded()
+            backoff.reset()
         backlogs.append(supervisor.regime.updates_due(supervisor.quotas.env_steps) - supervisor.counters.updates)
-        yield patience.pause()
+        yield backoff.next_delay()
 
 
 def simulate(actors: int, shards: int, max_lag: int, seconds: float) -> dict[str, Any]:

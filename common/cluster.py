@@ -1,8 +1,5 @@
-"""What is needed to know about a Ray cluster without importing Ray: resource requests, and whether this is a job."""
+"""The resources that a role requests on a Ray cluster. Each role's config section has these settings."""
 
-import json
-import os
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
@@ -42,17 +39,3 @@ class ResourceConfig(Settings):
     )
     """Custom Ray resources to reserve for each process on a cluster, as a table or JSON. Use them to keep a role on the
     nodes that offer them."""
-
-
-_JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-
-
-def job_address() -> str | None:
-    """The cluster's address, if this is a Ray job. RAY_ADDRESS alone does not show that: people set it in shells."""
-    return os.environ.get("RAY_ADDRESS", "auto") if _JOB_CONFIG_VARIABLE in os.environ else None
-
-
-def job_working_dir() -> Path | None:
-    """The working directory if it is a Ray job's uploaded copy, which Ray deletes after the job. Otherwise None."""
-    runtime_env = json.loads(os.environ.get(_JOB_CONFIG_VARIABLE, "{}")).get("runtime_env", {})
-    return Path.cwd() if runtime_env.get("working_dir") else None

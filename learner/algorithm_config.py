@@ -40,7 +40,8 @@ class AlgorithmConfig(EncoderConfig):
     """Env steps collected before the first update (also called learning starts). Their actions are random, unless the
     run has --init-from."""
     batch_size: Annotated[PositiveCount, Field(le=1 << 20)] = 256
-    """Samples in each gradient step (the minibatch size). With images, the default is 64 for sac, ddpg and td3."""
+    """Samples in each gradient step (the minibatch size). With images, the default is 256 for ppo, and 64 for sac,
+    ddpg and td3."""
     discount: UnitInterval = 0.99
     """The discount factor gamma. Rewards count for about 1 / (1 - gamma) steps, so raise it if they come long after the
     actions that earn them."""
@@ -63,7 +64,7 @@ class AlgorithmConfig(EncoderConfig):
     replay, and are never evicted."""
     learning_rate_schedule: Literal["constant", "linear", "cooldown"] = "constant"
     """How learning rates change over the run. linear lowers them to zero over the whole run, and cooldown over its last
-    third."""
+    third. For sqil, the default is linear."""
 
     @classmethod
     def defaults_for(cls, spec: Spec) -> dict[str, Any]:

@@ -25,6 +25,8 @@ def migrate_weights(tensors: TensorDict, version: int, module: nn.Module) -> Ten
 
     Format 1 added 1e-8 to every variance, scaled neither images nor rewards, and called `raw_log_std` `spread`.
     """
+    renamed = _renamed_since_format_1(module)
+    tensors = {renamed.get(name, name): tensor for name, tensor in tensors.items()}
     if version > 1:
         return tensors
     added: TensorDict = {}
@@ -38,8 +40,7 @@ def migrate_weights(tensors: TensorDict, version: int, module: nn.Module) -> Ten
         elif isinstance(part, RewardScale):
             state = RewardScale().state_dict()
         added |= {f"{name}.{key}": value for key, value in state.items()}
-    renamed = _renamed_since_format_1(module)
-    return {renamed.get(name, name): tensor for name, tensor in tensors.items()} | added
+    return tensors | added
 
 
 def _renamed_since_format_1(module: nn.Module) -> dict[str, str]:

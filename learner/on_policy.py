@@ -31,7 +31,7 @@ class OnPolicyConfig(StochasticConfig, AlgorithmConfig):
     """The threshold for gradient clipping: a gradient with a larger norm is scaled down to it."""
     entropy_weight: NonNegative = 0.0
     """The entropy coefficient: the weight of the bonus for the policy's entropy. Raise it if the policy stops exploring
-    too early."""
+    too early. For ppo with discrete actions, the default is 0.01."""
     normalize_returns: bool = True
     """Train the critic on returns that are standardised by their running mean and variance."""
 

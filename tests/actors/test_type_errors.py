@@ -100,6 +100,8 @@ def test_keywords_that_do_not_fit_are_blamed_on_env_kwargs(env_id, creator, kwar
 def test_a_type_error_inside_a_constructor_is_shown_with_its_line(env_id, creator, kwargs):
     with pytest.raises(UserError, match=r"TypeError: .* \(test_type_errors.py, line 19\)"):
         EnvFactory(env_id(creator), kwargs).make(1)
+    with pytest.raises(TypeError):  # in an actor it is a crash, which is retried
+        EnvFactory(env_id(creator), kwargs).make(1, index=2)
 
 
 @pytest.mark.parametrize(

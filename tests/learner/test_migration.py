@@ -32,11 +32,12 @@ def test_a_checkpoint_of_format_1_trains_on_as_if_it_had_never_stopped(algorithm
     torch.testing.assert_close(train(resumed, range(3, 5)), expected, rtol=0, atol=0)
 
 
-def test_a_policy_of_format_1_keeps_its_standard_deviation(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_policy_with_the_old_name_keeps_its_standard_deviation(version, tmp_path):
     train(trainer := make_trainer("sac", capture=False, **SETTINGS), range(3))
     old = with_old_names(trainer.policy_weights())
     assert old["head.spread"].all()
-    info = PolicyInfo(format=1, algorithm="sac", algo=trainer.config.model_dump(mode="json"), spec=trainer.spec)
+    info = PolicyInfo(format=version, algorithm="sac", algo=trainer.config.model_dump(mode="json"), spec=trainer.spec)
     write_policy(path := tmp_path / "policy.safetensors", info, old)
 
     policy = build_agent(*read_policy(path)).policy

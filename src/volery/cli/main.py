@@ -146,10 +146,14 @@ def _help_with_settings(parser: _Parser, options: settings.Options, given: setti
         positional, example = "ENV", "Pendulum-v1"
         described = settings.describe_all(None, {}, lambda key: key.startswith(_CHECK_KEY_PREFIXES))
     else:
-        positional, example = "ALGO", "sac --env Pendulum-v1 --steps 20000"
+        positional, example = "ALGO", f"{options.algorithm or 'sac'} --env ID --steps 20000"
         described = (settings.describe_all if options.help_all else settings.describe_common)(options.algorithm, given)
         if not options.help_all:
-            parser.epilog = f"To see every setting: {parser.prog} {options.algorithm or 'ALGO'} --help-all"
+            name = options.algorithm or "ALGO"
+            parser.epilog = (
+                f"Presets and the environment change some defaults. To see a run's: volery config {name} --env ID\n"
+                f"To see every setting: {parser.prog} {name} --help-all"
+            )
     parser.usage = f"{parser.prog} {positional} [--SETTING VALUE ...] [options]"
     parser.description = f"{parser.description}\nExample: {parser.prog} {example}\n\n{described}"
     parser.formatter_class = argparse.RawDescriptionHelpFormatter

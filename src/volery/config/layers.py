@@ -20,6 +20,21 @@ from volery.learner.algorithms import ALGORITHMS, config_type, find_algorithm, n
 _FORMAT_1_DEFAULTS = {"pixels.smallest_image": 8, "algo.normalize_rewards": False}
 """How runs of format 1 behaved, before these settings existed."""
 
+_OTHER_LIBRARIES_NAMES = {
+    "buffer_size": "capacity",
+    "clip_range": "ratio_clip",
+    "ent_coef": "entropy_weight",
+    "gamma": "discount",
+    "learning_starts": "warmup_steps",
+    "lr": "learning_rate",
+    "max_grad_norm": "max_gradient_norm",
+    "n_envs": "envs",
+    "n_epochs": "epochs",
+    "num_envs": "envs",
+    "total_timesteps": "steps",
+    "vf_coef": "value_weight",
+}
+"""Only for suggestions. By spelling alone, gamma would suggest gae_lambda."""
 _REQUIREMENTS = {
     "greater_than": "must be greater than {gt}",
     "greater_than_equal": "must be greater than or equal to {ge}",
@@ -126,7 +141,7 @@ def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:
             del values[key]  # a preset's setting, such as clipped rewards, that this algorithm has no use for
         elif key not in known:
             hint = " Its settings follow --algo.learner." * ("algo.learner" in known)
-            raise UserError(f"{name} has no setting {key}{origins[key]}.{hint}{_suggestion(key, list(known))}")
+            raise UserError(f"{name} has no setting {key}{origins[key]}.{hint}{_suggestion(key, list(known), name)}")
 
     nested, within = nest(values), ["algo"]
     try:
@@ -158,11 +173,12 @@ def _requirement(error: Mapping[str, Any]) -> str:
     return _REQUIREMENTS[error["type"]].format_map(context)
 
 
-def _suggestion(key: str, known: list[str]) -> str:
-    """The same name in another section is suggested first, as it is more likely meant than a similar name."""
-    elsewhere = [option for option in known if option.rpartition(".")[2] == key.rpartition(".")[2]]
-    return (
-        f" Did you mean {elsewhere[0]}?"
-        if elsewhere
-        else did_you_mean(key, known) or " See volery train ALGO --help-all."
-    )
+def _suggestion(key: str, known: list[str], algorithm: str) -> str:
+    """The same name in another section, or another library's name, is more likely meant than a similar name."""
+    name = key.rpartition(".")[2]
+    meant = _OTHER_LIBRARIES_NAMES.get(name, name)
+    if elsewhere := [option for option in known if option.rpartition(".")[2] == meant]:
+        return f" Did you mean {elsewhere[0]}?"
+    if rates := [option for option in known if meant == "learning_rate" and option.endswith("_learning_rate")]:
+        return f" Did you mean {' or '.join(rates)}?"
+    return (did_you_mean(key, known) if meant == name else "") or f" See volery train {algorithm} --help-all."

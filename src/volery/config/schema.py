@@ -10,7 +10,8 @@ from pydantic import BeforeValidator, Field, JsonValue, SerializeAsAny
 from volery.actors.config import ActorsConfig, AtariConfig, EvalConfig, PixelsConfig
 from volery.actors.env_factory import EnvFactory
 from volery.actors.wrappers import Wrappers
-from volery.common.cluster import ResourceConfig, job_address
+from volery.common.cluster import ResourceConfig
+from volery.common.ray_job import job_address
 from volery.common.settings import Count, FromJson, Names, Positive, PositiveCount, Settings
 from volery.common.store import REDIS_VARIABLE
 from volery.common.user_code import split_import_path
@@ -39,7 +40,7 @@ class RecoveryConfig(Settings):
     """
     start_seconds: Annotated[float, Field(ge=1)] = 600.0
     """Seconds that a worker may take to start, to compile or to close its environments. It is also how long the store
-    may be unreachable before the run fails.
+    (Redis, or the embedded one) may be unreachable before the run fails.
     """
     max_repeats: PositiveCount = 4
     """Number of failures of one worker, with no progress in between, that end the run."""
@@ -82,7 +83,7 @@ class Config(Settings):
     over. By default the weights are random.
     """
     steps: PositiveCount = 100_000
-    """Total environment steps to train for, summed over all actors. For bc, which takes no steps, it is the number of
+    """Total environment steps to train for, summed over all actors. For bc, which collects none, it is the number of
     updates.
     """
     seed: Count = 0
@@ -100,8 +101,8 @@ class Config(Settings):
     not there yet. Not stored with the run.
     """
     redis: str | None = Field(default_factory=lambda: os.environ.get(REDIS_VARIABLE), exclude=True, repr=False)
-    """URL of a Redis server to use as the store. The default is $VOLERY_REDIS, or the embedded store if that is unset.
-    Not stored with the run.
+    """URL of a Redis server to carry weights and heartbeats between processes (the store). The default is
+    $VOLERY_REDIS, or an embedded store if that is unset. Not stored with the run.
     """
     metrics_host: str = Field("127.0.0.1", exclude=True)
     """Address on which Prometheus metrics are served at /metrics, without a password. Not stored with the run."""

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from volery.common.cluster import job_working_dir
 from volery.common.errors import UserError
 from volery.common.files import LocalStorage
+from volery.common.ray_job import job_working_dir
 from volery.common.storage import Storage
 
 _MAX_SEARCH_DEPTH = 4

@@ -6,7 +6,6 @@ from typing import Literal
 
 from volery.common.errors import UserError
 from volery.common.metrics import BottleneckPart, ProgressUnit, position_in
-from volery.common.roles import RoleName
 from volery.common.settings import JsonModel
 from volery.runs.folder import RunFolder
 from volery.runs.lease import live_holder
@@ -19,7 +18,7 @@ CLOSING = "close()"
 class RoleStatus(JsonModel):
     """The state of one worker, or of the supervisor."""
 
-    role: RoleName | Literal["supervisor"]
+    role: Literal["supervisor", "learner", "shard", "actor", "evaluator"]
     index: int = 0
     host: str | None = None
     pid: int | None = None

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from volery.common.cluster import job_address, job_working_dir
 from volery.common.errors import RunFailed, UserError
+from volery.common.ray_job import job_address, job_working_dir
 from volery.config.experiment import Experiment
 from volery.runtime.ray.launcher import ray_session
 from volery.runtime.ray.uploads import PACKAGE, runtime_env_with_code
