@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# With `no`, Python compiles each installed module when it is first imported.
+PRECOMPILE ?= yes
 BIN := .venv/bin
 READY := .venv/.ready
 # Tests run side by side, and start hundreds of processes that should not each compile the source.
@@ -31,6 +33,8 @@ check-python:
 $(READY): pyproject.toml constraints.txt | check-python
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+ifeq ($(PRECOMPILE),yes)
 	@# On every core, where pip would use one. Some packages ship files for a newer Python, which is no fault.
 	@$(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
+endif
 	touch $@
