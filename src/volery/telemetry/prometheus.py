@@ -1,7 +1,9 @@
 """Readings in Prometheus's format: served by a run, and left in its folder."""
 
+import contextlib
 import functools
 import re
+import socket
 from collections.abc import Iterable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
@@ -34,6 +36,8 @@ class Server:
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._server.server_port}/metrics"
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):  # wakes the serving thread, which looks up only every half second
+            self._server.socket.shutdown(socket.SHUT_RDWR)
         self._server.shutdown()
         self._server.server_close()
 
