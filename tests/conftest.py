@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import hypothesis
 import pytest
@@ -7,7 +8,8 @@ import torch
 
 pytest.register_assert_rewrite("audit", "image", "processes", "stack", "streams")
 
-from processes import RedisServer, Run  # noqa: E402
+from fork_server import RAY_SETTINGS, shared_server  # noqa: E402
+from processes import CAN_FORK, RedisServer, Run  # noqa: E402
 
 torch.set_num_threads(1)  # tests run side by side, and threads without a core each only wait for one another
 hypothesis.settings.register_profile("volery", deadline=None, database=None)
@@ -36,6 +38,15 @@ def redis_server(tmp_path):
     server = RedisServer(tmp_path)
     yield server
     server.kill()
+
+
+@pytest.fixture
+def forked_python(monkeypatch):
+    """For a test that starts Ray or `python -m volery` itself: those processes come from the fork server."""
+    if CAN_FORK:
+        monkeypatch.setattr(sys, "executable", str(shared_server().python))
+        for name, value in RAY_SETTINGS.items():
+            monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

@@ -7,13 +7,17 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
 import pytest
 import redis
+from fork_client import ForkedProcess
+from fork_server import shared_server
 from prometheus_client.parser import text_string_to_metric_families
 
 from volery.common import machine
@@ -22,6 +26,7 @@ from volery.runs.folder import RunFolder
 from volery.runs.status import read_status
 
 SUPPORT = Path(__file__).parent
+CAN_FORK = sys.platform == "linux"
 TINY = ("--algo.width", 16, "--algo.depth", 1, "--algo.batch-size", 8, "--learner.precision", "fp32")
 """A learner that costs almost nothing, for tests of everything else."""
 
@@ -92,27 +97,58 @@ def command_environment():
     return os.environ | {"PYTHONPATH": str(SUPPORT)}
 
 
-def volery(*arguments, cwd=None):
-    command = [sys.executable, "-m", "volery", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=command_environment(), timeout=280)
+def _start(arguments, cwd, env, stdout, stderr, *, fresh, prefix=()):
+    """`volery ARGUMENTS` in a session of its own, as it would be in a terminal."""
+    arguments = ["-m", "volery", *map(str, arguments)]
+    with Path(os.devnull).open() as stdin:
+        if fresh or prefix or not CAN_FORK:
+            command = [*map(str, prefix), sys.executable, *arguments]
+            return subprocess.Popen(
+                command, stdin=stdin, stdout=stdout, stderr=stderr, cwd=cwd, env=env, start_new_session=True
+            )
+        streams = [stream.fileno() for stream in (stdin, stdout, stderr)]
+        return ForkedProcess(shared_server().address, arguments, cwd, env, streams)
+
+
+def volery(*arguments, cwd=None, fresh=False):
+    """Runs a command to its end: forked from the fork server, or with `fresh` in a new Python."""
+    with tempfile.TemporaryFile("a+") as stdout, tempfile.TemporaryFile("a+") as stderr:
+        process = _start(arguments, Path(cwd or ".").absolute(), command_environment(), stdout, stderr, fresh=fresh)
+        try:
+            status = process.wait(280)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
+
+
+def _family(pid, is_forked):
+    """A process and its descendants, with those that the fork server has started for any of them."""
+    children = defaultdict(list)
+    for other in psutil.pids():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            children[psutil.Process(other).ppid()].append(other)
+    pids, family = [pid], set()
+    while pids:
+        pids += children[pid := pids.pop()]
+        if is_forked and (forked := shared_server().forked_for(pid)):
+            pids.append(forked)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family.add(psutil.Process(pid))
+    return family
 
 
 class Run:
-    """A `volery` command in the background, in a session of its own as it would be in a terminal."""
+    """A `volery` command in the background. With `fresh`, or a `prefix` such as strace, it is not forked."""
 
-    def __init__(self, folder, *arguments, prefix=(), env=None):
+    def __init__(self, folder, *arguments, prefix=(), env=None, fresh=False):
         self.folder = folder
         self._output = folder.with_name(f"{folder.name}-{time.monotonic_ns()}.out")
         self._seen = set()
         with self._output.open("w") as output:
-            self.process = subprocess.Popen(
-                [*map(str, prefix), sys.executable, "-m", "volery", *map(str, arguments)],
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                cwd=folder.parent,
-                env=command_environment() | (env or {}),
-                start_new_session=True,
-            )
+            env = command_environment() | (env or {})
+            self.process = _start(arguments, folder.parent, env, output, output, fresh=fresh, prefix=prefix)
 
     @property
     def output(self):
@@ -156,10 +192,8 @@ class Run:
         self.wait_for(lambda now: self.role(name, index, now).pid not in (None, process.pid), f"{name} is replaced")
 
     def processes(self):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            root = psutil.Process(self.process.pid)
-            if self.process.poll() is None:
-                self._seen |= {root, *root.children(recursive=True)}
+        if self.process.poll() is None:
+            self._seen |= _family(self.process.pid, isinstance(self.process, ForkedProcess))
         return [process for process in self._seen if not is_gone(process)]
 
     def scrape(self):
