@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from inline import BATCHED
 from soft_q import SoftQ
 from toy_envs import Choice
 
@@ -20,6 +21,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 SCRIPT = """
 import asyncio, sys, volery
+
+sys.executable = sys.argv[2]  # for Ray's processes
 
 async def cell():  # as in a notebook, an event loop is running
     small = {"steps": 150, "actors": {"count": 1}, "eval": {"every": 0}}
@@ -42,16 +45,18 @@ def test_an_algorithm_s_and_a_network_s_settings_become_flags(capsys):
 
 def test_an_own_algorithm_learns_across_a_resume_with_its_metrics(tmp_path):
     algo = {"warmup_steps": 300, "batch_size": 64, "tau": 0.05, "temperature": 0.02, "prioritized": True}
-    volery.train(SoftQ, Choice, steps=600, runtime="inline", run_dir=tmp_path, algo=algo, eval={"episodes": 30})
-    assert volery.resume(tmp_path, steps=1500).eval_return > -1e-6
+    settings = {"runtime": "inline", "algo": algo, "actors": BATCHED, "eval": {"episodes": 30}}
+    volery.train(SoftQ, Choice, steps=600, run_dir=tmp_path, **settings)
+    assert volery.resume(tmp_path, steps=1000).eval_return > -1e-6
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["soft_q_loss"] < 0.01
     assert "volery_soft_q_loss{" in (tmp_path / "metrics.prom").read_text()
     assert "captured in" in (tmp_path / "logs" / "supervisor.log").read_text()
 
 
 @pytest.mark.slow
-def test_a_script_trains_twice_on_ray_with_code_of_its_own(tmp_path):
-    done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path], cwd=EXAMPLES, capture_output=True, text=True)
+def test_a_script_trains_twice_on_ray_with_code_of_its_own(forked_python, tmp_path):
+    command = [sys.executable, "-c", SCRIPT, tmp_path, sys.executable]
+    done = subprocess.run(command, cwd=EXAMPLES, capture_output=True, text=True)
     assert "RESULT [('finished', 50, 0), ('finished', 50, 0)]" in done.stdout, done.stderr
 
 

@@ -23,9 +23,16 @@ def make():
 """
 
 
+def install(requirement, target):
+    """Gives the package's files."""
+    subprocess.run([*PIP, "install", *OFFLINE, "--no-compile", "--target", target, requirement], check=True)
+    assert {path.name.partition("-")[0] for path in target.iterdir()} == {"bin", "volery"}
+    files = [target / "bin" / "volery", *(target / "volery").rglob("*")]
+    return {path.relative_to(target): path.read_bytes() for path in files if path.is_file()}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("source", "runtime"), [("wheel", "ray"), ("git", "inline")])
-def test_an_installed_copy_trains(source, runtime, tmp_path):
+def test_a_wheel_and_a_git_url_install_the_same_files_and_they_train(tmp_path):
     copy = tmp_path / "source"
     wanted = {"actors", "common", "learner", "replay_server", "src", "pyproject.toml", "README.md", "LICENSE"}
     shutil.copytree(
@@ -34,23 +41,19 @@ def test_an_installed_copy_trains(source, runtime, tmp_path):
         symlinks=True,
         ignore=lambda at, names: set(names) - wanted if at == str(ROOT) else {"__pycache__", "volery.egg-info"},
     )
-    if source == "wheel":
-        subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, copy], check=True)
-        (requirement,) = tmp_path.glob("*.whl")
-    else:
-        git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
-        for arguments in ["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message", "Copy"]:
-            subprocess.run([*git, *arguments], cwd=copy, check=True)
-        requirement = f"git+{copy.as_uri()}"
-    subprocess.run([*PIP, "install", *OFFLINE, "--target", tmp_path / "installed", requirement], check=True)
-    assert {path.name.partition("-")[0] for path in (tmp_path / "installed").iterdir()} == {"bin", "volery"}
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    for arguments in ["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message", "Copy"]:
+        subprocess.run([*git, *arguments], cwd=copy, check=True)
+    subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, copy], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert install(wheel, tmp_path / "installed") == install(f"git+{copy.as_uri()}", tmp_path / "from-git")
 
     (project := tmp_path / "project").mkdir()
     (project / "common.py").write_text("GRAVITY = 3.7")
     (project / "learner.py").write_text("raise SystemExit('this is the user\\'s own module')")
     (project / "mars.py").write_text(USERS_ENV)
     command, env = tmp_path / "installed" / "bin" / "volery", os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
-    flags = f"--runtime {runtime} --steps 1100 --run-dir run --eval.episodes 1 --actors.count 1 --algo.width 16"
+    flags = "--steps 200 --algo.warmup-steps 100 --run-dir run --eval.episodes 1 --actors.count 1 --algo.width 16"
     subprocess.run([command, "train", "sac", "--env", "mars:make", *flags.split()], cwd=project, env=env, check=True)
     status = json.loads(subprocess.check_output([command, "status", "run", "--json"], cwd=project, env=env))
     assert (status["state"], status["updates"], sum(role["restarts"] for role in status["roles"])) == (

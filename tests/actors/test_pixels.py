@@ -86,6 +86,7 @@ def test_a_state_environment_can_be_rendered():
 def test_mujoco_renders_without_a_screen(tmp_path):
     require_gl()
     flags = "--pixels.render --pixels.size 32 --runtime inline --steps 30 --algo.warmup-steps 26 --algo.batch-size 4"
+    flags += " --algo.width 16"
     hidden = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")
     result = subprocess.run(
         [sys.executable, "-m", "volery", *f"train drqv2 --env Reacher-v5 {flags} --eval.every 0 --run-dir run".split()],

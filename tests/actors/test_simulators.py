@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from inline import train_briefly
+from inline import BATCHED, train_briefly
 from processes import TINY
 from processes import volery as command
 from simulators import Keyed
@@ -101,7 +101,7 @@ def test_sys_exit_is_a_failure_with_its_place(habit, tmp_path, capsys):
 
 @pytest.mark.parametrize("kwargs", [{"keys": "enum"}, {"keys": "numpy"}, {"empty": [0]}, {"empty": [0, 2]}])
 def test_odd_parts_of_an_observation_work_in_every_command(kwargs, tmp_path):
-    assert train_briefly(tmp_path, "dqn", "simulators:Keyed", env_kwargs=kwargs).eval_return == 1
+    assert train_briefly(tmp_path, "dqn", "simulators:Keyed", env_kwargs=kwargs, actors=BATCHED).eval_return == 1
     assert volery.resume(tmp_path, steps=400).eval_return == 1
     assert main(["eval", str(tmp_path)]) == 0
     obs, _ = (env := Keyed(**kwargs)).reset(seed=0)

@@ -31,13 +31,13 @@ def test_every_stored_step_follows_cartpole_s_equations(env, tmp_path):
 
 
 def test_a_native_vector_env_is_used_only_for_training_with_many_envs():
-    source = resolve({"algorithm": "dqn", "env": "CartPole-v1"}).source
+    source = resolve({"algorithm": "dqn", "env": "CartPole-v1", "runtime": "inline"}).source
     made = [source.make(count, training) for count, training in ((8, True), (2, True), (8, False))]
     assert [isinstance(env.unwrapped, CartPoleVectorEnv) for env in made] == [True, False, False]
 
 
 def test_a_pool_obeys_the_seed_of_a_reset_and_gets_the_preset_of_its_id():
-    experiment = resolve({"algorithm": "sac", "env": "envpool:Hopper-v5"})
+    experiment = resolve({"algorithm": "sac", "env": "envpool:Hopper-v5", "runtime": "inline"})
     assert (experiment.config.presets, experiment.time_limit) == (("mujoco",), 1000)
     envs = make_envs(experiment.source, experiment.spec, 2)
     first, other, again = (envs.reset([seed, seed + 1]).obs["obs"] for seed in (5, 9, 5))

@@ -229,7 +229,8 @@ def test_the_next_command_that_a_run_suggests_works_for_a_folder_named_like_a_fl
     assert main(shlex.split(capsys.readouterr().out.splitlines()[-1])[2:]) == 0
 
 
-def test_a_reader_that_leaves_causes_no_traceback():
+@pytest.mark.slow
+def test_a_reader_that_leaves_causes_no_traceback(forked_python):
     reader, writer = os.pipe()
     os.close(reader)
     with os.fdopen(writer) as closed:

@@ -12,6 +12,7 @@ CLEAN = """\
 algorithm = "td3"
 env = "Pendulum-v1"
 steps = 30000
+actors.count = 1
 
 [algo]
 batch_size = 64
@@ -22,7 +23,7 @@ activation = "swish"
 
 def test_defaults_then_presets_then_the_file_then_flags(tmp_path):
     (tmp_path / "run.toml").write_text("steps = 30000\n[algo]\nwarmup_steps = 7\nwidth = 32\n")
-    flags = {"algorithm": "td3", "env": "Pendulum-v1", "presets": ["mujoco"], "algo.width": "64"}
+    flags = {"algorithm": "td3", "env": "Pendulum-v1", "presets": ["mujoco"], "algo.width": "64", "runtime": "inline"}
     config = resolve(flags, tmp_path / "run.toml").config
     assert config.presets == ("pendulum", "mujoco")
     assert (config.algo.batch_size, config.algo.discount, config.algo.critic_learning_rate) == (256, 0.98, 3e-4)
@@ -76,7 +77,7 @@ def test_the_stored_config_reads_back_the_same_without_secrets(tmp_path):
 
 
 def test_thin_budgets_and_runs_without_updates_are_warned_of():
-    flags = {"algorithm": "sac", "env": "Pendulum-v1"}
+    flags = {"algorithm": "sac", "env": "Pendulum-v1", "runtime": "inline"}
     assert doubts(resolve(flags)) == []
     assert "too few for episodes to finish" in doubts(resolve(flags | {"actors.count": 101}))[0]
     assert "nothing will be learned" in doubts(resolve(flags | {"steps": 1000}))[0]
@@ -96,7 +97,7 @@ def test_thin_budgets_and_runs_without_updates_are_warned_of():
     ],
 )
 def test_atari_presets_stack_and_are_stored_whole(algorithm, named, expected, tmp_path):
-    experiment = resolve({"algorithm": algorithm, "env": "ALE/Pong-v5", "presets": named})
+    experiment = resolve({"algorithm": algorithm, "env": "ALE/Pong-v5", "presets": named, "runtime": "inline"})
     assert flatten(experiment.config.model_dump(), "").items() >= (expected | {"algo.clip_rewards": True}).items()
     assert (experiment.spec.observation["obs"].shape, experiment.spec.stack) == ((1, 84, 84), 4)
     assert experiment.time_limit == 27_000
@@ -113,7 +114,7 @@ def test_atari_presets_stack_and_are_stored_whole(algorithm, named, expected, tm
     ],
 )
 def test_doubtful_readings_are_announced(settings, words):
-    (warning,) = doubts(resolve({"algorithm": "dqn"} | settings))
+    (warning,) = doubts(resolve({"algorithm": "dqn", "runtime": "inline"} | settings))
     assert words in warning
 
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from inline import BATCHED
 from learning import batch_for, make_trainer
 from torch import nn
 from toy_envs import HIGH, LOW, Choice, Target
@@ -21,12 +22,12 @@ from volery.runs.request import job_name
 _SAC = {"warmup_steps": 200, "width": 64, "batch_size": 64, "tau": 0.05, "temperature": 0.1}
 _PPO = {"learner": "ppo", "round_steps": 128, "epochs": 4, "learning_rate": 3e-3}
 CASES = {
-    "gail": ("gail", Target, 2000, _SAC),
-    "gail-ppo": ("gail", Choice, 4000, _PPO),
-    "airl": ("airl", Target, 2000, _SAC),
-    "airl-ppo": ("airl", Target, 8000, _PPO),
-    "sqil": ("sqil", Target, 2000, _SAC),
-    "sqil-dqn": ("sqil", Choice, 2000, {"warmup_steps": 200, "width": 64, "batch_size": 64, "learning_rate": 3e-3}),
+    "gail": ("gail", Target, 1000, _SAC),
+    "gail-ppo": ("gail", Choice, 1500, _PPO),
+    "airl": ("airl", Target, 1000, _SAC),
+    "airl-ppo": ("airl", Target, 4000, _PPO),
+    "sqil": ("sqil", Target, 1000, _SAC),
+    "sqil-dqn": ("sqil", Choice, 1000, {"warmup_steps": 200, "width": 64, "batch_size": 64, "learning_rate": 3e-3}),
     "bc": ("bc", Target, 500, {"width": 64, "batch_size": 64}),
 }
 
@@ -53,10 +54,10 @@ def expert(env, path, episodes=200):
 
 def train(folder, case, steps, **settings):
     name, env, _, algo = CASES[case]
-    demos, settings = (
-        expert(env(), folder.with_suffix(".npz")),
-        {"eval": {"episodes": 50}, "learner": {"device": "cpu"}} | settings,
-    )
+    demos = expert(env(), folder.with_suffix(".npz"))
+    settings = {"eval": {"episodes": 50}, "learner": {"device": "cpu"}} | settings
+    if name != "bc":
+        settings["actors"] = BATCHED | ({"envs": 16} if case.endswith("ppo") else {})
     return volery.train(name, env, run_dir=folder, steps=steps, runtime="inline", demos=demos, algo=algo, **settings)
 
 
@@ -103,8 +104,9 @@ def test_imitates_across_a_resume(case, tmp_path):
 
 @pytest.mark.parametrize("case", CASES)
 def test_noise_in_place_of_the_reward_changes_nothing_that_is_learned(case, tmp_path):
+    steps = {"bc": 20, "gail-ppo": 260, "airl-ppo": 260}.get(case, 220)  # two rounds, or 20 steps past the warm-up
     plain, noisy = (
-        train(tmp_path / name, case, 260, wrappers=each)
+        train(tmp_path / name, case, steps, wrappers=each, eval={"episodes": 2})
         for name, each in (("a", []), ("b", ["policy_envs:NoisyReward"]))
     )
     assert plain.updates > 0
@@ -130,7 +132,15 @@ def test_demonstrations_have_their_share_of_every_batch(name, algo, share, tmp_p
         algo | {"warmup_steps": 580, "batch_size": 200, "n_step": 2, "discount": 0.5},
     )
     volery.train(
-        name, Target, run_dir=tmp_path / "run", steps=600, runtime="inline", demos=demos, algo=algo, eval={"every": 0}
+        name,
+        Target,
+        run_dir=tmp_path / "run",
+        steps=600,
+        runtime="inline",
+        demos=demos,
+        algo=algo,
+        eval={"every": 0},
+        actors=BATCHED,
     )
     reward, weight = (torch.stack([batch.columns[column] for batch in batches]) for column in ("reward", "weight"))
     is_demonstrated = reward > 0 if name == "sqil" else reward > -1e-8

@@ -5,7 +5,7 @@ import filecmp
 import numpy as np
 import pytest
 import torch
-from inline import train_counting
+from inline import BATCHED, train_counting
 from pixel_envs import Recall
 
 import volery
@@ -25,7 +25,7 @@ ON_PIXELS = {
 def final_return(name, folder, precision="auto", env="toy_envs:Target", **algo):
     algo = SMALL | ({"tau": 0.05} if name in ON_VECTORS else {}) | algo
     settings = {"algo": algo, "eval": {"episodes": 50}, "learner": {"precision": precision, "device": "cpu"}}
-    return volery.train(name, env, steps=1500, runtime="inline", run_dir=folder, **settings).eval_return
+    return volery.train(name, env, steps=900, runtime="inline", run_dir=folder, actors=BATCHED, **settings).eval_return
 
 
 def train_on_pixels(name, folder, steps, algo=None, **settings):
@@ -91,13 +91,19 @@ def test_learns_with_every_option_on(tmp_path):
 def test_two_inline_runs_with_one_seed_are_identical(name, tmp_path):
     def run(folder, seed, checkpoint_seconds):
         settings = {"actors": {"count": 3, "envs": 2}, "replay": {"shards": 2}, "eval": {"every": 100, "episodes": 2}}
-        algo = {"prioritized": True, "n_step": 3, "width": 64}
+        algo = {"prioritized": True, "n_step": 3, "width": 64, "updates_per_step": 0.25}
         settings |= {"checkpoint": {"every_seconds": checkpoint_seconds}, "learner": {"device": "cpu"}}
         if name in ON_VECTORS:
-            train_counting(tmp_path / folder, 400, name, algo=algo, seed=seed, **settings)
+            train_counting(tmp_path / folder, 240, name, algo=algo, seed=seed, **settings)
         else:
-            algo |= {"updates_per_step": 0.1, "augment": "shift,blur", "augment_acting": True}
-            train_on_pixels(name, tmp_path / folder, 300, algo, seed=seed, **settings)
+            algo |= {
+                "warmup_steps": 50,
+                "batch_size": 4,
+                "updates_per_step": 0.1,
+                "augment": "shift,blur",
+                "augment_acting": True,
+            }
+            train_on_pixels(name, tmp_path / folder, 150, algo, seed=seed, **settings)
         return tmp_path / folder / "policy" / "latest.safetensors"
 
     callers_state = torch.get_rng_state()

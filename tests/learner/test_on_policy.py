@@ -132,16 +132,18 @@ def test_the_learner_computes_the_probabilities_that_the_actors_stored(env, algo
 )
 def test_learns_a_trivial_task_across_a_resume(name, algo, tmp_path):
     train(tmp_path, name, "toy_envs:Target", 1000, algo | {"learning_rate_schedule": "constant"})
-    status = volery.resume(tmp_path, steps=8000, actors={"count": 3}, replay={"shards": 2})
-    assert status.updates == 8000 // QUICK[name]["round_steps"]
+    steps = {"ppo": 4000, "reinforce": 8000}[name]
+    status = volery.resume(tmp_path, steps=steps, actors={"count": 3}, replay={"shards": 2})
+    assert status.updates == steps // QUICK[name]["round_steps"]
     assert status.eval_return > -0.04
     assert "passed over" not in (tmp_path / "logs" / "supervisor.log").read_text()
 
 
 @pytest.mark.slow
 def test_only_memory_solves_a_task_that_needs_it_and_a_loaded_policy_carries_it(tmp_path):
-    assert train(tmp_path / "without", "ppo", Cue, 4096).eval_return < 0.7
-    assert train(tmp_path / "with", "ppo", Cue, 8192, {"memory_units": 16, "sequence_steps": 8}).eval_return == 1
+    actors, memory = {"count": 1, "envs": 16}, {"memory_units": 16, "sequence_steps": 8}
+    assert train(tmp_path / "without", "ppo", Cue, 4096, actors=actors).eval_return < 0.7
+    assert train(tmp_path / "with", "ppo", Cue, 4096, memory, actors=actors).eval_return == 1
     policy, env = volery.load_policy(tmp_path / "with"), Cue()
     for seed in range(10):
         policy.reset()
@@ -157,8 +159,8 @@ def test_only_memory_solves_a_task_that_needs_it_and_a_loaded_policy_carries_it(
 )
 def test_a_masked_action_is_never_taken_and_the_best_allowed_one_is_learned(name, where, parts, tmp_path):
     settings = {"env_kwargs": {"where": where, "parts": parts}, "action_mask": "info" if where == "info" else "auto"}
-    train(tmp_path, name, "policy_envs:Forbidding", 400, eval={"epsilon": 0.5}, **settings)
-    status = volery.resume(tmp_path, steps=4000, eval={"epsilon": 0})
+    train(tmp_path, name, "policy_envs:Forbidding", 400, eval={"epsilon": 0.5}, actors={"envs": 8}, **settings)
+    status = volery.resume(tmp_path, steps=2500, eval={"epsilon": 0})
     assert status.eval_return > -0.2
     assert "forbidden" not in (tmp_path / "logs" / "supervisor.log").read_text()
 
@@ -166,7 +168,7 @@ def test_a_masked_action_is_never_taken_and_the_best_allowed_one_is_learned(name
 @pytest.mark.parametrize(("later", "best"), [({"weight": 3, "discount": 1}, 0.5), ({"weight": 3, "discount": 0}, -1)])
 def test_each_reward_stream_has_its_own_weight_and_discount(later, best, tmp_path):
     algo = {"reward_streams": {"reward": {}, "later": later}, "gae_lambda": 1}
-    train(tmp_path, "ppo", "policy_envs:TwoWishes", 8000, algo, eval={"every": 0})
+    train(tmp_path, "ppo", "policy_envs:TwoWishes", 8000, algo, eval={"every": 0}, actors={"count": 1, "envs": 32})
     assert volery.load_policy(tmp_path).act([0, 0]).item() == pytest.approx(best, abs=0.15)
 
 

@@ -19,9 +19,9 @@ CALLS = itertools.count()
 @pytest.mark.parametrize("name", [name for name, (_, spec, _) in CASES.items() if not spec.images])
 def test_replayed_updates_equal_eager_ones_to_the_bit(name, precision, settings):
     eager = make_trainer(name, precision, capture=False, **settings)
-    expected = train(eager, range(12))
+    expected = train(eager, range(7))
     replayed = make_trainer(name, precision, **settings)
-    torch.testing.assert_close(train(replayed, range(12)), expected, rtol=0, atol=0)
+    torch.testing.assert_close(train(replayed, range(7)), expected, rtol=0, atol=0)
     assert (type(replayed.execute), eager.execute) == (capture.Captured, capture.eager)
     assert replayed.metrics() == eager.metrics()
 

@@ -1,5 +1,7 @@
 """What holds for every registered algorithm."""
 
+import functools
+
 import pytest
 import torch
 from learning import CASES, EVERYTHING_ON, WITH_TD_ERRORS, batch_for, fixed_batch, make_trainer, state_of, train
@@ -27,15 +29,16 @@ class OneDevice(TorchDispatchMode):
 @pytest.mark.slow
 @every_algorithm
 @pytest.mark.parametrize(("precision", "settings"), [("fp32", {}), ("bf16", EVERYTHING_ON)])
-def test_100_updates_equal_50_save_load_50(name, precision, settings, tmp_path):
-    expected = train(make_trainer(name, precision, **settings), range(100))
+def test_14_updates_equal_7_save_load_7(name, precision, settings, tmp_path):
+    """The save falls inside the periods of both delayed policy updates and target copies."""
+    expected = train(make_trainer(name, precision, **settings), range(14))
     first = make_trainer(name, precision, **settings)
-    train(first, range(50))
+    train(first, range(7))
     (tmp_path / "saved").write_bytes(first.checkpoint())
     second = make_trainer(name, precision, seed=1, **settings)
     second.load(tmp_path / "saved")
-    torch.testing.assert_close(train(second, range(50, 100)), expected, rtol=0, atol=0)
-    assert second.updates == 100
+    torch.testing.assert_close(train(second, range(7, 14)), expected, rtol=0, atol=0)
+    assert second.updates == 14
 
 
 @every_algorithm
@@ -59,9 +62,10 @@ def test_no_update_reads_back_to_the_host_or_mixes_devices(name, precision, sett
     on_meta = type(trainer.backend)(torch.device("meta"), trainer.backend.dtype)
     algorithm = type(trainer.algorithm)(trainer.config, trainer.spec, on_meta)
     batch = batch_for(trainer, 0, "meta")
+    run_once = functools.cache(lambda step: step(algorithm.augmented(batch)))  # meta kernels are slow
     with OneDevice():
         for updates in range(4):
-            assert any([step(algorithm.augmented(batch)).metrics for step in algorithm.plan(updates)])  # noqa: C419
+            assert any([run_once(step).metrics for step in algorithm.plan(updates)])  # noqa: C419
 
 
 def test_that_check_catches_both_mistakes():

@@ -6,12 +6,12 @@ import pytest
 import safetensors.torch
 import torch
 from gymnasium.wrappers import RescaleAction
-from inline import train_briefly, train_counting
+from inline import BATCHED, train_briefly, train_counting
 
 import volery
 from volery.cli.main import main
 
-PAID_BY_ACTION = {"env": "toy_envs:Target", "eval": {"episodes": 50}}
+PAID_BY_ACTION = {"env": "toy_envs:Target", "actors": BATCHED, "eval": {"episodes": 50}}
 
 
 def learner_state(folder):
@@ -21,7 +21,7 @@ def learner_state(folder):
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     algo = {"warmup_steps": 300, "width": 64, "batch_size": 64, "tau": 0.05, "noise_std": 0.1}
-    return train_counting(tmp_path_factory.mktemp("source"), 1500, "td3", algo=algo, **PAID_BY_ACTION), algo
+    return train_counting(tmp_path_factory.mktemp("source"), 1000, "td3", algo=algo, **PAID_BY_ACTION), algo
 
 
 def test_the_warm_up_is_played_by_the_old_policy_and_the_critics_come_along(source, tmp_path):

@@ -1,17 +1,17 @@
 """Resuming, inline: what comes back, and what happens when part of the folder does not."""
 
 import json
+import os
 import shutil
-import subprocess
-import sys
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from audit import all_samples, assert_each_step_once, assert_exact, step_ids, stored_shards
-from inline import train_counting
-from processes import command_environment
+from inline import BATCHED, train_counting
+from processes import SUPPORT
 
 import volery
 from volery.cli.main import main
@@ -48,12 +48,12 @@ def test_a_moved_folder_goes_on_without_a_second_warm_up(tmp_path):
 @pytest.mark.parametrize("shards", [1, 2, 3])
 def test_a_ring_that_has_wrapped_resumes_with_its_accounts(shards, tmp_path):
     folder, algo = tmp_path / "run", {"n_step": 3, "prioritized": True, "updates_per_step": 0.1}
-    train_counting(folder, 1500, algo=algo, replay={"shards": 2, "capacity": 300})
+    train_counting(folder, 1000, algo=algo, replay={"shards": 2, "capacity": 300})
     before = held_steps(folder)
-    status = volery.resume(folder, steps=1510, replay={"shards": shards})
-    assert (status.env_steps, status.updates, status.replay_steps, status.warmup_steps) == (1510, 149, 300, 20)
+    status = volery.resume(folder, steps=1010, replay={"shards": shards})
+    assert (status.env_steps, status.updates, status.replay_steps, status.warmup_steps) == (1010, 99, 300, 20)
     loaded = stored_shards(folder, tmp_path)
-    assert sum(shard.book.inserted for shard in loaded) == 1510
+    assert sum(shard.book.inserted for shard in loaded) == 1010
     assert len(before & set(step_ids(all_samples(loaded)))) == 290
     assert_each_step_once(all_samples(loaded), from_start=False)
     assert_exact(all_samples(loaded), n_step=3)
@@ -104,7 +104,9 @@ def test_with_every_checkpoint_damaged_nothing_is_overwritten(tmp_path):
 
 
 def test_only_the_last_checkpoints_are_kept(tmp_path):
-    train_counting(tmp_path, 800, checkpoint={"every_seconds": 0.001, "keep": 2})
+    train_counting(
+        tmp_path, 800, algo={"updates_per_step": 0.25}, actors=BATCHED, checkpoint={"every_seconds": 0.001, "keep": 2}
+    )
     assert sorted((tmp_path / "checkpoints").iterdir()) == sorted(checkpoints(tmp_path))
     assert len(checkpoints(tmp_path)) == 2
 
@@ -143,33 +145,34 @@ def test_a_shard_without_a_log_is_announced_and_refills(shards, updates, tmp_pat
 
 
 KILLED_AT_THE_NTH_RENAME = """
-import os, pathlib, signal, sys, volery
+import os, pathlib, signal
 replace, count = pathlib.Path.replace, 0
 def fatal(self, target):
     global count
     count += pathlib.Path(target).name not in ("status.json", "metrics.prom", "stop", "scale", "2")  # 2 is the lease
-    if count == int(sys.argv[2]):
+    if count == int(os.environ["FATAL_RENAME"]):
         os.kill(os.getpid(), signal.SIGKILL)
     return replace(self, target)
 pathlib.Path.replace = fatal
-volery.resume(sys.argv[1], steps=200, replay={"shards": 2})
 """
 
 
 @pytest.mark.slow
-def test_a_kill_at_any_write_of_a_resharding_or_a_save_loses_nothing(tmp_path):
+def test_a_kill_at_any_write_of_a_resharding_or_a_save_loses_nothing(start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(KILLED_AT_THE_NTH_RENAME)
     train_counting(tmp_path / "run", 100, algo={"prioritized": True})
     before = held_steps(tmp_path / "run")
     for count in range(2, 20):
         copy = shutil.copytree(tmp_path / "run", tmp_path / str(count))
-        command = [sys.executable, "-c", KILLED_AT_THE_NTH_RENAME, copy, str(count)]
-        if (code := subprocess.run(command, env=command_environment(), capture_output=True).returncode) == 0:
+        env = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{SUPPORT}", "FATAL_RENAME": str(count)}
+        run = start(copy, "resume", copy, "--steps", 130, "--replay.shards", 2, env=env)
+        if (code := run.process.wait()) == 0:
             break
-        assert code == -9
-        status = volery.resume(copy, steps=210)
-        assert (status.env_steps, status.updates) == (210, 190)
+        assert code == -signal.SIGKILL, run.output
+        status = volery.resume(copy, steps=140)
+        assert (status.env_steps, status.updates) == (140, 120)
         samples = all_samples(stored_shards(copy, tmp_path))
-        assert sum(assert_each_step_once(samples).values()) == 210
+        assert sum(assert_each_step_once(samples).values()) == 140
         assert before < set(step_ids(samples))
     assert count == 11, "two priority files and a manifest; then four files, a manifest and the latest policy"
 

@@ -3,6 +3,8 @@
 import volery
 
 TINY = {"width": 16, "depth": 1, "batch_size": 8, "warmup_steps": 20}
+BATCHED = {"count": 1, "envs": 4}
+"""Actor settings for longer runs: a policy call costs more than a toy environment's step."""
 
 
 def train_counting(folder, steps, algorithm="ddpg", env="toy_envs:Counting-v0", algo=None, **settings):

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import signal
 import struct
 import subprocess
 import sys
@@ -59,36 +60,20 @@ def test_an_evaluation_of_an_endless_episode_is_capped(tmp_path):
 @pytest.mark.slow
 def test_a_terminal_gets_a_live_panel(tmp_path):
     ours, theirs = pty.openpty()
-    command = [
-        sys.executable,
-        "-m",
-        "volery",
-        "train",
-        "sac",
-        *counting(),
-        "--runtime",
-        "inline",
-        "--steps",
-        "1500",
-        *TINY,
-    ]
+    arguments = "train", "sac", *counting(), "--runtime", "inline", "--steps", 15_000, "--eval.every", 0, *TINY
+    command = [sys.executable, "-m", "volery", *map(str, arguments)]
     env = command_environment() | {"TERM": "xterm", "COLUMNS": "100"}
-    process = subprocess.Popen(list(map(str, command)), stdout=theirs, stderr=theirs, cwd=tmp_path, env=env)
+    process = subprocess.Popen(command, stdout=theirs, stderr=theirs, cwd=tmp_path, env=env)
     os.close(theirs)
     shown = b""
+    while b"sac on toy_envs:Counting-v0: running" not in shown:
+        shown += os.read(ours, 4096)
+    process.send_signal(signal.SIGTERM)
     while b"next: volery" not in shown:
         shown += os.read(ours, 4096)
     assert process.wait() == 0
     os.close(ours)
-    for words in (
-        "sac on toy_envs:Counting-v0: running",
-        "/1,500",
-        "time left",
-        "updates/s",
-        "replay",
-        "waiting",
-        "\x1b[",
-    ):
+    for words in "/15,000", "time left", "updates/s", "replay", "waiting", "\x1b[":
         assert words in shown.decode()
 
 
@@ -96,8 +81,8 @@ def test_a_terminal_gets_a_live_panel(tmp_path):
 def test_prometheus_scrapes_two_runs_that_share_a_machine(start, tmp_path):
     require_program("prometheus")
     names = ["first", 'sec"ond\\']
-    settings = (*counting(), "--steps", "1e6", "--algo.warmup-steps", 50, "--actors.count", 1, "--eval.every", 0, *TINY)
-    settings += ("--runtime", "inline")
+    settings = (*counting(delay=0.02), "--steps", "1e6", "--algo.warmup-steps", 10, "--actors.count", 1, *TINY)
+    settings += ("--runtime", "inline", "--eval.every", 0)
     runs = [start(tmp_path / name, "train", "sac", *settings, "--run-dir", tmp_path / name) for name in names]
     targets = [run.wait_for_progress().metrics_url.split("/")[2] for run in runs]
     job = {"job_name": "volery", "scrape_interval": "1s", "static_configs": [{"targets": targets}]}

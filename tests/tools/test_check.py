@@ -81,7 +81,7 @@ def test_sound_environments_are_described(env, kwargs, lines, capsys):
 
 
 @pytest.mark.slow
-def test_what_works_only_in_this_process_is_found_on_a_worker(capsys, monkeypatch):
+def test_what_works_only_in_this_process_is_found_on_a_worker(forked_python, capsys, monkeypatch):
     monkeypatch.chdir(__file__.removesuffix("tools/test_check.py") + "support")
     status, printed = check(capsys, "users_envs:Flawed", runtime="ray", flaw="here", home=os.getpid())
     assert (status, "not in a Ray worker" in printed, "the licence server said no" in printed) == (2, True, True)
