@@ -32,6 +32,7 @@ def contents(root):
     return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_power_cut_after_any_acknowledgement_loses_no_step_and_the_run_resumes(tmp_path, monkeypatch):
     disk, folder, insert, cuts = Disk(tmp_path / "disk"), tmp_path / "run", ShardHandle.insert, []
 
@@ -134,7 +135,9 @@ def test_a_supervisor_that_wakes_in_a_write_after_another_host_has_resumed_chang
 
 @pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["inline", "ray"])
-def test_closing_the_terminal_stops_the_run_with_a_checkpoint(runtime, tmp_path):
+def test_closing_the_terminal_stops_the_run_with_a_checkpoint(runtime, tmp_path, request):
+    if runtime == "ray":  # the inline run is a fresh Python that the terminal itself hangs up on
+        request.getfixturevalue("forked_python")
     terminal, inside = pty.openpty()
     settings = (
         *counting(),

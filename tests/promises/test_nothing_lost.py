@@ -77,6 +77,7 @@ def test_killing_each_role_and_the_store(prioritized, start, tmp_path, request):
     assert status.replay_steps == status.env_steps
     assert "(raylet)" not in run.output
     assert not any(b"sesame" in path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
+    shutil.rmtree(children)  # or the inline resume would leave children of this process behind
     finish_and_audit(run.folder, status.env_steps + 50, tmp_path)
 
 
@@ -171,6 +172,7 @@ def test_scaling_a_live_run_which_no_second_supervisor_may_take(start, tmp_path)
     assert len(assert_each_step_once(samples)) == 2 * 4
 
 
+@pytest.mark.usefixtures("forked_python")
 def test_nodes_come_and_go_and_actors_take_the_room_that_is_left(start, tmp_path, monkeypatch):
     """The nodes have no toy_envs, so the run must send them its working directory."""
     monkeypatch.delenv("PYTHONPATH", raising=False)

@@ -48,7 +48,7 @@ def test_a_ray_run_binds_and_connects_to_loopback_only(start, tmp_path):
     )
     prefix = ("unshare", "--map-root-user", "--net", "sh", "-c", LURE, "sh", *tracer)
     settings = (*counting(delay=0.002), "--run-dir", folder, "--steps", "1e6", "--algo.warmup-steps", 50, *TINY)
-    run = start(folder, "train", "sac", *settings, prefix=prefix, env={"HOME": str(home)})
+    run = start(folder, "train", "sac", *settings, "--actors.count", 1, prefix=prefix, env={"HOME": str(home)})
     status = run.wait_for_progress()
 
     sockets = [

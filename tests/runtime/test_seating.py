@@ -49,6 +49,7 @@ class Tenant:
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked_python")
 def test_of_two_runs_that_each_hold_half_of_what_both_need_one_gets_all(tmp_path, monkeypatch):
     with ray_session(None):
         monkeypatch.setattr("volery.runtime.ray.seating._FIRST_PATIENCE_SECONDS", 2)

@@ -13,14 +13,14 @@ import sys
 class ForkedProcess:
     """Like `subprocess.Popen([python, *arguments], start_new_session=True)`. It is killed if this process ends."""
 
-    def __init__(self, address, arguments, cwd, env, streams):
+    def __init__(self, address, arguments, cwd, env, streams, **more):
         self.returncode = None
         self._connection = socket.socket(socket.AF_UNIX)
         self._connection.connect(str(address))
         blocked = list(signal.pthread_sigmask(signal.SIG_BLOCK, ()))
         request = {"arguments": arguments, "cwd": str(cwd), "env": dict(env), "blocked_signals": blocked}
         socket.send_fds(self._connection, [b"\0"], streams)
-        self._connection.sendall(json.dumps(request).encode() + b"\n")
+        self._connection.sendall(json.dumps(request | more).encode() + b"\n")
         self.pid = self._receive(None)
 
     def wait(self, timeout=None):
@@ -64,11 +64,11 @@ def is_worth_forking(arguments):
     return False
 
 
-def stand_in(address, arguments):
+def stand_in(address, arguments, **more):
     """Pass signals on to the forked process, and end as it does."""
     if not is_worth_forking(arguments):
         os.execv(sys.executable, [sys.executable, *arguments])
-    process = ForkedProcess(address, arguments, os.getcwd(), os.environ, [0, 1, 2])  # noqa: PTH109
+    process = ForkedProcess(address, arguments, os.getcwd(), os.environ, [0, 1, 2], **more)  # noqa: PTH109
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda number, _: process.send_signal(number))
     if (status := process.wait()) < 0:

@@ -11,15 +11,15 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
+import psutil
 from pathspec import PathSpec
 
 ROOT = Path(__file__).parents[2]
 CLEAN = bool(os.environ.get("VOLERY_CLEAN_IMAGE"))
 _SYSTEM = [path for path in ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/sys", sys.base_prefix) if Path(path).exists()]
-_BORROWED = sysconfig.get_path("purelib")
+_BORROWED = str(Path(psutil.__file__).parents[1])  # site-packages
 
 
 class Image:

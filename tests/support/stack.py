@@ -14,8 +14,10 @@ import subprocess
 import urllib.parse
 from pathlib import Path
 
+import container_forks
 import psutil
-from image import ROOT, Image
+from fork_server import RAY_SETTINGS
+from image import CLEAN, ROOT, Image
 from processes import require_program, wait_until
 
 _FOREIGN = {"redis": {}, "prom/prometheus": {"user": "65534:65534", "entrypoint": ["prometheus"]}}
@@ -130,6 +132,8 @@ class Container:
             source = Path(volume["source"]) if volume["type"] == "bind" else stack.volume(volume["source"], self._image)
             source.mkdir(0o755, exist_ok=True)
             mounts.append(("--ro-bind" if volume.get("read_only") else "--bind", source, volume["target"]))
+        if server := stack.fork_servers.get(self._image):
+            mounts.append(("--bind", server.address, container_forks.SOCKET))
         for config in settings.get("configs", ()):
             path = self._image.root / config["target"].lstrip("/")
             if not path.exists():
@@ -152,7 +156,7 @@ class Container:
 
 
 class Stack:
-    variables = {"OMP_NUM_THREADS": "1"}  # noqa: RUF012 (tests run side by side)
+    variables = RAY_SETTINGS | {"OMP_NUM_THREADS": "1"}  # tests run side by side
 
     def __init__(self, folder, **variables):
         self.folder, self.runs, self.project = folder, folder / "runs", folder / "project"
@@ -164,6 +168,7 @@ class Stack:
         self.hosts.write_text("127.0.0.1 localhost\n")
         self.bridge = Network()
         self.bridge.ip("link add hub type bridge", "addr add 192.0.2.1/24 dev hub", "link set hub up")
+        self.fork_servers = {}
         self.containers, self.removed, self._images, self._numbers = [], [], {}, itertools.count(2)
 
     def configure(self, **variables):
@@ -174,7 +179,10 @@ class Stack:
         key = json.dumps(settings.get("build") or settings["image"])
         if key not in self._images:
             traits = {} if "build" in settings else _FOREIGN[settings["image"].partition(":")[0]]
-            self._images[key] = Image(self.folder / f"image-{len(self._images)}", settings.get("build"), **traits)
+            image = Image(self.folder / f"image-{len(self._images)}", settings.get("build"), **traits)
+            if not CLEAN and settings.get("build") == self.config["services"]["worker"]["build"]:
+                self.fork_servers[image] = container_forks.serve(image, ROOT / "src" / "volery")
+            self._images[key] = image
         return self._images[key]
 
     def volume(self, name, image):
@@ -229,3 +237,5 @@ class Stack:
     def close(self):
         with contextlib.closing(self.bridge):
             self.remove_all()
+        for server in self.fork_servers.values():
+            server.close()

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -33,8 +32,8 @@ class Counting(gym.Env):
 
     The stream is drawn from the seed. With `ledger`, each step is appended to a file named after the stream.
     `fault` happens at step `at` of each `every`, past step `after`. With `once`, a path, it is a list, and each of
-    its faults happens in only one of all the envs. With `child`, a folder, it starts a process and notes its pid.
-    While `delay_file` exists, each step takes the seconds that it holds.
+    its faults happens in only one of all the envs. While the folder `child` exists, it starts a process and notes
+    its pid there. While `delay_file` exists, each step takes the seconds that it holds.
     """
 
     observation_space = spaces.Box(-np.inf, np.inf, (6,), np.float32)
@@ -62,8 +61,8 @@ class Counting(gym.Env):
     def reset(self, *, seed=None, options=None):
         if seed is not None:
             self.stream = 1 + seed % 16_000_000  # float32 holds it exactly
-            if self.child:
-                helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+            if self.child and Path(self.child).exists():
+                helper = subprocess.Popen(["sleep", "600"])
                 Path(self.child, str(os.getpid())).write_text(str(helper.pid))
         self.episode, self.position = self.episode + 1, 0
         self.obs[:] = self.stream, self.episode, 0, self.total, 0, 0
