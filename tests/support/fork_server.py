@@ -11,6 +11,7 @@ import functools
 import gc
 import importlib
 import json
+import logging
 import os
 import pkgutil
 import runpy
@@ -36,6 +37,7 @@ _RAY_MODULES = (
     "ray.autoscaler._private.monitor",
     "ray.dashboard.agent",
     "ray.dashboard.head",
+    "ray._private.workers.default_worker",
 )
 
 
@@ -163,7 +165,11 @@ def import_everything():
 
     import numba
     import ray
+    from ray.dashboard import utils
 
+    logging.disable(logging.INFO)
+    utils.get_all_modules(utils.DashboardAgentModule)
+    logging.disable(logging.NOTSET)
     numba.njit(lambda: 0)()  # numba sets itself up at the first call
     ray._raylet.setproctitle("fork server")  # it must find the command line before os.environ is replaced
 
@@ -173,6 +179,22 @@ def _preload():
 
     with private_environment():  # Ray reads some of its settings when it is imported
         import_everything()
+
+
+def _exit_quickly_after(run):
+    """As Python exits, short of tearing down every module, which takes half a second."""
+    try:
+        sys.exit(run())
+    except SystemExit as ending:
+        if not isinstance(status := ending.code or 0, int):
+            print(status, file=sys.stderr)
+            status = 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
 
 
 def main(preload, client_class):
@@ -199,7 +221,7 @@ def main(preload, client_class):
     if pid := client.fork():
         client.watch(pid)
     else:
-        client.run()
+        _exit_quickly_after(client.run)
 
 
 if __name__ == "__main__":

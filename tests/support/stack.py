@@ -156,7 +156,13 @@ class Container:
 
 
 class Stack:
-    variables = RAY_SETTINGS | {"OMP_NUM_THREADS": "1"}  # tests run side by side
+    variables = RAY_SETTINGS | {
+        "OMP_NUM_THREADS": "1",  # tests run side by side
+        "RAY_health_check_period_ms": "500",  # a killed node is missed sooner. A busy one has as long to answer
+        "RAY_enable_metrics_collection": "0",  # nobody reads Ray's own metrics or task events, and they cost CPU
+        "RAY_task_events_report_interval_ms": "0",
+        "RAY_raylet_report_resources_period_milliseconds": "500",
+    }
 
     def __init__(self, folder, **variables):
         self.folder, self.runs, self.project = folder, folder / "runs", folder / "project"
