@@ -12,7 +12,7 @@ train: $(READY)
 	$(BIN)/volery train sac --env Pendulum-v1
 
 test: $(READY)
-	$(FOR_TESTS) $(BIN)/pytest -n 3 --dist worksteal
+	$(FOR_TESTS) $(BIN)/pytest -n 3 --dist worksteal --durations 20
 
 quick: $(READY)
 	$(FOR_TESTS) $(BIN)/pytest -n 2 --dist worksteal -m "not slow"

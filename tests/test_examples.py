@@ -43,6 +43,7 @@ def test_an_algorithm_s_and_a_network_s_settings_become_flags(capsys):
     assert "--algo.points VALUE  (default: 8)\n        Found in each image." in printed
 
 
+@pytest.mark.slow
 def test_an_own_algorithm_learns_across_a_resume_with_its_metrics(tmp_path):
     algo = {"warmup_steps": 300, "batch_size": 64, "tau": 0.05, "temperature": 0.02, "prioritized": True}
     settings = {"runtime": "inline", "algo": algo, "actors": BATCHED, "eval": {"episodes": 30}}

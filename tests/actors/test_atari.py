@@ -14,6 +14,8 @@ from volery.actors.episodes import Episodes
 from volery.config.resolve import resolve
 from volery.learner.networks.q import QPolicy
 
+pytestmark = pytest.mark.slow
+
 
 def area_weights(source, target):
     edges = np.linspace(0, source, target + 1)
@@ -100,7 +102,6 @@ class Recorder:
                 }
 
 
-@pytest.mark.slow
 def test_stacks_and_sequences_are_exact_across_wraps_lost_lives_and_restarts(tmp_path, monkeypatch):
     recorder, seen, act = Recorder(monkeypatch, crash_after=450), [], QPolicy.act
     monkeypatch.setattr(

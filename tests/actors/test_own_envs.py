@@ -46,6 +46,7 @@ def test_an_image_in_the_wrong_range_is_not_stored_as_black():
     assert (ranged.images["obs"].kind, ranged.leaves(np.full((8, 8, 3), 95, np.uint8))["obs"].max()) == ("colour", 51)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [None, "NEXT_STEP", "SAME_STEP", "DISABLED"])
 def test_success_and_chosen_info_become_metrics(mode, tmp_path, capsys):
     env = {"env": "users_envs:flawed_vector", "env_kwargs": {"mode": mode}} if mode else {"env": "users_envs:Flawed"}
@@ -87,6 +88,7 @@ def test_depth_keeps_more_than_a_byte_would():
     np.testing.assert_allclose(10.0 * spec.leaves(depth)["obs"][0, 0, :4].astype(float), [1, 1.005, 10, 10], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_actor_count_follows_the_environment_s_speed_and_the_cores(monkeypatch):
     monkeypatch.setattr(machine, "memory_bytes", lambda: 64 << 30)
     monkeypatch.setattr(machine, "cores", lambda: 16)

@@ -15,6 +15,8 @@ from simulators import Keyed
 import volery
 from volery.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def with_torch_as_it_was():
@@ -122,12 +124,10 @@ def test_keys_in_another_order_do_not_swap_a_policy_s_inputs(tmp_path, monkeypat
     assert train_briefly(tmp_path / "next", "ppo", "simulators:Keyed", 10, init_from=first).eval_return == 1
 
 
-@pytest.mark.slow
 def test_a_child_that_is_left_behind_does_not_keep_the_command_from_ending(tmp_path):
     assert command(*arguments(tmp_path, "leaves_a_child", "--runtime", "inline")).returncode == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("habit", "status"), [("parks", 0), ("parks_beside_a_failure", 1)])
 def test_a_slow_close_is_waited_for_however_the_run_ends(habit, status, tmp_path):
     more = ("--actors.count", 2, "--steps", 1e6, "--algo.warmup-steps", 1e5) if status else ()

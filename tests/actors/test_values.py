@@ -126,6 +126,7 @@ def test_a_mask_that_allows_nothing_is_refused_before_the_end(where):
         outcomes("Game", 1, where=where, last=None, stuck=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["Counter", "counters"])
 def test_a_reward_stream_may_be_sparse_but_not_misspelt_or_nan(env, tmp_path):
     def train(key, steps=192, **kwargs):

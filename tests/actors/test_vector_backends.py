@@ -11,6 +11,7 @@ from volery.actors.envs import make_envs
 from volery.config.resolve import resolve
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["CartPole-v1", "envpool:CartPole-v1"])
 def test_every_stored_step_follows_cartpole_s_equations(env, tmp_path):
     settings = {

@@ -215,6 +215,7 @@ def test_status_and_the_top_help_import_nothing_heavy(tmp_path):
     assert subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("token", "words"), [("0" * 64, "no Ray dashboard answers at"), (None, "is wrong or missing")])
 def test_submit_says_why_it_cannot_reach_a_cluster(token, words, tmp_path):
     command = [sys.executable, "-m", "volery", "submit", "--address", f"http://127.0.0.1:{free_port()}", "--", "sac"]

@@ -41,6 +41,7 @@ def small_machine(monkeypatch):
     monkeypatch.setattr(estimate, "measure_footprint", lambda *_: Footprint(env_bytes=10_000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "key"),
     [
@@ -171,6 +172,7 @@ def test_replay_that_outgrows_its_projection_and_the_memory_ends_the_run(caplog,
         Watch(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
 
 
+@pytest.mark.slow
 def test_commands_refuse_what_cannot_fit_and_config_prints_it(tmp_path, capsys):
     wide = ["--algo.width", "16384", "--runtime", "inline"]
     assert main(["config", "sac", "--env", "Pendulum-v1", *wide]) == 0

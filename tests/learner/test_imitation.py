@@ -102,6 +102,7 @@ def test_imitates_across_a_resume(case, tmp_path):
     assert (status.state, status.env_steps) == ("finished", 0 if case == "bc" else CASES[case][2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_noise_in_place_of_the_reward_changes_nothing_that_is_learned(case, tmp_path):
     steps = {"bc": 20, "gail-ppo": 260, "airl-ppo": 260}.get(case, 220)  # two rounds, or 20 steps past the warm-up
@@ -116,6 +117,7 @@ def test_noise_in_place_of_the_reward_changes_nothing_that_is_learned(case, tmp_
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "algo", "share"),
     [("td3", {}, 400 / 1000), ("td3", {"demo_share": 0.25, "prioritized": True}, 0.25), ("sqil", {}, 0.5)],

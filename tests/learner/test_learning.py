@@ -11,6 +11,8 @@ from pixel_envs import Recall
 import volery
 from volery.learner.algorithms import ALGORITHMS
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"warmup_steps": 300, "width": 64, "batch_size": 64}
 ON_VECTORS = ["sac", "ddpg", "td3"]
 _CONTINUOUS = {"tau": 0.05, "batch_size": 32, "critic_learning_rate": 1e-3, "updates_per_step": 1}
@@ -44,7 +46,6 @@ def test_every_algorithm_is_covered():
     assert {*ON_VECTORS, *ON_PIXELS, *in_files_of_their_own} == ALGORITHMS.keys()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "precision"), [("dqn", "fp32"), ("dqn", "bf16"), ("spr", "auto"), ("drqv2", "auto"), ("sac", "auto")]
 )
@@ -62,14 +63,12 @@ def test_learns_from_an_earlier_frame_across_a_resume(name, precision, tmp_path)
         assert policy.act(env.frame()).item() == pytest.approx(place, abs=0.6)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rainbow", [False, True])
 def test_dqn_learns_to_bootstrap(rainbow, tmp_path):
     options = dict.fromkeys(["double", "dueling", "noisy", "categorical", "prioritized"], rainbow)
     assert final_return("dqn", tmp_path, env="toy_envs:Choice", n_step=1, **ON_PIXELS["dqn"], **options) > -1e-6
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", ON_VECTORS)
 def test_learns_a_trivial_task(name, precision, tmp_path):
@@ -78,7 +77,6 @@ def test_learns_a_trivial_task(name, precision, tmp_path):
     np.testing.assert_allclose((action - [400, 0]) / [100, 0.1], [0.4, -0.4], atol=0.25)
 
 
-@pytest.mark.slow
 def test_learns_with_every_option_on(tmp_path):
     options = {"prioritized": True, "n_step": 2, "layer_norm": True, "normalize_observations": True}
     assert (

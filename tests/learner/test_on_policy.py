@@ -93,6 +93,7 @@ def test_the_scale_of_returns_and_the_dealing_of_minibatches():
     assert (dealt.diff(dim=0) == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "algo"),
     [
@@ -121,6 +122,7 @@ def test_the_learner_computes_the_probabilities_that_the_actors_stored(env, algo
     assert [metrics["clipped_share"] for metrics in found] == [0] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "algo"),
     [
@@ -153,6 +155,7 @@ def test_only_memory_solves_a_task_that_needs_it_and_a_loaded_policy_carries_it(
         assert reward == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "where", "parts"),
     [("ppo", "obs", [4]), ("ppo", "method", [3, 4]), ("dqn", "info", [4]), ("dqn", "obs", [3, 2])],
@@ -165,6 +168,7 @@ def test_a_masked_action_is_never_taken_and_the_best_allowed_one_is_learned(name
     assert "forbidden" not in (tmp_path / "logs" / "supervisor.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("later", "best"), [({"weight": 3, "discount": 1}, 0.5), ({"weight": 3, "discount": 0}, -1)])
 def test_each_reward_stream_has_its_own_weight_and_discount(later, best, tmp_path):
     algo = {"reward_streams": {"reward": {}, "later": later}, "gae_lambda": 1}

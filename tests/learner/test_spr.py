@@ -182,6 +182,7 @@ VARIANTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("settings", VARIANTS, ids=lambda settings: "-".join(settings))
 def test_every_part_builds_runs_learns_and_resumes(settings, precision, tmp_path):

@@ -14,6 +14,7 @@ from volery.learner.batch import Update
 CALLS = itertools.count()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, EVERYTHING_ON, {"layer_norm": True}], ids=["default", "everything", "norm"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", [name for name, (_, spec, _) in CASES.items() if not spec.images])

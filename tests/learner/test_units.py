@@ -133,6 +133,7 @@ def test_the_value_clip_is_measured_from_the_critic_s_own_output(monkeypatch):
     assert moves == pytest.approx([0, 0, 0], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "algo"), [("ppo", {}), ("reinforce", {}), ("dqn", {}), ("dqn", {"categorical": True})]
 )
@@ -145,6 +146,7 @@ def test_a_task_in_awkward_units_is_learned_and_reported_in_them(algorithm, algo
     assert status.eval_return == pytest.approx(units["prize"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "side"), [("ppo", 8), ("dqn", 20)])
 def test_a_grid_of_tile_codes_is_learned_and_the_run_says_how_it_reads_it(algorithm, side, tmp_path, capsys):
     assert train_briefly(tmp_path, algorithm, "simulators:Board", env_kwargs={"side": side}).eval_return == 1

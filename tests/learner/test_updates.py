@@ -41,6 +41,7 @@ def test_14_updates_equal_7_save_load_7(name, precision, settings, tmp_path):
     assert second.updates == 14
 
 
+@pytest.mark.slow
 @every_algorithm
 @both_precisions
 @both_settings
@@ -53,6 +54,7 @@ def test_every_parameter_learns_and_stays_fp32(name, precision, settings):
     assert trainer.metrics().keys() == {metric.name for metric in declared}
 
 
+@pytest.mark.slow
 @every_algorithm
 @both_precisions
 @both_settings

@@ -14,6 +14,8 @@ from volery.runs.policies import encode_policy, read_policy
 from volery.runs.script import needed_by
 from volery.tools.sweep import sweep
 
+pytestmark = pytest.mark.slow
+
 TASK = """
 from simulators import Match
 

@@ -14,6 +14,8 @@ from volery.cli.main import main
 from volery.common import tensor_file
 from volery.demos.file import Demos
 
+pytestmark = pytest.mark.slow
+
 OBS = [0.6, 0.8, 0.5]
 QUICK = {"runtime": "inline", "eval": {"episodes": 1}}
 

@@ -38,6 +38,7 @@ def returns(policy, **kwargs):
     return totals
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED["runs"])
 def test_a_run_evaluates_the_same_and_goes_on_with_its_stored_settings(name, capsys):
     settings, job, expected = EXPECTED["runs"][name].values()

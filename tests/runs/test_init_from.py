@@ -11,6 +11,8 @@ from inline import BATCHED, train_briefly, train_counting
 import volery
 from volery.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 PAID_BY_ACTION = {"env": "toy_envs:Target", "actors": BATCHED, "eval": {"episodes": 50}}
 
 

@@ -9,6 +9,7 @@ import volery
 from volery.cli.main import main
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("actions", ACTIONS)
 def test_an_action_has_the_type_of_the_space_s_own_sample(actions, tmp_path):
     train_briefly(tmp_path, "ppo", "users_envs:Everything", 2, env_kwargs={"actions": actions}, eval={"every": 0})

@@ -45,6 +45,7 @@ def test_a_moved_folder_goes_on_without_a_second_warm_up(tmp_path):
     assert volery.resume(moved).updates == 280, "a finished run stays as it is"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [1, 2, 3])
 def test_a_ring_that_has_wrapped_resumes_with_its_accounts(shards, tmp_path):
     folder, algo = tmp_path / "run", {"n_step": 3, "prioritized": True, "updates_per_step": 0.1}
@@ -60,6 +61,7 @@ def test_a_ring_that_has_wrapped_resumes_with_its_accounts(shards, tmp_path):
     assert len(list((folder / "replay").iterdir())) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [1, 2])
 def test_priorities_come_back(shards, tmp_path, monkeypatch):
     train_counting(tmp_path, 300, algo={"prioritized": True})
@@ -78,6 +80,7 @@ def test_priorities_come_back(shards, tmp_path, monkeypatch):
     np.testing.assert_allclose(np.sort(loaded), np.sort(saved))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["flip", "truncate", "delete"])
 def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(harm, tmp_path, capsys):
     train_counting(tmp_path, 100)
@@ -103,6 +106,7 @@ def test_with_every_checkpoint_damaged_nothing_is_overwritten(tmp_path):
     assert (tmp_path / "policy" / "latest.safetensors").read_bytes() == policy
 
 
+@pytest.mark.slow
 def test_only_the_last_checkpoints_are_kept(tmp_path):
     train_counting(
         tmp_path, 800, algo={"updates_per_step": 0.25}, actors=BATCHED, checkpoint={"every_seconds": 0.001, "keep": 2}
@@ -111,6 +115,7 @@ def test_only_the_last_checkpoints_are_kept(tmp_path):
     assert len(checkpoints(tmp_path)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("log", [True, False])
 def test_without_its_replay_a_run_says_so_and_refills_with_no_burst(log, tmp_path, capsys):
     train_counting(tmp_path, 400, algo={"warmup_steps": 100, "prioritized": True}, replay={"log": log})
@@ -123,6 +128,7 @@ def test_without_its_replay_a_run_says_so_and_refills_with_no_burst(log, tmp_pat
     assert (status.env_steps, status.replay_steps, status.updates) == ((700, 300, 500) if log else (700, 220, 420))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shards", "updates"), [(1, 800), (2, 900)])
 def test_a_shard_without_a_log_is_announced_and_refills(shards, updates, tmp_path, monkeypatch, capsys):
     call, crashed = ShardServer.call, []
@@ -234,6 +240,7 @@ def test_fewer_steps_than_the_logs_hold_are_refused_whatever_the_status_says(tmp
     assert volery.resume(tmp_path, steps=110).updates == 90
 
 
+@pytest.mark.slow
 def test_without_a_folder_a_job_is_found_by_what_defines_it(tmp_path, monkeypatch):
     monkeypatch.setenv("VOLERY_RUNS", str(tmp_path / "all"))
     first = train_counting(None, 50, resume_if_present=True)

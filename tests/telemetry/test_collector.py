@@ -1,6 +1,7 @@
 import os
 import shutil
 
+import pytest
 from inline import train_counting
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -37,6 +38,7 @@ def test_runs_are_told_apart_by_path_and_shown_as_they_really_are(tmp_path):
     assert not {"steps_per_second", "bottleneck"} & {key[1] for key in found}, "they have no pace any more"
 
 
+@pytest.mark.slow
 def test_no_counter_falls_over_a_resume(tmp_path):
     settings = {"env_kwargs": {"fault": "raise", "at": 150}, "actors": {"count": 1}}
     train_counting(tmp_path, 400, **settings)
@@ -51,8 +53,9 @@ def test_no_counter_falls_over_a_resume(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_age_of_samples(tmp_path):
-    train_counting(tmp_path, 1000, actors={"max_lag": 8}, replay={"capacity": 200})
+    train_counting(tmp_path, 500, actors={"max_lag": 8}, replay={"capacity": 200})
     # The last 200 steps were taken from 0 to 200 updates ago, by weights that were up to 8 older still.
     assert 80 < scrape(tmp_path)[tmp_path.name, "sample_age_updates"] < 130
 

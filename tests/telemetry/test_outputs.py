@@ -29,6 +29,7 @@ def tensorboard_scalars(folder):
     return found
 
 
+@pytest.mark.slow
 def test_the_history_the_policies_and_the_last_words_agree(tmp_path, capsys):
     algo = {"warmup_steps": 100, "width": 32, "batch_size": 32}
     settings = {"steps": 900, "eval": {"every": 200, "episodes": 4}, "runtime": "inline", "algo": algo}

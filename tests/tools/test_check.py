@@ -62,6 +62,7 @@ def test_the_fix_for_an_endless_episode_works(capsys):
     assert "no problems, no warnings" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "kwargs", "lines"),
     [

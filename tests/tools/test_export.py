@@ -109,6 +109,7 @@ def test_an_export_prepares_images_as_actors_do(space, pixels):
     )
 
 
+@pytest.mark.slow
 def test_safetensors_with_a_description_and_no_ray(tmp_path, capsys):
     trained(tmp_path / "run", "sac", wrappers="users_envs:Paid")
     (tmp_path / "taken.json").write_text('{"mine": 1}')

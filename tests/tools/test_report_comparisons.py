@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 import pytest
 import tomli_w
 from inline import train_counting
+from matplotlib.figure import Figure
 
 import volery
 from volery.cli.main import main
@@ -29,6 +30,12 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained") / "run"
     train_counting(folder, STEPS, algo={"learning_rate_schedule": "linear"}, eval={"every": 100, "episodes": 2})
     return folder
+
+
+@pytest.fixture(autouse=True)
+def unrendered_charts(monkeypatch):
+    """They are still plotted. Rendering is most of a report's time, and test_report.py covers it."""
+    monkeypatch.setattr(Figure, "savefig", lambda _, file, **options: file.write("<svg></svg>"))
 
 
 def write_lines(path, rows):
