@@ -20,6 +20,7 @@ EVERYTHING = spaces.Dict(
     gears=spaces.MultiDiscrete([2, 3], start=[1, -1]),
     ticks=spaces.Box(0, 5, (2,), np.int32),
 )
+PARTS = ["arm", "clock", "eyes/left", "eyes/right", "eyes/depth", "flags", "gears", "ticks"]
 PER_KEY = {"eyes/left": {"size": 16, "grey": True}, "eyes/depth": {"size": 12}}
 ACTIONS = {
     "box": spaces.Box(np.array([[300, -0.1], [0, 7]]), np.array([[500, 0.1], [1, 9]]), dtype=np.float64),
@@ -31,8 +32,11 @@ ACTIONS = {
 
 
 class Everything(gym.Env):
-    def __init__(self, actions="box"):
-        self.observation_space, self.action_space = EVERYTHING, ACTIONS[actions]
+    def __init__(self, actions="box", parts=PARTS):
+        eyes = {key: space for key, space in EVERYTHING["eyes"].items() if f"eyes/{key}" in parts}
+        kept = {key: space for key, space in EVERYTHING.items() if key in parts}
+        self.observation_space = spaces.Dict(kept | ({"eyes": spaces.Dict(eyes)} if eyes else {}))
+        self.action_space = ACTIONS[actions]
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -3,41 +3,31 @@ import subprocess
 import sys
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
 from learning import spec_of
-from users_envs import EVERYTHING, PER_KEY, Everything
+from onnx_checks import CASES, check_export, trained
+from users_envs import EVERYTHING, PARTS, PER_KEY
 
 import volery
 from volery.cli.main import main
-from volery.config.keys import fields
-from volery.learner.algorithms import ALGORITHMS, find_algorithm
+from volery.learner.algorithms import ALGORITHMS
 from volery.learner.networks.raw import Frame
 
-_FLAT = {"latent_size": 16, "transition": "gru", "jumps": 1}
-CASES = {
-    "sac": ("box", {"normalize_observations": True, "layer_norm": True}),
-    "ddpg": ("scalar", {"noise": "ou"}),
-    "td3": ("box", {"network": "keypoints:Keypoints", "points": 2}),
-    "drqv2": ("box", {"per_key": {"eyes/right": {"augment": "crop,normalise", "encoder": "impala"}}}),
-    "dqn": ("several", {}),
-    "spr": ("discrete", _FLAT),
-    "soft_q:SoftQ": ("binary", {}),
-    "ppo": ("several", {"round_steps": 16, "memory_units": 4, "sequence_steps": 2, "epochs": 1}),
-    "reinforce": ("box", {"round_steps": 16}),
+OBSERVED = {
+    "sac": ["arm", "clock"],
+    "ddpg": ["ticks"],
+    "td3": ["eyes/left"],
+    "drqv2": ["eyes/right"],
+    "dqn": ["gears"],
+    "spr": ["eyes/depth", "flags"],
+    "soft_q:SoftQ": ["flags"],
+    "ppo": PARTS,
+    "reinforce": ["clock"],
 }
+"""An export takes a second or more for each part. benchmarks/exports.py gives every algorithm all of them."""
 WITH_ANOTHER_S_POLICY = "gail", "airl", "sqil", "bc"
-
-
-def trained(folder, algorithm, env="users_envs:Everything", algo=None, **settings):
-    usual = {"warmup_steps": 30, "batch_size": 4, "updates_per_step": 0.5}
-    known = fields(find_algorithm(algorithm).Config)
-    algo = {key: value for key, value in usual.items() if f"algo.{key}" in known} | (algo or {})
-    algo |= {} if ":" in algorithm else {"width": 16}
-    settings = {"eval": {"every": 0}, "replay": {"capacity": 100}} | settings
-    return volery.train(algorithm, env, run_dir=folder, steps=36, runtime="inline", algo=algo, **settings)
 
 
 def test_every_algorithm_is_covered_here():
@@ -57,37 +47,17 @@ def test_what_imitation_learns_exports(algorithm, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", CASES)
-def test_every_ordinary_space_trains_evaluates_and_exports(algorithm, tmp_path):
+def test_every_algorithm_trains_and_evaluates_on_all_ordinary_spaces_at_once(algorithm, tmp_path):
     actions, algo = CASES[algorithm]
-    settings = {"env_kwargs": {"actions": actions}, "pixels": {"per_key": PER_KEY, "action_repeat": 1}}
-    run, out = tmp_path / "my rün", tmp_path / "out" / "pölicy 1.onnx"
-    trained(run, algorithm, algo=algo, **settings)
-    assert main(["eval", str(run), "--episodes", "1"]) == 0
-    assert main(["export", str(run), "--out", str(out)]) == 0
-    assert list(out.parent.iterdir()) == [out]
-    assert str(volery.__path__[0]).encode() not in out.read_bytes()
+    pixels = {"per_key": PER_KEY, "action_repeat": 1}
+    assert trained(tmp_path, algorithm, algo=algo, env_kwargs={"actions": actions}, pixels=pixels).updates > 0
+    assert main(["eval", str(tmp_path), "--episodes", "1"]) == 0
 
-    session, env = onnxruntime.InferenceSession(out.read_bytes()), Everything(actions)
-    policies, names = [volery.load_policy(path) for path in (run, out)], [each.name for each in session.get_outputs()]
-    ports = json.loads(session.get_modelmeta().custom_metadata_map["volery"])["inputs"]
-    for episode in range(2):
-        feed = {port["name"]: np.zeros((1, *port["shape"]), port["dtype"]) for port in ports}
-        obs, _ = env.reset(seed=episode)
-        for policy in policies:
-            policy.reset()
-        for _ in range(5):
-            raw = {f"obs/{key}": obs[key] for key in ("clock", "flags", "gears", "ticks")}
-            raw |= {f"obs/arm/{i}": part for i, part in enumerate(obs["arm"])}
-            raw |= {f"obs/eyes/{key}": image for key, image in obs["eyes"].items()}
-            outputs = dict(
-                zip(names, session.run(None, feed | {k: np.asarray(v)[None] for k, v in raw.items()}), strict=True)
-            )
-            action = outputs.pop("action")[0, ...]
-            feed = {name.removeprefix("next_"): value for name, value in outputs.items()}
-            span = env.action_space.high - env.action_space.low if action.dtype.kind == "f" else 1
-            for policy in policies:
-                assert np.all(np.abs(policy.act(obs) - action) <= 1e-5 * span)
-            obs, *_ = env.step(action)
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", CASES)
+def test_every_algorithm_and_every_ordinary_space_exports(algorithm, tmp_path):
+    check_export(algorithm, OBSERVED[algorithm], tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ from volery.config import experiment
 from volery.config.resolve import resolve
 from volery.runs.policies import read_policy
 
+pytestmark = pytest.mark.slow
+
 
 def evaluated(capsys, folder, *flags):
     capsys.readouterr()

@@ -7,6 +7,7 @@ from PIL import Image
 from volery.cli.main import main
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "kwargs", "frames", "size", "fps"),
     [
