@@ -11,7 +11,7 @@ import shutil
 import pytest
 from audit import all_samples, assert_each_step_once, stored_shards
 from image import ROOT
-from processes import SUPPORT, TINY, require_program, wait_until
+from processes import SUPPORT, TINY, at_work, require_program, wait_until
 from stack import OWNER, Stack
 
 from volery.runs.folder import RunFolder
@@ -70,9 +70,6 @@ def wait_for(path, condition, what):
 
 
 def wait_for_progress(path):
-    def at_work(now):
-        return now.state == "running" and all(role.pid and role.waiting_on != "start-up" for role in now.roles)
-
     start = wait_for(path, at_work, "every role is at work")
     return wait_for(path, lambda now: at_work(now) and now.updates > start.updates + 2, "it makes progress")
 

@@ -16,7 +16,7 @@ import pytest
 from audit import all_samples, assert_each_step_once, stored_shards
 from inline import train_counting
 from power_cut import Disk
-from processes import TINY, command_environment, counting, wait_until
+from processes import SOAK, TINY, command_environment, counting, wait_until
 from streams import SPEC, Streams
 
 import volery
@@ -44,18 +44,19 @@ def test_a_power_cut_after_any_acknowledgement_loses_no_step_and_the_run_resumes
         cuts.append(len(cuts))
         return reply
 
+    steps, capacity = (300, 160) if SOAK else (140, 72)
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", disk.fsync)
         patch.setattr(ShardHandle, "insert", insert_and_cut)
-        settings = {"replay": {"shards": 2, "capacity": 160}, "checkpoint": {"every_seconds": 0.2, "keep": 1}}
-        train_counting(folder, 300, algo={"prioritized": True}, actors={"count": 2, "max_lag": 64}, **settings)
+        settings = {"replay": {"shards": 2, "capacity": capacity}, "checkpoint": {"every_seconds": 0.2, "keep": 1}}
+        train_counting(folder, steps, algo={"prioritized": True}, actors={"count": 2, "max_lag": 64}, **settings)
     assert len(cuts) > 15
     for cut in cuts:
         kept, whole = (stored_shards(tmp_path / f"{name}-{cut}", tmp_path) for name in ("cut", "whole"))
         assert [shard.book.to_plain() for shard in kept] == [shard.book.to_plain() for shard in whole]
     for cut in cuts[0], len(cuts) // 2, cuts[-1]:
         status = volery.resume(tmp_path / f"cut-{cut}")
-        assert (status.state, status.env_steps, status.updates) == ("finished", 300, 280)
+        assert (status.state, status.env_steps, status.updates) == ("finished", steps, steps - 20)
         assert json.loads((tmp_path / f"cut-{cut}/manifest.json").read_text())["lost_steps"] == 0
         assert_each_step_once(all_samples(stored_shards(tmp_path / f"cut-{cut}", tmp_path)), from_start=False)
 
@@ -120,7 +121,7 @@ def test_a_supervisor_that_wakes_in_a_write_after_another_host_has_resumed_chang
             monkeypatch.setattr(socket, "gethostname", lambda: "another")
             monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0)
             with (folder / "metrics.jsonl").open("ab", buffering=0) as was_open:
-                assert volery.resume(folder, steps=json.loads((folder / "status.json").read_text())["env_steps"] + 300)
+                assert volery.resume(folder, steps=json.loads((folder / "status.json").read_text())["env_steps"] + 100)
                 left.update(contents(folder))
                 was_open.write(b"late")
         return replace(source, target)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from audit import all_samples, assert_each_step_once, assert_exact, stored_shards
 from inline import TINY, train_counting
-from processes import SUPPORT, wait_until
+from processes import SOAK, SUPPORT, wait_until
 
 from volery.common.replay import Block
 from volery.config.resolve import resolve
@@ -21,10 +21,11 @@ from volery.supervisor.supervisor import Supervisor
 @pytest.mark.usefixtures("forked_python")
 def test_what_ray_shards_serve_while_their_rings_wrap(prioritized, n_step, tmp_path, monkeypatch):
     monkeypatch.chdir(SUPPORT)
+    capacity = 400 if SOAK else 120
     algo = TINY | {"prioritized": prioritized, "n_step": n_step, "updates_per_step": 0.1}
     layout = {
         "actors": {"count": 2, "envs": 3, "max_lag": 10},
-        "replay": {"shards": 2, "capacity": 400},
+        "replay": {"shards": 2, "capacity": capacity},
         "eval": {"every": 0},
     }
     experiment = resolve({"algorithm": "ddpg", "env": "toy_envs:Counting-v0", "steps": 10**6, "algo": algo} | layout)
@@ -43,11 +44,11 @@ def test_what_ray_shards_serve_while_their_rings_wrap(prioritized, n_step, tmp_p
             supervisor.tick()
             if isinstance(block := client.poll(4, supervisor.shards.directory), Block):
                 blocks.append(block.columns)
-            return supervisor.ledger.env_steps > 4000
+            return supervisor.ledger.env_steps > 10 * capacity
 
-        wait_until(sample_as_it_runs, "the rings have wrapped ten times")
+        wait_until(sample_as_it_runs, "the rings have wrapped ten times", pause=0.02)
         assert not supervisor.crew.restarts
-        assert [stats.held for stats in supervisor.shards.stats] == [200, 200]
+        assert [stats.held for stats in supervisor.shards.stats] == [capacity // 2] * 2
     samples = {name: np.concatenate([row for block in blocks for row in block[name]]) for name in blocks[0]}
     assert_exact(samples, n_step, may_be_cut=False)
     assert len(set(samples["obs"][:, 0])) == 6, "every env has a seed of its own"
@@ -55,6 +56,7 @@ def test_what_ray_shards_serve_while_their_rings_wrap(prioritized, n_step, tmp_p
     assert (len(set(samples["priority"])) > 1) == prioritized
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_step", [1, 4])
 @pytest.mark.parametrize("mode", [None, "NEXT_STEP", "SAME_STEP", "DISABLED"])
 def test_what_is_stored_and_what_the_algorithm_is_given(mode, n_step, tmp_path, monkeypatch):
@@ -79,6 +81,7 @@ def test_what_is_stored_and_what_the_algorithm_is_given(mode, n_step, tmp_path, 
             np.testing.assert_array_equal(batch.columns[name], stored[name][rows])
 
 
+@pytest.mark.slow
 def test_an_endless_episode_moves_between_shards(tmp_path):
     settings = {"env_kwargs": {"endless": True}, "actors": {"count": 1}, "replay": {"shards": 3, "capacity": 3000}}
     train_counting(tmp_path / "run", 1500, algo={"n_step": 5, "updates_per_step": 0.01}, **settings)

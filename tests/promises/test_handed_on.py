@@ -210,6 +210,7 @@ class Login(gymnasium.Wrapper):
 """
 
 
+@pytest.mark.slow
 def test_a_secret_stays_in_the_config(monkeypatch, capsys):
     Path("simulator.py").write_text(SIMULATOR)
     for seed in 0, 1:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from audit import all_samples, assert_each_step_once, stored_shards
 from inline import train_counting
-from processes import TINY, command_environment, counting, require_namespaces, wait_until
+from processes import SOAK, TINY, command_environment, counting, require_namespaces, wait_until
 from processes import volery as command
 
 import volery
@@ -34,6 +34,7 @@ def test_a_fault_that_repeats_ends_the_run_with_the_user_s_traceback(start, tmp_
         assert "ZeroDivisionError: the simulator broke" in text
 
 
+@pytest.mark.slow
 def test_faults_with_progress_in_between_do_not_end_the_run(tmp_path):
     status = train_counting(tmp_path, 1000, env_kwargs={"fault": "raise", "at": 150}, actors={"count": 1})
     assert (status.state, status.env_steps, status.updates) == ("finished", 1000, 980)
@@ -82,7 +83,7 @@ def test_a_slow_learner_environment_and_shard_each_get_the_verdict(start, tmp_pa
     run.wait_for(lambda _: 0 < run.scrape()["volery_weight_lag_updates",] <= 256, "weights are seen to trail")
     shard = psutil.Process(run.role("shard").pid)
     assert_verdict("replay", "--replay.shards", lambda: stutter(shard))
-    delay.write_text("0.2")
+    delay.write_text("0.5")
     assert_verdict("actors", "--actors.count")
 
 
@@ -123,6 +124,7 @@ def test_constant_bad_numbers_fail_the_run(tmp_path):
     assert read_status(RunFolder.at(tmp_path)).state == "failed"
 
 
+@pytest.mark.slow
 def test_a_loss_that_stays_non_finite_fails_the_run_and_spoils_no_file(tmp_path):
     settings = {"checkpoint": {"every_seconds": 0.01}, "recovery": {"max_repeats": 2}, "actors": {"count": 1}}
     settings["algo"] = {"normalize_rewards": False}
@@ -151,8 +153,10 @@ def test_a_full_disk_ends_the_run_with_that_cause_and_it_resumes_elsewhere(tmp_p
         *settings,
         "--algo.updates-per-step",
         0.05,
+        "--actors.envs",
+        8,
     )
-    script = 'mount -t tmpfs -o size=600k x small && { "$@" --run-dir small/run; c=$?; cp -r small/run .; exit $c; }'
+    script = 'mount -t tmpfs -o size=320k x small && { "$@" --run-dir small/run; c=$?; cp -r small/run .; exit $c; }'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *map(str, train)]
     result = subprocess.run(command, cwd=tmp_path, env=command_environment(), capture_output=True, text=True)
     assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
@@ -160,13 +164,13 @@ def test_a_full_disk_ends_the_run_with_that_cause_and_it_resumes_elsewhere(tmp_p
     folder = RunFolder.at(tmp_path / "run")
     last = Manifest.read(folder).checkpoints[-1]
     assert last.damage(folder) is None
-    steps = last.env_steps + 20_000
+    steps = sum(shard.book.inserted for shard in stored_shards(folder.path, tmp_path)) + 500
     assert volery.resume(folder.path, steps=steps, eval={"every": 0}).updates == (steps - 20) // 20
     assert sum(assert_each_step_once(all_samples(stored_shards(folder.path, tmp_path))).values()) == steps
 
 
 @pytest.mark.slow
-def test_memory_and_open_files_stay_flat_over_20_wraps_and_1000_versions(start, tmp_path):
+def test_memory_and_open_files_stay_flat_as_replay_wraps_and_weights_are_published(start, tmp_path):
     folder = tmp_path / "run"
     layout = ("--replay.capacity", 200, "--replay.shards", 2, "--actors.max-lag", 3, "--eval.episodes", 1)
     algo = ("--algo.warmup-steps", 100, "--algo.updates-per-step", 0.25, "--algo.batch-size", 8, "--algo.prioritized")
@@ -188,17 +192,18 @@ def test_memory_and_open_files_stay_flat_over_20_wraps_and_1000_versions(start, 
     )
 
     def usage(updates):
-        """Every update is published, with 270 kB of weights: a process that kept them would grow by 270 MB."""
+        """Every update is published, with 270 kB of weights: a process that kept 200 would grow by 54 MB."""
         status = run.wait_for(lambda now: now.updates >= updates and now.eval_return is not None, "it is that far")
         processes = [psutil.Process(role.pid) for role in status.roles]
         processes += [process for process in run.processes() if "MemoryStore" in " ".join(process.cmdline())]
         return status.updates, [(process.memory_full_info().uss, process.num_fds()) for process in processes]
 
     updates, early = usage(150)
-    for (memory, files), (later_memory, later_files) in zip(early, usage(updates + 1000)[1], strict=True):
+    versions = 1000 if SOAK else 200  # replay wraps once for every 50
+    for (memory, files), (later_memory, later_files) in zip(early, usage(updates + versions)[1], strict=True):
         assert later_memory < memory + 12e6
         assert later_files <= files + 4
-    assert sum(path.stat().st_size for path in list(folder.glob("replay/*/*/*")) if path.exists()) < 200_000
+    assert sum(path.stat().st_size for path in list(folder.glob("replay/*/*/*")) if path.exists()) < 100_000
 
 
 @pytest.mark.slow

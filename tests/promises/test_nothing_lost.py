@@ -11,7 +11,7 @@ import psutil
 import pytest
 from audit import all_samples, assert_each_step_once, assert_exact, step_ids, stored_shards
 from power_cut import Disk
-from processes import SUPPORT, TINY, counting, is_gone, volery, wait_until
+from processes import SOAK, SUPPORT, TINY, counting, is_gone, volery, wait_until
 
 import volery as api
 from volery.runtime.ray.launcher import private_environment
@@ -19,11 +19,14 @@ from volery.runtime.ray.launcher import private_environment
 pytestmark = pytest.mark.slow
 
 WARMUP, N_STEP = 100, 3
+MAX_LAG = 64 if SOAK else 24
+PAST_THE_LAG = 3 * MAX_LAG if SOAK else 3 * MAX_LAG // 2
+"""So many updates are made only if new weights, grants and steps all get through."""
 
 
 def begin(start, folder, *more, env=None, **env_kwargs):
     """The environment is slow, or the roles that live would take the CPU from one that is being replaced."""
-    layout = ("--replay.shards", 2, "--actors.envs", 2, "--actors.max-lag", 64, "--checkpoint.every-seconds", 1)
+    layout = ("--replay.shards", 2, "--actors.envs", 2, "--actors.max-lag", MAX_LAG, "--checkpoint.every-seconds", 1)
     algo = ("--algo.warmup-steps", WARMUP, "--algo.n-step", N_STEP, "--algo.updates-per-step", 0.5, *TINY)
     task = ("train", "td3", *counting(delay=0.015, **env_kwargs), "--steps", 10**6, "--run-dir", folder)
     return start(folder, *task, "--eval.every", 500, "--eval.episodes", 2, *layout, *algo, *more, env=env)
@@ -37,6 +40,10 @@ def stop(run):
     return status
 
 
+def kill_the_embedded_store(run):
+    next(process for process in run.processes() if "MemoryStore" in " ".join(process.cmdline())).kill()
+
+
 def finish_and_audit(folder, steps, scratch):
     """A short inline resume takes the run to an end, where every count must be exact."""
     status = api.resume(folder, steps=steps, runtime="inline", eval={"every": 0})
@@ -47,7 +54,7 @@ def finish_and_audit(folder, steps, scratch):
     return samples
 
 
-@pytest.mark.parametrize("prioritized", [False, True])
+@pytest.mark.parametrize("prioritized", [False, True] if SOAK else [True])
 def test_killing_each_role_and_the_store(prioritized, start, tmp_path, request):
     redis = request.getfixturevalue("redis_server") if prioritized else None
     store = ("--redis", redis.url) if redis else ()
@@ -70,8 +77,8 @@ def test_killing_each_role_and_the_store(prioritized, start, tmp_path, request):
         run.wait_for(lambda status: status.roles[0].waiting_on == "the store", "the store is missed")
         redis.start()
     else:
-        next(process for process in run.processes() if "MemoryStore" in " ".join(process.cmdline())).kill()
-    run.wait_for_progress(updates=200)
+        kill_the_embedded_store(run)
+    run.wait_for_progress(PAST_THE_LAG)
     status = stop(run)
     assert sum(role.restarts for role in status.roles) == 4
     assert status.replay_steps == status.env_steps
@@ -83,15 +90,17 @@ def test_killing_each_role_and_the_store(prioritized, start, tmp_path, request):
 
 def test_stopped_roles_are_replaced_and_do_no_harm_when_they_wake(start, tmp_path):
     run = begin(start, tmp_path / "run", "--recovery.hang-seconds", 4, "--eval.every", 0)
-    for role, wakes in ("actor", False), ("actor", True), ("shard", True), ("learner", True):
+    roles = [("actor", 0), ("actor", 1), ("shard", 0), ("learner", 0)]
+    for together in [[role] for role in roles] if SOAK else [roles]:
         run.wait_for_progress()
-        sleeper = run.signal_role(signal.SIGSTOP, role)
-        run.wait_for_replacement(sleeper, role)
-        assert run.role(role).last_fault.startswith("hung: it was silent for 4 s")
-        if wakes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                sleeper.resume()
-        wait_until(lambda sleeper=sleeper: is_gone(sleeper), f"the old {role} is gone")
+        sleepers = {role: run.signal_role(signal.SIGSTOP, *role) for role in together}
+        for role, sleeper in sleepers.items():
+            run.wait_for_replacement(sleeper, *role)
+            assert run.role(*role).last_fault.startswith("hung: it was silent for 4 s")
+            if role != ("actor", 0):  # which never wakes
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    sleeper.resume()
+        wait_until(lambda sleepers=sleepers: all(map(is_gone, sleepers.values())), "the old processes are gone")
     run.wait_for_progress()
     finish_and_audit(run.folder, stop(run).env_steps + 50, tmp_path)
 
@@ -115,7 +124,7 @@ def test_every_way_of_ending_the_supervisor_resumes_with_any_layout(start, tmp_p
     folder, held = tmp_path / "run", set()
     run = begin(start, folder)
     for number, layout in (signal.SIGKILL, (3, 1)), (signal.SIGINT, (1, 3)), (signal.SIGTERM, None):
-        live = run.wait_for_progress(updates=150)
+        live = run.wait_for_progress(PAST_THE_LAG)
         run.processes()
         # A terminal sends Ctrl-C to the whole process group.
         (os.killpg if number == signal.SIGINT else os.kill)(run.process.pid, number)
@@ -134,9 +143,10 @@ def test_every_way_of_ending_the_supervisor_resumes_with_any_layout(start, tmp_p
 
 def test_lost_acknowledgements_and_a_power_cut_after_the_ring_has_wrapped(start, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(SUPPORT))
-    disk, settings = Disk(tmp_path / "disk"), ("--env", "lossy:Counting-v0", "--replay.capacity", 400)
+    capacity = 400 if SOAK else 160
+    disk, settings = Disk(tmp_path / "disk"), ("--env", "lossy:Counting-v0", "--replay.capacity", capacity)
     run = begin(start, tmp_path / "run", *settings, "--eval.every", 0, env=disk.environment())
-    run.wait_for(lambda now: now.env_steps > 1200, "the ring has wrapped twice")
+    run.wait_for(lambda now: now.env_steps > 3 * capacity, "the ring has wrapped twice")
     run.wait_for_replacement(run.signal_role(signal.SIGKILL, "shard"), "shard")
     run.wait_for_progress()
     run.signal_role(signal.SIGKILL, "supervisor")
@@ -150,14 +160,15 @@ def test_lost_acknowledgements_and_a_power_cut_after_the_ring_has_wrapped(start,
     newest = dict(sorted(step_ids(samples)))
     assert steps <= stored == sum(total + 1 for total in newest.values()), "no retry was counted twice"
     status = api.resume(run.folder, steps=stored + 10, runtime="inline")
-    assert (status.env_steps, status.updates, status.replay_steps) == (stored + 10, (stored + 10 - WARMUP) // 2, 400)
+    assert (status.env_steps, status.updates) == (stored + 10, (stored + 10 - WARMUP) // 2)
+    assert status.replay_steps == capacity
     after = all_samples(stored_shards(run.folder, tmp_path))
     assert_each_step_once(after, from_start=False)
     assert_exact(after, N_STEP)
-    assert len(set(step_ids(after)) & set(step_ids(samples))) == 390
+    assert len(set(step_ids(after)) & set(step_ids(samples))) == capacity - 10
 
 
-def test_scaling_a_live_run_which_no_second_supervisor_may_take(start, tmp_path):
+def test_a_live_run_refuses_a_second_supervisor_scales_and_outlasts_its_store(start, tmp_path):
     run = begin(start, tmp_path / "run", "--eval.every", 0, "--actors.count", 1)
     run.wait_for_progress()
     second = volery("resume", run.folder)
@@ -165,9 +176,13 @@ def test_scaling_a_live_run_which_no_second_supervisor_may_take(start, tmp_path)
     for count in 3, 1, 2:
         assert volery("scale", run.folder, count).returncode == 0
         run.wait_for(lambda now, count=count: sum(role.role == "actor" for role in now.roles) == count, "it is scaled")
-        run.wait_for_progress(updates=100)
+        run.wait_for_progress(PAST_THE_LAG)
+    kill_the_embedded_store(run)
+    run.wait_for_progress(PAST_THE_LAG)
     status = stop(run)
     assert not any(role.restarts for role in status.roles)
+    assert status.replay_steps == status.env_steps
+    assert "(raylet)" not in run.output
     samples = finish_and_audit(run.folder, status.env_steps, tmp_path)
     assert len(assert_each_step_once(samples)) == 2 * 4
 
@@ -176,6 +191,7 @@ def test_scaling_a_live_run_which_no_second_supervisor_may_take(start, tmp_path)
 def test_nodes_come_and_go_and_actors_take_the_room_that_is_left(start, tmp_path, monkeypatch):
     """The nodes have no toy_envs, so the run must send them its working directory."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("RAY_health_check_period_ms", "500")  # a killed node is missed sooner
     (project := tmp_path / "project").mkdir()
     shutil.copy(SUPPORT / "toy_envs.py", project)
     folder = project / "run"
@@ -203,7 +219,7 @@ def test_nodes_come_and_go_and_actors_take_the_room_that_is_left(start, tmp_path
             lambda now: waiting(now) == ["actor", "actor"] and run.role("learner", 0, now).restarts, "they yield"
         )
         cluster.add_node(num_cpus=2)
-        status = run.wait_for_progress(updates=100)
+        status = run.wait_for_progress(PAST_THE_LAG)
         causes = sorted(role.last_fault.partition(":")[0] for role in status.roles[1:])
         assert causes == ["displaced", "node_lost", "node_lost", "node_lost"]
         status = stop(run)

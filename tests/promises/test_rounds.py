@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 from audit import all_samples, assert_each_step_once, assert_exact, stored_shards
-from processes import counting
+from processes import SOAK, counting
 
 import volery
 from volery.learner.trainer import Trainer
@@ -73,7 +73,9 @@ def test_a_round_that_was_lost_is_passed_over_and_named(tmp_path, capsys):
 def test_on_ray_no_death_stalls_a_round_or_changes_its_size(start, tmp_path):
     (delay := tmp_path / "delay").write_text("0.03")
     flags = [f"--algo.{key}={value}" for key, value in SMALL.items()]
-    layout = "--actors.count 2 --actors.envs 4 --replay.shards 2 --replay.capacity 1e5 --eval.every 0 --steps 6010"
+    layout = "--actors.count 2 --actors.envs 4 --replay.shards 2 --replay.capacity 1e5 --eval.every 0"
+    rounds = 100 if SOAK else 30
+    flags += [f"--steps={60 * rounds + 10}"]
     run = start(
         tmp_path / "run", "train", "ppo", *counting(delay_file=delay), *flags, *layout.split(), "--run-dir", "run"
     )
@@ -83,8 +85,8 @@ def test_on_ray_no_death_stalls_a_round_or_changes_its_size(start, tmp_path):
         run.wait_for_replacement(process, role)
     delay.unlink()
     status = run.finish()
-    assert (status.env_steps, status.updates, "passed over" in run.output) == (6010, 100, False)
+    assert (status.env_steps, status.updates, "passed over" in run.output) == (60 * rounds + 10, rounds, False)
     stored = all_samples(stored_shards(run.folder, tmp_path))
     assert_each_step_once(stored, from_start=False)
     assert_exact(stored, discount=1.0)
-    assert np.bincount(stored["version"]).tolist() == [60] * 100 + [10]
+    assert np.bincount(stored["version"]).tolist() == [60] * rounds + [10]

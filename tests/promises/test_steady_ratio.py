@@ -10,7 +10,7 @@ from audit import all_samples, assert_each_step_once, stored_shards
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from inline import train_counting
-from processes import TINY, counting, wait_until
+from processes import SOAK, TINY, at_work, counting, wait_until
 
 from volery.common.chunk import Chunk
 from volery.common.files import LocalStorage
@@ -24,7 +24,8 @@ def assert_lag_bound(samples, ratio, warmup, lag, envs):
     assert (versions >= due - lag).all()
 
 
-@settings(max_examples=30)
+@pytest.mark.slow
+@settings(max_examples=30 if SOAK else 12)
 @given(
     steps=st.integers(1, 150),
     warmup=st.integers(0, 40),
@@ -55,15 +56,18 @@ def test_one_and_six_actors_on_ray_give_the_same_updates(actors, shards, priorit
     layout = ("--actors.count", actors, "--actors.envs", 3, "--replay.shards", shards, "--actors.max-lag", 40)
     algo = ("--algo.updates-per-step", 0.7, "--algo.warmup-steps", 100, "--algo.prioritized", prioritized)
     quiet = ("--eval.every", 0)
-    run = start(
-        folder, "train", "td3", *counting(), "--steps", 2003, "--run-dir", folder, *TINY, *layout, *algo, *quiet
-    )
+    steps, updates = (2003, 1332) if SOAK else (803, 492)
+    (delay := tmp_path / "delay").write_text("0.3")  # or the first actors could take every step
+    task = ("train", "td3", *counting(delay_file=delay), "--steps", steps, "--run-dir", folder)
+    run = start(folder, *task, *TINY, *layout, *algo, *quiet)
+    run.wait_for(at_work, "every role is at work")
+    delay.write_text("0.002")  # so that the status is written several times on the way
     live = []
     wait_until(lambda: live.append(run.status()) or run.process.poll() is not None, "the run ends", 240)
     status = run.finish()
-    assert (status.state, status.env_steps, status.replay_steps, status.updates) == ("finished", 2003, 2003, 1332)
+    assert (status.state, status.env_steps, status.replay_steps, status.updates) == ("finished", steps, steps, updates)
 
-    backlogs = [max(0, 7 * (s.env_steps - 100) // 10) - s.updates for s in live if s and 0 < s.updates < 1332]
+    backlogs = [max(0, 7 * (s.env_steps - 100) // 10) - s.updates for s in live if s and 0 < s.updates < updates]
     assert backlogs
     assert 0 <= min(backlogs) <= max(backlogs) <= 41
     samples = all_samples(stored_shards(folder, tmp_path))

@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 from audit import all_samples, assert_each_step_once, assert_exact, stored_shards
 from inline import train_counting
+from processes import SOAK
 
 import volery
 from volery.actors.evaluator import Evaluator
@@ -58,7 +59,8 @@ def test_the_learner_and_a_shard_die_in_the_middle_of_the_last_checkpoint(tmp_pa
     assert read_policy(tmp_path / "run" / "policy" / "best.safetensors")[0].updates == 380
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12 if SOAK else 4))
 def test_random_kills_lost_replies_and_emptied_stores(seed, tmp_path, monkeypatch):
     rng, advance, call = random.Random(seed), InlineRuntime.advance, InlineRuntime._call
     names, turns = (

@@ -19,6 +19,8 @@ from volery.replay_server.shard import ReplayShard
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import Manifest
 
+_layouts = {}
+
 
 def all_samples(shards):
     parts = [gather(shard.ring, shard.ring.ready_serials() % shard.ring.size) for shard in shards]
@@ -29,7 +31,8 @@ def stored_shards(path, scratch):
     """The shards of a run that has ended, loaded from a copy of its logs."""
     folder = RunFolder.at(path)
     manifest = Manifest.read(folder)
-    layouts = checked(stored_config(folder.config)).layouts(manifest.shards)
+    if (key := (folder.config.read_bytes(), manifest.shards)) not in _layouts:  # which takes making the environment
+        _layouts[key] = checked(stored_config(folder.config)).layouts(manifest.shards)
     copies = [
         shutil.copytree(
             folder.shard_log(manifest.replay_generation, index).path, Path(tempfile.mkdtemp(dir=scratch), "log")
@@ -39,7 +42,7 @@ def stored_shards(path, scratch):
     last = 10**12
     shards = [
         ReplayShard(layout, generator(0, ""), Log(LocalStorage(copy), last), last)
-        for layout, copy in zip(layouts, copies, strict=True)
+        for layout, copy in zip(_layouts[key], copies, strict=True)
     ]
     for shard in shards:
         shard.close()

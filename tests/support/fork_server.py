@@ -66,9 +66,8 @@ class ForkServer:
             return int((self._folder / str(client_pid)).readlink().name)
 
     def close(self):
-        self._process.stdin.close()
-        self._process.stdout.close()
-        self._process.wait()
+        with self._process:
+            self._process.kill()
         shutil.rmtree(self._folder, ignore_errors=True)
 
 

@@ -26,7 +26,9 @@ from volery.runs.folder import RunFolder
 from volery.runs.status import read_status
 
 SUPPORT = Path(__file__).parent
-CAN_FORK = sys.platform == "linux"
+SOAK = bool(os.environ.get("VOLERY_SOAK"))
+"""Set by benchmarks/soak.py, for each test's long form."""
+CAN_FORK = sys.platform == "linux" and not SOAK
 TINY = ("--algo.width", 16, "--algo.depth", 1, "--algo.batch-size", 8, "--learner.precision", "fp32")
 """A learner that costs almost nothing, for tests of everything else."""
 
@@ -123,6 +125,10 @@ def volery(*arguments, cwd=None, fresh=False):
         return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
 
 
+def at_work(status):
+    return status.state == "running" and all(role.pid and role.waiting_on != "start-up" for role in status.roles)
+
+
 def _family(pid, is_forked):
     """A process and its descendants, with those that the fork server has started for any of them."""
     children = defaultdict(list)
@@ -164,14 +170,10 @@ class Run:
             status = self.status()
             return status if status and status.is_live and condition(status) else None
 
-        return wait_until(check, what)
+        return wait_until(check, what, pause=0.1)
 
     def wait_for_progress(self, updates=20):
         """Until every role is at work, and the run has got further than it is now."""
-
-        def at_work(status):
-            return status.state == "running" and all(r.pid and r.waiting_on != "start-up" for r in status.roles)
-
         start = self.wait_for(at_work, "every role is at work")
         return self.wait_for(
             lambda now: at_work(now) and now.env_steps > start.env_steps and now.updates >= start.updates + updates,

@@ -18,7 +18,7 @@ import container_forks
 import psutil
 from fork_server import RAY_SETTINGS
 from image import CLEAN, ROOT, Image
-from processes import require_program, wait_until
+from processes import CAN_FORK, require_program, wait_until
 
 _FOREIGN = {"redis": {}, "prom/prometheus": {"user": "65534:65534", "entrypoint": ["prometheus"]}}
 _PROXY = dict.fromkeys(["http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY"], "http://192.0.2.1:3128")
@@ -186,7 +186,7 @@ class Stack:
         if key not in self._images:
             traits = {} if "build" in settings else _FOREIGN[settings["image"].partition(":")[0]]
             image = Image(self.folder / f"image-{len(self._images)}", settings.get("build"), **traits)
-            if not CLEAN and settings.get("build") == self.config["services"]["worker"]["build"]:
+            if CAN_FORK and not CLEAN and settings.get("build") == self.config["services"]["worker"]["build"]:
                 self.fork_servers[image] = container_forks.serve(image, ROOT / "src" / "volery")
             self._images[key] = image
         return self._images[key]

@@ -1,0 +1,18 @@
+"""The long form of the tests that kill processes or watch a run over time. It takes about half an hour on two cores.
+
+python benchmarks/soak.py [PYTEST OPTIONS]
+
+These are the tests of `make test`, with the same assertions. Here they kill more, run for longer and try more seeds,
+and every process is a fresh Python, where `make test` forks most from one that has done the imports.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    folders = "tests/promises", "tests/supervisor", "tests/runtime", "tests/deploy"
+    command = [sys.executable, "-m", "pytest", *folders, *sys.argv[1:]]
+    env = os.environ | {"VOLERY_SOAK": "1", "OMP_NUM_THREADS": "1"}
+    sys.exit(subprocess.call(command, cwd=Path(__file__).parents[1], env=env))
