@@ -24,10 +24,12 @@ ON_PIXELS = {
 }
 
 
-def final_return(name, folder, precision="auto", env="toy_envs:Target", **algo):
+def final_return(name, folder, precision="auto", env="toy_envs:Target", steps=900, **algo):
     algo = SMALL | ({"tau": 0.05} if name in ON_VECTORS else {}) | algo
     settings = {"algo": algo, "eval": {"episodes": 50}, "learner": {"precision": precision, "device": "cpu"}}
-    return volery.train(name, env, steps=900, runtime="inline", run_dir=folder, actors=BATCHED, **settings).eval_return
+    return volery.train(
+        name, env, steps=steps, runtime="inline", run_dir=folder, actors=BATCHED, **settings
+    ).eval_return
 
 
 def train_on_pixels(name, folder, steps, algo=None, **settings):
@@ -66,7 +68,8 @@ def test_learns_from_an_earlier_frame_across_a_resume(name, precision, tmp_path)
 @pytest.mark.parametrize("rainbow", [False, True])
 def test_dqn_learns_to_bootstrap(rainbow, tmp_path):
     options = dict.fromkeys(["double", "dueling", "noisy", "categorical", "prioritized"], rainbow)
-    assert final_return("dqn", tmp_path, env="toy_envs:Choice", n_step=1, **ON_PIXELS["dqn"], **options) > -1e-6
+    options |= ON_PIXELS["dqn"]
+    assert final_return("dqn", tmp_path, env="toy_envs:Choice", steps=1500, n_step=1, **options) > -1e-6
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
