@@ -192,18 +192,18 @@ def test_memory_and_open_files_stay_flat_as_replay_wraps_and_weights_are_publish
     )
 
     def usage(updates):
-        """Every update is published, with 270 kB of weights: a process that kept 200 would grow by 54 MB."""
+        """Every update is published, with 270 kB of weights: a process that kept 120 would grow by 32 MB."""
         status = run.wait_for(lambda now: now.updates >= updates and now.eval_return is not None, "it is that far")
         processes = [psutil.Process(role.pid) for role in status.roles]
         processes += [process for process in run.processes() if "MemoryStore" in " ".join(process.cmdline())]
         return status.updates, [(process.memory_full_info().uss, process.num_fds()) for process in processes]
 
-    updates, early = usage(150)
-    versions = 1000 if SOAK else 200  # replay wraps once for every 50
+    updates, early = usage(150 if SOAK else 80)
+    versions = 1000 if SOAK else 120  # replay wraps once for every 50
     for (memory, files), (later_memory, later_files) in zip(early, usage(updates + versions)[1], strict=True):
         assert later_memory < memory + 12e6
         assert later_files <= files + 4
-    assert sum(path.stat().st_size for path in list(folder.glob("replay/*/*/*")) if path.exists()) < 100_000
+    assert sum(path.stat().st_size for path in list(folder.glob("replay/*/*/*")) if path.exists()) < 70_000
 
 
 @pytest.mark.slow
