@@ -131,6 +131,7 @@ def test_spr_s_variants_are_only_in_the_long_help(capsys):
         assert ("--algo.target-encoder" in printed) == (flag == "--help-all")
 
 
+@pytest.mark.slow
 def test_a_taken_folder_or_port_is_refused_and_left_alone(tmp_path, capsys):
     train_counting(tmp_path / "run", 30)
     (tmp_path / "config.toml").write_text("steps = 5")

@@ -88,6 +88,7 @@ def test_an_ordinary_run_is_neither_traced_nor_measured_and_no_random_stream_mov
     assert torch.equal(torch.get_rng_state(), before[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_algorithm_is_counted_as_the_learner_builds_it_and_within_the_quick_bound(name):
     algorithm = find_algorithm(name)

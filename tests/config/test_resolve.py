@@ -83,6 +83,7 @@ def test_thin_budgets_and_runs_without_updates_are_warned_of():
     assert "nothing will be learned" in doubts(resolve(flags | {"steps": 1000}))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "named", "expected"),
     [

@@ -47,6 +47,7 @@ def test_published_sizes(name, features):
     assert Encoder(spec_of(image_space(84, 84)), EncoderConfig(encoder=name)).size == features
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_algorithm_trains_any_encoder_on_augmented_images(name):
     action = {} if CASES[name][1].action.discrete else {"action": LEVERS}

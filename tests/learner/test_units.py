@@ -35,6 +35,7 @@ def trained(case, reward_unit=1.0, obs_unit=1.0):
     return trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [*(name for name in CASES if name != "sqil"), *MORE])
 def test_the_same_weights_are_learned_in_any_units(case):
     """Powers of two change no rounding."""

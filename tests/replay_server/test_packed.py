@@ -31,6 +31,7 @@ def test_a_packed_column_behaves_like_an_array(dtype):
     assert packed.nbytes == before, "what is overwritten is no longer counted"
 
 
+@pytest.mark.slow
 def test_atari_samples_are_unchanged_over_wraps_growth_and_resharding_and_take_a_fraction():
     experiment = resolve({"algorithm": "spr", "env": "ALE/Assault-v5", "replay.capacity": 300, "algo.warmup_steps": 0})
     (layout,), chunks = experiment.layouts(), [rows for rows, _ in zip(play(experiment), range(9), strict=False)]

@@ -151,6 +151,7 @@ def test_users_text_stays_text(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_real_run_is_reported_again_but_over_nobody_s_paper(tmp_path, capsys):
     status = train_counting(tmp_path / "runs", 60, eval={"every": 20, "episodes": 2})
     for _ in range(2):
