@@ -22,7 +22,7 @@ import sys, fork_client
 if fork_client.is_worth_forking(sys.orig_argv[1:]):
     fork_client.stand_in("{SOCKET}", sys.orig_argv[1:], prefix=sys.prefix, executable=sys.executable, path=sys.path)
 """
-_PR_SET_DUMPABLE = 4
+_CLONE_FS, _PR_SET_DUMPABLE = 0x200, 4
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -51,6 +51,7 @@ class ContainerClient(Client):
         if pid := os.fork():
             _enter(os.getpid(), "pid")
             return pid
+        _libc.unshare(_CLONE_FS)  # or a thread that a library starts at a fork would bar the way into the mounts
         for kind in "net", "uts", "mnt":
             _enter(self.pid, kind)
         os.setgroups([])

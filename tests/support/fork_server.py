@@ -11,7 +11,6 @@ import functools
 import gc
 import importlib
 import json
-import logging
 import os
 import pkgutil
 import runpy
@@ -164,11 +163,7 @@ def import_everything():
 
     import numba
     import ray
-    from ray.dashboard import utils
 
-    logging.disable(logging.INFO)
-    utils.get_all_modules(utils.DashboardAgentModule)
-    logging.disable(logging.NOTSET)
     numba.njit(lambda: 0)()  # numba sets itself up at the first call
     ray._raylet.setproctitle("fork server")  # it must find the command line before os.environ is replaced
 
