@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from inline import train_briefly
+from inline import BATCHED, train_briefly
 from processes import TINY
 from processes import volery as command
 from simulators import Keyed
 
 import volery
 from volery.cli.main import main
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +103,7 @@ def test_sys_exit_is_a_failure_with_its_place(habit, tmp_path, capsys):
 
 @pytest.mark.parametrize("kwargs", [{"keys": "enum"}, {"keys": "numpy"}, {"empty": [0]}, {"empty": [0, 2]}])
 def test_odd_parts_of_an_observation_work_in_every_command(kwargs, tmp_path):
-    assert train_briefly(tmp_path, "dqn", "simulators:Keyed", env_kwargs=kwargs).eval_return == 1
+    assert train_briefly(tmp_path, "dqn", "simulators:Keyed", env_kwargs=kwargs, actors=BATCHED).eval_return == 1
     assert volery.resume(tmp_path, steps=400).eval_return == 1
     assert main(["eval", str(tmp_path)]) == 0
     obs, _ = (env := Keyed(**kwargs)).reset(seed=0)
@@ -122,12 +124,10 @@ def test_keys_in_another_order_do_not_swap_a_policy_s_inputs(tmp_path, monkeypat
     assert train_briefly(tmp_path / "next", "ppo", "simulators:Keyed", 10, init_from=first).eval_return == 1
 
 
-@pytest.mark.slow
 def test_a_child_that_is_left_behind_does_not_keep_the_command_from_ending(tmp_path):
     assert command(*arguments(tmp_path, "leaves_a_child", "--runtime", "inline")).returncode == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("habit", "status"), [("parks", 0), ("parks_beside_a_failure", 1)])
 def test_a_slow_close_is_waited_for_however_the_run_ends(habit, status, tmp_path):
     more = ("--actors.count", 2, "--steps", 1e6, "--algo.warmup-steps", 1e5) if status else ()

@@ -134,6 +134,7 @@ def test_spr_s_variants_are_only_in_the_long_help(capsys):
         assert ("--algo.target-encoder" in printed) == (flag == "--help-all")
 
 
+@pytest.mark.slow
 def test_a_taken_folder_or_port_is_refused_and_left_alone(tmp_path, capsys):
     train_counting(tmp_path / "run", 30)
     (tmp_path / "config.toml").write_text("steps = 5")
@@ -218,6 +219,7 @@ def test_status_and_the_top_help_import_nothing_heavy(tmp_path):
     assert subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("token", "words"), [("0" * 64, "no Ray dashboard answers at"), (None, "is wrong or missing")])
 def test_submit_says_why_it_cannot_reach_a_cluster(token, words, tmp_path):
     command = [sys.executable, "-m", "volery", "submit", "--address", f"http://127.0.0.1:{free_port()}", "--", "sac"]
@@ -232,7 +234,8 @@ def test_the_next_command_that_a_run_suggests_works_for_a_folder_named_like_a_fl
     assert main(shlex.split(capsys.readouterr().out.splitlines()[-1])[2:]) == 0
 
 
-def test_a_reader_that_leaves_causes_no_traceback():
+@pytest.mark.slow
+def test_a_reader_that_leaves_causes_no_traceback(forked_python):
     reader, writer = os.pipe()
     os.close(reader)
     with os.fdopen(writer) as closed:

@@ -41,6 +41,7 @@ def small_machine(monkeypatch):
     monkeypatch.setattr(estimate, "measure_footprint", lambda *_: EnvFootprint(env_bytes=10_000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "key"),
     [
@@ -87,6 +88,7 @@ def test_an_ordinary_run_is_neither_traced_nor_measured_and_no_random_stream_mov
     assert torch.equal(torch.get_rng_state(), before[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_algorithm_is_counted_as_the_learner_builds_it_and_within_the_quick_bound(name):
     algorithm = find_algorithm(name)
@@ -173,6 +175,7 @@ def test_replay_that_outgrows_its_projection_and_the_memory_ends_the_run(caplog,
         Watchdog(SimpleNamespace(shards=shards, experiment=run))._check_replay_size()
 
 
+@pytest.mark.slow
 def test_commands_refuse_what_cannot_fit_and_config_prints_it(tmp_path, capsys):
     wide = ["--algo.width", "16384", "--runtime", "inline"]
     assert main(["config", "sac", "--env", "Pendulum-v1", *wide]) == 0

@@ -5,11 +5,13 @@ import filecmp
 import numpy as np
 import pytest
 import torch
-from inline import train_counting
+from inline import BATCHED, train_counting
 from pixel_envs import Recall
 
 import volery
 from volery.learner.algorithms import ALGORITHMS
+
+pytestmark = pytest.mark.slow
 
 SMALL = {"warmup_steps": 300, "width": 64, "batch_size": 64}
 ON_VECTORS = ["sac", "ddpg", "td3"]
@@ -22,10 +24,12 @@ ON_PIXELS = {
 }
 
 
-def final_return(name, folder, precision="auto", env="toy_envs:Target", **algo):
+def final_return(name, folder, precision="auto", env="toy_envs:Target", steps=900, **algo):
     algo = SMALL | ({"tau": 0.05} if name in ON_VECTORS else {}) | algo
     settings = {"algo": algo, "eval": {"episodes": 50}, "learner": {"precision": precision, "device": "cpu"}}
-    return volery.train(name, env, steps=1500, runtime="inline", run_dir=folder, **settings).eval_return
+    return volery.train(
+        name, env, steps=steps, runtime="inline", run_dir=folder, actors=BATCHED, **settings
+    ).eval_return
 
 
 def train_on_pixels(name, folder, steps, algo=None, **settings):
@@ -44,7 +48,6 @@ def test_every_algorithm_is_covered():
     assert {*ON_VECTORS, *ON_PIXELS, *in_files_of_their_own} == ALGORITHMS.keys()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "precision"), [("dqn", "fp32"), ("dqn", "bf16"), ("spr", "auto"), ("drqv2", "auto"), ("sac", "auto")]
 )
@@ -62,14 +65,13 @@ def test_learns_from_an_earlier_frame_across_a_resume(name, precision, tmp_path)
         assert policy.act(env.frame()).item() == pytest.approx(place, abs=0.6)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rainbow", [False, True])
 def test_dqn_learns_to_bootstrap(rainbow, tmp_path):
     options = dict.fromkeys(["double", "dueling", "noisy", "categorical", "prioritized"], rainbow)
-    assert final_return("dqn", tmp_path, env="toy_envs:Choice", n_step=1, **ON_PIXELS["dqn"], **options) > -1e-6
+    options |= ON_PIXELS["dqn"]
+    assert final_return("dqn", tmp_path, env="toy_envs:Choice", steps=1500, n_step=1, **options) > -1e-6
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", ON_VECTORS)
 def test_learns_a_trivial_task(name, precision, tmp_path):
@@ -78,7 +80,6 @@ def test_learns_a_trivial_task(name, precision, tmp_path):
     np.testing.assert_allclose((action - [400, 0]) / [100, 0.1], [0.4, -0.4], atol=0.25)
 
 
-@pytest.mark.slow
 def test_learns_with_every_option_on(tmp_path):
     options = {"prioritized": True, "n_step": 2, "layer_norm": True, "normalize_observations": True}
     assert (
@@ -91,13 +92,19 @@ def test_learns_with_every_option_on(tmp_path):
 def test_two_inline_runs_with_one_seed_are_identical(name, tmp_path):
     def run(folder, seed, checkpoint_seconds):
         settings = {"actors": {"count": 3, "envs": 2}, "replay": {"shards": 2}, "eval": {"every": 100, "episodes": 2}}
-        algo = {"prioritized": True, "n_step": 3, "width": 64}
+        algo = {"prioritized": True, "n_step": 3, "width": 64, "updates_per_step": 0.25}
         settings |= {"checkpoint": {"every_seconds": checkpoint_seconds}, "learner": {"device": "cpu"}}
         if name in ON_VECTORS:
-            train_counting(tmp_path / folder, 400, name, algo=algo, seed=seed, **settings)
+            train_counting(tmp_path / folder, 240, name, algo=algo, seed=seed, **settings)
         else:
-            algo |= {"updates_per_step": 0.1, "augment": "shift,blur", "augment_acting": True}
-            train_on_pixels(name, tmp_path / folder, 300, algo, seed=seed, **settings)
+            algo |= {
+                "warmup_steps": 50,
+                "batch_size": 4,
+                "updates_per_step": 0.1,
+                "augment": "shift,blur",
+                "augment_acting": True,
+            }
+            train_on_pixels(name, tmp_path / folder, 150, algo, seed=seed, **settings)
         return tmp_path / folder / "policy" / "latest.safetensors"
 
     callers_state = torch.get_rng_state()

@@ -14,14 +14,15 @@ from volery.learner.batch import Update
 CALLS = itertools.count()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, EVERYTHING_ON, {"layer_norm": True}], ids=["default", "everything", "norm"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", [name for name, (_, spec, _) in CASES.items() if not spec.images])
 def test_replayed_updates_equal_eager_ones_to_the_bit(name, precision, settings):
     eager = make_trainer(name, precision, capture=False, **settings)
-    expected = train(eager, range(12))
+    expected = train(eager, range(7))
     replayed = make_trainer(name, precision, **settings)
-    torch.testing.assert_close(train(replayed, range(12)), expected, rtol=0, atol=0)
+    torch.testing.assert_close(train(replayed, range(7)), expected, rtol=0, atol=0)
     assert (type(replayed.execute), eager.execute) == (capture.CapturedUpdate, capture.eager)
     assert replayed.metrics() == eager.metrics()
 

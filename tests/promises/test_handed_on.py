@@ -184,8 +184,8 @@ def test_dependencies_never_come_from_the_working_directory(monkeypatch):
     Path("hypothesis.py").write_text("is_mine = True")
     for name in "jinja2", "sympy", "numba", "msgpack", "difflib", "statistics", "onnxruntime", "pydantic":
         Path(f"{name}.py").write_text(MARKER)
-    for line in "report sent", "resume sent/run --steps 70 --runtime ray":
-        result = command(*line.split())
+    for line in "report sent", "resume sent/run --steps 70 --runtime ray --actors.count 1 --eval.every 0":
+        result = command(*line.split(), fresh=True)
         assert (result.returncode, Path("ran").exists()) == (0, False), result.stderr
     subprocess.run([sys.executable, "-c", "import volery; volery.load_policy('sent/run')"], check=True)
     assert not Path("ran").exists()
@@ -210,6 +210,7 @@ class Login(gymnasium.Wrapper):
 """
 
 
+@pytest.mark.slow
 def test_a_secret_stays_in_the_config(monkeypatch, capsys):
     Path("simulator.py").write_text(SIMULATOR)
     for seed in 0, 1:
