@@ -1,9 +1,9 @@
-"""The long form of the tests that kill processes or watch a run over time. It takes about half an hour on two cores.
+"""The long form of the tests that kill processes or watch a run over time.
 
 python benchmarks/soak.py [PYTEST OPTIONS]
 
-These are the tests of `make test`, with the same assertions. Here they kill more, run for longer and try more seeds,
-and every process is a fresh Python, where `make test` forks most from one that has done the imports.
+These are the tests of `make test`, but they kill more, run for longer, try more seeds and restart the Compose stack.
+Every process is a fresh Python, where `make test` forks most from one that has done the imports.
 """
 
 import os

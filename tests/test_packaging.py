@@ -53,6 +53,7 @@ def test_a_wheel_and_a_git_url_install_the_same_files_and_they_train(tmp_path):
     (project / "learner.py").write_text("raise SystemExit('this is the user\\'s own module')")
     (project / "mars.py").write_text(USERS_ENV)
     command, env = tmp_path / "installed" / "bin" / "volery", os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
+    env["NUMBA_DISABLE_JIT"] = "1"  # or this copy would spend most of the test compiling its own kernels
     flags = "--steps 200 --algo.warmup-steps 100 --run-dir run --eval.episodes 1 --actors.count 1 --algo.width 16"
     subprocess.run([command, "train", "sac", "--env", "mars:make", *flags.split()], cwd=project, env=env, check=True)
     status = json.loads(subprocess.check_output([command, "status", "run", "--json"], cwd=project, env=env))

@@ -11,7 +11,7 @@ import shutil
 import pytest
 from audit import all_samples, assert_each_step_once, stored_shards
 from image import ROOT
-from processes import SUPPORT, TINY, at_work, require_program, wait_until
+from processes import SOAK, SUPPORT, TINY, at_work, require_program, wait_until
 from stack import OWNER, Stack
 
 from volery.runs.folder import RunFolder
@@ -89,12 +89,14 @@ def test_the_stack(stack):
     wrong_secrets_and_unfit_jobs_are_refused(stack, laptop)
     a_submitted_job_runs_beside_it(stack, laptop, run)
     every_panel_has_data(stack, run)
-    it_resumes_when_the_supervisor_s_host_is_killed(stack, run)
-    it_resumes_after_down_and_up(stack, run)
+    if SOAK:
+        it_resumes_when_the_supervisor_s_host_is_killed(stack, run)
+        it_resumes_after_down_and_up(stack, run)
     it_finishes_when_a_worker_is_killed(stack, run)
     a_finished_job_is_not_run_again(stack, run)
     the_documented_commands_work(stack, laptop := new_laptop(stack), run)
-    a_sweep_is_interrupted_and_repeated(stack, laptop)
+    if SOAK:
+        a_sweep_is_interrupted_and_repeated(stack, laptop)
     no_secret_was_shown(stack)
 
 
@@ -249,7 +251,7 @@ def a_sweep_is_interrupted_and_repeated(stack, laptop):
 def no_secret_was_shown(stack):
     secrets = [(stack.folder / "volume-secrets" / name).read_bytes() for name in ("ray-token", "redis-password")]
     job_logs = list(stack.folder.glob("head-*/ray/session_2*/logs/job-driver-*"))
-    assert len(job_logs) >= 5
+    assert len(job_logs) >= (5 if SOAK else 3)
     for path in [*stack.runs.rglob("*"), *stack.folder.glob("*.log"), *job_logs]:
         assert path.is_dir() or not any(secret in path.read_bytes() for secret in secrets), path
     uploads = {path.name for path in stack.folder.glob("*/ray/session_2*/runtime_resources/working_dir_files/*/*")}

@@ -53,7 +53,7 @@ def test_a_power_cut_after_any_acknowledgement_loses_no_step_and_the_run_resumes
     assert len(cuts) > 15
     for cut in cuts:
         kept, whole = (stored_shards(tmp_path / f"{name}-{cut}", tmp_path) for name in ("cut", "whole"))
-        assert [shard.ingest.to_plain() for shard in kept] == [shard.ingest.to_plain() for shard in whole]
+        assert [shard.ingest.to_dict() for shard in kept] == [shard.ingest.to_dict() for shard in whole]
     for cut in cuts[0], len(cuts) // 2, cuts[-1]:
         status = volery.resume(tmp_path / f"cut-{cut}")
         assert (status.state, status.env_steps, status.updates) == ("finished", steps, steps - 20)

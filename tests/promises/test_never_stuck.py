@@ -61,7 +61,7 @@ def test_a_paused_learner_or_shard_holds_the_actors_back_and_is_named(start, tmp
 
 
 @pytest.mark.slow
-def test_a_slow_learner_environment_and_shard_each_get_the_verdict(start, tmp_path):
+def test_a_slow_learner_environment_and_shard_are_each_named_as_the_bottleneck(start, tmp_path):
     folder, delay = tmp_path / "run", tmp_path / "delay"
     settings = ("--steps", "1e6", "--algo.warmup-steps", 50, "--actors.count", 1, "--eval.every", 0)
     run = start(folder, "train", "sac", *counting(delay_file=delay), "--run-dir", folder, *settings)

@@ -16,7 +16,7 @@ WINDOW = SampleWindow(n_step=3, discount=0.5, stack=2)
 
 
 def assert_same(first, second):
-    assert (first.ingest.to_plain(), first.ring.held) == (second.ingest.to_plain(), second.ring.held)
+    assert (first.ingest.to_dict(), first.ring.held) == (second.ingest.to_dict(), second.ring.held)
     np.testing.assert_array_equal(first.ring.ready_serials(), second.ring.ready_serials())
     np.testing.assert_equal(all_samples([first]), all_samples([second]))
 

@@ -13,7 +13,7 @@ from inline import train_counting
 from volery.cli.main import main
 from volery.runs.folder import RunFolder
 from volery.runs.status import Status
-from volery.tools.report.formats import curves
+from volery.tools.report.charts import curves
 from volery.tools.report.records import ReportedRun
 from volery.tools.report.statistics import interquartile_mean, interval
 

@@ -21,7 +21,7 @@ def sweep(tmp_path, monkeypatch):
 
     def start(run):
         started.append(run.name)
-        run.damage = "not really started"
+        run.folder_error = "not really started"
 
     def sweep(grid, parallel=1):
         (file := tmp_path / "s.toml").write_text(f"algorithm = 'sac'\nenv = 'Pendulum-v1'\n[grid]\n{grid}")

@@ -14,7 +14,6 @@ from volery.cli import commands, settings
 from volery.common.errors import RunFailed, UserError, did_you_mean
 from volery.common.secrets import redact_text
 from volery.learner.algorithms import ALGORITHMS
-from volery.tools import ERROR_FD_VARIABLE
 
 _COMMAND_FLAGS = {
     "train": ("--help", "--help-all", *commands.TRAIN_FLAGS),
@@ -177,7 +176,6 @@ def _run(arguments: list[str]) -> int | None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    error_fd = os.environ.pop(ERROR_FD_VARIABLE, None)  # removed, as child processes do not inherit the descriptor
     try:
         status = _run(list(sys.argv[1:] if arguments is None else arguments)) or 0
         sys.stdout.flush()
@@ -186,9 +184,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would raise it again
         return 128 + signal.SIGPIPE
     except (UserError, RunFailed) as error:
-        if error_fd:
-            with contextlib.suppress(OSError, ValueError):
-                os.write(int(error_fd), str(error).encode(errors="replace"))
         with contextlib.suppress(OSError):  # the terminal has been closed
             print("error: " + textwrap.indent(str(error), " " * 7).lstrip(), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

@@ -2,16 +2,13 @@
 
 import contextlib
 import json
-import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import tomli_w
 
@@ -34,7 +31,6 @@ from volery.runs.lease import live_holder
 from volery.runs.manifest import Manifest
 from volery.runs.status import Status, read_status
 from volery.telemetry.terminal import print_message, status_fields
-from volery.tools import ERROR_FD_VARIABLE
 
 _POLL_SECONDS = 0.2
 _USER_ERROR_STATUS = 2
@@ -48,8 +44,6 @@ class _Run:
     needs_evaluation: bool = False
     """Whether the stored run has other evaluation settings, and so must be evaluated again."""
     process: subprocess.Popen[bytes] | None = None
-    error_file: IO[bytes] | None = None
-    """The temporary file to which the process writes its error message."""
     folder_error: str | None = None
     """Why its folder cannot be used. The run counts as failed, and the others continue."""
 
@@ -94,28 +88,20 @@ class _Run:
             with writing(self.folder.path):
                 has_secret = redacted(self.settings) != self.settings
                 write_atomically(file, tomli_w.dumps(self.settings).encode(), private=has_secret)
-                self.take_error()  # left by an earlier process, which found the folder in use
-                self.error_file = tempfile.TemporaryFile()  # noqa: SIM115 (`take_error` closes it)
                 with self.output.open("ab") as output:
                     self.process = subprocess.Popen(
                         [*command, "--resume-if-present"],
                         stdin=subprocess.DEVNULL,
                         stdout=output,
                         stderr=output,
-                        pass_fds=[self.error_file.fileno()],
-                        env=os.environ | {ERROR_FD_VARIABLE: str(self.error_file.fileno())},
                     )
         except RunFailed as error:
             self.folder_error = str(error)
 
-    def take_error(self) -> str:
-        """Returns the error message of the process, which has ended. It is empty if there was none."""
-        if self.error_file is None:
-            return ""
-        with self.error_file as file:
-            self.error_file = None
-            file.seek(0)
-            return file.read().decode(errors="replace")
+    def last_error(self) -> str:
+        """The first line of the error that the process ended with. Its further lines are indented."""
+        lines = self.output.read_text(errors="replace").splitlines()
+        return next((line.removeprefix("error: ") for line in reversed(lines) if line[:1].strip()), "")
 
 
 def sweep(file: Path, folder: str | None, parallel: int) -> None:
@@ -233,7 +219,6 @@ def _stop(runs: list[_Run]) -> list[str]:
 
 def _report_end(run: _Run, interrupted: bool = False) -> str:
     """Prints how the run ended, and returns "finished", "failed" or "stopped"."""
-    error = run.take_error()
     if run.is_finished and (status := run.status):
         print_message(
             f"finished {run.name}: return {status_fields(status)['return']}, eval {status_fields(status)['eval']}"
@@ -249,7 +234,7 @@ def _report_end(run: _Run, interrupted: bool = False) -> str:
         return "stopped"
     status = run.status
     if run.process and run.process.returncode == _USER_ERROR_STATUS:
-        cause = error.partition("\n")[0]
+        cause = run.last_error()
     else:
         cause = status.error.partition("\n")[0] if status and status.error else "it did not start"
     print_message(printable(f"failed {run.name}: {cause}\n  see {run.output}"), is_problem=True)

@@ -24,7 +24,7 @@ def train(folder, steps, env="toy_envs:Counting", **settings):
 @pytest.mark.parametrize(
     ("actors", "envs", "shards", "mode"), [(1, 1, 1, None), (3, 7, 3, None), (2, 4, 2, "NEXT_STEP"), (1, 100, 2, None)]
 )
-def test_each_round_is_exact_fresh_and_used_once(actors, envs, shards, mode, tmp_path, monkeypatch):
+def test_each_rollout_is_exact_fresh_and_used_once(actors, envs, shards, mode, tmp_path, monkeypatch):
     rounds, update = [], Trainer.update
     monkeypatch.setattr(
         Trainer, "update", lambda self, batch, *rest: rounds.append(batch) or update(self, batch, *rest)
@@ -60,7 +60,7 @@ def test_a_restarted_learner_comes_to_the_same_weights(tmp_path, monkeypatch):
     assert filecmp.cmp(*(run.run_dir / "policy" / "latest.safetensors" for run in (plain, restarted)), shallow=False)
 
 
-def test_a_round_that_was_lost_is_passed_over_and_named(tmp_path, capsys):
+def test_a_rollout_that_was_lost_is_passed_over_and_named(tmp_path, capsys):
     train(tmp_path, 100)
     shutil.rmtree(tmp_path / "replay")
     assert volery.resume(tmp_path, steps=240).updates == 4
@@ -70,7 +70,7 @@ def test_a_round_that_was_lost_is_passed_over_and_named(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_on_ray_no_death_stalls_a_round_or_changes_its_size(start, tmp_path):
+def test_on_ray_no_death_stalls_a_rollout_or_changes_its_size(start, tmp_path):
     (delay := tmp_path / "delay").write_text("0.03")
     flags = [f"--algo.{key}={value}" for key, value in SMALL.items()]
     layout = "--actors.count 2 --actors.envs 4 --replay.shards 2 --replay.capacity 1e5 --eval.every 0"

@@ -93,7 +93,7 @@ def test_a_redis_that_restarts_from_an_older_snapshot_is_not_believed_and_is_bro
     writer, reader, newcomer = (StoreClient(store, name) for name in ("writer", "reader", "newcomer"))
 
     def post(steps):
-        writer.post("plan", StepQuota(steps=steps), send_with_every_post=True)
+        writer.post("control", StepQuota(steps=steps), send_with_every_post=True)
         writer.post("grant", StepQuota(steps=steps))
         writer.post("large", b"%d" % steps)
         writer.sync()
@@ -115,7 +115,9 @@ def test_a_redis_that_restarts_from_an_older_snapshot_is_not_believed_and_is_bro
     assert seen(reader, "grant") == 2
     writer.post("another", StepQuota(steps=3))
     writer.sync()
-    assert (seen(newcomer, "another"), seen(newcomer, "plan")) == (3, 2), "no grant stands beside an older plan"
+    assert (seen(newcomer, "another"), seen(newcomer, "control")) == (3, 2), (
+        "no quota stands beside an older control state"
+    )
     writer.sync()
     assert (seen(newcomer, "grant"), store.exchange(["large"], {})) == (2, [b"2"])
 
