@@ -195,7 +195,7 @@ def test_memory_and_open_files_stay_flat_as_replay_wraps_and_weights_are_publish
         """Every update is published, with 270 kB of weights: a process that kept 120 would grow by 32 MB."""
         status = run.wait_for(lambda now: now.updates >= updates and now.eval_return is not None, "it is that far")
         processes = [psutil.Process(role.pid) for role in status.roles]
-        processes += [process for process in run.processes() if "MemoryStore" in " ".join(process.cmdline())]
+        processes.append(run.process_with("MemoryStore"))
         return status.updates, [(process.memory_full_info().uss, process.num_fds()) for process in processes]
 
     updates, early = usage(150 if SOAK else 80)
@@ -214,11 +214,14 @@ def test_the_death_of_the_local_ray_ends_the_run(victim, start, tmp_path):
     settings = ("--steps", "1e6", "--algo.warmup-steps", 50, "--actors.count", 1, "--eval.every", 0, *TINY)
     run = start(folder, "train", "ddpg", *counting(), "--run-dir", folder, *settings)
     before = run.wait_for_progress()
+    head = run.process_with("gcs_server")
     if victim == "everything":
+        (supervisor := psutil.Process(before.roles[0].pid)).suspend()  # so that the order of the signals cannot matter
         for process in run.processes():
-            process.terminate()
+            with contextlib.suppress(psutil.NoSuchProcess):  # one may end because another has
+                process.terminate()
+        supervisor.resume()
     else:  # at the worst moment: while the supervisor waits for its answer
-        head = next(process for process in run.processes() if process.name() == victim)
         head.suspend()
         run.signal_role(signal.SIGKILL, "actor")
         with contextlib.suppress(AssertionError):

@@ -41,7 +41,7 @@ def stop(run):
 
 
 def kill_the_embedded_store(run):
-    next(process for process in run.processes() if "MemoryStore" in " ".join(process.cmdline())).kill()
+    run.process_with("MemoryStore").kill()
 
 
 def finish_and_audit(folder, steps, scratch):

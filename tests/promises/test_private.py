@@ -66,7 +66,7 @@ def test_a_ray_run_binds_and_connects_to_loopback_only(start, tmp_path):
     assert len(listening) > len(status.roles)
     assert all(map(is_loopback, listening))
     for name in "gcs_server", "raylet":
-        settings = next(process for process in run.processes() if process.name() == name).environ()
+        settings = run.process_with(name).environ()
         assert (Path(settings["HOME"]) / "ray_bootstrap_config.yaml").exists()
         assert (settings["RAY_USAGE_STATS_ENABLED"], settings["RAY_USAGE_STATS_REPORT_URL"]) == ("0", "disabled")
         assert (settings["RAY_AUTH_MODE"], len(settings["RAY_AUTH_TOKEN"])) == ("token", 64)

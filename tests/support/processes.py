@@ -198,6 +198,14 @@ class Run:
             self._seen |= _family(self.process.pid, isinstance(self.process, ForkedProcess))
         return [process for process in self._seen if not is_gone(process)]
 
+    def process_with(self, text):
+        """The process that has this text in its program's name or its title. Others may end during the search."""
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if text in f"{process.name()} {process.cmdline()[:1]}":
+                    return process
+        raise AssertionError(f"the run has no {text}")
+
     def scrape(self):
         """Each sample's value by its name and labels, the run's aside."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
