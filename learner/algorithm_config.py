@@ -23,6 +23,8 @@ _DECAY_FRACTIONS = {"linear": 1, "cooldown": 1 / 3}
 class AlgorithmConfig(EncoderConfig):
     """The base class of every algorithm's settings. Each field is a flag under `--algo.`."""
 
+    default_discriminator_steps: ClassVar[int] = 1
+    """The discriminator's gradient steps for each update, when adversarial imitation uses this as its learner."""
     fixed_settings: ClassVar[Mapping[str, Any]] = {}
     """The settings that must have these values, whatever a preset says."""
     policy_settings: ClassVar[Collection[str]] = EncoderConfig.model_fields.keys() - {

@@ -25,8 +25,9 @@ def migrate_weights(tensors: TensorDict, version: int, module: nn.Module) -> Ten
 
     Format 1 added 1e-8 to every variance, scaled neither images nor rewards, and called `raw_log_std` `spread`.
     """
-    renamed = _renamed_since_format_1(module)
-    tensors = {renamed.get(name, name): tensor for name, tensor in tensors.items()}
+    if any(name.endswith("spread") for name in tensors):  # actors come here with every new version of the weights
+        renamed = _renamed_since_format_1(module)
+        tensors = {renamed.get(name, name): tensor for name, tensor in tensors.items()}
     if version > 1:
         return tensors
     added: TensorDict = {}

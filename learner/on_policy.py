@@ -22,6 +22,8 @@ class OnPolicyConfig(StochasticConfig, AlgorithmConfig):
 
     usual_augment: ClassVar[str] = "none"
 
+    default_discriminator_steps: ClassVar[int] = 10
+
     round_steps: Annotated[PositiveCount, Field(ge=2, le=1 << 24)] = 2048
     """The rollout length: env steps per rollout, summed over all envs of all actors. Learning from one rollout counts
     as one update. Raise it for less noisy gradients, or if there are many envs."""

@@ -18,9 +18,6 @@ from volery.learner.losses.auxiliary import discriminator_loss, gradient_penalty
 from volery.learner.networks.actions import UnboundedActionScale
 from volery.learner.networks.encoders import OneHot
 
-_DISCRIMINATOR_STEPS = {"sac": 1, "ppo": 10}
-"""The default of `discriminator_steps` for each learner."""
-
 
 class AdversarialConfig(Settings):
     """The settings that GAIL and AIRL add to those of their learner."""
@@ -91,7 +88,7 @@ class AdversarialImitation(ImitationAlgorithm):
         inputs = self._features + (sum(action.choices) if action.discrete else action.size)
         self.discriminator = backend.place(self.networks(self._features, inputs))
         self.discriminator_optimizer = backend.optimizer(self.discriminator, config.discriminator_learning_rate)
-        self._discriminator_steps = config.discriminator_steps or _DISCRIMINATOR_STEPS[config.learner]
+        self._discriminator_steps = config.discriminator_steps or config.default_discriminator_steps
 
     @abstractmethod
     def networks(self, features: int, inputs: int) -> nn.ModuleDict:

@@ -63,13 +63,13 @@ class Experiment:
         algo, replay = self.config.algo, self.config.replay
         priority_exponent = algo.priority_exponent if algo.prioritized else 0.0
         new_priority = algo.new_priority if algo.prioritized else None
-        min_capacity = self.regime.min_shard_capacity
+        window, min_capacity = self.stored_window, self.regime.min_shard_capacity
         shares = [max(share, min_capacity) for share in even_shares(replay.capacity, shards or replay.shards)]
         expected_steps = math.ceil(self.config.steps / len(shares))
         return [
             ShardLayout(
                 self.spec,
-                self.stored_window,
+                window,
                 share,
                 priority_exponent,
                 new_priority,

@@ -99,9 +99,9 @@ class _Run:
             self.folder_error = str(error)
 
     def last_error(self) -> str:
-        """The first line of the error that the process ended with. Its further lines are indented."""
+        """The first line of the error that the process ended with. Its environment may have printed more since."""
         lines = self.output.read_text(errors="replace").splitlines()
-        return next((line.removeprefix("error: ") for line in reversed(lines) if line[:1].strip()), "")
+        return next((line.removeprefix("error: ") for line in reversed(lines) if line.startswith("error: ")), "")
 
 
 def sweep(file: Path, folder: str | None, parallel: int) -> None:
