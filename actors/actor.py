@@ -1,17 +1,15 @@
 """The actor: steps environments up to its step quota, and sends the steps to replay."""
 
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from volery.actors.episodes import RECOVERED_AFTER_STEPS, EpisodeTracker
+from volery.actors.episodes import TrainingEpisodes
 from volery.actors.step_result import BatchedEnvs, StepResult
-from volery.actors.writer import ChunkSender, RowWriter, ShardRouter, as_context, select_rows
+from volery.actors.writer import ChunkSender, Router, RowWriter, as_context, select_rows
 from volery.common.agent import Agent, Explore, Weights
 from volery.common.messages import CONTROL_KEY, ActorReport, ControlState, StepQuota, Version, quota_key
-from volery.common.metrics import EpisodeStats
 from volery.common.roles import Clock, RoleFinished, Waiting
 from volery.common.spec import Array, ArraySpec, Columns, random_actions
 from volery.common.store import StoreClient
@@ -39,7 +37,7 @@ class Actor:
         envs: BatchedEnvs,
         action: ArraySpec,
         agent: Agent,
-        router: ShardRouter,
+        router: Router,
         sender: ChunkSender,
         store: StoreClient,
         rng: np.random.Generator,
@@ -56,9 +54,7 @@ class Actor:
         self._rng = rng
         self._clock = clock
         self._writer = RowWriter(envs.count, extras, identity.incarnation)
-        self._episodes = EpisodeTracker(f"actor {identity.slot}: {identity.env_id}", envs.count)
-        self._episode_count = 0
-        self._recent_episodes: deque[EpisodeStats] = deque(maxlen=32)
+        self._episodes = TrainingEpisodes(f"actor {identity.slot}: {identity.env_id}", envs.count)
         self._version: Version = _NO_WEIGHTS
         self._routed_steps = self._flushed_steps = 0
         self._flushed_at = clock()
@@ -92,15 +88,8 @@ class Actor:
         return None if acted else delivering or Waiting("learner")
 
     def report(self) -> ActorReport:
-        return ActorReport(
-            progress=self._sender.acknowledged // RECOVERED_AFTER_STEPS,
-            acknowledged=self._sender.acknowledged,
-            acting_updates=self._version[1] if self._version > _NO_WEIGHTS else None,
-            episodes=self._episode_count,
-            recent_episodes=tuple(self._recent_episodes),
-            bad_steps=self._episodes.bad_steps,
-            last_bad_step=self._episodes.last_bad_step,
-            info_keys=tuple(self._episodes.info_keys),
+        return self._episodes.report(
+            self._sender.acknowledged, self._version[1] if self._version > _NO_WEIGHTS else None
         )
 
     def close(self) -> None:
@@ -136,9 +125,7 @@ class Actor:
     def _record(self, result: StepResult, actions: Array) -> None:
         self._result = result
         self._unsent = self._writer.rows(result, actions, self._version[1], self._agent.extras)
-        for _, episode in self._episodes.add(result):
-            self._episode_count += 1
-            self._recent_episodes.append(episode)
+        self._episodes.record(result)
 
     def _route(self, allowed: int) -> None:
         """Steps beyond `allowed` are kept until the quota rises. If it never does, they are never sent."""

@@ -1,7 +1,7 @@
-"""Checks of a vector env's autoreset mode, and of the final observations that it returns."""
+"""A vector env's autoreset: its mode, where its episodes begin and end, and its final observations."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -33,17 +33,51 @@ def declared_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
         ) from None
 
 
-def refuse_other_mode(mode: AutoresetMode, info: dict[str, Any], ended_again: Array) -> None:
+class Boundaries(NamedTuple):
+    """Masks over the envs, for one step. All but `has_failed` are the fields of `StepResult`."""
+
+    stepped: Any
+    is_first: Any
+    is_partial: Any
+    has_failed: Any
+
+
+class EpisodeBoundaries:
+    """Follows which sub-environments are in an episode. Its masks are arrays or tensors, and it reads none of them.
+
+    Most vector envs cannot reset one sub-environment on request. So one that returns an invalid value is stepped on
+    and left out, until it resets itself or its values are valid again.
+    """
+
+    def __init__(self, is_playing: Any) -> None:
+        self.is_playing = is_playing
+
+    def advance(self, ended: Any, was_reset: Any, is_step_valid: Any, is_obs_valid: Any) -> Boundaries:
+        """`is_obs_valid` is about the observation to act on next, which is a reset's where `was_reset`."""
+        valid_and_open = is_step_valid & ~ended
+        stepped, goes_on = self.is_playing & is_step_valid, self.is_playing & valid_and_open
+        is_first = (was_reset | valid_and_open) & is_obs_valid & ~goes_on
+        has_failed = (self.is_playing ^ stepped) | (was_reset & ~is_obs_valid)
+        self.is_playing = goes_on | is_first
+        return Boundaries(stepped, is_first, is_first & ~was_reset, has_failed)
+
+
+def final_observations(info: dict[str, Any]) -> Any:
+    """What a tensor env in same-step mode gives as its final observations, or None."""
+    return next((info[key] for key in _FINAL_OBS_KEYS if info.get(key) is not None), None)
+
+
+def refuse_other_mode(mode: AutoresetMode, info: dict[str, Any], ended_again: bool) -> None:
     """Raises UserError if an env in next-step or disabled mode behaves as in another mode.
 
-    Call it when an episode ends. `ended_again` marks the episodes that ended in a step that should only have reset.
+    Call it when an episode ends. `ended_again` is whether one ended in a step that should only have reset.
     """
     if any(key in info for key in _FINAL_OBS_KEYS):
         raise UserError(
             f"the vector env declares the autoreset mode {mode.name}, but its info has a final observation, "
             f'as in same-step mode.\nCall that "final_obs", and declare: {how_to_declare(AutoresetMode.SAME_STEP)}'
         )
-    if ended_again.any():
+    if ended_again:
         raise UserError(
             f"the vector env declares the autoreset mode {mode.name}, but the step after an episode's end, which is "
             "only to reset it, ends an episode.\nReset the sub-environment in that step, or declare its real mode, "

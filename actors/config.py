@@ -20,13 +20,17 @@ class ActorsConfig(ResourceConfig):
     as in on-policy algorithms. Raise it if the actors are the bottleneck."""
     envs: Annotated[PositiveCount, Field(le=MAX_ENVS)] = 1
     """Number of environments in each actor (n_envs per process); they share one batched policy call. By default 1, or 8
-    for on-policy algorithms. Raise it if an env step costs less than a policy call."""
+    for on-policy algorithms; for a colocated tensor env, its own default or else 8. Raise it if an env step costs less
+    than a policy call."""
     max_lag: Count | None = None
     """How many updates out of date an actor's policy may be before the actor waits. By default 256, or the updates due
     for two steps of every environment if that is more. Raise it if the actors and the learner take turns waiting."""
     free_running: bool = False
     """Actors never wait for the learner, which suits environments that cannot pause. The learner may then do fewer
     updates than algo.updates_per_step asks for."""
+    colocate: bool = False
+    """Run one actor inside the learner's process and on its device, so that steps and weights stay there. It is the
+    default for a tensor env, such as a GPU simulator, unless actors.count is above 1."""
 
 
 ImageSize = Annotated[PositiveCount, Field(ge=8, le=1024)]

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,6 +24,7 @@ from volery.actors.masks import refuse_unseen_mask, with_mask
 from volery.actors.native_envs import ENVPOOL_PREFIX, FRAMES_PER_GAME, EnvPoolVectorEnv, atari_factory
 from volery.actors.rendering import choose_mujoco_gl, make_rendered, require_gl
 from volery.actors.spaces import spec_from_spaces
+from volery.actors.tensor_env import TensorEnv, as_tensor_env
 from volery.actors.wrappers import WrapperEntry, guarded, refuse_normalizing, time_limit, wrap, wrapper_chain
 from volery.common import machine
 from volery.common.errors import UserError, did_you_mean, summarize_error
@@ -50,9 +51,21 @@ class EnvInfo:
     """The import paths of the environment's class and its wrappers."""
     first_bytes: int = 0
     """The memory that making the first environment took, including its imports and subprocesses."""
+    is_tensor_env: bool = False
+    fixed_envs: int | None = None
+    """The size of a tensor env that does not take it from `num_envs`."""
 
 
 _PROBE_CACHE: ContextVar[dict[str, EnvInfo] | None] = ContextVar("probed", default=None)
+
+
+_KEPT: dict[str, AnyVectorEnv] = {}
+"""The tensor envs that `probe_and_keep` has made in this process, until `make` hands them out."""
+
+
+def close_kept_envs() -> None:
+    while _KEPT:
+        _KEPT.popitem()[1].close()
 
 
 @contextlib.contextmanager
@@ -80,6 +93,8 @@ class EnvFactory:
     """Where the user's own modules are imported from, in every process."""
     reward_keys: tuple[str, ...] = ()
     """The `info_keys` that the algorithm learns from as rewards."""
+    may_be_tensor_env: bool = True
+    """False once a probe has shown that it is not, as finding out takes a reset."""
 
     def make(self, count: int, training: bool = False, index: int = 0) -> Env | AnyVectorEnv:
         """Returns one environment, or a vector env.
@@ -87,6 +102,8 @@ class EnvFactory:
         A factory function gets `count` as `num_envs` and `index` as `env_index`, if it has those parameters. An id's
         native vector env is used only for training, as its sub-environments may share one random stream.
         """
+        if kept := _KEPT.pop(self.cache_key, None):
+            return kept
         if self.pixels.render:
             choose_mujoco_gl()
         guard = UserCodeGuard(self.id, self.name.import_working_directory())
@@ -115,7 +132,7 @@ class EnvFactory:
     def make_for_video(self) -> Env | AnyVectorEnv:
         """Makes one environment with rendering on, if it takes `render_mode`."""
         choose_mujoco_gl()
-        if self.pixels.render or not (self.name.is_mujoco or "render_mode" in self._parameter_names):
+        if self.pixels.render or not (self.name.is_mujoco or "render_mode" in self._parameters):
             return self.make(1)
         if self.name.is_mujoco:
             require_gl()
@@ -129,6 +146,10 @@ class EnvFactory:
             env_info = known[key] = self._probe()
         return replace(env_info, spec=spec_from_spaces(*env_info.spaces, self.pixels))
 
+    def probe_and_keep(self, count: int, index: int) -> EnvInfo:
+        """A tensor env is not closed, but is what this process's next `make` returns: it may take minutes to build."""
+        return self._probe(count, index, keep=True)
+
     @property
     def cache_key(self) -> str:
         """A cache key: equal for factories that make the same environment, however its observations are processed."""
@@ -137,29 +158,53 @@ class EnvFactory:
         env_settings = self.id, self.kwargs, self.wrappers, self.action_mask, self.atari, self.directory
         return repr((*env_settings, pixels.render, pixels.action_repeat, images))
 
-    def _probe(self) -> EnvInfo:
+    def _probe(self, count: int = 1, index: int = 0, keep: bool = False) -> EnvInfo:
         grown = machine.growth_meter()
         try:
-            env = self.make(1)
+            env = self.make(count, index=index)
         except (UserError, UserCodeExited):
             raise
         except Exception as error:
             raise UserError(f"{self.id} cannot be made: {summarize_error(error)}") from error
-        try:
+        with contextlib.ExitStack() as opened:
+            opened.callback(env.close)
             frames = FRAMES_PER_GAME if self.name.is_atari else time_limit(env)
             inner = env.unwrapped
-            return EnvInfo(
+            tensor_envs = inner.num_envs if isinstance(inner, TensorEnv) else None
+            follows_count = tensor_envs == count and "num_envs" in self._parameters.keys() - self.kwargs.keys()
+            layers = [layer for layer in wrapper_chain(env) if not isinstance(layer, TensorEnv)]
+            env_info = EnvInfo(
                 spec_from_spaces(*single_spaces(env), self.pixels),
                 frames and math.ceil(frames / self.pixels.action_repeat),
                 single_spaces(env),
                 inner.task
                 if isinstance(inner, EnvPoolVectorEnv)
                 else self.name.registered or getattr(inner.spec, "id", None),
-                tuple({f"{type(layer).__module__}:{type(layer).__qualname__}" for layer in wrapper_chain(env)}),
+                tuple({f"{type(layer).__module__}:{type(layer).__qualname__}" for layer in layers}),
                 grown(),
+                is_tensor_env=tensor_envs is not None,
+                fixed_envs=None if follows_count else tensor_envs,
             )
-        finally:
-            env.close()
+            if keep and tensor_envs and isinstance(env, VectorEnv):
+                _KEPT[self.cache_key] = env
+                opened.pop_all()
+        return env_info
+
+    @property
+    def looks_batched(self) -> bool:
+        """Whether it may be a tensor env, as far as its signature tells."""
+        is_vector_class = isinstance(creator := self._creator(), type) and issubclass(creator, VectorEnv)
+        return (is_vector_class or "num_envs" in self._parameters) and not self._is_built_in_vector
+
+    @property
+    def default_envs(self) -> int | None:
+        """The default of the factory's own `num_envs`."""
+        default = getattr(self._parameters.get("num_envs"), "default", None)
+        return default if isinstance(default, int) else None
+
+    @property
+    def _is_built_in_vector(self) -> bool:
+        return self.name.is_atari or self.id.startswith(ENVPOOL_PREFIX)
 
     @property
     def name(self) -> EnvId:
@@ -169,12 +214,12 @@ class EnvFactory:
     def makes_identical_copies(self) -> bool:
         """Whether all copies are alike, so that a seed starts the same episode in any of them, however many there
         are."""
-        return not {"num_envs", "env_index"} & {*self._parameter_names}
+        return not {"num_envs", "env_index"} & {*self._parameters}
 
     def _make(self, count: int, index: int, **rendering: Any) -> Any:
         factory, optional_kwargs = self._creator(), {"num_envs": count, "env_index": index}
         kwargs = (
-            {name: value for name, value in optional_kwargs.items() if name in self._parameter_names}
+            {name: value for name, value in optional_kwargs.items() if name in self._parameters}
             | rendering
             | self.kwargs
         )
@@ -195,6 +240,8 @@ class EnvFactory:
                 "Subclass gymnasium.Env. An environment with the old Gym API can be wrapped by the package shimmy."
             )
         env = wrap(env, self.wrappers, self.directory)
+        if self.may_be_tensor_env and not self._is_built_in_vector:
+            env = as_tensor_env(env) or env
         if rendering or isinstance(env, VectorEnv):
             refuse_unseen_mask(env, self.action_mask)
         repeat = 1 if self.name.is_atari else self.pixels.action_repeat
@@ -210,7 +257,7 @@ class EnvFactory:
         return env
 
     @property
-    def _parameter_names(self) -> Collection[str]:
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
         """The parameters of the user's own function or class. For an id, that is the entry point behind `gym.make`."""
         creator: Any = self._creator()
         if self.name.registered and not self.name.is_atari:
@@ -218,7 +265,7 @@ class EnvFactory:
         try:
             return inspect.signature(load_env_creator(creator) if isinstance(creator, str) else creator).parameters
         except (gym.error.Error, ImportError):  # `make` reports these
-            return ()
+            return {}
 
     @property
     def _has_native_vector(self) -> bool:

@@ -5,6 +5,7 @@ import inspect
 import traceback
 from typing import Any
 
+import numpy as np
 from gymnasium.vector import VectorEnv
 
 from volery.actors.env_factory import AnyVectorEnv, Env, EnvFactory
@@ -15,9 +16,10 @@ from volery.actors.step_result import (
     InvalidStep,
     PrecisionCheck,
     StepResult,
+    convert_obs,
     empty_result,
-    validate_flags,
-    validate_info,
+    obs_problems,
+    read_flags,
     validate_obs,
     validate_reward,
 )
@@ -45,6 +47,9 @@ class SerialEnvs:
         self._envs = envs
         self._spec = spec
         self._needs_reset: set[int] = set()  # those whose last reset returned an invalid observation
+        leaf = spec.observation.get("obs")
+        self._plain_obs = (leaf.shape, np.dtype(leaf.dtype)) if leaf and not leaf.picture else None
+        """The shape and dtype of an observation that needs no conversion."""
 
     def reset(self, seeds: list[int]) -> StepResult:
         result = empty_result(self._spec, self.count)
@@ -54,36 +59,57 @@ class SerialEnvs:
 
     def step(self, actions: Array) -> StepResult:
         result = empty_result(self._spec, self.count)
+        actions = actions.copy()  # so that an environment which changes its action in place leaves what is stored
+        to_reset = set(self._needs_reset)
         for index, env in enumerate(self._envs):
-            if index in self._needs_reset:
-                continue
-            # A copy, so that an environment which changes its action in place does not change what is stored.
-            returned: tuple[Any, ...] = env.step(actions[index].copy())
-            if len(returned) == 4:
-                raise UserError(_OLD_API_MESSAGE)
-            observation, reward, terminated, truncated, info = returned
-            if terminated or truncated:
-                observation = with_final_mask(self._spec, observation)
-            try:
-                if terminated or truncated:
-                    validate_flags("terminated", terminated)
-                    validate_flags("truncated", truncated)
-                result.reward[index] = validate_reward(reward)
-                for name, value in validate_obs(self._spec, observation).items():
-                    result.final_obs[name][index] = value
-                result.info += validate_info(self._info.read(info, index)) if info else ()
-            except InvalidStep as problem:
-                result.problems[index] = str(problem)
-            else:
-                self._precision_check.add(observation)
-                result.stepped[index] = True
-                result.terminated[index], result.truncated[index] = bool(terminated), bool(truncated)
-        to_reset = (result.terminated | result.truncated | ~result.stepped).nonzero()[0]
-        if len(to_reset):
+            if index not in self._needs_reset and not self._record(index, env.step(actions[index]), result):
+                to_reset.add(index)
+        if problems := obs_problems(self._spec, result.final_obs):
+            result.problems |= problems
+            result.stepped[list(problems)] = result.terminated[list(problems)] = result.truncated[list(problems)] = (
+                False
+            )
+            to_reset.update(problems)
+        if to_reset:
             result.obs = {name: value.copy() for name, value in result.final_obs.items()}
-            for index in to_reset.tolist():
+            for index in sorted(to_reset):
                 self._reset(index, result)
         return check_masks(self._spec, result)
+
+    def _record(self, index: int, returned: tuple[Any, ...], result: StepResult) -> bool:
+        """Copies what one env returned into `result`. Returns whether its episode goes on."""
+        if len(returned) == 4:
+            raise UserError(_OLD_API_MESSAGE)
+        observation, reward, terminated, truncated, info = returned
+        try:
+            if has_ended := bool(terminated or truncated):
+                observation = with_final_mask(self._spec, observation)
+                if problems := read_flags("terminated", terminated)[1] or read_flags("truncated", truncated)[1]:
+                    raise InvalidStep(problems[0])
+            result.reward[index] = validate_reward(reward)
+            if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._plain_obs:
+                result.final_obs["obs"][index] = observation
+            else:
+                for name, value in convert_obs(self._spec, observation).items():
+                    result.final_obs[name][index] = value
+                self._precision_check.add(observation)
+            for key, number in self._read_info(info).items() if info else ():
+                if key not in result.info:
+                    result.info[key] = np.full(self.count, np.nan)
+                result.info[key][index] = number
+        except InvalidStep as problem:
+            result.problems[index] = str(problem)
+            return False
+        result.stepped[index] = True
+        if has_ended:
+            result.terminated[index], result.truncated[index] = bool(terminated), bool(truncated)
+        return not has_ended
+
+    def _read_info(self, info: Any) -> dict[str, float]:
+        try:
+            return self._info.read(info)
+        except ValueError as error:
+            raise InvalidStep(str(error)) from error
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:  # one that raises must not leave the others open
@@ -104,6 +130,8 @@ class SerialEnvs:
                 result.obs[name][index] = value
         except InvalidStep as problem:
             result.problems[index] = f"{problem} after a reset"
+            for column in result.obs.values():  # or the policy would be given a NaN
+                column[index] = 0
             self._needs_reset.add(index)
         else:
             result.is_first[index] = True

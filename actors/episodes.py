@@ -1,16 +1,19 @@
 """Tracking the returns and lengths of episodes, and the invalid steps that cut them short."""
 
-from collections import defaultdict
+from collections import deque
 
 import numpy as np
 
 from volery.actors.step_result import StepResult
 from volery.common.errors import RunFailed
+from volery.common.messages import ActorReport
 from volery.common.metrics import EpisodeStats
+from volery.common.spec import Array, Columns
 
 MAX_INVALID_STREAK = 20
 RECOVERED_AFTER_STEPS = 10
 """An invalid step that follows fewer valid steps than this counts towards an environment's streak."""
+_MAX_STEPS_UNSTORED = 100
 
 
 class EpisodeTracker:
@@ -19,36 +22,63 @@ class EpisodeTracker:
     def __init__(self, env_id: str, count: int) -> None:
         self.returns = np.zeros(count)
         self.lengths = np.zeros(count, np.int64)
+        self.episodes = 0
         self.bad_steps = 0
         self.last_bad_step: str | None = None
         self.info_keys: set[str] = set()
         self._env_id = env_id
         self._invalid_streaks = np.zeros(count, np.int64)
-        self._info: defaultdict[int, dict[str, tuple[float, int, float]]] = defaultdict(dict)  # sum, count, last
+        self._is_partial = np.zeros(count, bool)
+        self._info: Columns = {}  # [3, envs]: sum, count and last value
 
-    def add(self, result: StepResult) -> list[tuple[int, EpisodeStats]]:
-        """Returns (env, stats) for each episode that ended. An episode that an invalid step cut short is dropped."""
+    def add(self, result: StepResult, max_returned: int | None = None) -> list[tuple[int, EpisodeStats]]:
+        """Returns (env, stats) for each episode that ended, or for at most `max_returned` of them.
+
+        An episode that an invalid step cut short is dropped, and so is the rest of it if the env was not reset.
+        """
         np.add(self.returns, result.reward, out=self.returns, where=result.stepped)
         self.lengths += result.stepped
-        for env, key, value in result.info:
-            self.info_keys.add(key)
-            total, count, _ = self._info[env].get(key, (0.0, 0, 0.0))
-            self._info[env][key] = total + value, count + 1, value
-        ended = result.stepped & (result.terminated | result.truncated)
-        closed = ((ended | result.is_first) > result.lost_life).nonzero()[0].tolist()
-        if not closed and not result.problems:
+        for key, values in result.info.items():
+            self._add_info(key, values, result.stepped & ~np.isnan(values))
+        has_flag = result.terminated | result.truncated
+        if not (np.count_nonzero(has_flag) or np.count_nonzero(result.is_first) or result.problems):
             return []
+        ended = result.stepped & has_flag
         self._invalid_streaks[ended | (self.lengths >= RECOVERED_AFTER_STEPS)] = 0
         for env, problem in result.problems.items():
             self._count_invalid_step(env, problem)
-        episodes = [(env, self.end(env)) for env in closed if self.lengths[env]]
-        return [(env, episode) for env, episode in episodes if ended[env]]
+        closed = (ended | result.is_first) > result.lost_life
+        complete = np.flatnonzero(closed & ended & (self.lengths > 0) & ~self._is_partial)
+        self.episodes += len(complete)
+        episodes = [(env, self._stats(env)) for env in complete[:max_returned].tolist()]
+        self._clear(closed)
+        self._is_partial = (self._is_partial & ~closed) | result.is_partial
+        return episodes
 
     def end(self, env: int) -> EpisodeStats:
-        info = {key: (total / count, last) for key, (total, count, last) in self._info.pop(env, {}).items()}
-        episode = EpisodeStats(float(self.returns[env]), int(self.lengths[env]), info)
-        self.returns[env] = self.lengths[env] = 0
+        episode = self._stats(env)
+        self._clear(env)
         return episode
+
+    def _add_info(self, key: str, values: Array, is_present: Array) -> None:
+        if key not in self._info and is_present.any():
+            self.info_keys.add(key)
+            self._info[key] = np.zeros((3, len(values)))
+        if key in self._info:
+            totals, counts, last = self._info[key]
+            np.add(totals, values, out=totals, where=is_present)
+            counts += is_present
+            np.copyto(last, values, where=is_present)
+
+    def _stats(self, env: int) -> EpisodeStats:
+        columns = ((key, column[:, env].tolist()) for key, column in self._info.items())
+        info = {key: (total / count, last) for key, (total, count, last) in columns if count}
+        return EpisodeStats(float(self.returns[env]), int(self.lengths[env]), info)
+
+    def _clear(self, envs: Array | int) -> None:
+        self.returns[envs] = self.lengths[envs] = 0
+        for column in self._info.values():
+            column[:, envs] = 0
 
     def _count_invalid_step(self, env: int, problem: str) -> None:
         self.bad_steps += 1
@@ -60,3 +90,39 @@ class EpisodeTracker:
                 f"An invalid value came early in each of its last {MAX_INVALID_STREAK} episodes. "
                 "Fix the environment or its spaces, and test them with `volery check`."
             )
+
+
+class TrainingEpisodes(EpisodeTracker):
+    """An actor's tracker, which keeps the latest episodes for its report."""
+
+    _KEPT = 32
+
+    def __init__(self, env_id: str, count: int) -> None:
+        super().__init__(env_id, count)
+        self._recent: deque[EpisodeStats] = deque(maxlen=self._KEPT)
+        self._steps_unstored = 0
+
+    def record(self, result: StepResult) -> None:
+        if ended := self.add(result, self._KEPT):
+            self._recent += (episode for _, episode in ended)
+        if result.lacks_final_obs is None or result.stored.any():
+            self._steps_unstored = 0
+        elif result.lacks_final_obs.any():
+            self._steps_unstored += 1
+        if self._steps_unstored >= _MAX_STEPS_UNSTORED:
+            raise RunFailed(
+                f"{self._env_id} truncates every episode at its first step, and gives no final observation to "
+                'bootstrap from.\nPut it in info["final_obs"], or return terminated if the episode is really over.'
+            )
+
+    def report(self, acknowledged: int, acting_updates: int | None) -> ActorReport:
+        return ActorReport(
+            progress=acknowledged // RECOVERED_AFTER_STEPS,
+            acknowledged=acknowledged,
+            acting_updates=acting_updates,
+            episodes=self.episodes,
+            recent_episodes=tuple(self._recent),
+            bad_steps=self.bad_steps,
+            last_bad_step=self.last_bad_step,
+            info_keys=tuple(self.info_keys),
+        )

@@ -88,7 +88,7 @@ class Evaluation:
             self._result = self._envs.reset([self._seed + episode for episode in wave])
             valid = self._result.is_first
         ended = self._episodes.add(self._result)
-        for env in np.flatnonzero(self._episodes.lengths >= self._settings.max_steps).tolist():
+        for env in np.flatnonzero(self._episodes.lengths[: len(self.episodes)] >= self._settings.max_steps).tolist():
             ended.append((env, self._episodes.end(env)))
             self.cut_off += self._settings.has_default_limit and env in self._playing
         for env, episode in ended:
@@ -104,6 +104,10 @@ class Evaluation:
             random = self._rng.random(len(actions)) < self._settings.epsilon
             actions[random] = random_actions(self._settings.action, select_rows(self._result.obs, random), self._rng)
         return actions
+
+
+LatestWeights = Callable[[ControlState], tuple[Weights, int] | None]
+"""Returns the newest weights and the run's env steps, or None if an evaluation has to wait."""
 
 
 class BestPolicy(Protocol):
@@ -127,7 +131,9 @@ class Evaluator:
         new_evaluation: Callable[[Weights, int], Evaluation],
         best: BestPolicy,
         store: StoreClient,
+        latest_weights: LatestWeights,
     ) -> None:
+        self._latest_weights = latest_weights
         self._incarnation = incarnation
         self._envs = envs
         self._new_evaluation = new_evaluation
@@ -153,8 +159,8 @@ class Evaluator:
             return None
         if request is None or (self._latest and self._latest.request == request):
             self._caught_up = True
-        elif control.weights and (weights := Weights.fetch(self._store, control.weights)):
-            self._running = request, self._evaluate(request, weights, control.env_steps)
+        elif latest := self._latest_weights(control):
+            self._running = request, self._evaluate(request, *latest)
             return None
         return Waiting("learner")
 
@@ -197,6 +203,11 @@ class Evaluator:
         if self._best_return is None or fmean(evaluation.returns) > self._best_return:
             self._best_return = fmean(evaluation.returns)
             self._best.write(weights, self._best_return)
+
+
+def published_weights(store: StoreClient, control: ControlState) -> tuple[Weights, int] | None:
+    weights = Weights.fetch(store, control.weights) if control.weights else None
+    return (weights, control.env_steps) if weights else None
 
 
 def _play(evaluation: Evaluation) -> Iterator[None]:

@@ -1,13 +1,12 @@
 """The result of stepping several environments, and the checks that keep invalid values out of it."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
-from volery.actors.info import MAX_REWARD, InfoEntry
+from volery.actors.info import MAX_REWARD
 from volery.common.errors import UserError
 from volery.common.spec import Array, Columns, Spec, as_array, get_leaf
 
@@ -16,6 +15,11 @@ _CHECKED_OBSERVATIONS = 100
 _MIN_MAGNITUDE = 1e4  # smaller values that hardly move are more often a solver's jitter
 _FLOAT64_NOISE = 1e-11  # relative to the value: what float64 arithmetic leaves on a constant
 _MAX_ROUNDING_ERROR = 0.25  # relative to the standard deviation
+
+_CONVERSION_ERRORS = LookupError, TypeError, ValueError, OverflowError, RuntimeError
+
+Problems = dict[int, str]
+"""For each env that returned an invalid value, what was wrong with it."""
 
 
 class InvalidStep(Exception):
@@ -37,11 +41,20 @@ class StepResult:
     """True where a new episode has begun."""
     obs: Columns
     """The observation to act on next."""
-    problems: dict[int, str] = field(default_factory=dict)
-    """For each env that returned an invalid value, what was wrong with it."""
+    problems: Problems = field(default_factory=dict)
     lost_life: Array | bool = False
     """True where a lost life set `terminated` and `is_first` for learning only, and the game goes on."""
-    info: list[InfoEntry] = field(default_factory=list)
+    info: Columns = field(default_factory=dict)
+    """The numbers read from each env's info, by key. NaN where an env gave none."""
+    is_partial: Array | bool = False
+    """True where `is_first` is, but the env was not reset: it has only recovered from an invalid value."""
+    lacks_final_obs: Array | None = None
+    """True where a time limit ended an episode and the env gave no final observation."""
+
+    @property
+    def stored(self) -> Array:
+        """The steps that are learned from. A time limit has to bootstrap from the final observation."""
+        return self.stepped if self.lacks_final_obs is None else self.stepped & ~self.lacks_final_obs
 
 
 class BatchedEnvs(Protocol):
@@ -57,24 +70,67 @@ class BatchedEnvs(Protocol):
 
 
 def empty_result(spec: Spec, count: int) -> StepResult:
-    stepped, terminated, truncated, is_first = (np.zeros(count, bool) for _ in range(4))
+    stepped, terminated, truncated, is_first = np.zeros((4, count), bool)
     obs = {name: leaf.zeros(count) for name, leaf in spec.observation.items()}
     return StepResult(stepped, np.zeros(count), terminated, truncated, obs, is_first, obs)
 
 
-def validate_obs(spec: Spec, observation: Any, batch: tuple[int, ...] = ()) -> Columns:
+def convert_obs(spec: Spec, observation: Any, batch: tuple[int, ...] = ()) -> Columns:
     """Returns a copy of the observation, as an environment may write the next one into the same array."""
     try:
         leaves = spec.leaves(observation)
-    except (LookupError, TypeError, ValueError, OverflowError, RuntimeError) as error:
+    except _CONVERSION_ERRORS as error:
         raise InvalidStep(f"obs does not fit its space ({type(error).__name__}: {error})") from error
     for name, value in leaves.items():
-        leaf = spec.observation[name]
-        if value.shape != batch + leaf.shape:
-            raise InvalidStep(f"{name} has the shape {value.shape}, not {batch + leaf.shape}")
-        if problem := leaf.problem(value):
+        if value.shape != (shape := batch + spec.observation[name].shape):
+            raise InvalidStep(f"{name} has the shape {value.shape}, not {shape}")
+    return leaves
+
+
+def obs_problems(spec: Spec, obs: Columns) -> Problems:
+    """Checks the values of a converted batch of observations."""
+    problems: Problems = {}
+    for name, leaf in spec.observation.items():
+        if problem := leaf.problem(obs[name]):
+            problems = dict.fromkeys(leaf.invalid_rows(obs[name]).tolist(), f"{name} {problem}") | problems
+    return problems
+
+
+def validate_obs(spec: Spec, observation: Any, batch: tuple[int, ...] = ()) -> Columns:
+    """Converts an observation, or raises InvalidStep if any part of it is invalid."""
+    leaves = convert_obs(spec, observation, batch)
+    for name, value in leaves.items():
+        if problem := spec.observation[name].problem(value):
             raise InvalidStep(f"{name} {problem}")
     return leaves
+
+
+def read_obs_batch(spec: Spec, observation: Any, count: int) -> tuple[Columns, Problems]:
+    """Converts a vector env's observations, and says which are invalid."""
+    try:
+        obs = convert_obs(spec, observation, (count,))
+    except InvalidStep as problem:
+        return _read_obs_one_by_one(spec, observation, count, str(problem))
+    return obs, obs_problems(spec, obs)
+
+
+def _read_obs_one_by_one(spec: Spec, observation: Any, count: int, problem: str) -> tuple[Columns, Problems]:
+    """Finds the envs that are to blame for a batch that cannot be converted."""
+    obs, problems = {name: leaf.zeros(count) for name, leaf in spec.observation.items()}, {}
+    for name, leaf in spec.observation.items():
+        try:
+            raw = as_array(get_leaf(observation, leaf.path))
+        except _CONVERSION_ERRORS:
+            raw = None
+        if raw is None or raw.shape != (count, *leaf.raw_shape):
+            return obs, dict.fromkeys(range(count), problem)
+        for env in range(count):
+            try:
+                with np.errstate(over="ignore", invalid="ignore"):
+                    obs[name][env] = leaf.stored(raw[env])
+            except _CONVERSION_ERRORS:
+                problems[env] = problem
+    return obs, obs_problems(spec, obs) | problems
 
 
 def validate_reward(reward: Any) -> float:
@@ -87,26 +143,28 @@ def validate_reward(reward: Any) -> float:
     return value
 
 
-def validate_flags(name: str, flags: Any) -> Array:
-    """Validates `terminated` or `truncated`, of one environment or of many."""
-    array = as_array(flags)
-    if array.dtype.kind == "f" and np.isnan(array).any():
-        raise InvalidStep(f"{name} is nan")
-    return array.astype(bool)
+def read_rewards(rewards: Any, count: int) -> tuple[Array, Problems]:
+    """Converts a vector env's rewards. The invalid ones become 0."""
+    given = as_array(rewards)
+    if given.size != count or given.dtype.kind not in "biuf":
+        return np.zeros(count), dict.fromkeys(
+            range(count), f"reward is not one number for each env, but {rewards!r:.60}"
+        )
+    values = given.astype(float).ravel()
+    if abs(values).max() <= MAX_REWARD:  # false for a NaN
+        return values, {}
+    is_valid = abs(values) <= MAX_REWARD
+    return np.where(is_valid, values, 0), {
+        env: f"reward is {values[env]}" for env in np.flatnonzero(~is_valid).tolist()
+    }
 
 
-def validate_info(entries: Iterator[InfoEntry]) -> list[InfoEntry]:
-    try:
-        return list(entries)
-    except ValueError as error:
-        raise InvalidStep(str(error)) from error
-
-
-def validate_rewards(rewards: Any) -> Array:
-    is_float_vector = isinstance(rewards, np.ndarray) and rewards.ndim == 1 and rewards.dtype.kind == "f"
-    if is_float_vector and abs(rewards).max() <= MAX_REWARD:  # false for a NaN
-        return np.array(rewards, float)
-    return np.array([validate_reward(value) for value in rewards])
+def read_flags(name: str, flags: Any) -> tuple[Array, Problems]:
+    """Converts `terminated` or `truncated`, of one environment or of many. The invalid ones become false."""
+    array = as_array(flags).ravel()
+    if array.dtype.kind != "f":
+        return array.astype(bool), {}
+    return np.nan_to_num(array) != 0, dict.fromkeys(np.flatnonzero(np.isnan(array)).tolist(), f"{name} is nan")
 
 
 class PrecisionCheck:
@@ -122,12 +180,15 @@ class PrecisionCheck:
         }
 
     def add(self, observation: Any) -> None:
-        """Takes a valid observation, or a batch of them. Only the first hundred are checked."""
+        """Takes an observation that fits its space, or a batch of them. Only the first hundred are checked."""
         for name in tuple(self._seen):
             leaf = self._spec.observation[name]
             raw = as_array(get_leaf(observation, leaf.path))
-            self._seen[name].append(raw.reshape(-1, leaf.size).astype(float))
-            if raw.dtype == leaf.dtype or sum(map(len, self._seen[name])) >= _CHECKED_OBSERVATIONS:
+            rows = raw.reshape(-1, leaf.size).astype(float)
+            self._seen[name].append(rows[(abs(rows) <= np.finfo(np.float32).max).all(axis=1)])
+            if raw.dtype == leaf.dtype:
+                del self._seen[name]
+            elif sum(map(len, self._seen[name])) >= _CHECKED_OBSERVATIONS:
                 _refuse_lost_precision(name, np.concatenate(self._seen.pop(name)))
 
 

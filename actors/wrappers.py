@@ -12,6 +12,7 @@ from gymnasium.wrappers import TimeLimit
 from pydantic import BeforeValidator, Field, JsonValue
 
 from volery.actors.native_envs import EnvPoolVectorEnv
+from volery.actors.tensor_env import TensorEnv
 from volery.common.errors import UserError, summarize_error
 from volery.common.settings import as_list
 from volery.common.user_code import UserCodeGuard, import_object, import_path_of
@@ -65,7 +66,7 @@ def wrap(env: Any, entries: Iterable[WrapperEntry], directory: Path) -> Any:
 def wrapper_chain(env: Any) -> Iterator[Any]:
     """Yields the wrappers from the outside in, then the environment, then the same for a SyncVectorEnv's envs."""
     yield env
-    if isinstance(env, gym.Wrapper | VectorWrapper):
+    if isinstance(env, gym.Wrapper | VectorWrapper | TensorEnv):
         yield from wrapper_chain(env.env)
     elif isinstance(env, SyncVectorEnv):
         for sub_env in env.envs:
@@ -81,9 +82,14 @@ def time_limit(env: Any) -> int | None:
         limits = []
     else:
         limits = [layer._max_episode_steps for layer in wrapper_chain(env) if isinstance(layer, TimeLimit)]
-        limits += [inner.time_limit] if isinstance(inner, EnvPoolVectorEnv) else []
+        limits += [inner.time_limit] if isinstance(inner, EnvPoolVectorEnv | TensorEnv) and inner.time_limit else []
     limit: int | None = min(limits, default=env.spec.max_episode_steps if env.spec else None)
     return limit if limit and limit < _NO_TIME_LIMIT else None
+
+
+def takes_reset_mask(env: Any) -> bool:
+    """Whether it is one of Gymnasium's own vector envs, without a wrapper that might ignore the mask."""
+    return isinstance(env.env if isinstance(env, _Guarded) else env, SyncVectorEnv | AsyncVectorEnv)
 
 
 def refuse_normalizing(env: Any) -> None:

@@ -1,16 +1,21 @@
 """Writing steps to replay: they become rows, are routed to a shard, and are sent until they are acknowledged."""
 
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 import numpy as np
 
 from volery.actors.step_result import StepResult
 from volery.common.chunk import MAX_ENVS, Chunk, concatenate
-from volery.common.replay import INFO_PREFIX, POSITION, STREAM, ConnectToShard, SampleWindow, ShardDirectory
+from volery.common.replay import INFO_PREFIX, POSITION, STREAM, TOO_EARLY, ConnectToShard, SampleWindow, ShardDirectory
 from volery.common.roles import Waiting
 from volery.common.spec import Array, ArraySpec, Columns
+
+_MIN_ENVS_PER_SHARD = 16
+_MAX_IN_FLIGHT = 8
 
 
 class RowWriter:
@@ -26,7 +31,7 @@ class RowWriter:
 
     def rows(self, result: StepResult, actions: Array, version: int, from_policy: Columns | None = None) -> Columns:
         """Returns the rows of one vector step: its steps, and then a `first` row for each episode that began."""
-        count = len(self._envs)
+        count, stored = len(self._envs), result.stored
         if self._versions[0] != version:
             self._versions = np.full(count, version, np.int64)
         steps = {
@@ -39,14 +44,14 @@ class RowWriter:
             "env": self._envs,
             "index": self._index,
             "first": self._not_first,
-            "counted": result.stepped,
+            "counted": stored,
         }
         if self._extras:
             steps |= self._extra_columns(result, from_policy or {})
-        self._index = self._index + result.stepped
-        if np.count_nonzero(result.stepped) == count and not np.count_nonzero(result.is_first):  # quicker than all, any
+        self._index = self._index + stored
+        if np.count_nonzero(stored) == count and not np.count_nonzero(result.is_first):  # quicker than all, any
             return steps
-        reset_envs, stepped = result.is_first.nonzero()[0], result.stepped.nonzero()[0]
+        reset_envs, stepped = result.is_first.nonzero()[0], stored.nonzero()[0]
         available = {**result.obs, "env": self._envs, "index": self._index, "first": result.is_first}
         self._index = self._index + result.is_first
         order = np.concatenate([stepped, reset_envs])
@@ -61,9 +66,9 @@ class RowWriter:
             name: available[name] if name in available else field.zeros(len(self._envs))
             for name, field in self._extras.items()
         }
-        for env, key, value in result.info:
+        for key, values in result.info.items():
             if INFO_PREFIX + key in columns:
-                columns[INFO_PREFIX + key][env] = value
+                np.copyto(columns[INFO_PREFIX + key], values, "same_kind", where=np.isfinite(values))
         return columns
 
 
@@ -90,7 +95,7 @@ class ShardRouter:
 
     A window never spans shards. So the new shard is first sent the frames that its first steps show, and the old one
     is sent the steps that complete its last windows: both as context, which is neither counted nor sampled. Each
-    visit is a chunk of its own, oldest first, so whenever an actor dies the shards hold its streams without a gap.
+    visit is a chunk of its own, oldest first.
     """
 
     def __init__(self, shard_count: int, first_shard: int, window: SampleWindow, visit_steps: int) -> None:
@@ -130,44 +135,102 @@ class ShardRouter:
         self._pending[self._visit] += [as_context(rows) for step in self._recent for rows in step]
 
 
-class ChunkSender:
-    """Sends chunks to shards, and retries each until it is acknowledged.
+class EnvRouter:
+    """Routes each of an actor's environments to one shard for good, so that every step goes to all shards at once."""
 
-    One chunk is in flight at a time, so a shard sees them in order, and can recognise a retry by its sequence number. A
-    chunk is retried only at its own shard or that shard's successor. The queue needs no limit, because the supervisor
-    raises the step quota only as earlier steps are acknowledged.
+    def __init__(self, shard_count: int, first_shard: int) -> None:
+        self._shard_count, self._first_shard = shard_count, first_shard
+        self._pending: list[Columns] = []
+
+    def add(self, rows: Columns, completes_step: bool) -> None:
+        self._pending.append(rows)
+
+    def drain(self) -> list[tuple[int, Columns]]:
+        if not self._pending:
+            return []
+        rows, self._pending = concatenate(self._pending), []
+        shards = (rows["env"].astype(np.int32) + self._first_shard) % self._shard_count
+        parts = ((shard, np.flatnonzero(shards == shard)) for shard in range(self._shard_count))
+        return [(shard, {name: x.take(at, 0) for name, x in rows.items()}) for shard, at in parts if len(at)]
+
+
+Router = ShardRouter | EnvRouter
+
+
+def make_router(shard_count: int, slot: int, window: SampleWindow, capacity: int, envs: int) -> Router:
+    """With few environments for each shard, dividing them would fill the shards unevenly."""
+    if shard_count > 1 and envs >= _MIN_ENVS_PER_SHARD * shard_count:
+        return EnvRouter(shard_count, slot)
+    return ShardRouter(shard_count, slot, window, steps_per_shard_visit(window, capacity // shard_count, envs))
+
+
+@dataclass
+class _Delivery:
+    shard: int
+    sequence: int
+    data: bytes
+    steps: int
+    attempt: tuple[int, Future[str | None]] | None = None
+    """The shard's incarnation that it was sent to, and the reply."""
+    is_stored: bool = False
+
+
+class ChunkSender:
+    """Sends chunks to shards, several at a time, and retries each until it is acknowledged.
+
+    A shard must store an actor's chunks in order, and recognises a retry by its sequence number. Calls may overtake
+    one another, so each names the chunk before it that is still on its way. A chunk is retried only at its own shard or
+    that shard's successor. The queue needs no limit, because an actor takes more steps only as earlier ones arrive.
     """
 
     def __init__(self, slot: int, incarnation: int, connect: ConnectToShard) -> None:
         self.acknowledged = 0
+        """The steps of the chunks that are stored, and that have no unstored one before them."""
+        self.queued_bytes = 0
         self._slot = slot
         self._incarnation = incarnation
         self._connect = connect
         self._sequence = 0
-        self._queue: deque[tuple[int, bytes, int]] = deque()  # shard, chunk, steps
-        self._in_flight: tuple[int, Future[str | None]] | None = None  # the shard's incarnation, and its reply
+        self._queue: deque[_Delivery] = deque()
 
     def put(self, shard: int, rows: Columns) -> None:
         chunk = Chunk(self._slot, self._incarnation, self._sequence, rows)
+        self._queue.append(_Delivery(shard, self._sequence, chunk.encode(), chunk.steps))
         self._sequence += 1
-        self._queue.append((shard, chunk.encode(), chunk.steps))
+        self.queued_bytes += len(self._queue[-1].data)
 
     def pump(self, shards: ShardDirectory) -> Waiting | None:
         """Sends what can be sent without blocking. Returns None once every chunk is acknowledged."""
         while self._queue:
-            shard, data, steps = self._queue[0]
-            if (serving := shards[shard]) is None:
-                return Waiting("replay")
-            if self._in_flight is None or self._in_flight[0] != serving:
-                self._in_flight = serving, self._connect(shard, serving).insert(data)
-            reply = self._in_flight[1]
-            if not reply.done():
-                return Waiting("replay", reply)
-            self._in_flight = None
-            if reply.exception():
-                return Waiting("replay")
-            if refusal := reply.result():
-                raise RuntimeError(f"shard {shard} refused a chunk: {refusal}")
-            self._queue.popleft()
-            self.acknowledged += steps
+            unstored: dict[int, int] = {}  # for each shard, the last chunk so far that it may not have
+            for delivery in itertools.islice(self._queue, _MAX_IN_FLIGHT):
+                if not self._send(delivery, shards[delivery.shard], unstored.get(delivery.shard)):
+                    unstored[delivery.shard] = delivery.sequence
+            if not (first := self._queue[0]).is_stored:
+                return Waiting("replay", first.attempt[1] if first.attempt else None)
+            while self._queue and self._queue[0].is_stored:
+                delivery = self._queue.popleft()
+                self.acknowledged += delivery.steps
+                self.queued_bytes -= len(delivery.data)
         return None
+
+    def _send(self, delivery: _Delivery, serving: int | None, after: int | None) -> bool:
+        """Returns whether the chunk is stored."""
+        if delivery.is_stored:
+            return True
+        if serving is None:
+            delivery.attempt = None
+            return False
+        if delivery.attempt is None or delivery.attempt[0] != serving:
+            delivery.attempt = serving, self._connect(delivery.shard, serving).insert(delivery.data, after)
+        reply = delivery.attempt[1]
+        if not reply.done():
+            return False
+        if reply.exception() or reply.result() == TOO_EARLY:
+            # It is sent again only once the chunk before it is stored, or it would only be turned away again.
+            delivery.attempt = delivery.attempt if after is not None else None
+            return False
+        if refusal := reply.result():
+            raise RuntimeError(f"shard {delivery.shard} refused a chunk: {refusal}")
+        delivery.is_stored = True
+        return True

@@ -16,6 +16,12 @@ import psutil
 VOLERY = [sys.executable, "-m", "volery"]
 
 
+def with_benchmark_envs() -> dict[str, str]:
+    """The environment variables with which a process can import `synthetic_envs`."""
+    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
 def volery(*arguments: object) -> str:
     result = subprocess.run([*VOLERY, *map(str, arguments)], capture_output=True, text=True)
     if result.returncode:
@@ -46,12 +52,16 @@ class Service:
             time.sleep(0.2)
         return status
 
-    def rate(self, count: str, seconds: float) -> float:
-        """Of `env_steps` or `updates`, from two seconds on, when any pause has worn off."""
+    def rates(self, seconds: float) -> tuple[float, float]:
+        """Steps and updates per second, from two seconds on, when any pause has worn off."""
         now = time.time()
         first = self.wait_for(lambda status: status["time"] > now + 2)
         last = self.wait_for(lambda status: status["time"] > first["time"] + seconds)
-        return float((last[count] - first[count]) / (last["time"] - first["time"]))
+        steps, updates = ((last[key] - first[key]) / (last["time"] - first["time"]) for key in ("env_steps", "updates"))
+        return steps, updates
+
+    def rate(self, count: str, seconds: float) -> float:
+        return dict(zip(("env_steps", "updates"), self.rates(seconds), strict=True))[count]
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -70,7 +80,7 @@ def service(*arguments: object) -> Iterator[Service]:
     """`volery train ARGUMENTS`, until the block ends."""
     with tempfile.TemporaryDirectory() as scratch:
         command = [*VOLERY, "train", *map(str, arguments), "--run-dir", "run"]
-        with subprocess.Popen(command, cwd=scratch, stdout=subprocess.DEVNULL) as process:
+        with subprocess.Popen(command, cwd=scratch, env=with_benchmark_envs(), stdout=subprocess.DEVNULL) as process:
             try:
                 yield Service(process, Path(scratch, "run"))
             finally:

@@ -75,6 +75,8 @@ class StepQuota(JsonModel):
     steps: int = 0
     random_steps: int = 0
     """The actor takes random actions until it has taken this many steps."""
+    first_step: int | None = None
+    """For a colocated actor, which paces itself: the run's steps before its own, once they have been counted."""
     stop_requested: bool = False
     stop_now: bool = False
     """The actor must close its environments now, even if it has steps that are not delivered."""
@@ -102,20 +104,6 @@ class ActorReport(RoleReport):
     """The info keys that are read and have held a number so far."""
 
 
-class LearnerReport(RoleReport):
-    """The learner's updates, latest checkpoint and training metrics."""
-
-    updates: int
-    has_updated: bool = False
-    """Whether it has done an update since it started. The first is slow, as it compiles."""
-    published: int
-    starved_at: int | None
-    """The run's env steps at a moment when updates were due but nothing could be sampled."""
-    checkpoint: tuple[str, int] | None
-    """The name and the update count of the last checkpoint written."""
-    metrics: dict[str, float]
-
-
 class EvaluationResult(JsonModel):
     """The episodes of one finished evaluation."""
 
@@ -141,6 +129,23 @@ class EvaluatorReport(RoleReport):
     """The evaluator's latest result."""
 
     latest: EvaluationResult | None
+
+
+class LearnerReport(RoleReport):
+    """The learner's updates, latest checkpoint and training metrics."""
+
+    updates: int
+    has_updated: bool = False
+    """Whether it has done an update since it started. The first is slow, as it compiles."""
+    published: int
+    starved_at: int | None
+    """The run's env steps at a moment when updates were due but nothing could be sampled."""
+    checkpoint: tuple[str, int] | None
+    """The name and the update count of the last checkpoint written."""
+    metrics: dict[str, float]
+    actor: ActorReport | None = None
+    evaluator: EvaluatorReport | None = None
+    """The reports of the roles that are colocated with it."""
 
 
 ReportT = TypeVar("ReportT", bound=RoleReport, covariant=True)

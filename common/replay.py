@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from volery.common.messages import Heartbeat, RoleReport
 from volery.common.roles import Waiting
@@ -14,6 +14,7 @@ INFO_PREFIX = "info/"
 """An extra column named `info/KEY` holds that key of each step's info, or zero where it is missing."""
 STREAM, POSITION = "stream", "position"
 """The extra columns that put a rollout's steps in order: the environment, and the row's index in its stream."""
+TOO_EARLY = "it has overtaken the chunk before it"
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,44 @@ class SampleReply:
     stats: ShardStats
 
 
+@dataclass(frozen=True)
+class RowsRequest:
+    """A request for a shard's rows, from the serial `start` on."""
+
+    start: int
+    max_rows: int
+    pending: Array
+    """The serials of earlier steps whose windows were not complete yet."""
+
+
+@dataclass(frozen=True)
+class RowsReply:
+    """A shard's answer to a `RowsRequest`."""
+
+    start: int
+    """The serial of the first row. It is higher than was asked for if rows have been evicted since."""
+    oldest: int
+    end: int
+    """The shard holds the serials from `oldest` up to this one."""
+    columns: Columns
+    previous: Array
+    state: Array
+    priority: Array
+    """These three are each row's link to the one before it, its state and its priority."""
+    pending_state: Array
+    max_priority: float
+
+
 class Shard(Protocol):
     """A handle on one incarnation of a shard. When that is gone, the futures fail."""
 
-    def insert(self, chunk: bytes) -> Future[str | None]:
-        """The result is None once the chunk is durable, now or by an earlier attempt, or else why it was refused."""
+    def insert(self, chunk: bytes, after: int | None = None) -> Future[str | None]:
+        """The result is None once the chunk is durable, now or by an earlier attempt, or else why it was refused.
+
+        That is TOO_EARLY if the shard does not yet have the same actor's chunk with the sequence number `after`.
+        """
+
+    def read_rows(self, request: RowsRequest) -> Future[RowsReply]: ...
 
     def sample(self, request: SampleRequest) -> Future[SampleReply]: ...
 
@@ -106,10 +140,28 @@ ShardDirectory = Sequence[int | None]
 class BatchGroup:
     """Many batches, fetched at once."""
 
-    columns: Columns
-    """Each is [batches, batch size, ...]. Empty if the batch was lost; the learner then skips its update."""
+    columns: dict[str, Any]
+    """Arrays or tensors, [batches, batch size, ...]. Empty if the batch was lost, and its update is then skipped."""
     update_priorities: Callable[[Array], None] = lambda _: None
     """Takes the error of every sample, [batches, batch size]."""
+
+
+class Column(Protocol):
+    """The part of an array's interface that a ring buffer needs of a column."""
+
+    def __setitem__(self, rows: slice | Array, values: Any) -> None: ...
+
+    def take(self, rows: Array, axis: int = 0) -> Any: ...
+
+
+class DeviceMemory(Protocol):
+    """The memory of the learner's device, in which a mirror of replay keeps its large columns."""
+
+    def column(self, field: ArraySpec, count: int) -> Column:
+        """Its last row is zero. Taking from it gives tensors."""
+
+    def merge(self, parts: Sequence[Any], order: Array) -> Any:
+        """Concatenates arrays or tensors, and puts the rows in this order."""
 
 
 class BatchSource(Protocol):
@@ -120,3 +172,11 @@ class BatchSource(Protocol):
 
     def poll(self, batches: int, shards: ShardDirectory) -> BatchGroup | Waiting:
         """Asks for up to `batches` batches, or returns those that an earlier call asked for. It never blocks."""
+
+
+class ReplayBuffer(BatchSource, Protocol):
+    """A batch source that samples the run's stored steps."""
+
+    @property
+    def held(self) -> int:
+        """The steps that it samples from."""

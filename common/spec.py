@@ -75,6 +75,12 @@ class ArraySpec(JsonModel):
             return "is outside its space"
         return None
 
+    def invalid_rows(self, batch: Array) -> Array:
+        """The indices of the values in a batch that have a `problem`."""
+        flat = batch.reshape(len(batch), -1)
+        is_invalid = ~np.isfinite(flat) if flat.dtype.kind == "f" else (flat < self.low) | (flat > self.high)
+        return np.flatnonzero(is_invalid.any(axis=1))
+
     def stored(self, raw: Any) -> Array:
         """Returns a copy in the stored form. Raises ValueError rather than wrap or truncate a value to fit an int."""
         given = as_array(raw)
@@ -114,6 +120,10 @@ class Spec(JsonModel):
     def images(self) -> dict[str, ArraySpec]:
         return {name: leaf for name, leaf in self.observation.items() if leaf.picture}
 
+    def without(self, columns: Collection[str]) -> Self:
+        kept = {name: leaf for name, leaf in self.observation.items() if name not in columns}
+        return self.model_copy(update={"observation": kept})
+
     def matches(self, other: "Spec") -> bool:
         """Whether both have the same observations, actions and frame stack, so that a policy for one fits the other."""
         mine, theirs = (
@@ -123,11 +133,11 @@ class Spec(JsonModel):
         return (mine, self.action, self.stack) == (theirs, other.action, other.stack)
 
     def ordered_like(self, other: "Spec") -> Self:
-        """Puts the leaves in `other`'s order. Networks depend on it, and a Dict space built from a set has no fixed
-        one."""
-        if self.observation.keys() != other.observation.keys():
+        """Puts the leaves in `other`'s order, and then the rest. Networks depend on it, and a Dict space built from a
+        set has no fixed one."""
+        if not self.observation.keys() >= other.observation.keys():
             return self
-        return self.model_copy(update={"observation": {name: self.observation[name] for name in other.observation}})
+        return self.model_copy(update={"observation": dict.fromkeys(other.observation) | self.observation})
 
     def stored_like(self, other: "Spec") -> Self:
         """Adopts the order and dtypes of a run that was started with `other`. Format 1 stored float64 as float32."""

@@ -11,8 +11,9 @@ from volery.common.settings import Count, Positive, PositiveCount, PositiveFract
 from volery.common.spec import Spec
 from volery.learner.backend.backend import Backend, Schedule
 from volery.learner.backend.optimizer import Optimizer
-from volery.learner.losses.td import LossKind
+from volery.learner.losses.td import CriticDistributions, CriticValues, LossKind
 from volery.learner.networks.encoders import EncoderConfig
+from volery.learner.networks.privileged import PrivilegedConfig
 from volery.learner.networks.q import QConfig
 from volery.learner.networks.scaling import RewardScale
 
@@ -131,7 +132,7 @@ class ValueLearningConfig(AlgorithmConfig):
     """Learn from rewards divided by their running root mean square. Replay and all reports keep the raw rewards."""
 
 
-class ActorCriticConfig(ValueLearningConfig):
+class ActorCriticConfig(PrivilegedConfig, ValueLearningConfig):
     """The settings shared by the off-policy actor-critic algorithms: SAC, DDPG, TD3 and DrQ-v2."""
 
     policy_learning_rate: Positive = 1e-3
@@ -160,6 +161,23 @@ class ActorCriticConfig(ValueLearningConfig):
         """Returns the schedule of the policy's learning rate, which is zero during the critics' warm-up."""
         rate = self.scheduled(self.policy_learning_rate)
         return lambda progress: rate(progress) * (progress.updates >= self.critic_warmup_updates)
+
+
+class TwinCriticConfig(ActorCriticConfig):
+    """The settings shared by SAC and TD3, whose two critics may be distributional."""
+
+    critic_settings: ClassVar[Collection[str]] = ("critic_atoms",)
+
+    critic_atoms: Annotated[PositiveCount, Field(le=1001)] = 1
+    """Above 1, the critics are distributional (C51): each predicts the probabilities of this many evenly spaced
+    returns, whose range adapts. It steadies learning from large batches of many environments."""
+
+    def critic_values(self) -> CriticValues:
+        return CriticDistributions(self.critic_atoms) if self.critic_atoms > 1 else CriticValues(self.critic_loss)
+
+    def reward_scale(self, *critics: nn.Module) -> RewardScale:
+        """A distributional critic's outputs are logits, which a change of scale must leave alone."""
+        return RewardScale(*(critics if self.critic_atoms == 1 else ()), enabled=self.normalize_rewards)
 
 
 class QLearningConfig(QConfig, ValueLearningConfig):

@@ -25,6 +25,8 @@ class Batch:
         self.reward = columns["reward"]  # summed over the n-step window
         self.discount = columns["discount"]  # on the value of next_obs; zero after a terminal
         self.weight = columns["weight"]  # corrects for prioritised sampling
+        self.features: Tensor | None = None
+        """The encoded `obs`, without a gradient, if an earlier step of this update has left it here."""
 
     def tree(self, prefix: str) -> TensorDict:
         """Returns the observation whose columns have this prefix: `tree("next")` is `next_obs`."""

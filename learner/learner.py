@@ -44,7 +44,10 @@ class Learner:
         regime: LearnerRegime,
         store: StoreClient,
         save_checkpoint: Callable[[str], None],
+        send_weights: Callable[[], None] | None = None,
     ) -> None:
+        """`send_weights` takes the place of publishing them in the store."""
+        self._send_weights = send_weights or self._post_weights
         self._incarnation = incarnation
         self._trainer = trainer
         self._prefetcher = prefetcher
@@ -52,32 +55,41 @@ class Learner:
         self._store = store
         self._save_checkpoint = save_checkpoint
         self._publish_every = max(1, regime.max_lag // _PUBLICATIONS_PER_LAG)
-        self._checkpoint: tuple[str, int] | None = None
+        self.checkpoint: tuple[str, int] | None = None
         self._starved_at: int | None = None
         self._env_steps, self._first_update = 0, trainer.updates
         self._publish()
 
     def step(self) -> Waiting | None:
         control = self._store.watch(CONTROL_KEY, ControlState)
-        if control is None or control.learner < self._incarnation:
+        return self.work(control, control.env_steps) if control else Waiting("supervisor")
+
+    def work(self, control: ControlState, env_steps: int) -> Waiting | None:
+        """One step of the role, in a run that has taken `env_steps`."""
+        if control.learner < self._incarnation:
             return Waiting("supervisor")
         if control.learner > self._incarnation:
             raise RoleFinished
-        self._env_steps = control.env_steps
+        self._env_steps = env_steps
         if control.warmup_steps != self._regime.warmup_steps:
             self._regime = self._regime.with_warmup(control.warmup_steps)
-        if control.checkpoint and (self._checkpoint is None or self._checkpoint[0] != control.checkpoint):
+        if control.checkpoint and (self.checkpoint is None or self.checkpoint[0] != control.checkpoint):
             self._save_checkpoint(control.checkpoint)
-            self._checkpoint = control.checkpoint, self._trainer.updates
+            self.checkpoint = control.checkpoint, self._trainer.updates
             self._store.needs_sync = True
 
-        due = self._regime.updates_due(control.env_steps) - self._trainer.updates
+        due = self._regime.updates_due(env_steps) - self._trainer.updates
         if due > 0 and not control.halted:
             return self._update(control, due)
-        blocks_actors = control.env_steps >= self._regime.steps_allowed(self._published)
-        if self._published < self._trainer.updates and (blocks_actors or control.halted):
-            self._publish()
+        blocks_actors = env_steps >= self._regime.steps_allowed(self._published)
+        if blocks_actors or control.halted:
+            self.publish()
         return Waiting("supervisor" if control.halted else "actors")
+
+    def publish(self) -> None:
+        """Does nothing if the latest weights are published already."""
+        if self._published < self._trainer.updates:
+            self._publish()
 
     def report(self) -> LearnerReport:
         return LearnerReport(
@@ -87,7 +99,7 @@ class Learner:
             has_updated=self._trainer.updates > self._first_update,
             published=self._published,
             starved_at=self._starved_at,
-            checkpoint=self._checkpoint,
+            checkpoint=self.checkpoint,
             metrics=self._metrics,
         )
 
@@ -99,7 +111,7 @@ class Learner:
         batch = self._prefetcher.take(due, progress, control.shards)
         if isinstance(batch, Waiting):
             if self._prefetcher.source.starved and batch.until is None:
-                self._starved_at = control.env_steps
+                self._starved_at = self._env_steps
             return batch
         self._starved_at = None
         if batch is None:
@@ -110,10 +122,13 @@ class Learner:
             self._publish()
         return None
 
-    def _publish(self) -> None:
+    def _post_weights(self) -> None:
         weights = Weights((self._incarnation, self._trainer.updates), self._trainer.policy_weights())
         self._store.post(weights_key(self._incarnation), weights.encode())
-        self._published, self._metrics = weights.updates, self._trainer.metrics()
+
+    def _publish(self) -> None:
+        self._send_weights()
+        self._published, self._metrics = self._trainer.updates, self._trainer.metrics()
         self._metrics["gpu_memory_bytes"] = gpu_memory_bytes(self._trainer.backend.device)
         if self._prefetcher.mean_version is not None:  # after a restart, steps can be newer than the weights
-            self._metrics["sample_age_updates"] = max(0, weights.updates - self._prefetcher.mean_version)
+            self._metrics["sample_age_updates"] = max(0, self._published - self._prefetcher.mean_version)

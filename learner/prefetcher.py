@@ -13,6 +13,7 @@ from volery.common.spec import Array
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.backend.hardware import with_torch_defaults
 from volery.learner.batch import Batch
+from volery.learner.device_memory import upload
 
 
 def importance_weights(priorities: Array, exponent: float) -> Array:
@@ -72,17 +73,15 @@ class Prefetcher:
 
     @with_torch_defaults
     def _unpack(self, group: BatchGroup, progress: float) -> None:
-        start = self._config.importance_exponent
-        weights = importance_weights(group.columns["priority"], start + (1 - start) * progress)
-        self.mean_version = float(group.columns["version"].mean())
+        columns, start = group.columns, self._config.importance_exponent
+        self.mean_version = float(columns["version"].mean())
         unused = ("priority", "version", "demo_priority", "demo_version")
-        arrays = {name: array for name, array in group.columns.items() if name not in unused} | {"weight": weights}
-        columns = [self._upload(array).unbind() for array in arrays.values()]
-        self._batches += (Batch(dict(zip(arrays, batch, strict=True))) for batch in zip(*columns, strict=True))
+        tensors = {name: upload(values, self._device) for name, values in columns.items() if name not in unused}
         if self._config.prioritized:
+            weights = importance_weights(columns["priority"], start + (1 - start) * progress)
+            tensors["weight"] = upload(weights, self._device)
             self._groups.append(group)
-
-    def _upload(self, array: Array) -> Tensor:
-        tensor = torch.from_numpy(array)
-        # From pinned memory the copy is queued behind the updates in progress, and the host does not wait for it.
-        return tensor.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else tensor
+        else:
+            tensors["weight"] = torch.ones_like(tensors["reward"])
+        batches = zip(*(tensor.unbind() for tensor in tensors.values()), strict=True)
+        self._batches += (Batch(dict(zip(tensors, batch, strict=True))) for batch in batches)

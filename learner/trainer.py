@@ -51,7 +51,8 @@ class LearnerConfig(ResourceConfig):
     """The precision of the hidden layers in training; master weights, outputs and losses stay fp32. auto uses bf16 if
     the hardware supports it and it suits the algorithm and the observations."""
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
-    """CPU threads for updates. By default, half the cores, and at most 4."""
+    """CPU threads for updates. By default, half the cores, but at least 2 and at most 4. Where the actors and the
+    learner take turns, all the cores, up to 8."""
     capture: bool = True
     """Speed up updates by recording one and replaying it: as CUDA graphs on a GPU, and on a CPU if the update is small
     and has no images. Your own algorithm or network is recorded only if its class sets capturable = True."""
@@ -85,6 +86,8 @@ class Trainer:
         self.algorithm = self._new_algorithm(self.backend)
         self.updates = 0
         self.execute: capture.Execute = capture.eager
+        self.augment: Callable[[Batch], Batch] | None = None
+        """A recording of the algorithm's augmentation, if there is one."""
         self.show_first_batch: Callable[[TensorDict, TensorDict], None] | None = None
         """If set, it is called with the first batch's observations before and after augmentation."""
         samples = config.samples_per_update
@@ -102,11 +105,12 @@ class Trainer:
 
         `progress` is the fraction of the run's updates that is done.
         """
-        unaugmented, batch = batch, self.algorithm.augmented(batch)
+        unaugmented, batch = batch, (self.augment or self.algorithm.augmented)(batch)
         if self._unobserved_encoders is None:
             if self.show_first_batch:
                 self.show_first_batch(unaugmented.obs, batch.obs)
             errors = self._first_update(batch, progress)
+            self._capture_augmentation(unaugmented)
         else:
             self.backend.advance(TrainingProgress(self.updates, progress))
             errors = self._execute(batch)
@@ -124,6 +128,12 @@ class Trainer:
         """Raises FloatingPointError if a weight or metric is NaN or infinite, so that such weights are never used."""
         tensors = self._finite_cpu_copies(self.algorithm.policy.state_dict())
         return {name: tensor.numpy() for name, tensor in tensors.items()}
+
+    def require_finite_policy(self) -> None:
+        """Raises like `policy_weights`, but reads only one number from the device."""
+        weights = [x for x in self.algorithm.policy.state_dict().values() if x.is_floating_point() and x.numel()]
+        if not torch.stack(torch._foreach_norm(weights)).sum().isfinite():
+            self.policy_weights()
 
     def checkpoint(self) -> bytes:
         """Raises FloatingPointError, like `policy_weights`."""
@@ -172,6 +182,13 @@ class Trainer:
                 return
         plans = [list(self.algorithm.plan(updates)) for updates in range(self._period)]
         self.execute = capture.capture(self.algorithm, plans, batch, self._snapshot, self._restore)
+
+    def _capture_augmentation(self, batch: Batch) -> None:
+        """A user's own `augmented` may use any operation, so it is never recorded."""
+        augment, augmented = self.algorithm.policy.encoder.augment, self.algorithm.augmented
+        is_ours = augmented.__module__.startswith("volery.") and augment.is_random and augment.is_capturable
+        if is_ours and self.backend.device.type == "cuda" and self.execute is not capture.eager:
+            self.augment = capture.CapturedAugmentation(augmented, batch)
 
     def _execute(self, batch: Batch) -> Tensor | None:
         errors = None

@@ -37,6 +37,9 @@ class ReplayConfig(ResourceConfig):
     compress: bool = False
     """Compress images in replay memory, losslessly. It saves much for drawn scenes such as Atari's, and little for
     noisy ones."""
+    mirror: bool | None = None
+    """Keep a copy of replay on the learner's device and sample there, so that each step is sent to the learner once. By
+    default it does if replay takes at most half of the GPU's free memory, or on a CPU at most 0.5 GB."""
 
 
 def row_bytes(spec: Spec, extras: Iterable[ArraySpec] = ()) -> int:

@@ -6,11 +6,10 @@ from functools import partial
 import numpy as np
 
 from volery.common.chunk import Chunk
-from volery.common.replay import BatchGroup, BatchSource, SampleRequest, ShardDirectory
+from volery.common.replay import BatchGroup, BatchSource, ReplayBuffer, SampleRequest, ShardDirectory
 from volery.common.roles import Waiting
 from volery.common.spec import Array, Columns
 from volery.replay_server.config import ShardLayout
-from volery.replay_server.samplers import ReplaySampler
 from volery.replay_server.shard import ReplayShard
 
 _CHUNK_BYTES = 32 << 20
@@ -64,7 +63,7 @@ class MixedSampler:
     them.
     """
 
-    source: ReplaySampler
+    source: ReplayBuffer
     demonstrations: DemoSampler
     share: float | None
     rng: np.random.Generator
@@ -83,7 +82,8 @@ class MixedSampler:
         if count := int(np.count_nonzero(replaced)):
             lowest = np.broadcast_to(priority.min(axis=1, keepdims=True), priority.shape)[replaced]
             for name, column in (self.demonstrations.draw(count) | {"priority": lowest}).items():
-                group.columns[name][replaced] = column
+                target = group.columns[name]
+                target[replaced] = column if isinstance(target, np.ndarray) else target.new_tensor(column)
         return BatchGroup(group.columns, partial(_update_replay_priorities, group, replaced))
 
 

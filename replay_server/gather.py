@@ -50,6 +50,11 @@ def gather(ring: RingBuffer, rows: Array) -> Columns:
     return samples
 
 
+def gather_with_keys(ring: RingBuffer, rows: Array) -> Columns:
+    """Adds each step's priority, and the key by which that is updated."""
+    return gather(ring, rows) | {"key": ring.serials(rows), "priority": ring.tree.leaves[rows].astype(np.float32)}
+
+
 @njit(cache=True)
 def _n_step_returns(
     path: Array, rewards: Array, stack: int, discount: float, limit: float

@@ -7,11 +7,7 @@ import numpy as np
 
 from volery.common.chunk import Chunk
 from volery.common.spec import Array
-from volery.replay_server.episode_links import NO_ROW
-
-
-def _empty_tails(envs: int = 0) -> Array:
-    return np.full((envs, 2), NO_ROW, np.int64)
+from volery.replay_server.ring import RingBuffer
 
 
 @dataclass
@@ -22,14 +18,14 @@ class WriterOffset:
     sequence: int = -1
     steps: int = 0
     retired: bool = False
-    tails: Array = field(default_factory=_empty_tails)
+    tails: Array = field(default_factory=lambda: RingBuffer.new_tails(0))
     """[envs, 2]: the serial and index of each stream's last row."""
 
     def advance(self, chunk: Chunk) -> None:
         self.sequence = chunk.sequence
         self.steps += chunk.steps
         if (unseen := int(chunk.rows["env"].max(initial=0)) + 1 - len(self.tails)) > 0:
-            self.tails = np.concatenate([self.tails, _empty_tails(unseen)])
+            self.tails = np.concatenate([self.tails, RingBuffer.new_tails(unseen)])
 
 
 @dataclass

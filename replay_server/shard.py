@@ -10,12 +10,12 @@ import numpy as np
 
 from volery.common import tensor_file
 from volery.common.chunk import POSITION_COLUMNS, Chunk
-from volery.common.replay import SampleReply, SampleRequest, ShardStats
+from volery.common.replay import TOO_EARLY, RowsReply, RowsRequest, SampleReply, SampleRequest, ShardStats
 from volery.common.spec import Array
 from volery.common.storage import Storage
 from volery.common.wire import WireError
 from volery.replay_server.config import ShardLayout
-from volery.replay_server.gather import gather
+from volery.replay_server.gather import gather_with_keys
 from volery.replay_server.ingest import IngestState, WriterOffset
 from volery.replay_server.log import LogSegment, WriteAheadLog
 from volery.replay_server.ring import RingBuffer
@@ -24,7 +24,6 @@ _CHUNK, _RETIREMENT, _EVICTED = b"C", b"R", b"E"  # a log record's first byte
 _ACTOR = struct.Struct("<QQ")  # slot, incarnation
 _COUNT = struct.Struct("<Q")
 _SEGMENTS_PER_RING = 8
-_PRIORITY_EPSILON = 1e-6  # so that every step can still be sampled
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +65,7 @@ class ReplayShard:
         shard.retire(0, 0)
         shard.update_priorities(shard.sample(SampleRequest(1, 0.0)).columns["key"], np.ones(1))
 
-    def insert(self, data: bytes) -> str | None:
+    def insert(self, data: bytes, after: int | None = None) -> str | None:
         try:
             chunk = Chunk.decode(data)
             chunk.validate(self._schema)
@@ -77,6 +76,8 @@ class ReplayShard:
             return None
         if chunk.incarnation < max(offset.incarnation + offset.retired, self._min_incarnation):
             return f"actor {chunk.slot} has been replaced"
+        if after is not None and (offset.incarnation, offset.sequence) < (chunk.incarnation, after):
+            return TOO_EARLY
         if self._log:
             self._log.append(_CHUNK + data)
         self._store(chunk)
@@ -95,12 +96,20 @@ class ReplayShard:
         if not len(rows):
             return SampleReply({}, self.stats())
         self._served += len(rows)
-        drawn = {"key": ring.serials(rows), "priority": ring.tree.leaves[rows].astype(np.float32)}
-        return SampleReply(gather(ring, rows) | drawn, self.stats())
+        return SampleReply(gather_with_keys(ring, rows), self.stats())
+
+    def read_rows(self, request: RowsRequest) -> RowsReply:
+        ring = self.ring
+        start = max(request.start, ring.oldest)
+        rows = np.arange(start, min(ring.end, start + request.max_rows)) % ring.size
+        self._served += len(rows)
+        columns = {name: column.take(rows, 0) for name, column in ring.columns.items()}
+        links = ring.links.previous[rows], ring.links.state[rows], ring.tree.leaves[rows]
+        pending_state = ring.links.state[request.pending % ring.size]
+        return RowsReply(start, ring.oldest, ring.end, columns, *links, pending_state, ring.max_priority)
 
     def update_priorities(self, keys: Array, errors: Array) -> None:
-        magnitudes = np.abs(errors, dtype=np.float64) + _PRIORITY_EPSILON
-        self.ring.prioritize(keys, magnitudes**self.ring.layout.priority_exponent)
+        self.ring.prioritize_by_errors(keys, errors)
 
     def retire(self, slot: int, incarnation: int) -> int:
         offset = self.ingest.offsets.get(slot)

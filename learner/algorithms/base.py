@@ -98,9 +98,10 @@ ACTOR_CRITIC_METRICS = (
 )
 
 
-def critic_metrics(loss: Tensor, values: Tensor, scale: RewardScale) -> TensorDict:
-    """Returns the critics' metrics in the reward's own units."""
-    return {"critic_loss": scale.unscaled(loss, power=2), "q_value": scale.unscaled(values.detach().mean())}
+def critic_metrics(loss: Tensor, values: Tensor, scale: RewardScale, atoms: int = 1) -> TensorDict:
+    """Returns the critics' metrics in the reward's own units. The cross-entropy of several atoms has none."""
+    loss = scale.unscaled(loss, power=2) if atoms == 1 else loss.detach()
+    return {"critic_loss": loss, "q_value": scale.unscaled(values.detach().mean())}
 
 
 def q_metrics(loss: Tensor, values: Tensor, scale: RewardScale) -> TensorDict:

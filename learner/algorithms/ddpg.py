@@ -38,7 +38,7 @@ class DDPG(Algorithm):
         super().__init__(config, spec, backend)
         self.config = config
         self.policy = backend.place(self.make_policy(config, spec))
-        self.critic = backend.place(Critics(self.policy.encoder, spec.action.size, config, count=1))
+        self.critic = backend.place(Critics(spec, self.policy.encoder, config, count=1))
         self.target_head = backend.target(self.policy.head)
         self.target_critic = backend.target(self.critic)
         self.reward_scale = backend.place(
@@ -57,16 +57,18 @@ class DDPG(Algorithm):
         reward = self.reward_scale(batch.reward)
         with torch.no_grad():
             features = self.policy.encoder(batch.next_obs)
-            target = td_target(reward, batch.discount, self.target_critic(features, self.target_head(features))[0])
-        values = self.critic(self.policy.encoder(batch.obs), self.policy.actions.to_unit(batch.action))  # [1, B]
+            next_value = self.target_critic(features, self.target_head(features), batch.next_obs)[0]
+            target = td_target(reward, batch.discount, next_value)
+        features = self.policy.encoder.encode_once(batch)
+        values = self.critic(features, self.policy.actions.to_unit(batch.action), batch.obs)  # [1, B]
         error = values - target
         loss = td_loss(error, batch.weight, self.config.critic_loss)
         minimize(loss, self.critic_optimizer, self.encoder_optimizer)
         return Update(critic_metrics(loss, values, self.reward_scale), error.detach()[0].abs())
 
     def update_policy(self, batch: Batch) -> Update:
-        features = self.policy.encoder.frozen(batch.obs)
-        loss = -self.critic(features, self.policy.head(features)).mean()
+        features = self.policy.encoder.reuse(batch)
+        loss = -self.critic(features, self.policy.head(features), batch.obs).mean()
         self.policy_optimizer.minimize(loss)
         self.target_head.follow(self.config.tau)
         self.target_critic.follow(self.config.tau)

@@ -22,7 +22,7 @@ from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.images import EncoderName
 from volery.learner.networks.layers import initialize_orthogonally
 from volery.learner.networks.mlp import ActorCriticNetworkConfig, Critics
-from volery.learner.networks.policy import ActResult, Policy, normal_like
+from volery.learner.networks.policy import ActResult, Policy, ScheduledValue, normal_like
 from volery.learner.networks.scaling import RewardScale
 
 
@@ -63,17 +63,19 @@ class DrQv2Config(ActorCriticNetworkConfig, ActorCriticConfig):
 class DrQv2Policy(Policy):
     """A deterministic policy that explores with Gaussian noise, whose standard deviation follows a schedule."""
 
+    capturable = True
+
     def __init__(self, spec: Spec, config: DrQv2Config) -> None:
         super().__init__()
         self.encoder = Encoder(spec, config)
         self.actions = ActionScale(spec)
         self.head = DeterministicHead(self.encoder, self.actions.size, config)
-        self._noise_std = config.noise_std
+        self.noise_std = ScheduledValue(lambda explore: config.noise_std(explore.env_steps))
 
     def act(self, obs: TensorDict, state: TensorDict, explore: Explore | None) -> ActResult:
         action = self.head(self.encoder.perceive(obs, explore))
         if explore:
-            action = action + self._noise_std(explore.env_steps) * normal_like(action, explore)
+            action = action + self.noise_std(explore) * normal_like(action, explore)
         return self.actions.to_env(action), state
 
 
@@ -96,7 +98,7 @@ class DrQv2(Algorithm):
         super().__init__(config, spec, backend)
         self.config = config
         self.policy = backend.place(initialize_orthogonally(self.make_policy(config, spec)))
-        critics = Critics(self.policy.encoder, spec.action.size, config, count=2)
+        critics = Critics(spec, self.policy.encoder, config, count=2)
         self.critics = backend.place(initialize_orthogonally(critics))
         self.target_critics = backend.target(self.critics)
         self.reward_scale = backend.place(
@@ -115,7 +117,7 @@ class DrQv2(Algorithm):
         self.policy.encoder.observe(batch.obs)
         features = self.policy.encoder(batch.obs)
         critics = self.update_critics(batch, features)
-        policy_loss = self.update_policy(features.detach())
+        policy_loss = self.update_policy(batch, features.detach())
         self.target_critics.follow(self.config.tau)
         return Update(critics.metrics | {"policy_loss": policy_loss, "noise_std": self.noise_std}, critics.errors)
 
@@ -123,16 +125,16 @@ class DrQv2(Algorithm):
         reward = self.reward_scale(batch.reward)
         with torch.no_grad():
             next_features = self.policy.encoder(batch.next_obs)
-            value = self.target_critics(next_features, self.noisy_action(next_features)).amin(0)
+            value = self.target_critics(next_features, self.noisy_action(next_features), batch.next_obs).amin(0)
             target = td_target(reward, batch.discount, value)
-        values = self.critics(features, self.policy.actions.to_unit(batch.action))  # [2, B]
+        values = self.critics(features, self.policy.actions.to_unit(batch.action), batch.obs)  # [2, B]
         error = values - target
         loss = td_loss(error, batch.weight, self.config.critic_loss)
         minimize(loss, self.critic_optimizer, self.encoder_optimizer)
         return Update(critic_metrics(loss, values, self.reward_scale), error.detach().abs().mean(0))
 
-    def update_policy(self, features: Tensor) -> Tensor:
-        loss = -torch.minimum(*self.critics(features, self.noisy_action(features))).mean()
+    def update_policy(self, batch: Batch, features: Tensor) -> Tensor:
+        loss = -torch.minimum(*self.critics(features, self.noisy_action(features), batch.obs)).mean()
         self.policy_optimizer.minimize(loss)
         return self.reward_scale.unscaled(loss)
 

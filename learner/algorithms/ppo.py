@@ -22,8 +22,9 @@ from volery.common.settings import (
 from volery.common.spec import ArraySpec, Spec
 from volery.learner.algorithms.base import ENTROPY, POLICY_LOSS, VALUE_LOSS, Algorithm, Requirements
 from volery.learner.backend.backend import Backend
-from volery.learner.batch import Batch, Update, UpdateStep
+from volery.learner.batch import Batch, TensorDict, Update, UpdateStep
 from volery.learner.losses.policy import clipped_objective, generalized_advantages, standardized, value_loss
+from volery.learner.networks.privileged import PrivilegedConfig, PrivilegedFeatures
 from volery.learner.networks.scaling import ReturnScale
 from volery.learner.networks.stochastic import CHOICE, LOG_PROB, MEMORY, StochasticPolicy, make_head
 from volery.learner.on_policy import Minibatches, OnPolicyConfig
@@ -39,7 +40,7 @@ class RewardStream(Settings):
 
 
 @with_defaults(batch_size=64)
-class PPOConfig(OnPolicyConfig):
+class PPOConfig(PrivilegedConfig, OnPolicyConfig):
     """The settings of PPO."""
 
     policy_settings: ClassVar[Collection[str]] = "memory_units", "critic"
@@ -53,6 +54,9 @@ class PPOConfig(OnPolicyConfig):
     ratio_clip: Positive = 0.2
     """PPO's clip range epsilon: the probability ratio is clipped to 1 ± epsilon. Lower it for smaller policy
     updates."""
+    target_kl: Positive | None = None
+    """Adapt the learning rate after each minibatch, to keep the KL divergence from the rollout's policy near this
+    value (rsl_rl's desired_kl). The rate stays between 1e-5 and 1e-2. Off by default."""
     value_clip: Positive | None = None
     """Clip each value prediction to this distance from the critic's output before the update, in standard deviations
     of the returns (raw units without normalize_returns). Off by default."""
@@ -79,6 +83,8 @@ class PPOConfig(OnPolicyConfig):
             )
         if self.memory_units and self.batch_size % self.sequence_steps:
             raise ValueError(f"algo.batch_size ({self.batch_size}) must be a multiple of algo.sequence_steps")
+        if self.privileged and self.critic == "shared":
+            raise ValueError("algo.privileged needs a critic with layers of its own: add --algo.critic separate")
         return self
 
     @classmethod
@@ -90,6 +96,25 @@ class PPOConfig(OnPolicyConfig):
     @property
     def streams(self) -> dict[str, RewardStream]:
         return self.reward_streams or {_ENV_REWARD: RewardStream()}
+
+
+class AdaptiveRate(nn.Module):
+    """A learning rate that falls when the policy moves too far from the rollout's, and rises when it hardly moves."""
+
+    rate: Tensor
+    scheduled: Tensor
+    """The rate after `learning_rate_schedule`, which the optimiser reads."""
+
+    def __init__(self, config: PPOConfig, backend: Backend) -> None:
+        super().__init__()
+        self._target, self._decay = config.target_kl or 0.0, backend.scalar(config.scheduled(1.0))
+        self.register_buffer("rate", torch.tensor(config.learning_rate))
+        self.register_buffer("scheduled", self.rate.clone(), persistent=False)
+
+    def adapt(self, divergence: Tensor) -> None:
+        factor = 1.5 ** ((divergence < self._target / 2).float() - (divergence > 2 * self._target).float())
+        self.rate.mul_(factor).clamp_(1e-5, 1e-2)
+        self.scheduled.copy_(self.rate * self._decay)
 
 
 class PPO(Algorithm):
@@ -138,7 +163,10 @@ class PPO(Algorithm):
         super().__init__(config, spec, backend)
         self.config, streams = config, config.streams.values()
         self.policy = self.make_policy(config, spec)
-        self.critic = make_head(self.policy.size, len(streams), config) if config.critic == "separate" else None
+        self.privileged = PrivilegedFeatures(spec, config, config.image_features)
+        inputs = self.policy.size + self.privileged.size
+        self.critic = make_head(inputs, len(streams), config) if config.critic == "separate" else None
+        self.adaptive_rate = AdaptiveRate(config, backend) if config.target_kl else None
         self.scale = ReturnScale(len(streams), config.normalize_returns)
         self.minibatches = Minibatches(
             config.round_steps, config.batch_size, config.sequence_steps if config.memory_units else 1
@@ -155,10 +183,9 @@ class PPO(Algorithm):
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
         backend.place(self)
-        trained = nn.ModuleDict({"policy": self.policy, "critic": self.critic or nn.Identity()})
-        self.optimizer = backend.optimizer(
-            trained, config.scheduled(config.learning_rate), 1e-5, config.max_gradient_norm
-        )
+        trained = {"policy": self.policy, "critic": self.critic or nn.Identity(), "privileged": self.privileged}
+        rate = self.adaptive_rate.scheduled if self.adaptive_rate else config.scheduled(config.learning_rate)
+        self.optimizer = backend.optimizer(nn.ModuleDict(trained), rate, 1e-5, config.max_gradient_norm)
 
     def plan(self, updates: int) -> Iterator[UpdateStep]:
         yield self.estimate_advantages
@@ -172,7 +199,7 @@ class PPO(Algorithm):
         """Runs before any gradient step, so each stored LSTM state is what the current weights would compute."""
         features, state = self.policy.step(self.policy.encoder(batch.obs), batch.columns)
         next_features, _ = self.policy.step(self.policy.encoder(batch.next_obs), state)
-        predicted = [self.values(x, self.policy.head(x)) for x in (features, next_features)]
+        predicted = [self.values(features, batch.obs), self.values(next_features, batch.next_obs)]
         values, next_values = map(self.scale.to_returns, predicted)
         rewards = [
             batch.reward if name == _ENV_REWARD else batch.columns[INFO_PREFIX + name] for name in self.config.streams
@@ -207,20 +234,25 @@ class PPO(Algorithm):
         ratio = (log_ratio := policy.actions.log_prob(distribution, choice) - old_log_prob).exp()
         advantage = standardized(advantage) if config.normalize_advantages else advantage
         policy_loss = clipped_objective(ratio, advantage, config.ratio_clip).mean()
-        critic_loss = value_loss(self.values(features, outputs), old_values, targets, config.value_clip).mean()
+        critic_loss = value_loss(self.values(features, obs, outputs), old_values, targets, config.value_clip).mean()
         entropy = policy.actions.entropy(distribution)
+        divergence = (change := ratio.detach() - 1) - log_ratio.detach()
+        if self.adaptive_rate:
+            self.adaptive_rate.adapt(divergence.mean())
         self.optimizer.minimize(policy_loss + config.value_weight * critic_loss - config.entropy_weight * entropy)
-        change = ratio.detach() - 1
         losses = {"policy_loss": policy_loss.detach(), "value_loss": critic_loss.detach(), "entropy": entropy.detach()}
-        return Update(
-            losses | {"approximate_kl": change - log_ratio.detach(), "clipped_share": change.abs() > config.ratio_clip}
-        )
+        return Update(losses | {"approximate_kl": divergence, "clipped_share": change.abs() > config.ratio_clip})
 
     def observe(self, batch: Batch) -> Update:
         """Updates the observation statistics. It runs last, so that learning uses the statistics that acting used."""
         self.policy.encoder.observe(batch.obs)
         return Update()
 
-    def values(self, features: Tensor, outputs: Tensor) -> Tensor:
-        """Returns the critic's raw outputs, before `scale` turns them into returns: [B, streams]."""
-        return self.critic.forward(features) if self.critic else outputs[:, self.policy.actions.outputs :]
+    def values(self, features: Tensor, obs: TensorDict, outputs: Tensor | None = None) -> Tensor:
+        """Returns the critic's raw outputs, before `scale` turns them into returns: [B, streams].
+
+        `outputs` are those of the policy's head, if they are at hand.
+        """
+        if self.critic:
+            return self.critic.forward(self.privileged.forward(features, obs))
+        return (self.policy.head.forward(features) if outputs is None else outputs)[:, self.policy.actions.outputs :]

@@ -11,18 +11,16 @@ from torch import Tensor, nn
 from volery.common.metrics import Metric
 from volery.common.settings import Positive, PositiveCount
 from volery.common.spec import Spec
-from volery.learner.algorithm_config import ActorCriticConfig
+from volery.learner.algorithm_config import TwinCriticConfig
 from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, ENTROPY, Algorithm, Requirements, critic_metrics
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Update, UpdateStep
-from volery.learner.losses.td import td_loss, td_target
 from volery.learner.networks.gaussian import GaussianPolicy
 from volery.learner.networks.mlp import ActorCriticNetworkConfig, Critics
-from volery.learner.networks.scaling import RewardScale
 
 
-class SACConfig(ActorCriticNetworkConfig, ActorCriticConfig):
+class SACConfig(ActorCriticNetworkConfig, TwinCriticConfig):
     """The settings of SAC."""
 
     policy_settings: ClassVar[Collection[str]] = ("state_independent_std",)
@@ -78,12 +76,11 @@ class SAC(Algorithm):
         self.config = config
         self.target_entropy = -spec.action.size if config.target_entropy is None else config.target_entropy
         self.policy = backend.place(self.make_policy(config, spec))
-        self.critics = backend.place(Critics(self.policy.encoder, spec.action.size, config, count=2))
+        self.values = backend.place(config.critic_values())
+        self.critics = backend.place(Critics(spec, self.policy.encoder, config, count=2, atoms=self.values.atoms))
         self.temperature = backend.place(Temperature(config.temperature or (0.1 if config.normalize_rewards else 1)))
         self.target_critics = backend.target(self.critics)
-        self.reward_scale = backend.place(
-            RewardScale(self.critics, self.target_critics, enabled=config.normalize_rewards)
-        )
+        self.reward_scale = backend.place(config.reward_scale(self.critics, self.target_critics))
         self.encoder_optimizer = backend.optimizer(self.policy.encoder, config.scheduled(config.critic_learning_rate))
         self.policy_optimizer = backend.optimizer(self.policy.head, config.policy_schedule())
         self.critic_optimizer = backend.optimizer(self.critics, config.scheduled(config.critic_learning_rate))
@@ -97,32 +94,34 @@ class SAC(Algorithm):
     def update_critics(self, batch: Batch) -> Update:
         """Equation 5."""
         self.policy.encoder.observe(batch.obs)
-        reward = self.reward_scale(batch.reward)
-        with torch.no_grad():
-            target = td_target(reward, batch.discount, self.soft_value(self.policy.encoder(batch.next_obs)))
-        values = self.critics(self.policy.encoder(batch.obs), self.policy.actions.to_unit(batch.action))  # [2, B]
-        error = values - target
-        loss = td_loss(error, batch.weight, self.config.critic_loss)
+        target = self.soft_target(batch, self.reward_scale(batch.reward))
+        features = self.policy.encoder.encode_once(batch)
+        outputs = self.critics(features, self.policy.actions.to_unit(batch.action), batch.obs)  # [2, B]
+        loss, errors = self.values.loss(outputs, target, batch.weight)
         minimize(loss, self.critic_optimizer, self.encoder_optimizer)
         self.target_critics.follow(self.config.tau)
-        return Update(critic_metrics(loss, values, self.reward_scale), error.detach().abs().mean(0))
+        values = self.values.mean(outputs.detach())
+        return Update(critic_metrics(loss, values, self.reward_scale, self.values.atoms), errors)
 
     def alpha(self) -> Tensor:
         """Returns the temperature in the critics' units. A temperature that the user set is in the reward's units."""
         temperature: Tensor = self.temperature()
         return self.reward_scale.scaled(temperature) if self.config.temperature else temperature
 
-    def soft_value(self, features: Tensor) -> Tensor:
-        """Equation 3, using the lower of the two target critics: [B]."""
+    @torch.no_grad()
+    def soft_target(self, batch: Batch, reward: Tensor) -> Tensor:
+        """Equation 3, using the lower of the two target critics. The next step's entropy bonus joins the reward."""
+        features = self.policy.encoder(batch.next_obs)
         action, log_density = self.policy.head.sample(features)
-        value: Tensor = self.target_critics(features, action).amin(0) - self.alpha() * log_density
-        return value
+        soft_reward = reward - batch.discount * self.alpha() * log_density
+        return self.values.target(self.target_critics(features, action, batch.next_obs), soft_reward, batch.discount)
 
     def update_policy(self, batch: Batch) -> Update:
         """Equations 9 and 18. The temperature's loss is taken on its logarithm, which keeps it positive."""
-        features, temperature = self.policy.encoder.frozen(batch.obs), self.alpha()
+        features, temperature = self.policy.encoder.reuse(batch), self.alpha()
         action, log_density = self.policy.head.sample(features)
-        loss = (temperature * log_density - torch.minimum(*self.critics(features, action))).mean()
+        values = self.values.mean(self.critics(features, action, batch.obs))
+        loss = (temperature * log_density - torch.minimum(*values)).mean()
         self.policy_optimizer.minimize(loss)
         entropy = -log_density.detach().mean()
         if self.config.learn_temperature:

@@ -9,19 +9,18 @@ from torch import Tensor
 
 from volery.common.settings import NonNegative, PositiveCount, with_defaults
 from volery.common.spec import Spec
-from volery.learner.algorithm_config import ActorCriticConfig
+from volery.learner.algorithm_config import TwinCriticConfig
 from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, Algorithm, Requirements, critic_metrics
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Update, UpdateStep
-from volery.learner.losses.td import smoothed_action, td_loss, td_target
+from volery.learner.losses.td import smoothed_action
 from volery.learner.networks.deterministic import DeterministicPolicy, DeterministicPolicyConfig
 from volery.learner.networks.mlp import Critics
-from volery.learner.networks.scaling import RewardScale
 
 
 @with_defaults(learning_rate_schedule="cooldown")
-class TD3Config(DeterministicPolicyConfig, ActorCriticConfig):
+class TD3Config(DeterministicPolicyConfig, TwinCriticConfig):
     """The settings of TD3."""
 
     policy_delay: Annotated[PositiveCount, Field(le=1_000)] = 2
@@ -52,12 +51,11 @@ class TD3(Algorithm):
         super().__init__(config, spec, backend)
         self.config = config
         self.policy = backend.place(self.make_policy(config, spec))
-        self.critics = backend.place(Critics(self.policy.encoder, spec.action.size, config, count=2))
+        self.values = backend.place(config.critic_values())
+        self.critics = backend.place(Critics(spec, self.policy.encoder, config, count=2, atoms=self.values.atoms))
         self.target_head = backend.target(self.policy.head)
         self.target_critics = backend.target(self.critics)
-        self.reward_scale = backend.place(
-            RewardScale(self.critics, self.target_critics, enabled=config.normalize_rewards)
-        )
+        self.reward_scale = backend.place(config.reward_scale(self.critics, self.target_critics))
         self.encoder_optimizer = backend.optimizer(self.policy.encoder, config.scheduled(config.critic_learning_rate))
         self.policy_optimizer = backend.optimizer(self.policy.head, config.policy_schedule())
         self.critic_optimizer = backend.optimizer(self.critics, config.scheduled(config.critic_learning_rate))
@@ -69,25 +67,26 @@ class TD3(Algorithm):
 
     def update_critics(self, batch: Batch) -> Update:
         self.policy.encoder.observe(batch.obs)
-        reward = self.reward_scale(batch.reward)
-        with torch.no_grad():
-            target = td_target(reward, batch.discount, self.smoothed_value(self.policy.encoder(batch.next_obs)))
-        values = self.critics(self.policy.encoder(batch.obs), self.policy.actions.to_unit(batch.action))  # [2, B]
-        error = values - target
-        loss = td_loss(error, batch.weight, self.config.critic_loss)
+        target = self.smoothed_target(batch, self.reward_scale(batch.reward))
+        features = self.policy.encoder.encode_once(batch)
+        outputs = self.critics(features, self.policy.actions.to_unit(batch.action), batch.obs)  # [2, B]
+        loss, errors = self.values.loss(outputs, target, batch.weight)
         minimize(loss, self.critic_optimizer, self.encoder_optimizer)
-        return Update(critic_metrics(loss, values, self.reward_scale), error.detach().abs().mean(0))
+        values = self.values.mean(outputs.detach())
+        return Update(critic_metrics(loss, values, self.reward_scale, self.values.atoms), errors)
 
-    def smoothed_value(self, features: Tensor) -> Tensor:
-        """Returns the lower target critic's value of the target policy's action, with smoothing noise added: [B]."""
-        action = self.target_head(features)
+    @torch.no_grad()
+    def smoothed_target(self, batch: Batch, reward: Tensor) -> Tensor:
+        """Bootstraps from the lower target critic, at the target policy's action with smoothing noise added."""
+        action = self.target_head(features := self.policy.encoder(batch.next_obs))
         std, clip = self.config.target_noise_std, self.config.target_noise_clip
-        values: Tensor = self.target_critics(features, smoothed_action(action, torch.randn_like(action), std, clip))
-        return values.amin(0)
+        action = smoothed_action(action, torch.randn_like(action), std, clip)
+        return self.values.target(self.target_critics(features, action, batch.next_obs), reward, batch.discount)
 
     def update_policy(self, batch: Batch) -> Update:
-        features = self.policy.encoder.frozen(batch.obs)
-        loss = -self.critics(features, self.policy.head(features))[0].mean()  # only the first critic is used
+        features = self.policy.encoder.reuse(batch)
+        outputs = self.critics(features, self.policy.head(features), batch.obs)
+        loss = -self.values.mean(outputs[0]).mean()  # only the first critic is used
         self.policy_optimizer.minimize(loss)
         self.target_head.follow(self.config.tau)
         self.target_critics.follow(self.config.tau)

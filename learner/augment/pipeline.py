@@ -13,7 +13,7 @@ from volery.common.image import IMAGE_HELP
 from volery.common.spec import Spec
 from volery.learner.augment import operations
 from volery.learner.augment.config import AugmentEntry
-from volery.learner.augment.fast import as_floats
+from volery.learner.augment.fast import RandomIntensity, RandomShift, as_floats
 from volery.learner.batch import TensorDict
 
 _PREVIEW_SAMPLES, _PREVIEW_GAP_PIXELS = 8, 4
@@ -42,7 +42,7 @@ class Augmentation:
         self.is_random = any(per_image.get(name, entries) for name in spec.images)
         self.shapes: dict[str, tuple[int, ...]] = {}
         """The shape of each image after augmentation."""
-        self._on_targets, self._on_acting = on_targets, on_acting
+        self._on_targets, self.on_acting = on_targets, on_acting
         self._operations: dict[str, list[operations.AugmentOp]] = {name: [] for name in spec.images}
         for name, leaf in spec.images.items():
             shape = (spec.stack * leaf.shape[0], *leaf.shape[1:])
@@ -51,6 +51,12 @@ class Augmentation:
                 self._operations[name].append(operation)
                 shape = operation.shape
             self.shapes[name] = shape
+
+    @property
+    def is_capturable(self) -> bool:
+        """Whether every operation is one of ours. Kornia's draw their parameters on the host."""
+        ours = RandomShift, RandomIntensity
+        return all(isinstance(op.random, ours) for ops in self._operations.values() for op in ops)
 
     def __call__(self, obs: TensorDict) -> TensorDict:
         """Augments each sample independently."""
@@ -64,7 +70,7 @@ class Augmentation:
         return self(obs) if self._on_targets else self.fixed(obs)
 
     def for_acting(self, obs: TensorDict, explore: Explore | None) -> TensorDict:
-        if explore is None or not self._on_acting:
+        if explore is None or not self.on_acting:
             return self.fixed(obs)
         with torch.random.fork_rng(devices=[]):  # Kornia draws from the global generator, which is the learner's
             torch.default_generator.manual_seed(int(explore.rng.integers(2**63)))

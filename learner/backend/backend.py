@@ -45,7 +45,11 @@ class Backend:
         return module.to(self.device)
 
     def optimizer(
-        self, module: nn.Module, learning_rate: float | Schedule, epsilon: float = 1e-8, max_norm: float | None = None
+        self,
+        module: nn.Module,
+        learning_rate: float | Schedule | Tensor,
+        epsilon: float = 1e-8,
+        max_norm: float | None = None,
     ) -> Optimizer:
         """Returns Adam for the module's parameters, or an optimiser that does nothing if it has none."""
         if next(module.parameters(), None) is None:
@@ -54,8 +58,9 @@ class Backend:
             raise UserError("two optimisers share a parameter. Make only one, and give it the sum of the losses.")
         self._optimized.update(module.parameters())
         self._flats.append(flat := FlatParameters(module, self.dtype, self.fuse))
-        schedule = learning_rate if callable(learning_rate) else lambda _: learning_rate
-        return Adam(flat, self.scalar(schedule), epsilon, max_norm)
+        if isinstance(rate := learning_rate, Tensor):
+            return Adam(flat, rate, epsilon, max_norm)
+        return Adam(flat, self.scalar(rate if callable(rate) else lambda _: rate), epsilon, max_norm)
 
     def target(self, module: nn.Module) -> TargetNetwork:
         """Returns a frozen copy of the module, which `follow(tau)` moves towards it."""

@@ -7,7 +7,8 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol
+from functools import partial
+from typing import Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -17,23 +18,29 @@ from volery.learner.batch import Batch, TensorDict, Update, UpdateStep
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Execute = Callable[[Iterable[UpdateStep], Batch], list[Update]]
 
 
-class UpdateRecorder(Protocol):
+class Recorder(Protocol):
     """A way to record a step and replay it: CUDA graphs on a GPU, or a tape on a CPU."""
 
     name: str
     tolerance: float
     """The error allowed in a replay, as a fraction of each tensor's change, beyond what two eager runs differ by."""
+    runs_while_recording: bool
 
     def warming_up(self) -> contextlib.AbstractContextManager[None]: ...
 
     def strict(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context in which operations that would break a recording raise RuntimeError."""
 
-    def record(self, step: UpdateStep, batch: Batch) -> tuple[Callable[[], None], Update]:
-        """Returns a function that replays the step, and the tensors in which each replay leaves its result."""
+    def record(self, function: Callable[[], T]) -> tuple[Callable[[], None], T]:
+        """Returns a function that replays this one, and the tensors in which each replay leaves its result."""
+
+
+def recorder_for(device: torch.device) -> Recorder:
+    return CudaGraphRecorder() if device.type == "cuda" else TapeRecorder()
 
 
 def eager(steps: Iterable[UpdateStep], batch: Batch) -> list[Update]:
@@ -46,19 +53,36 @@ class CapturedUpdate:
     Every step reads one static batch. The next replay overwrites the tensors in an `Update`.
     """
 
-    def __init__(self, recorder: UpdateRecorder, steps: Iterable[UpdateStep], example: Batch) -> None:
+    def __init__(self, recorder: Recorder, steps: Iterable[UpdateStep], example: Batch) -> None:
         self._batch = Batch({name: column.clone() for name, column in example.columns.items()})
-        self._recordings = {step: recorder.record(step, self._batch) for step in dict.fromkeys(steps)}
+        self._recordings = {step: recorder.record(partial(step, self._batch)) for step in dict.fromkeys(steps)}
 
     def __call__(self, steps: Iterable[UpdateStep], batch: Batch) -> list[Update]:
-        static = self._batch.columns
-        torch._foreach_copy_(list(static.values()), [batch.columns[name] for name in static])
+        _copy_batch(self._batch, batch)
         updates = []
         for step in steps:
             if recording := self._recordings.get(step):
                 recording[0]()
             updates.append(recording[1] if recording else step(batch))
         return updates
+
+
+class CapturedAugmentation:
+    """Augments batches by replaying a CUDA graph. The next call overwrites the batch that it returns."""
+
+    def __init__(self, augment: Callable[[Batch], Batch], example: Batch) -> None:
+        recorder = CudaGraphRecorder()
+        self._batch = Batch({name: column.clone() for name, column in example.columns.items()})
+        self._replay, self._augmented = recorder.record(partial(augment, self._batch))
+
+    def __call__(self, batch: Batch) -> Batch:
+        _copy_batch(self._batch, batch)
+        self._replay()
+        return self._augmented
+
+
+def _copy_batch(static: Batch, batch: Batch) -> None:
+    torch._foreach_copy_(list(static.columns.values()), [batch.columns[name] for name in static.columns])
 
 
 def capture(
@@ -72,7 +96,7 @@ def capture(
 
     Returns `eager` instead if recording fails or changes the results. The algorithm's state is left as it was.
     """
-    recorder: UpdateRecorder = CudaGraphRecorder() if example.reward.is_cuda else TapeRecorder()
+    recorder = recorder_for(example.reward.device)
     before, numbers = snapshot(), _python_numbers(algorithm)
     reversed_example = Batch({name: column.flip(0) for name, column in example.columns.items()})
 
@@ -129,10 +153,11 @@ def differing_tensors(
 
 
 class CudaGraphRecorder:
-    """The `UpdateRecorder` for GPUs, which captures each step as a CUDA graph."""
+    """The `Recorder` for GPUs, which captures each step as a CUDA graph."""
 
     name = "CUDA graphs"
     tolerance = 0.05
+    runs_while_recording = False
 
     def __init__(self) -> None:
         self._main_stream, self._capture_stream = torch.cuda.current_stream(), torch.cuda.Stream()
@@ -159,10 +184,10 @@ class CudaGraphRecorder:
         finally:
             torch.cuda.set_sync_debug_mode(mode)
 
-    def record(self, step: UpdateStep, batch: Batch) -> tuple[Callable[[], None], Update]:
+    def record(self, function: Callable[[], T]) -> tuple[Callable[[], None], T]:
         graph = torch.cuda.CUDAGraph()
         try:
             with torch.cuda.graph(graph, stream=self._capture_stream, capture_error_mode="thread_local"):
-                return graph.replay, step(batch)
+                return graph.replay, function()
         finally:
             torch.cuda.set_stream(self._main_stream)

@@ -4,15 +4,14 @@ import contextlib
 import functools
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from volery.learner.batch import Batch, Update, UpdateStep
-
+T = TypeVar("T")
 aten = torch.ops.aten
 
 _TAKEN_FROM_OUT = ("dtype", "layout", "device", "pin_memory")
@@ -28,14 +27,15 @@ class TapeRecorder:
 
     name = "a list of CPU kernel calls"
     tolerance = 0.0
+    runs_while_recording = True
     warming_up = strict = staticmethod(contextlib.nullcontext)
 
-    def record(self, step: UpdateStep, batch: Batch) -> tuple[Callable[[], None], Update]:
+    def record(self, function: Callable[[], T]) -> tuple[Callable[[], None], T]:
         with (tape := Tape()):
-            return tape.replay, step(batch)
+            return tape.replay, function()
 
 
-def call_and_record(kernel: Callable[..., None], *arguments: Any) -> None:
+def call_and_record(kernel: Callable[..., object], *arguments: Any) -> None:
     """Calls a kernel that works in place on NumPy views of tensors, and adds the call to the tape if one is
     recording."""
     kernel(*arguments)
@@ -60,7 +60,7 @@ class Tape(TorchDispatchMode):
             call()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _reads_values(op, args):
+        if reads_values(op, args):
             raise RuntimeError(f"{op} makes a number or a shape on the host from a tensor's values")
         op = aten.clone.default if op is aten.lift_fresh.default else op  # a constant, which may be changed in place
         result = op(*args, **(kwargs or {}))
@@ -74,7 +74,7 @@ class Tape(TorchDispatchMode):
         return result
 
 
-def _reads_values(op: Any, args: Any) -> bool:
+def reads_values(op: Any, args: Any) -> bool:
     if op is aten.index.Tensor:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags

@@ -10,6 +10,7 @@ LossKind = Literal["squared", "huber"]
 
 _MIN_SUPPORT_LIMIT = 1e-20  # the half-width of an adaptive support until the first reward
 _SUPPORT_SHRINK_RATE = 1e-4
+_MAX_DENSE_PROJECTION = 1 << 20  # in numbers
 
 
 def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
@@ -37,10 +38,16 @@ def smoothed_action(action: Tensor, noise: Tensor, std: float | Tensor, clip: fl
 def project(support: Tensor, probabilities: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
     """Applies one Bellman step to the atoms, [N], and splits each one's mass between its two neighbours: [B, N].
 
-    Equation 7 of Bellemare et al., 2017. It is written as a product, because a scatter on a GPU is not deterministic.
+    Equation 7 of Bellemare et al., 2017. A small batch takes a product, as a scatter on a GPU is not deterministic.
     """
     target_atoms = td_target(reward[:, None], discount[:, None], support).clamp(support[0], support[-1])
     spacing = (support[-1] - support[0]) / (len(support) - 1)
+    if probabilities.numel() * len(support) > _MAX_DENSE_PROJECTION:
+        position = (target_atoms - support[0]) / spacing
+        below = position.floor().clamp(max=len(support) - 2)
+        above_mass = probabilities * (position - below)
+        projected = torch.zeros_like(probabilities).scatter_add_(1, below.long(), probabilities - above_mass)
+        return projected.scatter_add_(1, below.long() + 1, above_mass)
     fractions = (1 - (target_atoms[:, :, None] - support).abs() / spacing).clamp(min=0)  # [B, from, to]
     return (probabilities[:, :, None] * fractions).sum(dim=1)
 
@@ -131,3 +138,45 @@ class CategoricalQValue(ValueDistribution):
         clipped_value = (probabilities * (target_atoms.abs() - limit).clamp(min=0)).sum(dim=1).amax()
         limit = ((1 - _SUPPORT_SHRINK_RATE) * limit + clipped_value).clamp(min=_MIN_SUPPORT_LIMIT)
         self.support.copy_(limit * torch.linspace(-1, 1, self.atoms, device=limit.device))
+
+
+class CriticValues(nn.Module):
+    """The targets and the loss of an ensemble of critics whose outputs are values, [critics, B]."""
+
+    atoms = 1
+
+    def __init__(self, loss_kind: LossKind) -> None:
+        super().__init__()
+        self._loss_kind = loss_kind
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        """Returns the expected values: [critics, B]."""
+        return outputs
+
+    def target(self, next_outputs: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        """Returns the Bellman target, from the critic that expects least for each sample."""
+        return td_target(reward, discount, next_outputs.amin(0))
+
+    def loss(self, outputs: Tensor, target: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the loss, and the error that each sample's priority is computed from."""
+        error = outputs - target
+        return td_loss(error, weight, self._loss_kind), error.detach().abs().mean(0)
+
+
+class CriticDistributions(CriticValues):
+    """The same for distributional critics, whose outputs are logits: [critics, B, atoms]. The support adapts."""
+
+    def __init__(self, atoms: int) -> None:
+        super().__init__("squared")
+        self.atoms, self.returns = atoms, CategoricalQValue(atoms, None)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(dim=-1) @ self.returns.support
+
+    def target(self, next_outputs: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        lowest = select_action(next_outputs.transpose(0, 1), self.mean(next_outputs).argmin(0))
+        return self.returns.bellman_target(lowest, reward, discount)
+
+    def loss(self, outputs: Tensor, target: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        cross_entropy, divergence = self.returns.loss(outputs, target)
+        return (weight * cross_entropy).mean(), divergence.mean(0)

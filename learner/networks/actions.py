@@ -84,7 +84,8 @@ class ActionIndex(nn.Module):
         return None if choices is None else choices[:, self.places].all(dim=2)
 
     def to_env(self, index: Tensor) -> Tensor:
-        return (self.low + index[:, None] // self.strides % self.choices).to(self._dtype).reshape(-1, *self._shape)
+        parts = index[:, None] if len(self.choices) == 1 else index[:, None] // self.strides % self.choices
+        return (self.low + parts).to(self._dtype).reshape(-1, *self._shape)
 
     def to_index(self, action: Tensor) -> Tensor:
         """Accepts any leading axes. The zeros that pad a sequence may not be a valid action, and become the nearest."""

@@ -48,6 +48,8 @@ class DeterministicHead(nn.Module):
 class DeterministicPolicy(Policy):
     """The policy of DDPG and TD3, which explores with Gaussian or Ornstein-Uhlenbeck noise."""
 
+    capturable = True
+
     def __init__(self, spec: Spec, config: DeterministicPolicyConfig) -> None:
         super().__init__()
         self.encoder = Encoder(spec, config)

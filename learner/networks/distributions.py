@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from volery.common.agent import Explore
 from volery.common.spec import Spec
 from volery.learner.networks.actions import MAX_ACTIONS, TOO_MANY_CHOICES, UnboundedActionScale, UnsupportedSpace
-from volery.learner.networks.policy import normal_like
+from volery.learner.networks.policy import gumbel_like, normal_like
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _MASKED_LOGIT = -1e9  # finite, so that p log p is 0 and not NaN for a masked action
@@ -76,7 +76,7 @@ class MultiCategorical(nn.Module):
         return log_probs
 
     def choose(self, log_probs: Tensor, explore: Explore | None) -> Tensor:
-        noise = torch.from_numpy(explore.rng.gumbel(size=log_probs.shape)) if explore else 0
+        noise = gumbel_like(log_probs, explore) if explore else 0
         return (log_probs + noise).argmax(dim=2)
 
     def log_prob(self, log_probs: Tensor, choice: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from volery.common.user_code import import_path_of
 from volery.learner.augment.config import RECIPES, AugmentList
 from volery.learner.augment.fast import as_floats
 from volery.learner.augment.pipeline import Augmentation
-from volery.learner.batch import TensorDict
+from volery.learner.batch import Batch, TensorDict
 from volery.learner.networks.custom import build_network
 from volery.learner.networks.images import ARCHITECTURES, ConvArchitecture, EncoderName
 from volery.learner.networks.layers import Conv, HiddenLinear, LayerNorm
@@ -87,7 +87,15 @@ class EncoderConfig(Settings):
     network: Annotated[str, BeforeValidator(import_path_of)] | None = None
     """Your own network from observations to features, as module:Class. It replaces the built-in encoders."""
 
+    def privileged_columns(self, spec: Spec) -> list[str]:
+        """The parts of the observation that only the critics see."""
+        return []
+
+    def policy_spec(self, spec: Spec) -> Spec:
+        return spec.without(self.privileged_columns(spec))
+
     def augmentation(self, spec: Spec) -> Augmentation:
+        spec = self.policy_spec(spec)
         default = RECIPES[self.usual_augment] if spec.images else []
         entries = default if self.augment is None else self.augment
         per_image = {name: image.augment for name, image in self._per_image(spec).items() if image.augment is not None}
@@ -104,7 +112,7 @@ class EncoderConfig(Settings):
             f"{shape[1]}x{shape[2]}.\nEnlarge it with --pixels.size, or choose another --algo.encoder."
         )
 
-    def check_images(self, spec: Spec) -> None:
+    def check_observation(self, spec: Spec) -> None:
         if self.encoder != "auto" and not spec.images:
             raise UserError(
                 f"algo.encoder is {self.encoder} (set by you or a preset), but the observations hold no image.\n"
@@ -141,11 +149,13 @@ class ImageEncoder(nn.Module):
 class Encoder(nn.Module):
     """Turns any observation into features, [B, size]: its flattened vector parts, and then each image's features.
 
-    With `algo.network`, the features are that network's output, and all of them count as the vector part.
+    It leaves out the privileged parts. With `algo.network`, the features are that network's output, and all
+    of them count as the vector part.
     """
 
     def __init__(self, spec: Spec, config: EncoderConfig, dropout: float = 0.0) -> None:
         super().__init__()
+        spec = config.policy_spec(spec)
         self.augment = config.augmentation(spec)
         vectors = {name: leaf for name, leaf in spec.observation.items() if not leaf.picture}
         self._names, self._stack = list(vectors), spec.stack
@@ -212,6 +222,16 @@ class Encoder(nn.Module):
     def frozen(self, obs: TensorDict) -> Tensor:
         """Returns the features without a gradient, for a loss that must not train the encoder."""
         return self.forward(obs)
+
+    def encode_once(self, batch: Batch) -> Tensor:
+        """Encodes `batch.obs` with a gradient, and leaves the features in the batch for `reuse`."""
+        features = self.forward(batch.obs)
+        batch.features = features.detach()
+        return features
+
+    def reuse(self, batch: Batch) -> Tensor:
+        """Like `frozen`, but takes the features from before the critics' step if there are any, as DrQ-v2 does."""
+        return self.frozen(batch.obs) if batch.features is None else batch.features
 
     def perceive(self, obs: TensorDict, explore: Explore | None) -> Tensor:
         """Returns the features for acting, from observations that have not been augmented yet."""

@@ -49,6 +49,8 @@ class GaussianHead(nn.Module):
 class GaussianPolicy(Policy):
     """SAC's policy. It explores by sampling, and otherwise takes the squashed mean."""
 
+    capturable = True
+
     def __init__(self, spec: Spec, config: ActorCriticNetworkConfig, state_independent_std: bool) -> None:
         super().__init__()
         self.encoder = Encoder(spec, config)

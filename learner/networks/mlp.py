@@ -9,9 +9,12 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from volery.common.settings import PositiveCount
+from volery.common.spec import Spec
 from volery.learner.backend.parameters import FusableMLP
+from volery.learner.batch import TensorDict
 from volery.learner.networks.encoders import Encoder, EncoderConfig, Trunk
 from volery.learner.networks.layers import HiddenLinear, LayerNorm, OutputLinear
+from volery.learner.networks.privileged import PrivilegedFeatures
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": partial(nn.ReLU, inplace=True),
@@ -80,12 +83,19 @@ class MLP(FusableMLP):
 class Critics(nn.Module):
     """An ensemble of `count` Q-functions for continuous actions."""
 
-    def __init__(self, encoder: Encoder, actions: int, config: ActorCriticNetworkConfig, count: int) -> None:
+    def __init__(
+        self, spec: Spec, encoder: Encoder, config: ActorCriticNetworkConfig, count: int, atoms: int = 1
+    ) -> None:
         super().__init__()
         self.trunk = Trunk(encoder, config.image_features)
-        self.layers = MLP(self.trunk.size + actions, 1, config, members=count)
+        self.privileged = PrivilegedFeatures(spec, config, config.image_features)
+        self.layers = MLP(self.trunk.size + spec.action.size + self.privileged.size, atoms, config, members=count)
 
-    def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        """Maps features, [B, features], and actions in [-1, 1], [B, actions], to values, [critics, B]."""
-        values: Tensor = self.layers(torch.cat([self.trunk.forward(features), action], dim=1))
+    def forward(self, features: Tensor, action: Tensor, obs: TensorDict) -> Tensor:
+        """Maps features, [B, features], and actions in [-1, 1], [B, actions], to values, [critics, B].
+
+        With more than one atom, it returns logits: [critics, B, atoms]. Only the privileged parts of `obs` are read.
+        """
+        inputs = torch.cat([self.trunk.forward(features), action], dim=1)
+        values: Tensor = self.layers(self.privileged.forward(inputs, obs))
         return values.squeeze(-1)

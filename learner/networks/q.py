@@ -19,7 +19,7 @@ from volery.learner.networks.actions import ActionIndex
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.layers import HiddenLinear, LayerNorm, OutputLinear
 from volery.learner.networks.mlp import ACTIVATIONS, NetworkConfig
-from volery.learner.networks.policy import ActResult, Policy, normal_like
+from volery.learner.networks.policy import ActResult, Policy, ScheduledValue, normal_like, uniform_like
 
 Noise = Callable[[Tensor], Tensor] | None
 """Returns standard normal numbers in the shape of a tensor. With None, noisy layers use their mean weights."""
@@ -157,11 +157,13 @@ class QNetwork(nn.Module):
 class QPolicy(Policy):
     """The epsilon-greedy policy of a Q-network. It respects the action mask."""
 
+    capturable = True
+
     def __init__(self, spec: Spec, config: QConfig, encoder: Encoder) -> None:
         super().__init__()
         self.actions = ActionIndex(spec)
         self.network = QNetwork(encoder, self.actions.count, config)
-        self._epsilon = config.epsilon
+        self.epsilon = ScheduledValue(config.epsilon)
 
     @property
     def encoder(self) -> Encoder:  # type: ignore[override]
@@ -172,10 +174,10 @@ class QPolicy(Policy):
         allowed = self.actions.allowed(obs)
         index = head.returns.best(head(self.encoder.perceive(obs, explore), noise), allowed)
         if explore:
-            is_random = torch.from_numpy(explore.rng.random(len(index)) < self._epsilon(explore))
+            is_random = uniform_like(index, explore) < self.epsilon(explore)
             if allowed is None:
-                sample = torch.from_numpy(explore.rng.integers(self.actions.count, size=len(index)))
+                sample = (uniform_like(index, explore) * self.actions.count).long().clamp(max=self.actions.count - 1)
             else:
-                sample = (allowed + torch.from_numpy(explore.rng.random(allowed.shape))).argmax(dim=1)
+                sample = (allowed + uniform_like(allowed, explore)).argmax(dim=1)
             index = sample.where(is_random, index)
         return self.actions.to_env(index), state

@@ -46,6 +46,8 @@ def make_head(inputs: int, outputs: int, config: ActorCriticNetworkConfig, zeroe
 class StochasticPolicy(Policy):
     """A Gaussian or categorical policy, with an optional LSTM."""
 
+    capturable = True
+
     def __init__(self, spec: Spec, config: StochasticConfig, memory: int = 0, values: int = 0) -> None:
         """`memory` is the LSTM's size. `values` is the number of extra outputs for a critic that shares every layer."""
         super().__init__()

@@ -35,16 +35,18 @@ def train(
     Raises UserError for wrong input, before anything starts, and RunFailed if the run cannot go on.
     """
     from volery.runs.experiments import job_name, new_experiment, repeated_experiment
+    from volery.runtime.simulator import building_once
     from volery.supervisor.start import start_run
 
     named = {"algorithm": algorithm, "env": env, "presets": [preset] if isinstance(preset, str) else list(preset)}
     settings |= {key: value for key, value in named.items() if value}
     folder = RunFolder.at(run_dir) if run_dir else None
-    if resume_if_present and not folder:
-        folder = RunFolder.named(job_name(settings, config, trust_code))
-    if resume_if_present and folder and folder.holds_run:
-        return start_run(repeated_experiment(settings, config, folder, trust_code), folder, may_resume=True)
-    return start_run(new_experiment(settings, config, trust_code), folder, may_resume=resume_if_present)
+    with building_once():
+        if resume_if_present and not folder:
+            folder = RunFolder.named(job_name(settings, config, trust_code))
+        if resume_if_present and folder and folder.holds_run:
+            return start_run(repeated_experiment(settings, config, folder, trust_code), folder, may_resume=True)
+        return start_run(new_experiment(settings, config, trust_code), folder, may_resume=resume_if_present)
 
 
 def resume(run_dir: PathLike, *, trust_code: bool = False, **settings: Any) -> Status:
@@ -53,10 +55,12 @@ def resume(run_dir: PathLike, *, trust_code: bool = False, **settings: Any) -> S
     `settings` are as for `train`, but only those that may change on a resume: see `volery resume --help`.
     """
     from volery.runs.experiments import stored_experiment
+    from volery.runtime.simulator import building_once
     from volery.supervisor.start import start_run
 
     folder = RunFolder.existing(run_dir)
-    return start_run(stored_experiment(folder, settings, trust_code), folder, may_resume=True)
+    with building_once():
+        return start_run(stored_experiment(folder, settings, trust_code), folder, may_resume=True)
 
 
 def load_policy(

@@ -4,13 +4,12 @@ import filecmp
 import math
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from inline import BATCHED
 from learning import batch_for, make_trainer
 from torch import nn
-from toy_envs import HIGH, LOW, Choice, Target
+from toy_envs import Choice, Target, expert
 
 import volery
 from volery.config.resolve import resolve
@@ -30,26 +29,6 @@ CASES = {
     "sqil-dqn": ("sqil", Choice, 1000, {"warmup_steps": 200, "width": 64, "batch_size": 64, "learning_rate": 3e-3}),
     "bc": ("bc", Target, 500, {"width": 64, "batch_size": 64}),
 }
-
-
-def expert(env, path, episodes=200):
-    steps = []
-    for episode in range(episodes):
-        obs, _ = env.reset(seed=episode)
-        best = (
-            int(2 * env.goal)
-            if isinstance(env, Choice)
-            else np.float32(LOW + (HIGH - LOW) * [1 + env.goal, 1 - env.goal] / 2)
-        )
-        for _ in range(2):
-            later, reward, terminated, *_ = env.step(best)
-            steps.append((obs, best, later, terminated, reward))
-            obs = later
-    np.savez(
-        path,
-        **dict(zip(["states", "actions", "next_states", "dones", "rewards"], zip(*steps, strict=True), strict=True)),
-    )
-    return path
 
 
 def train(folder, case, steps, **settings):

@@ -64,7 +64,7 @@ def assert_each_step_once(samples, from_start=True):
     return counts
 
 
-def assert_exact(samples, n_step=1, discount=0.99, endless=False, may_be_cut=True):
+def assert_exact(samples, n_step=1, discount=0.99, endless=False, may_be_cut=True, has_terminal_obs=True):
     """Every sample is what the env did. A window may be short only where its episode or its stream's data ends.
 
     That data can go past the last counted step: an actor may die when it has sent a step only as another's context.
@@ -76,6 +76,10 @@ def assert_exact(samples, n_step=1, discount=0.99, endless=False, may_be_cut=Tru
         obs, next_obs = samples["obs"][row], samples["next_obs"][row]
         stream, episode, position, total = map(int, obs[:4])
         length = 10**9 if endless else episode_length(stream, episode)
+        if not has_terminal_obs and samples["discount"][row] == 0:  # nothing bootstraps from it
+            assert (position + 1, ends_in_terminal(stream, episode)) == (length, True)
+            assert samples["reward"][row] == reward_of(stream, episode, position)
+            continue
         taken = int(next_obs[2]) - position
         assert list(next_obs[:4]) == [stream, episode, position + taken, total + taken], "the window left its episode"
         assert 1 <= taken <= min(n_step, length - position)

@@ -17,6 +17,7 @@ SPEC = Spec(
     action=ArraySpec(shape=(2,), dtype="float32", low=(300.0, -0.1), high=(500.0, 0.1)),
     action_space="Box",
 )
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 CHOICE = spaces.Discrete(3, start=-1)
 LEVERS = spaces.Box(np.float32(SPEC.action.low), np.float32(SPEC.action.high))
 
@@ -100,11 +101,11 @@ def fixed_batch(number, size=32, device="cpu", spec=SPEC, sequence=0):
     return Batch({name: torch.from_numpy(column).to(device) for name, column in columns.items()})
 
 
-def batch_for(trainer, number, device=None):
+def batch_for(trainer, number, device=None, size=None):
     algorithm, spec = trainer.algorithm, trainer.spec
     needs, device = algorithm.needs(trainer.config, spec), device or trainer.backend.device
     is_on_policy = isinstance(trainer.config, OnPolicyConfig)
-    size = trainer.config.round_steps if is_on_policy else 8 if spec.images else 32
+    size = size or (trainer.config.round_steps if is_on_policy else 8 if spec.images else 32)
     columns = fixed_batch(number, size, device, spec, needs.window.sequence).columns
     if needs.demonstrations == "paired":
         columns |= {f"demo_{name}": x for name, x in fixed_batch(number + 1000, size, device, spec).columns.items()}
@@ -126,3 +127,15 @@ def train(trainer, numbers, total=100):
 
 def state_of(trainer):
     return {name: tensor.clone() for name, tensor in trainer.algorithm.state_dict().items()}
+
+
+class on_the_cpu_s_generator(torch.overrides.TorchFunctionMode):
+    """Draws a device's random numbers on the CPU, so that a seed means the same numbers on both."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function in (torch.rand_like, torch.randn_like):
+            return function(torch.empty(args[0].shape, dtype=args[0].dtype)).to(args[0].device)
+        if function in (torch.rand, torch.randn, torch.randint):
+            return function(*args, **kwargs | {"device": "cpu"}).to(kwargs.get("device") or "cpu")
+        return function(*args, **kwargs)

@@ -162,6 +162,26 @@ class Choice(Target):
         return super().step((LOW + HIGH) / 2 + np.array([action, -action]) * (HIGH - LOW) / 4)
 
 
+def expert(env, path, episodes=200):
+    steps = []
+    for episode in range(episodes):
+        obs, _ = env.reset(seed=episode)
+        best = (
+            int(2 * env.goal)
+            if isinstance(env, Choice)
+            else np.float32(LOW + (HIGH - LOW) * [1 + env.goal, 1 - env.goal] / 2)
+        )
+        for _ in range(2):
+            later, reward, terminated, *_ = env.step(best)
+            steps.append((obs, best, later, terminated, reward))
+            obs = later
+    np.savez(
+        path,
+        **dict(zip(["states", "actions", "next_states", "dones", "rewards"], zip(*steps, strict=True), strict=True)),
+    )
+    return path
+
+
 class Nested(gym.Env):
     observation_space = spaces.Dict(
         arm=spaces.Tuple((spaces.Box(-1, 1, (2, 2), np.float64), spaces.Discrete(3, start=-1))),

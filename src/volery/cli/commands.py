@@ -74,9 +74,13 @@ def status(options: Options, _: Settings) -> None:
 
 
 def scale(options: Options, _: Settings) -> None:
+    from volery.config.keys import read_toml
     from volery.runs.commands import scale_run
 
-    scale_run(folder := RunFolder.existing(options.dir), options.count)
+    folder = RunFolder.existing(options.dir)
+    if read_toml(folder.config).get("actors", {}).get("colocate"):
+        raise UserError(f"{folder} is colocated, so it has one actor and cannot be scaled.")
+    scale_run(folder, options.count)
     print(f"{folder} is scaling to {options.count} actors")
 
 

@@ -74,12 +74,17 @@ def record(options: Options, _: Settings) -> None:
 
 def evaluate(options: Options, _: Settings) -> None:
     folder = _folder_to_play(options)
+    from volery.runtime.simulator import building_once
     from volery.tools.evaluate import PolicyRunner, evaluate
     from volery.tools.outputs import output_path
     from volery.tools.video import SUFFIXES
 
     video = None if options.video is None else output_path(options.video, *SUFFIXES)
-    with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not part of the result
+    # Whatever the environment prints is not part of the result.
+    with (
+        contextlib.redirect_stdout(sys.stderr),
+        contextlib.nullcontext() if video else building_once(for_training=False),
+    ):
         runner = PolicyRunner(folder, options.policy, options.max_episode_steps, options.trust_code)
         result = evaluate(runner, options.episodes, options.seed, video)
     count, faults, truncated = len(result["returns"]), result["faults"], result["cut_episodes"]

@@ -12,6 +12,7 @@ from volery.common.spec import Spec, keys_to_columns
 from volery.config.experiment import Experiment
 from volery.config.memory.allocations import NetworkTooLarge, dry_build
 from volery.config.memory.limits import check_memory
+from volery.config.probing import PROBE
 from volery.config.regimes import regime_for
 from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
@@ -26,14 +27,15 @@ _MIN_IMAGE_LIKE_SIDE = 16
 
 def build_experiment(config: Config, env_info: EnvInfo | None = None) -> Experiment:
     """Raises UserError if the config cannot work. Without `env_info`, the environment is made to find it."""
-    env_factory = config.env_factory
-    env_info = env_info or env_factory.probe()
+    env_info = env_info or PROBE.get()(config)
+    env_factory = replace(config.env_factory, may_be_tensor_env=env_info.is_tensor_env)
     needs = _requirements(config, env_info.spec)
     if config.atari != AtariConfig() and not env_factory.name.is_atari:
         raise UserError(f"atari settings were given or set by a preset, but {config.env} is not an ALE game.")
     _check_demos_and_regime(config, needs)
     env_factory = _with_rewards_from_info(env_factory, needs)
     _check_capacity(config, needs)
+    _check_colocation(config)
     _check_runtime(config, env_factory.name.is_importable)
     return Experiment(
         config,
@@ -44,6 +46,7 @@ def build_experiment(config: Config, env_info: EnvInfo | None = None) -> Experim
         env_info.registered,
         env_info.classes,
         env_info.first_bytes,
+        env_info.is_tensor_env,
     )
 
 
@@ -57,7 +60,7 @@ def check_machine(experiment: Experiment) -> None:
 @with_torch_defaults
 def _requirements(config: Config, spec: Spec) -> Requirements:
     try:
-        config.algo.check_images(spec)
+        config.algo.check_observation(spec)
         needs = find_algorithm(config.algorithm).needs(config.algo, spec)
         _check_policy(config, spec)
     except UnsupportedSpace as error:
@@ -121,6 +124,18 @@ def _check_capacity(config: Config, needs: Requirements) -> None:
         )
 
 
+def _check_colocation(config: Config) -> None:
+    if config.actors.colocate and config.actors.count != 1:
+        raise UserError(
+            f"actors.count is {config.actors.count}, but a colocated run has one actor.\n"
+            "Raise --actors.envs instead, or start a run with --actors.colocate false."
+        )
+    if config.actors.colocate and config.actors.free_running:
+        raise UserError(
+            "a colocated actor takes turns with the learner. Leave out actors.free_running or actors.colocate."
+        )
+
+
 def _check_runtime(config: Config, is_importable: bool) -> None:
     if config.runtime == "ray" and (not is_importable or "__main__" in config.modules):
         raise UserError(
@@ -153,6 +168,9 @@ def _length_warnings(experiment: Experiment) -> Iterator[str]:
 def _observation_warnings(experiment: Experiment) -> Iterator[str]:
     pixels, leaves = experiment.config.pixels, experiment.spec.observation
     declared = keys_to_columns(pixels.per_key, leaves, "pixels.per_key")
+    has_critic_group = any(f"{name}/".startswith("obs/critic/") for name in leaves)
+    if has_critic_group and getattr(experiment.config.algo, "privileged", None) == ():
+        yield "the policy sees the observation's key critic too. To keep that from it, add --algo.privileged critic."
     for name, leaf in leaves.items():
         if not leaf.picture and name not in declared and sum(side >= _MIN_IMAGE_LIKE_SIDE for side in leaf.shape) >= 2:
             yield f"{name} is not taken as an image, and will be flattened. {IMAGE_HELP}"

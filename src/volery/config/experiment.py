@@ -1,6 +1,7 @@
 """A config together with its environment's spaces, and what follows from the two: sizes, actors and preprocessing."""
 
 import math
+import os
 from dataclasses import dataclass, field, replace
 
 from volery.actors.env_factory import EnvFactory
@@ -15,13 +16,14 @@ from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
 from volery.learner.algorithms.base import Algorithm, Requirements
 from volery.learner.backend.hardware import resolve_device
-from volery.replay_server.config import ShardLayout, even_shares
+from volery.replay_server.config import ShardLayout, even_shares, row_bytes
 
 _CPU_UPDATE_SECONDS, _GPU_UPDATE_SECONDS = (2.5e-3, 1e-8), (6e-4, 4e-10)
 """The rough cost of an update: fixed seconds, and seconds for each pixel of its batch."""
-_POLICY_SECONDS = {False: 3e-4, True: 1e-3}
+_POLICY_SECONDS = {False: 1.5e-4, True: 1e-3}
 """The rough cost of one policy call, by whether the observation has images."""
 _ACTOR_BYTES = 500 << 20
+_MAX_CPU_MIRROR_BYTES = 500 * 10**6
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,12 @@ class Experiment:
     registered_env: str | None = None
     env_classes: tuple[str, ...] = ()
     first_env_bytes: int = 0
-    """This and the two fields above are copied from `EnvInfo`."""
+    is_tensor_env: bool = False
+    """This and the three fields above are copied from `EnvInfo`."""
     carried: FlatSettings = field(default_factory=dict)
     """The settings that were carried over from the run that `init_from` names, and would otherwise differ."""
+    thread_limit: str | None = field(default_factory=lambda: os.environ.get("OMP_NUM_THREADS"))
+    """As the user has it. Ray sets another in its workers."""
 
     @property
     def algorithm(self) -> type[Algorithm]:
@@ -57,8 +62,23 @@ class Experiment:
         """The algorithm's window, with the columns that the regime adds."""
         return replace(self.needs.window, extras={**self.needs.window.extras, **self.regime.stored_columns})
 
+    @property
+    def has_replay(self) -> bool:
+        """False if rollouts stay on the learner's device. A checkpoint then makes their steps durable."""
+        return not (self.config.actors.colocate and self.regime.rollout_steps)
+
+    @property
+    def evaluates_in_training_envs(self) -> bool:
+        return self.config.actors.colocate and self.is_tensor_env
+
+    @property
+    def row_bytes(self) -> int:
+        return row_bytes(self.spec, self.stored_window.extras.values())
+
     def layouts(self, shards: int | None = None, episode_steps: float | None = None) -> list[ShardLayout]:
         """The layout of each replay shard. By default, episodes are assumed to last until their time limit."""
+        if not self.has_replay:
+            return []
         length = episode_steps or self.time_limit
         algo, replay = self.config.algo, self.config.replay
         priority_exponent = algo.priority_exponent if algo.prioritized else 0.0
@@ -98,6 +118,8 @@ class Experiment:
 
     def evaluation_envs(self, episodes: int) -> int:
         """How many environments evaluate at once. `volery eval` uses as many as the run, to get the same rounding."""
+        if self.evaluates_in_training_envs:
+            return self.config.actors.envs
         return min(self.config.actors.envs, episodes) if self.env_factory.makes_identical_copies else 1
 
 
@@ -130,7 +152,26 @@ def actor_count(experiment: Experiment, step_seconds: float) -> int:
 
 
 def learner_threads(experiment: Experiment) -> int:
-    return experiment.config.learner.threads or max(1, min(4, machine.cores() // 2))
+    config, cores = experiment.config, machine.cores()
+    has_machine_to_itself = config.actors.colocate or experiment.regime.takes_turns
+    default = min(cores, 8 if has_machine_to_itself else max(2, min(4, cores // 2)))
+    if experiment.thread_limit and experiment.thread_limit.isdecimal() and not config.cluster:
+        default = min(default, max(1, int(experiment.thread_limit)))
+    return config.learner.threads or default
+
+
+def mirror_bytes(experiment: Experiment) -> int:
+    return sum(replace(layout, compress=False).bytes for layout in experiment.layouts())
+
+
+def mirrors_on_cpu(experiment: Experiment) -> bool:
+    """Whether a learner on a CPU keeps a mirror of replay. Inline, the shards are as near as a mirror would be."""
+    config = experiment.config
+    if experiment.regime.rollout_steps or not experiment.regime.collects_steps:
+        return False
+    if config.actors.colocate or config.replay.mirror is not None:
+        return config.actors.colocate or bool(config.replay.mirror)
+    return config.runtime == "ray" and mirror_bytes(experiment) <= _MAX_CPU_MIRROR_BYTES
 
 
 def describe_preprocessing(spec: Spec, is_standardized: bool) -> list[str]:

@@ -91,10 +91,11 @@ def merged(layers: SettingLayers) -> FlatSettings:
     return {key: value for layer in layers for key, value in layer.values.items()}
 
 
-def preset_layers(given: SettingLayers, learner: str | None = None) -> SettingLayers:
+def preset_layers(given: SettingLayers, learner: str | None = None, envs: int | None = None) -> SettingLayers:
     """The layers of the presets that match the environment, that the user named, or that those bring along.
 
     For an imitation algorithm whose `learner` is not known yet, they hold only what is true for every learner.
+    Until the number of `envs` is known, they leave out what follows from it.
     """
     draft = validate(given, skip_algo=True)  # the algo section may be valid only together with a preset
     named = [name.lower() for name in draft.presets]
@@ -104,7 +105,10 @@ def preset_layers(given: SettingLayers, learner: str | None = None) -> SettingLa
     learners = [learner] if learner else find_algorithm(draft.algorithm).learners()
     return [
         SettingsLayer(
-            preset.settings(name, draft.algorithm, learners, names), f"the preset {name}", is_builtin=True, preset=name
+            preset.settings(name, draft.algorithm, learners, names, envs),
+            f"the preset {name}",
+            is_builtin=True,
+            preset=name,
         )
         for name in names
     ]

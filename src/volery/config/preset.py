@@ -8,6 +8,8 @@ only_for     the algorithms that may use it (default: all)
 brings       the presets that it adds, if their `envs` match
 algorithms   a table of `algo` settings for each algorithm that needs its own
 with_preset  a table of `algo` settings for each other preset, applied when that one is in use too
+per_env      for each algorithm, the settings that are multiplied by the run's number of environments
+over_envs    for each algorithm, the settings that are divided by that number
 
 An imitation algorithm also gets the settings of its learner.
 """
@@ -22,7 +24,7 @@ from volery.common.errors import UserError, did_you_mean
 from volery.config.keys import FlatSettings, flatten, read_toml
 
 _FILES = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
-_PRESET_KEYS = "envs", "default_for", "only_for", "brings", "algorithms", "with_preset"
+_PRESET_KEYS = "envs", "default_for", "only_for", "brings", "algorithms", "with_preset", "per_env", "over_envs"
 
 
 def summaries() -> dict[str, str]:
@@ -48,7 +50,9 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(dict.fromkeys(names), key=lambda name: "only_for" in _table(name))
 
 
-def settings(name: str, algorithm: str, learners: Sequence[str], in_use: Collection[str]) -> FlatSettings:
+def settings(
+    name: str, algorithm: str, learners: Sequence[str], in_use: Collection[str], envs: int | None = None
+) -> FlatSettings:
     """The preset's settings for this algorithm.
 
     `learners` are the learners that an imitation algorithm may have. A learner's table applies only if it is the only
@@ -62,6 +66,10 @@ def settings(name: str, algorithm: str, learners: Sequence[str], in_use: Collect
     algo_tables = [table.get("algorithms", {}).get(each, {}) for each in names]
     algo_tables += [values for other, values in table.get("with_preset", {}).items() if other in in_use]
     shared = flatten({key: value for key, value in table.items() if key not in _PRESET_KEYS}, name)
+    for each in names if envs else ():
+        per_env, over_envs = (flatten(table.get(kind, {}).get(each, {}), name) for kind in ("per_env", "over_envs"))
+        shared |= {key: value * envs for key, value in per_env.items()}
+        shared |= {key: value / envs for key, value in over_envs.items()}
     return shared | {f"algo.{key}": value for values in algo_tables for key, value in values.items()}
 
 

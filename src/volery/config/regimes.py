@@ -22,7 +22,7 @@ from volery.config.schema import Config
 from volery.learner.algorithm_config import OfflineConfig
 from volery.learner.algorithms.base import Requirements
 from volery.learner.on_policy import OnPolicyConfig
-from volery.replay_server.samplers import ReplaySampler, RolloutSampler
+from volery.replay_server.samplers import RolloutSampler
 
 DEFAULT_MAX_LAG = 256
 SlowPart = Literal["learner", "replay", "actors", "max_lag"]
@@ -77,12 +77,17 @@ class Regime(ABC):
     def min_shard_capacity(self) -> int:
         return 0
 
+    @property
+    def rollout_steps(self) -> int:
+        """The size of a rollout, whose steps are learned from once. 0 if steps are sampled from replay."""
+        return 0
+
     def actors_needed(self, step_seconds: float, update_seconds: float, envs_per_actor: int) -> int:
         """How many actors keep the learner busy, if each has a core."""
         steps_per_second = 1 / (float(self.updates_per_step) * update_seconds)
         return math.ceil(steps_per_second * step_seconds)
 
-    def batch_source(self, replay: ReplaySampler, connect: ConnectToShard, updates: int) -> BatchSource:
+    def batch_source(self, replay: BatchSource, connect: ConnectToShard, updates: int) -> BatchSource:
         """The source of the run's own steps, for a learner that has already done `updates`."""
         return replay
 
@@ -228,7 +233,7 @@ class OnPolicy(Regime):
         wanted = math.ceil(self.rollout_steps * step_seconds / self._WANTED_ROLLOUT_SECONDS)
         return max(1, min(wanted, self.rollout_steps // (self._MIN_STEPS_PER_ENV * envs_per_actor)))
 
-    def batch_source(self, replay: ReplaySampler, connect: ConnectToShard, updates: int) -> BatchSource:
+    def batch_source(self, replay: BatchSource, connect: ConnectToShard, updates: int) -> BatchSource:
         return RolloutSampler(connect, self.rollout_steps, updates)
 
     def required_weights(self, env_steps: int, published: Version | None) -> VersionRange:

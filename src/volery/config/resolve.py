@@ -28,6 +28,7 @@ from volery.config.layers import (
     preset_names,
     validate,
 )
+from volery.config.probing import PROBE, colocated_settings
 from volery.config.regimes import regime_for
 from volery.config.schema import Config
 from volery.config.stored import kept_settings
@@ -88,15 +89,18 @@ def experiment_for(
     """Builds the experiment in stages, as some defaults and the algo section depend on the environment's spaces."""
     draft = _Draft(given, stored, preset_layers(given), dict(pretrained.observation) if pretrained else {})
     config = validate(draft.layers, skip_algo=True)
-    env_info = env_info or config.env_factory.probe()
+    env_info = env_info or PROBE.get()(config)
+    layout_defaults, draft.fixed = colocated_settings(config, env_info, given_keys(given))
     learner = _inner_learner(config.algorithm, draft, env_info.spec)
     draft.presets = preset_layers(given, learner)
+    actors = validate(draft.layers, skip_algo=True).actors
+    draft.presets = preset_layers(given, learner, actors.count * actors.envs)
     if pretrained:
         draft.carried |= {"algo.network": pretrained.algo.network}  # which has settings of its own
         algo_type = _algo_defaults(config.algorithm, draft.layers, env_info.spec)[0]
         draft.carried |= pretrained.algo_settings(algo_type, pretrained.brings_critics(config.algorithm, learner))
 
-    draft.defaults = _image_defaults(config.algorithm, draft.layers, env_info.spec)
+    draft.defaults = layout_defaults | _image_defaults(config.algorithm, draft.layers, env_info.spec)
     spec = spec_from_spaces(*env_info.spaces, validate(draft.layers, skip_algo=True).pixels)
     spec = spec.ordered_like(pretrained.spec) if pretrained else spec
     algo_type, algo_defaults = _algo_defaults(config.algorithm, draft.layers, spec)
@@ -118,6 +122,8 @@ class _Draft:
     carried: FlatSettings
     """The settings carried over from the run that `init_from` names."""
     defaults: FlatSettings = field(default_factory=dict)
+    fixed: FlatSettings = field(default_factory=dict)
+    """The settings that the environment and the layout decide, whatever a preset says."""
 
     @property
     def layers(self) -> SettingLayers:
@@ -128,7 +134,7 @@ class _Draft:
             *self.presets,
             SettingsLayer(self.carried, "the run that --init-from names"),
         ]
-        return [*below, SettingsLayer(kept, "the stored run"), *self.given, SettingsLayer(preset_list)]
+        return [*below, SettingsLayer(kept, "the stored run"), *self.given, SettingsLayer(self.fixed | preset_list)]
 
     def changed_by_init_from(self, algo_type: type[AlgorithmConfig]) -> FlatSettings:
         """The carried settings that would have had another value."""

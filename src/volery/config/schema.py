@@ -153,7 +153,7 @@ class Config(Settings):
 
 _CHANGEABLE_KEYS = (
     *("steps", "runtime", "address", "autoscaling", "redis", "metrics_host", "metrics_port", "info_keys"),
-    *("actors.count", "replay.shards", "replay.compress"),
+    *("actors.count", "replay.shards", "replay.compress", "replay.mirror"),
     *(f"{section}.{key}" for section in ("actors", "replay") for key in ResourceConfig.model_fields),
     *("learner.", "eval.", "checkpoint.", "recovery."),
 )

@@ -13,7 +13,7 @@ from volery.config.regimes import regime_for
 from volery.config.schema import Config, is_changeable
 
 _NOT_STORED = {name for name, field in Config.model_fields.items() if field.exclude}
-_ALWAYS_KEPT = "format", "actors.count", "replay.capacity"
+_ALWAYS_KEPT = "format", "actors.count", "actors.colocate", "replay.capacity"
 _NEW_DEFAULTS_IN_FORMAT_2 = (
     *("algo.normalize_observations", "algo.normalize_rewards", "algo.temperature", "algo.value_min", "algo.value_max"),
     *("algo.learning_rate_schedule", "algo.noise_std", "pixels.smallest_image"),

@@ -67,7 +67,7 @@ def initial_weights(experiment: Experiment, source: str) -> tuple[bytes, str]:
     config, checkpoint = experiment.config, _learner_checkpoint(source)
     observation = _observation_settings(info, source)
     pretrained = PretrainedSettings(info.algorithm, algo_config(info), info.spec, observation, checkpoint is not None)
-    if difference := _space_difference(pretrained.spec, experiment.spec):
+    if difference := _space_difference(pretrained.spec, config.algo.policy_spec(experiment.spec)):
         raise UserError(f"--init-from {source} does not fit {config.env}: {difference}.\nThe spaces must be the same.")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)

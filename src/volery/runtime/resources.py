@@ -106,8 +106,12 @@ def actors_to_preempt(placement: Placement, others: Sequence[Placement], nodes: 
 
 def needed_roles(experiment: Experiment) -> list[RoleName]:
     """The smallest set of roles that a run can work with."""
-    roles: list[RoleName] = ["learner", "actor", "evaluator"] if experiment.config.eval.every else ["learner", "actor"]
-    return roles + ["shard"] * experiment.config.replay.shards
+    config = experiment.config
+    others: list[RoleName] = (
+        [] if config.actors.colocate else ["actor", "evaluator"] if config.eval.every else ["actor"]
+    )
+    shards: list[RoleName] = ["shard" for _ in experiment.layouts()]
+    return ["learner", *others, *shards]
 
 
 def _has_room(placement: Placement, others: Sequence[Placement], node: str, nodes: Nodes) -> bool:
@@ -158,6 +162,8 @@ def check_cluster_capacity(experiment: Experiment, nodes: Nodes) -> str | None:
             f"the roles do not fit on the nodes together. They need: {wanted}.\n"
             f"The cluster has {_describe_nodes(nodes, needed)}. Lower their cpus, gpus or resources, or add nodes."
         )
+    if config.actors.colocate:
+        return None
     max_actors = min(
         1 + times_it_fits(requests["actor"], left_after(total, [needed])),
         sum(times_it_fits(requests["actor"], n) for n in nodes.values()),

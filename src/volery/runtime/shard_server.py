@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from volery.common.messages import Heartbeat, ResourceUsage, RoleReport
-from volery.common.replay import SampleReply, SampleRequest, ShardStats
+from volery.common.replay import RowsReply, RowsRequest, SampleReply, SampleRequest, ShardStats
 from volery.common.roles import seeded_rng
 from volery.common.spec import Array
 from volery.common.storage import Storage
@@ -55,7 +55,7 @@ class GroupCommit:
                 reply.set_result(value)
 
 
-_NEED_NO_SYNC = "sample", "update_priorities"
+_NEED_NO_SYNC = "sample", "read_rows", "update_priorities"
 
 
 class ShardServer:
@@ -120,8 +120,11 @@ class ShardHandle:
     def __init__(self, submit: Callable[..., Future[Any]]) -> None:
         self._submit = submit
 
-    def insert(self, chunk: bytes) -> Future[str | None]:
-        return self._submit("insert", chunk)
+    def insert(self, chunk: bytes, after: int | None = None) -> Future[str | None]:
+        return self._submit("insert", chunk, after)
+
+    def read_rows(self, request: RowsRequest) -> Future[RowsReply]:
+        return self._submit("read_rows", request)
 
     def sample(self, request: SampleRequest) -> Future[SampleReply]:
         return self._submit("sample", request)

@@ -1,37 +1,50 @@
-"""Building each role, and the learner's batch source, from an experiment. Both runtimes use these same objects."""
+"""Building each role from an experiment. Both runtimes use these same objects."""
 
+import contextlib
 import logging
 import os
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 
 import torch
+from gymnasium.vector import VectorEnv
 
 from volery.actors.actor import Actor, ActorId
-from volery.actors.envs import make_envs
-from volery.actors.evaluator import Evaluation, Evaluator
-from volery.actors.writer import ChunkSender, ShardRouter, steps_per_shard_visit
+from volery.actors.envs import as_envs, make_envs
+from volery.actors.evaluator import Evaluation, Evaluator, LatestWeights, published_weights
+from volery.actors.info import InfoReader
+from volery.actors.step_result import BatchedEnvs
+from volery.actors.writer import ChunkSender, Router, make_router
+from volery.colocated.collector import Collector
+from volery.colocated.envs import DeviceEnvs, TensorEnvAdapter, UploadedEnvs
+from volery.colocated.experience import DenseRollouts, Experience, LocalReplay
+from volery.colocated.role import ColocatedLearner
 from volery.common import machine
 from volery.common.agent import Weights
-from volery.common.errors import RunFailed, UserError
+from volery.common.messages import CONTROL_KEY, ControlState
 from volery.common.replay import BatchSource, ConnectToShard
 from volery.common.roles import Clock, Role, seeded_rng
 from volery.common.settings import OBSERVATION_SETTINGS
 from volery.common.store import StoreClient
 from volery.config.experiment import Experiment
-from volery.learner.agent import TorchAgent
+from volery.learner.agent import CPU, TensorAgent, TorchAgent
 from volery.learner.augment.pipeline import preview_png
+from volery.learner.backend.hardware import resolve_device
 from volery.learner.learner import Learner
 from volery.learner.prefetcher import Prefetcher
 from volery.learner.trainer import Trainer
-from volery.replay_server.config import ShardLayout
-from volery.replay_server.samplers import ReplaySampler
 from volery.runs.init_from import read_initial
 from volery.runs.manifest import LEARNER_FILE, POLICY_FILE
 from volery.runs.policies import BestPolicyFile, PolicyInfo, action_repeat_of, encode_policy
 from volery.runtime.base import RoleJob
-
-_FETCH_BYTES = 4 << 20
-_PRIORITIZED_FETCH_BATCHES = 8  # a group is drawn by the priorities from before its own updates
+from volery.runtime.batch_sources import (
+    batches_per_fetch,
+    mirror_device,
+    new_mirror,
+    shard_batch_source,
+    with_demonstrations,
+)
+from volery.runtime.simulator import SIMULATOR_INDEX
 
 logger = logging.getLogger(__name__)
 
@@ -41,14 +54,17 @@ def build_role(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock:
     match job.role:
         case "actor":
             return _actor(job, store, connect, clock)
+        case "learner" if job.experiment.config.actors.colocate:
+            return _colocated(job, store, connect, clock)
         case "learner":
-            return _learner(job, store, connect)
+            return _distributed_learner(job, store, connect)
         case _:
-            return _evaluator(job, store)
+            return _evaluator(job, store, _evaluation_envs(job), CPU, partial(published_weights, store))
 
 
-def _agent(experiment: Experiment) -> TorchAgent:
-    return TorchAgent(experiment.algorithm, experiment.config.algo, experiment.spec)
+def _agent(experiment: Experiment, device: torch.device = CPU) -> TorchAgent:
+    config = experiment.config
+    return TorchAgent(experiment.algorithm, config.algo, experiment.spec, device, config.learner.capture)
 
 
 def _policy_info(experiment: Experiment, updates: int = 0) -> PolicyInfo:
@@ -56,7 +72,7 @@ def _policy_info(experiment: Experiment, updates: int = 0) -> PolicyInfo:
     return PolicyInfo(
         algorithm=config.algorithm,
         algo=config.algo.model_dump(mode="json"),
-        spec=experiment.spec,
+        spec=config.algo.policy_spec(experiment.spec),
         observation=config.model_dump(mode="json", include=set(OBSERVATION_SETTINGS)),
         action_repeat=action_repeat_of(config.env, config.pixels.action_repeat),
         updates=updates,
@@ -71,14 +87,12 @@ def _first_env(job: RoleJob) -> int:
 def _actor(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock: Clock) -> Actor:
     experiment, config = job.experiment, job.experiment.config
     envs = make_envs(experiment.env_factory, experiment.spec, config.actors.envs, True, _first_env(job))
-    window = experiment.needs.window
-    visit_steps = steps_per_shard_visit(window, config.replay.capacity // config.replay.shards, envs.count)
     return Actor(
         ActorId(config.env, job.index, job.incarnation),
         envs,
         experiment.spec.action,
         _agent(experiment),
-        ShardRouter(config.replay.shards, job.index, window, visit_steps),
+        _router(job, envs.count),
         ChunkSender(job.index, job.incarnation, connect),
         store,
         seeded_rng(config.seed, "actor", job.incarnation),
@@ -87,7 +101,12 @@ def _actor(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock: Clo
     )
 
 
-def _learner(job: RoleJob, store: StoreClient, connect: ConnectToShard) -> Learner:
+def _router(job: RoleJob, envs: int) -> Router:
+    replay = job.experiment.config.replay
+    return make_router(replay.shards, job.index, job.experiment.needs.window, replay.capacity, envs)
+
+
+def _trainer(job: RoleJob) -> Trainer:
     experiment, config = job.experiment, job.experiment.config
     trainer = Trainer(experiment.algorithm, config.algo, experiment.spec, config.learner, config.seed)
     if job.checkpoint:
@@ -95,12 +114,25 @@ def _learner(job: RoleJob, store: StoreClient, connect: ConnectToShard) -> Learn
     elif config.init_from:
         trainer.start_from(*read_initial(job.folder))
     if trainer.algorithm.policy.encoder.augment.is_random:
-        trainer.show_first_batch = lambda *views: job.folder.augmentation.write(preview_png(experiment.spec, *views))
+        trainer.show_first_batch = lambda *views: job.folder.augmentation.write(
+            preview_png(config.algo.policy_spec(experiment.spec), *views)
+        )
     backend = trainer.backend
     precision = "bf16" if backend.dtype == torch.bfloat16 else "fp32"
     logger.info("learner: on %s in %s, from update %s", backend.device, precision, f"{trainer.updates:,}")
     if backend.device.type == "cpu" and (command := os.environ.get("VOLERY_GPU_COMMAND")):
         logger.info("to use an NVIDIA GPU: %s", command)
+    return trainer
+
+
+def _learner(
+    job: RoleJob,
+    store: StoreClient,
+    trainer: Trainer,
+    source: BatchSource,
+    send_weights: Callable[[], None] | None = None,
+) -> Learner:
+    experiment = job.experiment
 
     def save_checkpoint(name: str) -> None:
         folder = job.folder.checkpoints / name
@@ -108,58 +140,84 @@ def _learner(job: RoleJob, store: StoreClient, connect: ConnectToShard) -> Learn
         info = _policy_info(experiment, trainer.updates)
         (folder / POLICY_FILE).write(encode_policy(info, trainer.policy_weights()))
 
-    prefetcher = Prefetcher(
-        build_batch_source(job, connect, trainer.updates), config.algo, backend.device, batches_per_fetch(job)
-    )
-    return Learner(job.incarnation, trainer, prefetcher, experiment.regime, store, save_checkpoint)
+    prefetcher = Prefetcher(source, experiment.config.algo, trainer.backend.device, batches_per_fetch(experiment))
+    return Learner(job.incarnation, trainer, prefetcher, experiment.regime, store, save_checkpoint, send_weights)
 
 
-def _evaluator(job: RoleJob, store: StoreClient) -> Evaluator:
+def _distributed_learner(job: RoleJob, store: StoreClient, connect: ConnectToShard) -> Learner:
+    def stored_steps() -> int:
+        control = store.watch(CONTROL_KEY, ControlState)
+        return control.env_steps if control else 0
+
+    trainer = _trainer(job)
+    source = shard_batch_source(job, connect, trainer.updates, trainer.backend.device, stored_steps)
+    return _learner(job, store, trainer, source)
+
+
+def _colocated(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock: Clock) -> ColocatedLearner:
     experiment, config = job.experiment, job.experiment.config
-    count = experiment.evaluation_envs(config.eval.episodes)
-    envs, agent = make_envs(experiment.env_factory, experiment.spec, count, False, _first_env(job)), _agent(experiment)
+    with contextlib.ExitStack() as opened:
+        envs, evaluation_envs = _colocated_envs(job, resolve_device(config.learner.device))
+        opened.callback(envs.close)
+        trainer = _trainer(job)  # only now, as a simulator may seed torch's generator
+        device, regime = trainer.backend.device, experiment.regime
+        agent = TensorAgent(experiment.algorithm, config.algo, experiment.spec, device, config.learner.capture)
+        rng = seeded_rng(config.seed, "actor", job.incarnation)
+        collector = Collector(config.env, envs, experiment.spec.action, agent, rng)
+        experience: Experience
+        if experiment.has_replay:
+            mirror = new_mirror(job, connect, mirror_device(experiment, device) or CPU)
+            sender = ChunkSender(job.index, job.incarnation, connect)
+            experience = LocalReplay(mirror, _router(job, envs.count), sender, envs.count, regime.slack_steps // 2)
+            source = with_demonstrations(job, mirror, mirror)
+        else:
+            experience = rollouts = DenseRollouts(
+                experiment.spec, experiment.needs.window, regime.rollout_steps, envs.count
+            )
+            source = with_demonstrations(job, rollouts, None)
+
+        def send_weights() -> None:
+            trainer.require_finite_policy()
+            agent.copy_from(trainer.algorithm.policy)
+
+        learner = _learner(job, store, trainer, source, send_weights)
+        role = ColocatedLearner(job.incarnation, trainer, learner, collector, experience, regime, store, clock)
+        if config.eval.every:
+            shared_steps = experiment.evaluation_settings.max_steps if evaluation_envs else None
+            build = partial(_evaluator, job, store, evaluation_envs or _evaluation_envs(job), device)
+            role.add_evaluator(build, shared_steps)
+        opened.pop_all()
+    return role
+
+
+def _colocated_envs(job: RoleJob, device: torch.device) -> tuple[DeviceEnvs, BatchedEnvs | None]:
+    """Returns the training environments and, for a tensor env, the same ones as evaluation uses them."""
+    experiment, count = job.experiment, job.experiment.config.actors.envs
+    factory, spec = experiment.env_factory, experiment.spec
+    if not experiment.is_tensor_env:
+        return UploadedEnvs(make_envs(factory, spec, count, True, 1 + count), device), None
+    env, info = factory.make(count, index=SIMULATOR_INDEX), InfoReader(factory.info_keys, factory.reward_keys)
+    assert isinstance(env, VectorEnv)
+    for_evaluation = as_envs(env, spec, InfoReader(factory.info_keys))
+    if TensorEnvAdapter.supports(env, spec):
+        return TensorEnvAdapter(env, spec, info, device), for_evaluation
+    return UploadedEnvs(as_envs(env, spec, info), device), for_evaluation
+
+
+def _evaluation_envs(job: RoleJob) -> BatchedEnvs:
+    experiment = job.experiment
+    count = experiment.evaluation_envs(experiment.config.eval.episodes)
+    return make_envs(experiment.env_factory, experiment.spec, count, False, _first_env(job))
+
+
+def _evaluator(
+    job: RoleJob, store: StoreClient, envs: BatchedEnvs, device: torch.device, latest_weights: LatestWeights
+) -> Evaluator:
+    experiment, agent = job.experiment, _agent(job.experiment, device)
 
     def new_evaluation(weights: Weights, seed: int) -> Evaluation:
         agent.load(weights.tensors)
-        return Evaluation(experiment.evaluation_settings, envs, agent, config.eval.episodes, seed)
+        return Evaluation(experiment.evaluation_settings, envs, agent, experiment.config.eval.episodes, seed)
 
     best = BestPolicyFile(job.folder.policy("best"), _policy_info(experiment))
-    return Evaluator(job.incarnation, envs, new_evaluation, best, store)
-
-
-def batches_per_fetch(job: RoleJob) -> int:
-    experiment, algo, window = job.experiment, job.experiment.config.algo, job.experiment.needs.window
-    batch_bytes = algo.batch_size * (2 * window.stack + window.sequence) * experiment.layouts()[0].row_bytes
-    batches = min(experiment.regime.max_batches_per_fetch, max(2, _FETCH_BYTES // batch_bytes))
-    return min(batches, _PRIORITIZED_FETCH_BATCHES) if algo.prioritized else batches
-
-
-def build_batch_source(job: RoleJob, connect: ConnectToShard, updates: int) -> BatchSource:
-    """The regime chooses the source of the run's own steps, and the algorithm how demonstrations join them."""
-    config, needs = job.experiment.config, job.experiment.needs
-    rng = seeded_rng(config.seed, "learner", job.incarnation)
-    replay = ReplaySampler(connect, config.replay.shards, config.algo.batch_size, rng)
-    own_steps = job.experiment.regime.batch_source(replay, connect, updates)
-    if not config.demos:
-        return own_steps
-    from volery.demos.file import Demos
-    from volery.replay_server.demonstrations import (  # here, as they need a whole shard
-        DemoSampler,
-        MixedSampler,
-        PairedSampler,
-    )
-
-    try:
-        demos = Demos.read(job.folder.demos)
-    except UserError as error:
-        raise RunFailed(f"{job.folder.demos}: {str(error).splitlines()[0]}\nRestore it from a copy.") from error
-    # Where the environment's reward is not learned from, a demonstrated step is worth 1.
-    window = replace(needs.window, extras={}, reward=None if needs.window.reward is None else 1.0)
-    demonstrations = DemoSampler(ShardLayout(demos.spec, window, demos.steps), demos.rows, config.algo.batch_size, rng)
-    match needs.demonstrations:
-        case "only":
-            return demonstrations
-        case "paired":
-            return PairedSampler(own_steps, demonstrations)
-        case _:
-            return MixedSampler(replay, demonstrations, config.algo.demo_share, rng)
+    return Evaluator(job.incarnation, envs, new_evaluation, best, store, latest_weights)

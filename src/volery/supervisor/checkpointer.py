@@ -1,6 +1,7 @@
 """Taking checkpoints: the learner writes its files, the shards theirs, and one change to the manifest commits them."""
 
 import itertools
+import math
 import re
 import time
 from dataclasses import dataclass
@@ -45,7 +46,11 @@ class Checkpointer:
         self._names = (f"{epoch}-{number}" for number in itertools.count(1))
         self._config = config.checkpoint
         self._with_priorities = config.algo.prioritized and config.replay.log
-        self._max_steps_between = experiment.regime.max_steps_between_checkpoints(config.replay.capacity)
+        self._max_steps_between = (
+            experiment.regime.max_steps_between_checkpoints(config.replay.capacity)
+            if experiment.has_replay
+            else math.inf
+        )
         self._saved_steps, self._saved_updates = (last.env_steps, last.updates) if last else (0, 0)
         self._pending: _Pending | None = None
 

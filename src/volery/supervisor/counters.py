@@ -52,20 +52,20 @@ class Counters:
             self.cpu_seconds[worker.role] += heartbeat.usage.cpu_seconds - earlier
         for level, message in heartbeat.log_messages[len(previous.log_messages) if previous else 0 :]:
             logger.log(level, "%s", message)
-        match report := heartbeat.report:
-            case ActorReport():
-                self._add_actor(worker.index, report, previous.report if previous else None)
-            case LearnerReport():
-                self._updates_done += report.updates - previous.report.updates if previous else 0
-                self.updates, self.max_updates = report.updates, max(self.max_updates, report.updates)
-                self.learner_metrics |= report.metrics
-            case EvaluatorReport():
-                if report.latest and report.latest.faults and report.latest != self.evaluation:
-                    logger.warning(
-                        "a NaN or other invalid value cut %d evaluation episodes short, so the evaluation has no score",
-                        report.latest.faults,
-                    )
-                self.evaluation = report.latest or self.evaluation
+        if actor := actor_report(heartbeat):
+            self._add_actor(worker.index, actor, actor_report(previous))
+        if isinstance(report := heartbeat.report, LearnerReport):
+            self._updates_done += report.updates - previous.report.updates if previous else 0
+            self.updates, self.max_updates = report.updates, max(self.max_updates, report.updates)
+            self.learner_metrics |= report.metrics
+            report = report.evaluator
+        if isinstance(report, EvaluatorReport):
+            if report.latest and report.latest.faults and report.latest != self.evaluation:
+                logger.warning(
+                    "a NaN or other invalid value cut %d evaluation episodes short, so the evaluation has no score",
+                    report.latest.faults,
+                )
+            self.evaluation = report.latest or self.evaluation
 
     def rates(self, env_steps: int) -> Throughput:
         """Steps and updates per second over the last ten seconds, and which part limited them."""
@@ -80,7 +80,7 @@ class Counters:
         )
         span = max(now - then, 1e-9)
         return Throughput(
-            (env_steps - steps) / span,
+            max(0, env_steps - steps) / span,
             (self._updates_done - updates) / span,
             find_slow_part(learner, actors, self.updates > 0),
         )
@@ -106,6 +106,12 @@ class Counters:
                 logger.warning(
                     "%s. The episode was cut there (bad steps so far: %d).", report.last_bad_step, self.bad_steps
                 )
+
+
+def actor_report(heartbeat: Heartbeat[Any] | None) -> ActorReport | None:
+    """The report of an actor, whether it has a process of its own or is colocated."""
+    report = heartbeat.report if heartbeat else None
+    return report.actor if isinstance(report, LearnerReport) else report if isinstance(report, ActorReport) else None
 
 
 def find_slow_part(learner: Mapping[str, float], actors: Mapping[str, float], has_updated: bool) -> SlowPart:

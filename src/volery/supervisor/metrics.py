@@ -28,6 +28,7 @@ class MetricCalculator:
         self._supervisor = supervisor
         algorithm_metrics = supervisor.experiment.algorithm.metrics_for(supervisor.experiment.config.algo)
         self._table = {metric.name: metric for metric in (*algorithm_metrics, *METRICS)}
+        self._max_env_steps = 0
         self._cpu_before = time.process_time()
         counters = {PREFIX + metric.name: metric for metric in METRICS if metric.counter}
         self._earlier = {
@@ -43,7 +44,9 @@ class MetricCalculator:
         """With `monotonic`, no counter falls, as Prometheus needs. Without it, steps, updates and episodes go back
         to a restored checkpoint's, as a curve's axis should."""
         learner_metrics = self._supervisor.counters.learner_metrics
+        self._max_env_steps = max(self._max_env_steps, status.env_steps)
         values = learner_metrics | self._progress(status) | self._evaluation() | self._replay() | self._processes()
+        values |= {"env_steps": self._max_env_steps} if monotonic else {}
         for name in learner_metrics.keys() - self._table.keys():  # a user's algorithm need not declare its own
             self._table[name] = Metric(name, "", "From the algorithm's latest update", f"train/{name}")
         metric_values = []

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from volery.config.experiment import Experiment
 from volery.runs.manifest import ManifestFile
 from volery.supervisor.shards import ShardBroadcast, ShardMonitor
 
-_MAX_QUOTA_STEPS = 4096
+_USUAL_QUOTA_STEPS, _USUAL_QUOTA_VECTOR_STEPS = 4096, 4
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,8 @@ class ActorQuota:
     random: int = 0
     """How many of the allocated steps belong to the warm-up."""
     acknowledged: int = 0
+    first_step: int | None = None
+    """The steps that the run had allocated when this actor first could be given some."""
 
     @property
     def outstanding(self) -> int:
@@ -61,6 +64,7 @@ class QuotaAllocator:
         eligible = [self.by_incarnation[number] for number in first_in_slot.values() if number in incarnations]
         before = position = self.allocated
         for quota in sorted(eligible, key=lambda quota: (quota.outstanding, quota.allocated)):
+            quota.first_step = position if quota.first_step is None else quota.first_step
             steps = max(0, min(max_per_actor - quota.outstanding, allowed - position))
             if (random := min(steps, warmup_steps - position)) > 0:
                 quota.random += random
@@ -69,9 +73,30 @@ class QuotaAllocator:
         return position > before
 
 
-def quota_size(slack_steps: int, remaining_steps: int, actors: int, envs: int) -> int:
-    """The most unused steps that one actor may hold: its share of the slack, so a slow one cannot block the rest."""
-    return max(envs, min(_MAX_QUOTA_STEPS, math.ceil(min(slack_steps, remaining_steps) / max(1, actors))))
+def quota_size(slack_steps: int, remaining_steps: int, actors: int, envs: int, wanted_steps: int = 0) -> int:
+    """The most unused steps that one actor may hold: its share of the slack, so a slow one cannot block the rest.
+
+    `wanted_steps` is what all actors together should have at least: a whole rollout, or a second's steps.
+    """
+    actors = max(1, actors)
+    limit = max(_USUAL_QUOTA_STEPS, _USUAL_QUOTA_VECTOR_STEPS * envs, math.ceil(wanted_steps / actors))
+    return max(envs, min(limit, math.ceil(min(slack_steps, remaining_steps) / actors)))
+
+
+class StepRate:
+    """The steps that a run stored in the last second or so."""
+
+    def __init__(self, uses_time: bool) -> None:
+        """Without `uses_time` it is always 0, as no result of an inline run may depend on the time."""
+        self._uses_time, self._rate = uses_time, 0
+        self._mark: tuple[float, int] | None = None
+
+    def per_second(self, env_steps: int) -> int:
+        now = time.monotonic()
+        since, steps = self._mark = self._mark or (now, env_steps)
+        if self._uses_time and now - since >= 1:
+            self._rate, self._mark = int((env_steps - steps) / (now - since)), (now, env_steps)
+        return self._rate
 
 
 class StepCounter:
@@ -99,7 +124,7 @@ class StepCounter:
     def is_settled(self) -> bool:
         return not self._settling
 
-    def retire(self, slot: int, incarnation: int) -> None:
+    def retire(self, slot: int, incarnation: int, will_restart: bool = True) -> None:
         """Call when an actor has ended. Only the shards know how much of its quota it had stored."""
         if self._quotas.by_incarnation[incarnation].allocated:
             self._settling[incarnation] = ShardBroadcast(self._shards, lambda _, shard: shard.retire(slot, incarnation))
@@ -139,3 +164,31 @@ class StepCounter:
         lost_steps += self._manifest.current.lost_steps
         self._manifest.commit(lost_steps=lost_steps, warmup_steps=self.regime.warmup_steps)
         logger.warning("%s: %s", what_happened, then)
+
+
+class CheckpointedStepCounter(StepCounter):
+    """The count of a run without replay. It goes back to the last checkpoint whenever the learner does."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        manifest: ManifestFile,
+        shards: ShardMonitor,
+        quotas: QuotaAllocator,
+        is_resumed: bool,
+    ) -> None:
+        super().__init__(experiment, manifest, shards, quotas, is_resumed=False)
+        self._go_back()
+
+    def retire(self, slot: int, incarnation: int, will_restart: bool = True) -> None:
+        self._quotas.settle(incarnation, 0)
+        if will_restart:
+            self._go_back()
+
+    def _go_back(self) -> None:
+        last = self._manifest.newest_intact()
+        steps, updates = (last.env_steps, last.updates) if last else (0, 0)
+        is_complete = self.regime.is_complete(steps, updates)  # with the last few steps, which make no whole rollout
+        self._quotas.settled = steps if is_complete else updates * self.regime.rollout_steps
+        if self._quotas.settled > self.regime.total_steps:
+            raise UserError(f"{self._manifest.folder} has {steps:,} steps already, so --steps cannot be fewer.")

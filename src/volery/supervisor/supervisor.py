@@ -27,8 +27,15 @@ from volery.config.schema import Config
 from volery.runs.manifest import ManifestFile
 from volery.runtime.base import Runtime
 from volery.supervisor.checkpointer import Checkpointer
-from volery.supervisor.counters import Counters
-from volery.supervisor.quotas import ActorQuota, QuotaAllocator, StepCounter, quota_size
+from volery.supervisor.counters import Counters, actor_report
+from volery.supervisor.quotas import (
+    ActorQuota,
+    CheckpointedStepCounter,
+    QuotaAllocator,
+    StepCounter,
+    StepRate,
+    quota_size,
+)
 from volery.supervisor.shards import ShardMonitor
 from volery.supervisor.workers import Worker, WorkerPool, job_for
 
@@ -56,21 +63,24 @@ class Supervisor:
         self.pool = WorkerPool(
             config.recovery, epoch, lambda w: runtime.launch(job_for(w, experiment, manifest, epoch))
         )
-        shards = [self.pool.add("shard", index) for index in range(config.replay.shards)]
+        shards = [self.pool.add("shard", index) for index in range(len(experiment.layouts()))]
         self.shards = ShardMonitor(shards, runtime.connect, self._on_heartbeat)
         last = manifest.newest_intact()
         self.quotas = QuotaAllocator(last.env_steps if last else 0)
         self.counters = Counters(last.updates if last else 0, last.episodes if last else 0)
-        self.steps = StepCounter(experiment, manifest, self.shards, self.quotas, is_resumed=epoch > 1)
+        step_counter = StepCounter if experiment.has_replay else CheckpointedStepCounter
+        self.steps = step_counter(experiment, manifest, self.shards, self.quotas, is_resumed=epoch > 1)
         self.checkpointer = Checkpointer(experiment, manifest, self.shards, epoch, last)
         self.actor_count = config.actors.count
         self._scale_actors()
         self._learner = self.pool.add("learner")
+        self._learner.colocated = ("actor", "evaluator") if config.actors.colocate else ()
         self._evaluations = EvaluationScheduler(config, self.pool) if config.eval.every else None
 
         self._store = StoreClient(runtime.store, "supervisor")
         self._store_has_answered = False
-        self._max_chunk_steps = max(1, _MAX_CHUNK_BYTES // experiment.layouts()[0].row_bytes)
+        self._max_chunk_steps = max(1, _MAX_CHUNK_BYTES // experiment.row_bytes)
+        self._recent_steps = StepRate(config.runtime == "ray")
         self._ticked_at = time.monotonic()
 
     def tick(self) -> bool:
@@ -83,15 +93,17 @@ class Supervisor:
         allocated = self._allocate()
         self._checkpoint()
         self._evaluate()
+        if self._learner.colocated and self._is_saved and (self.stopping or self.is_scored):
+            self.pool.request_stop(self._learner)
         self._publish_control_state()
         return allocated or self.quotas.env_steps > env_steps
 
     def wind_down(self) -> bool:
         """One pass after a failure, so that environments are closed and not killed. Returns False once they are."""
         for worker in self.pool.workers:
-            if worker.role in ("actor", "evaluator"):
+            if worker.has_envs:
                 self.pool.request_stop(worker, at_once=True)
-        self.pool.kill_all("learner", "shard")
+        self.pool.kill_all(with_envs=False)
         with contextlib.suppress(RunFailed):  # the first failure is the one to report
             list(self.pool.reap(self._read_heartbeats()))
             self._post_quotas()
@@ -107,11 +119,14 @@ class Supervisor:
 
     @property
     def is_over(self) -> bool:
-        """The last checkpoint is committed, or there is nothing for it to hold, and the roles have exited."""
-        saved = self.checkpointer.has_final or (self.stopping and not (self.learner or self.checkpointer.requested))
-        return (
-            saved and self.steps.is_settled and not (self.pool.with_role("actor") or self.pool.with_role("evaluator"))
-        )
+        """The run is saved, and the roles that have environments have exited."""
+        has_envs = self.pool.with_role("actor") or self.pool.with_role("evaluator")
+        return self._is_saved and self.steps.is_settled and not has_envs
+
+    @property
+    def _is_saved(self) -> bool:
+        """The last checkpoint is committed, or there is nothing for it to hold."""
+        return self.checkpointer.has_final or (self.stopping and not (self.learner or self.checkpointer.requested))
 
     @property
     def is_complete(self) -> bool:
@@ -124,6 +139,8 @@ class Supervisor:
         return self._evaluations is None or bool(self.counters.evaluation and self.counters.evaluation.request.final)
 
     def _scale_actors(self) -> None:
+        if self._config.actors.colocate:
+            return
         collecting = not self.stopping and self.quotas.env_steps < self.regime.total_steps
         wanted = self.actor_count if collecting else 0
         present = {worker.index: worker for worker in self.pool.with_role("actor")}
@@ -150,8 +167,8 @@ class Supervisor:
         previous = worker.heartbeat
         if heartbeat and worker.receive_heartbeat(heartbeat):
             self.counters.add(worker, previous, heartbeat)
-            if worker.role == "actor":
-                self.quotas.by_incarnation[worker.incarnation].acknowledged = heartbeat.report.acknowledged
+            if report := actor_report(heartbeat):
+                self.quotas.by_incarnation[worker.incarnation].acknowledged = report.acknowledged
 
     def _sync(self) -> bool:
         try:
@@ -174,10 +191,10 @@ class Supervisor:
             self._store.remove(marker_key(str(worker.incarnation)))
             if worker.role == "learner":
                 self.checkpointer.abandon()
-            elif worker.role == "actor":
-                self.steps.retire(worker.index, worker.incarnation)
+            if worker.runs("actor"):
+                self.steps.retire(worker.index, worker.incarnation, will_restart=worker.stop_requested_at is None)
         for worker in self.pool.start_due():
-            if worker.role == "actor":
+            if worker.runs("actor"):
                 self.quotas.by_incarnation[worker.incarnation] = ActorQuota(worker.index)
 
     def _check_reward_keys(self) -> None:
@@ -195,6 +212,8 @@ class Supervisor:
         allowed = regime.steps_allowed(learner.published if learner else None)
         if learner and learner.starved_at is not None:  # no window is complete yet, and only more steps can change that
             allowed = max(allowed, learner.starved_at + self.actor_count * self._config.actors.envs)
+        if self._learner.colocated:  # it keeps the pace itself
+            allowed = regime.total_steps
         placed = {
             w.incarnation
             for w in self.pool.with_role("actor")
@@ -208,7 +227,10 @@ class Supervisor:
     @property
     def _quota_size(self) -> int:
         remaining = self.regime.total_steps - self.quotas.env_steps
-        return quota_size(self.regime.slack_steps, remaining, self.actor_count, self._config.actors.envs)
+        if self._learner.colocated:
+            return remaining
+        wanted = self.regime.rollout_steps or self._recent_steps.per_second(self.quotas.env_steps)
+        return quota_size(self.regime.slack_steps, remaining, self.actor_count, self._config.actors.envs, wanted)
 
     def _checkpoint(self) -> None:
         if self.learner and self.steps.is_known:
@@ -249,7 +271,7 @@ class Supervisor:
 
     def _post_quotas(self) -> None:
         for worker in self.pool.workers:
-            if worker.process and worker.role in ("actor", "evaluator"):
+            if worker.process and worker.has_envs:
                 self._store.post(quota_key(worker.incarnation), self._quota_for(worker))
         if self._store.needs_sync and not self.store_down_seconds:
             self._sync()
@@ -260,6 +282,7 @@ class Supervisor:
         return StepQuota(
             steps=quota.allocated,
             random_steps=quota.random,
+            first_step=quota.first_step,
             stop_requested=stop_requested,
             stop_now=worker.is_overdue,
         )
@@ -272,13 +295,14 @@ class EvaluationScheduler:
         self.request: EvaluationRequest | None = None
         self._config = config
         self._pool = pool
-        self._evaluator = pool.add("evaluator")
+        self._evaluator = None if config.actors.colocate else pool.add("evaluator")
         self._position = 0
-        if not config.cluster:  # it starts after the first steps, which then come sooner
+        if self._evaluator and not config.cluster:  # it starts after the first steps, which then come sooner
             self._evaluator.start_at = math.inf
 
     def advance(self, position: int) -> None:
-        evaluator = self._evaluator
+        if (evaluator := self._evaluator) is None:
+            return
         if position and evaluator.start_at == math.inf:
             evaluator.start_at = 0.0
         if position > self._position:  # its faults do not end a run that is still training
@@ -292,4 +316,5 @@ class EvaluationScheduler:
         self.request = EvaluationRequest(env_steps=position, final=True)
 
     def stop(self) -> None:
-        self._pool.request_stop(self._evaluator)
+        if self._evaluator:
+            self._pool.request_stop(self._evaluator)

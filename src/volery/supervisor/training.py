@@ -109,6 +109,7 @@ def _supervise(
     supervisor: Supervisor, publisher: StatusPublisher, runtime: Runtime, lease: Lease, signals: StopSignals
 ) -> RunState:
     folder, backoff = supervisor.manifest.folder, Backoff(_MAX_POLL_SECONDS, supervisor.regime.takes_turns)
+    is_colocated = supervisor.experiment.config.actors.colocate  # then no step waits for a tick
     give_up_at = float("inf")
     while not supervisor.is_over:
         lease.check()
@@ -126,7 +127,7 @@ def _supervise(
             if supervisor.tick():
                 backoff.reset()
             publisher.update()
-            runtime.advance(backoff.next_delay())
+            runtime.advance(_MAX_POLL_SECONDS if is_colocated else backoff.next_delay())
         except RuntimeDied as error:
             if not signals.received:
                 raise
@@ -138,6 +139,9 @@ def _supervise(
 
 
 def _scale(supervisor: Supervisor, count: int) -> None:
+    if supervisor.experiment.config.actors.colocate:
+        logger.warning("a colocated run has one actor, so it cannot be scaled to %d", count)
+        return
     logger.info("scaling from %d actors to %d", supervisor.actor_count, count)
     supervisor.actor_count, scaled = count, supervisor.experiment.config.with_actors(count)
     write_config(supervisor.manifest.folder, scaled)
@@ -147,12 +151,18 @@ def log_start(experiment: Experiment, status: Status) -> None:
     config, replay = experiment.config, experiment.config.replay
     logger.info("%s on %s for %s steps, seed %d", config.algorithm, config.env, f"{config.steps:,}", config.seed)
     logger.info("  presets  %s", ", ".join(config.presets) or "none")
-    logger.info("  actors   %d x %d envs, %s runtime", config.actors.count, config.actors.envs, config.runtime)
+    layout = ", colocated with the learner" * config.actors.colocate
+    logger.info(
+        "  actors   %d x %d envs%s, %s runtime", config.actors.count, config.actors.envs, layout, config.runtime
+    )
     for line in describe_preprocessing(experiment.spec, config.algo.normalize_observations):
         logger.info("  input    %s", line)
     usual, largest = (math.ceil(size / 1e6) for size in (experiment.replay_bytes, experiment.max_replay_bytes))
     size = f"{usual:,} MB" if usual == largest else f"about {usual:,} MB; with very short episodes {largest:,} MB"
-    logger.info("  replay   %d x %s steps, %s at most", replay.shards, f"{replay.capacity // replay.shards:,}", size)
+    if experiment.has_replay:
+        logger.info(
+            "  replay   %d x %s steps, %s at most", replay.shards, f"{replay.capacity // replay.shards:,}", size
+        )
     logger.info("  folder   %s", RunFolder(status.run_dir))
     logger.info("  metrics  %s", status.metrics_url)
     for warning in experiment_warnings(experiment):

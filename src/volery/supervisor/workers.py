@@ -30,6 +30,8 @@ class Worker:
 
     role: RoleName
     index: int
+    colocated: tuple[RoleName, ...] = ()
+    """The other roles that its process runs."""
     incarnation: int = 0
     process: Process | None = None
     location: ProcessLocation | None = None
@@ -48,6 +50,14 @@ class Worker:
 
     def __str__(self) -> str:
         return f"{self.role} {self.index}" if self.role in ("actor", "shard") else f"the {self.role}"
+
+    def runs(self, *roles: RoleName) -> bool:
+        return any(role in roles for role in (self.role, *self.colocated))
+
+    @property
+    def has_envs(self) -> bool:
+        """Such a process is asked to stop, and not killed, so that it can close them."""
+        return self.runs("actor", "evaluator")
 
     @property
     def is_overdue(self) -> bool:
@@ -81,7 +91,7 @@ class WorkerPool:
 
     def with_role(self, role: RoleName) -> list[Worker]:
         """The workers of this role, except those that have stopped on request."""
-        return [w for w in self.workers if w.role == role and (w.process or w.stop_requested_at is None)]
+        return [w for w in self.workers if w.runs(role) and (w.process or w.stop_requested_at is None)]
 
     def add(self, role: RoleName, index: int = 0) -> Worker:
         """A worker that was stopped earlier is reused, and keeps its count of restarts."""
@@ -119,10 +129,9 @@ class WorkerPool:
                     self._schedule_restart(worker, exit_status)
                 yield worker
 
-    def kill_all(self, *roles: RoleName) -> None:
-        """Kills the processes of these roles, or by default of every role."""
+    def kill_all(self, with_envs: bool = True) -> None:
         for worker in self.workers:
-            if worker.process and worker.role in (roles or [worker.role]):
+            if worker.process and (with_envs or not worker.has_envs):
                 worker.process.kill()
                 worker.process = None
 

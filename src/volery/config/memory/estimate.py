@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from volery.actors.measure import EnvFootprint, measure_footprint
-from volery.config.experiment import Experiment
+from volery.config.experiment import Experiment, mirror_bytes, mirrors_on_cpu
 from volery.config.memory.allocations import NetworkTooLarge
 from volery.config.memory.networks import (
     ActivationSizes,
@@ -69,6 +69,8 @@ class MemoryEstimator:
             return _partial_estimate(networks)
         rough = _rough_activations(experiment, networks, _ROUGH_MARGIN)
         env_bytes = experiment.first_env_bytes + _MB  # the first may have been made in memory that had been freed
+        if experiment.evaluates_in_training_envs:
+            return _estimate(experiment, networks, rough, EnvFootprint(episode_steps=1))
         worst_case = EnvFootprint(env_bytes=env_bytes, reserved_bytes=_MAX_RESERVED_BYTES, episode_steps=1)
         return _estimate(experiment, networks, rough, worst_case)
 
@@ -82,6 +84,8 @@ class MemoryEstimator:
 
     def footprint(self, experiment: Experiment) -> EnvFootprint:
         key = experiment.env_factory.cache_key, experiment.config.actors.envs, experiment.total_envs
+        if experiment.evaluates_in_training_envs:  # it is built once, and has taken its memory already
+            return EnvFootprint()
         if key not in self._footprints:
             self._footprints[key] = measure_footprint(experiment.env_factory, *key[1:])
         return self._footprints[key]
@@ -123,6 +127,8 @@ def _estimate(
 ) -> MemoryEstimate:
     config = experiment.config
     learner, gpu_bytes = _learner_bytes(experiment, networks, activations)
+    if mirrors_on_cpu(experiment) and not gpu_bytes:
+        learner += BytesByPart(replay=mirror_bytes(experiment))
     actor = _actor_bytes(experiment, networks, footprint, config.actors.envs)
     evaluator = _actor_bytes(experiment, networks, footprint, experiment.evaluation_envs(config.eval.episodes))
     collects = experiment.regime.collects_steps
@@ -134,6 +140,9 @@ def _estimate(
 
     reserved = config.actors.envs * footprint.reserved_bytes
 
+    if config.actors.colocate:  # a simulator serves evaluation too
+        learner += actor if experiment.evaluates_in_training_envs else _summed(acting_roles)
+        acting_roles = []
     if config.runtime == "inline":
         roles = [
             (learner + store + BytesByPart(processes=_INLINE_BYTES), 1),
@@ -198,7 +207,7 @@ def _actor_bytes(experiment: Experiment, networks: NetworkSizes, footprint: EnvF
     """The memory of an actor or the evaluator, including the rows that are on their way to replay."""
     spec, is_inline = experiment.spec, experiment.config.runtime == "inline"
     frames = spec.stack * sum(leaf.nbytes for leaf in spec.observation.values())
-    rows = _OBSERVATION_COPIES * experiment.layouts()[0].row_bytes
+    rows = _OBSERVATION_COPIES * experiment.row_bytes
     acting = networks.acting_bytes // (experiment.config.actors.count if is_inline else 1)  # there, they take turns
     return BytesByPart(
         networks=networks.policy_bytes + networks.policy_modules * _MODULE_BYTES,

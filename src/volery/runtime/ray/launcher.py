@@ -13,6 +13,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ _LOCAL = {
 _TOKEN = secrets.token_hex(32)  # one for the process: Ray reads it once, however often it is started
 _OBJECT_STORE_BYTES = 1 << 30
 _CONNECT_SECONDS = 10
+_IS_PRIVATE_OPEN = ContextVar("is_private_open", default=False)
 
 WRONG_TOKEN = (
     "the token for the Ray cluster at {address} is wrong or missing.\n"
@@ -71,6 +73,9 @@ def private_environment() -> Iterator[Path]:
 def ray_session(address: str | None, runtime_env: dict[str, Any] | None = None) -> Iterator[bool]:
     """Connect to the cluster at `address`, or start a private one. Yields whether it is private."""
     real_home = {"HOME": str(Path.home())}
+    if _IS_PRIVATE_OPEN.get():  # it was started early, to build the environment
+        yield True
+        return
     with contextlib.ExitStack() as stack:
         scratch = None if address else stack.enter_context(private_environment())
         stack.enter_context(_environment(_NO_REPORTS))
@@ -115,6 +120,7 @@ def ray_session(address: str | None, runtime_env: dict[str, Any] | None = None) 
         if scratch:
             stack.enter_context(reaper(scratch, set(psutil.Process().children(recursive=True)) - earlier))
         stack.callback(ray.shutdown)
+        stack.callback(_IS_PRIVATE_OPEN.reset, _IS_PRIVATE_OPEN.set(scratch is not None))
         yield scratch is not None
 
 

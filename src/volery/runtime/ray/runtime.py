@@ -13,6 +13,7 @@ from volery.config.experiment import Experiment
 from volery.runtime.base import RoleJob, RuntimeDied, ShardJob
 from volery.runtime.ray.connections import Connections, MemoryStoreActor
 from volery.runtime.ray.head import HeadMonitor
+from volery.runtime.ray.prebuilt import take_worker
 from volery.runtime.ray.process import RayProcess, live_nodes
 from volery.runtime.ray.scheduler import Scheduler
 from volery.runtime.ray.worker import RayShardWorker, RayWorker
@@ -86,7 +87,7 @@ class RayRuntime:
         elif job.role == "learner" and not options["num_gpus"]:  # Ray hides no GPU from an actor that requests none
             environment["CUDA_VISIBLE_DEVICES"] = ""
         worker = self._shard_worker if job.role == "shard" else self._worker
-        actor = self._head.call(worker.options(**options).remote)
+        actor = (job.role == "learner" and take_worker()) or self._head.call(worker.options(**options).remote)
         self._head.call(lambda: process.start(actor, self._for_workers, environment))
         if job.role == "shard":
             self._connections.remember(job.index, job.incarnation, actor)

@@ -12,18 +12,22 @@ from collections.abc import Mapping
 from concurrent import futures
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
 from volery.common import working_directory
-from volery.common.errors import RunFailed
+from volery.common.errors import RunFailed, UserError
 from volery.common.machine import defer_gc, freeze_gc
 from volery.common.secrets import RedactingFormatter, redact_text, register_secrets
 from volery.common.storage import Storage
+from volery.common.user_code import UserCodeExited
 from volery.runtime.base import MAX_POLL_SECONDS, ExitStatus, Job, ProcessLocation, RoleJob, ShardJob
 from volery.runtime.ray.connections import Connections
 from volery.runtime.shard_server import ShardServer
+
+if TYPE_CHECKING:
+    from volery.actors.env_factory import EnvFactory, EnvInfo
 
 
 class RayWorker:
@@ -38,6 +42,20 @@ class RayWorker:
 
     def locate(self) -> tuple[ProcessLocation, str]:
         return ProcessLocation(socket.gethostname(), os.getpid()), ray.get_runtime_context().get_node_id()
+
+    def probe(
+        self, factory: "EnvFactory", count: int, index: int, environment: Mapping[str, str]
+    ) -> "EnvInfo | Exception":
+        os.environ.update(environment)
+        try:
+            return factory.probe_and_keep(count, index)
+        except (UserError, UserCodeExited) as error:
+            return UserError(str(error))
+
+    def close_envs(self) -> None:
+        from volery.actors.env_factory import close_kept_envs
+
+        close_kept_envs()
 
     def start(self, job: Job, connections: Connections, environment: Mapping[str, str]) -> ExitStatus | None:
         """A shard returns once it can serve. Any other role runs here until it ends."""
