@@ -5,7 +5,7 @@ import torch
 from torch import distributions, tensor
 
 from volery.learner.losses.policy import squashed_gaussian
-from volery.learner.losses.td import smoothed_action, td_loss, td_target
+from volery.learner.losses.td import CriticDistributions, project, smoothed_action, td_loss, td_target
 
 
 def test_td_target():
@@ -40,3 +40,27 @@ def test_squashed_density_is_the_transformed_normal_s():
 
 def test_squashed_density_is_finite_where_tanh_saturates():
     assert squashed_gaussian(tensor([[-80.0, 80.0]]), torch.zeros(1, 2), torch.zeros(1, 2))[1].isfinite().all()
+
+
+def test_a_large_batch_is_projected_as_its_parts_are():
+    torch.manual_seed(0)
+    support, probabilities = torch.linspace(-5, 5, 101), torch.randn(400, 101).softmax(1)
+    reward, discount = 4 * torch.randn(400), 0.9 * (torch.rand(400) > 0.2)
+    reward[:3], discount[:3] = tensor([-5.0, 0.0, 5.0]), 0  # exactly on an atom
+    parts = [
+        project(support, *each) for each in zip(*(x.split(50) for x in (probabilities, reward, discount)), strict=True)
+    ]
+    torch.testing.assert_close(project(support, probabilities, reward, discount), torch.cat(parts), atol=2e-5, rtol=0)
+
+
+def test_distributional_critics_bootstrap_from_the_lower_mean_of_each_sample():
+    values = CriticDistributions(3)
+    values.returns.support.copy_(tensor([-1.0, 0, 1]))
+    values.returns.follows_targets = False
+    low, high = tensor([0.5, 0.5, 1e-9]).log(), tensor([1e-9, 0.5, 0.5]).log()
+    outputs = torch.stack([torch.stack([low, high]), torch.stack([high, low])])
+    torch.testing.assert_close(values.mean(outputs), tensor([[-0.5, 0.5], [0.5, -0.5]]))
+    target = values.target(outputs, tensor([0.0, 1.0]), tensor([0.5, 1.0]))
+    torch.testing.assert_close(target, tensor([[0.25, 0.75, 0], [0, 0.5, 0.5]]))
+    loss, errors = values.loss(torch.zeros(2, 2, 3), target, tensor([1.0, 0.0]))
+    assert (loss.item(), errors[1].item()) == pytest.approx((math.log(3) / 2, math.log(3 / 2)))

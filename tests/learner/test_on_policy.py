@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from learning import spec_of
+from learning import make_trainer, spec_of
 from policy_envs import Cue
 
 import volery
@@ -196,3 +196,14 @@ def test_each_reward_stream_has_its_own_weight_and_discount(later, best, tmp_pat
 def test_a_mask_or_a_reward_that_would_be_lost_is_refused(env, settings, words):
     with pytest.raises(UserError, match=words):
         resolve({"algorithm": "ppo", "env": f"policy_envs:{env}", "runtime": "inline"} | settings)
+
+
+def test_the_adaptive_rate_follows_the_divergence_within_its_limits():
+    rate = make_trainer(
+        "ppo", target_kl=0.01, learning_rate=6e-3, learning_rate_schedule="constant"
+    ).algorithm.adaptive_rate
+    seen = []
+    for divergence in 0.03, 0.01, 0.004, 0.004, 0.004:
+        rate.adapt(torch.tensor(divergence))
+        seen.append(rate.scheduled.item())
+    assert seen == pytest.approx([4e-3, 4e-3, 6e-3, 9e-3, 1e-2])

@@ -115,7 +115,7 @@ def test_bf16_does_not_blur_observations_far_from_zero(standardized, monkeypatch
     trainer.update(batch, 0.0)
     assert trainer.backend.dtype == (torch.bfloat16 if standardized else torch.float32)
     obs = {"obs": (1000 + torch.linspace(-1, 1, 201))[:, None].expand(-1, 5)}
-    values = trainer.algorithm.critics(trainer.algorithm.policy.encoder(obs), torch.zeros(201, SPEC.action.size))
+    values = trainer.algorithm.critics(trainer.algorithm.policy.encoder(obs), torch.zeros(201, SPEC.action.size), obs)
     assert len(values[0].unique()) > 100
 
 

@@ -36,8 +36,8 @@ def contents(root):
 def test_a_power_cut_after_any_acknowledgement_loses_no_step_and_the_run_resumes(tmp_path, monkeypatch):
     disk, folder, insert, cuts = Disk(tmp_path / "disk"), tmp_path / "run", ShardHandle.insert, []
 
-    def insert_and_cut(handle, chunk):
-        reply = insert(handle, chunk)
+    def insert_and_cut(handle, *chunk):
+        reply = insert(handle, *chunk)
         assert reply.result(0) is None
         shutil.copytree(folder, tmp_path / f"whole-{len(cuts)}")
         disk.copy_durable(folder, tmp_path / f"cut-{len(cuts)}")

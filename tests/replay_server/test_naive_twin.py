@@ -1,14 +1,21 @@
 """Shards, fed through the router, against lists of episodes."""
 
+import itertools
+
 import numpy as np
 import pytest
+import torch
 from audit import all_samples
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from streams import Streams, assert_like_naive, make_shard, naive_samples
+from learning import DEVICES
+from streams import Streams, assert_like_naive, connection_to, make_shard, naive_samples
 
 from volery.common.replay import SampleWindow
+from volery.learner.device_memory import TorchMemory
+from volery.replay_server import mirror
 from volery.replay_server.config import even_shares
+from volery.replay_server.gather import gather
 from volery.replay_server.reshard import fill_shard
 
 windows = st.builds(SampleWindow, st.integers(1, 5), st.just(0.5), st.integers(1, 4), st.integers(0, 4))
@@ -55,6 +62,41 @@ def test_a_ring_that_wraps_stays_exact_and_full(window, shard_count, capacity, e
         assert stats.total_priority == stats.held <= capacity
         if window.stack == 1 and shard_count == 1:  # otherwise steps also go with an older frame that they show
             assert stats.held == min(stats.inserted, capacity)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@settings(max_examples=50)
+@given(
+    windows,
+    st.integers(1, 3),
+    st.sampled_from([6, 25, 1000]),
+    st.sampled_from([1, 300, 10**6]),
+    st.integers(1, 9),
+    events,
+)
+def test_a_mirror_holds_what_its_shards_do_however_seldom_it_reads(
+    device, window, count, capacity, read_bytes, every, events
+):
+    mirrors, sends = [], itertools.count()
+
+    def follow(shards, _=None, always=False):
+        if not mirrors:
+            layouts, memory = [shard.ring.layout for shard in shards], TorchMemory(torch.device(device))
+            mirrors.append(mirror.Mirror(layouts, memory, connection_to(shards), 1, np.random.default_rng(0)))
+        if always or next(sends) % every == 0:
+            while mirrors[0].follow((1,) * count):
+                pass
+            for ring, shard in zip(mirrors[0].rings, shards, strict=True):
+                assert (ring.held, ring.tree.total) == (shard.ring.held, shard.ring.tree.total)
+                np.testing.assert_array_equal(serials := ring.ready_serials(), shard.ring.ready_serials())
+                copied = {
+                    name: torch.as_tensor(x).cpu().numpy() for name, x in gather(ring, serials % ring.size).items()
+                }
+                np.testing.assert_equal(copied, all_samples([shard]))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mirror, "_READ_BYTES", read_bytes)
+        follow(play(window, count, capacity, events, follow)[0], always=True)
 
 
 @settings(max_examples=40)

@@ -1,19 +1,20 @@
 from collections import Counter
-from concurrent.futures import Future
 
 import numpy as np
 import pytest
+import torch
 from audit import all_samples
 from hypothesis import given
 from hypothesis import strategies as st
-from streams import Streams, make_shard
+from streams import Streams, connection_to, make_shard
 
 from volery.common.replay import BatchGroup, SampleRequest
 from volery.common.roles import Waiting
+from volery.learner.device_memory import TorchMemory
 from volery.learner.prefetcher import importance_weights
+from volery.replay_server.mirror import Mirror, MirrorSampler
 from volery.replay_server.samplers import ReplaySampler
 from volery.replay_server.sum_tree import SumTree
-from volery.runtime.shard_server import ShardHandle
 
 
 def filled(sizes, exponent=0.0):
@@ -24,19 +25,21 @@ def filled(sizes, exponent=0.0):
 
 
 def client_of(shards, batch_size=100):
-    def connect(index, _):
-        def call(method, *arguments):
-            (reply := Future()).set_result(getattr(shards[index], method)(*arguments))
-            return reply
+    return ReplaySampler(connection_to(shards), len(shards), batch_size, np.random.default_rng(0))
 
-        return ShardHandle(call)
 
-    return ReplaySampler(connect, len(shards), batch_size, np.random.default_rng(0))
+def mirror_of(shards):
+    layouts, rng = [shard.ring.layout for shard in shards], np.random.default_rng(0)
+    return MirrorSampler(Mirror(layouts, TorchMemory(torch.device("cpu")), connection_to(shards), 100, rng), lambda: 0)
 
 
 def assert_frequencies(shards, shares):
+    for client in client_of(shards), mirror_of(shards):
+        assert_frequencies_of(client, shards, shares)
+
+
+def assert_frequencies_of(client, shards, shares):
     """Pearson's statistic stays within five deviations of its mean."""
-    client = client_of(shards)
     drawn = np.concatenate([client.poll(50, (1,) * len(shards)).columns["action"].ravel() for _ in range(40)])
     counts = Counter(drawn.tolist())
     assert counts.keys() == shares.keys()
@@ -117,3 +120,26 @@ def test_the_tree_never_finds_an_empty_leaf(values, fraction):
     tree.set(np.arange(len(values)), np.array(values))
     assert tree.total == pytest.approx(sum(values))
     assert all(values[leaf] > 0 for leaf in tree.find(np.array([0.0, fraction, 1.0])))
+
+
+def test_a_mirror_passes_priorities_on_to_its_shards_and_a_new_one_reads_them_back():
+    shards = filled([30, 10], exponent=1.0)
+    sampler, directory = mirror_of(shards), (1, 1)
+    for _ in range(8):
+        group = sampler.poll(8, directory)
+        group.update_priorities(1.0 + group.columns["action"].numpy() % 4)
+    for each in sampler, mirror_of(shards), client_of(shards):
+        columns = each.poll(4, directory).columns
+        np.testing.assert_allclose(columns["priority"], 1.0 + np.asarray(columns["action"]) % 4, atol=1e-4)
+
+
+def test_a_mirror_forgets_a_shard_that_comes_back_empty():
+    shards = filled([30, 10], exponent=1.0)
+    sampler = mirror_of(shards)
+    stale = sampler.poll(64, (1, 1))
+    shards[0] = make_shard(exponent=1.0)
+    Streams(slot=5).run(3, shards[0])
+    drawn = sampler.poll(8, (2, 1)).columns["action"].unique().tolist()
+    assert drawn == sorted(all_samples(shards)["action"])
+    stale.update_priorities(np.full((64, 100), 9.0))
+    assert (sampler.poll(1, (2, 1)).columns["priority"] == 1).all(), "its keys meant other steps"

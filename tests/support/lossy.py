@@ -10,8 +10,8 @@ from volery.runtime.shard_server import ShardHandle
 _insert, _attempts = ShardHandle.insert, itertools.count(1)
 
 
-def _lossy_insert(self, chunk):
-    reply, lost = _insert(self, chunk), Future()
+def _lossy_insert(self, *chunk):
+    reply, lost = _insert(self, *chunk), Future()
     if next(_attempts) % 3:
         return reply
     reply.add_done_callback(lambda _: lost.set_exception(ConnectionError("the acknowledgement was lost")))

@@ -1,5 +1,8 @@
 """Feeding shards by hand, through the actors' own row writer and router."""
 
+from concurrent.futures import Future
+from functools import partial
+
 import numpy as np
 
 from volery.actors.step_result import StepResult
@@ -11,6 +14,7 @@ from volery.common.spec import ArraySpec, Spec
 from volery.replay_server.config import ShardLayout
 from volery.replay_server.log import WriteAheadLog
 from volery.replay_server.shard import ReplayShard
+from volery.runtime.shard_server import ShardHandle
 
 SPEC = Spec(
     observation={"obs/id": ArraySpec(dtype="int64"), "obs/image": ArraySpec(shape=(2, 2), dtype="uint8")},
@@ -22,8 +26,8 @@ SPEC = Spec(
 class SyncingShard(ReplayShard):
     """As its server would, it syncs before it answers."""
 
-    def insert(self, data):
-        return (super().insert(data), self.sync())[0]
+    def insert(self, data, after=None):
+        return (super().insert(data, after), self.sync())[0]
 
     def retire(self, slot, incarnation):
         return (super().retire(slot, incarnation), self.sync())[0]
@@ -39,6 +43,16 @@ def make_shard(capacity=1000, window=None, exponent=0.0, folder=None, incarnatio
     return (SyncingShard if log else ReplayShard)(layout, np.random.default_rng(seed), log, min_incarnation)
 
 
+def connection_to(shards):
+    """Every call is answered at once."""
+
+    def call(index, method, *arguments):
+        (reply := Future()).set_result(getattr(shards[index], method)(*arguments))
+        return reply
+
+    return lambda index, _: ShardHandle(partial(call, index))
+
+
 def observe(ids):
     return {"obs/id": ids.copy(), "obs/image": (ids % 251).astype(np.uint8)[:, None, None].repeat(2, 1).repeat(2, 2)}
 
@@ -49,9 +63,9 @@ class Streams:
     `episodes` is the naive record: for each, the ids of its observations and whether it ended in a terminal.
     """
 
-    def __init__(self, envs=1, shards=1, window=None, stretch=8, slot=0, incarnation=1):
+    def __init__(self, envs=1, shards=1, window=None, stretch=8, slot=0, incarnation=1, router=None):
         self.slot, self.incarnation, self.envs = slot, incarnation, envs
-        self.router = ShardRouter(shards, slot, window or SampleWindow(), stretch)
+        self.router = router or ShardRouter(shards, slot, window or SampleWindow(), stretch)
         self.writer = RowWriter(envs)
         self.sequence, self.next_id = 0, 1 + 10**6 * (slot + 100 * incarnation)
         self.episodes, self.open = [], [None] * envs

@@ -1,6 +1,7 @@
 """Tensor envs whose every step can be checked: `toy_envs.Counting` for a whole batch, in each simulator's manner."""
 
 import os
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -22,9 +23,9 @@ class _Counting:
     single_action_space = spaces.Box(LOW, HIGH)
     max_episode_length = 13
 
-    def __init__(self, num_envs, mode="SAME_STEP", final=None, fault=None, at=(), ledger=None, device="cpu"):
+    def __init__(self, num_envs, mode="SAME_STEP", final=None, fault=None, at=(), ledger=None, delay=0, device="cpu"):
         self.num_envs, self.mode, self.final, self.fault, self.at = num_envs, mode, final, fault, at
-        self.ledger, self.device = ledger, device
+        self.ledger, self.delay, self.device = ledger, delay, device
         self.obs, self.final_obs = torch.zeros(2, num_envs, 6, device=device)
         self.reward = torch.zeros(num_envs, device=device)
         self.terminated, self.truncated = torch.zeros(2, num_envs, dtype=torch.bool, device=device)
@@ -43,6 +44,7 @@ class _Counting:
 
     def step(self, action):
         assert action.device == self.obs.device
+        time.sleep(self.delay)
         resetting = (self.terminated | self.truncated) & (self.mode == "NEXT_STEP")
         self.reward[:] = ((self.stream + 3 * self.episode + 7 * self.position) % 11 - 5) * ~resetting
         self.position += ~resetting

@@ -130,10 +130,6 @@ def _check_colocation(config: Config) -> None:
             f"actors.count is {config.actors.count}, but a colocated run has one actor.\n"
             "Raise --actors.envs instead, or start a run with --actors.colocate false."
         )
-    if config.actors.colocate and config.actors.free_running:
-        raise UserError(
-            "a colocated actor takes turns with the learner. Leave out actors.free_running or actors.colocate."
-        )
 
 
 def _check_runtime(config: Config, is_importable: bool) -> None:

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from volery.actors.env_factory import EnvInfo
 from volery.common.errors import UserError
 from volery.config.keys import FlatSettings
+from volery.config.regimes import regime_for
 from volery.config.schema import Config
 
 _DEFAULT_TENSOR_ENVS = 8
@@ -25,7 +26,7 @@ def may_colocate(config: Config) -> bool:
     actors, given = config.actors, config.actors.model_fields_set
     if "colocate" in given:
         return actors.colocate
-    return not actors.free_running and ("count" not in given or actors.count == 1)
+    return regime_for(config).can_colocate and ("count" not in given or actors.count == 1)
 
 
 def tensor_envs_wanted(config: Config) -> int:

@@ -44,6 +44,8 @@ class Regime(ABC):
     """What --steps counts."""
     takes_turns: ClassVar[bool] = False
     """Whether the learner is idle while the actors collect, and the actors while it learns."""
+    can_colocate: ClassVar[bool] = True
+    """Whether its actor may wait for the learner, as it must in the learner's process."""
     default_settings: ClassVar[Mapping[str, Any]] = {}
     """By dotted key."""
     stored_columns: ClassVar[Mapping[str, ArraySpec]] = {}
@@ -166,9 +168,17 @@ class FixedRatio(Regime):
 class FreeRunning(FixedRatio):
     """Actors never wait for the learner, which does as many of the due updates as it can."""
 
+    can_colocate = False
+
     @classmethod
     def from_config(cls, config: Config) -> Self | None:
         return super().from_config(config) if config.actors.free_running else None
+
+    def check(self, config: Config, needs: Requirements) -> None:
+        if config.actors.colocate:
+            raise UserError(
+                "a colocated actor takes turns with the learner. Leave out actors.free_running or actors.colocate."
+            )
 
     def steps_allowed(self, published_updates: int | None) -> int:
         return self.total_steps
