@@ -74,6 +74,7 @@ class SerialEnvs:
             result.obs = {name: value.copy() for name, value in result.final_obs.items()}
             for index in sorted(to_reset):
                 self._reset(index, result)
+        result.is_uneventful = not to_reset
         return check_masks(self._spec, result)
 
     def _record(self, index: int, returned: tuple[Any, ...], result: StepResult) -> bool:

@@ -28,7 +28,7 @@ class EpisodeTracker:
         self.info_keys: set[str] = set()
         self._env_id = env_id
         self._invalid_streaks = np.zeros(count, np.int64)
-        self._is_partial = np.zeros(count, bool)
+        self._is_partial, self._ones = np.zeros(count, bool), np.ones(count, np.int64)
         self._info: Columns = {}  # [3, envs]: sum, count and last value
 
     def add(self, result: StepResult, max_returned: int | None = None) -> list[tuple[int, EpisodeStats]]:
@@ -36,6 +36,10 @@ class EpisodeTracker:
 
         An episode that an invalid step cut short is dropped, and so is the rest of it if the env was not reset.
         """
+        if result.is_uneventful and not result.info:
+            self.returns += result.reward
+            self.lengths += self._ones
+            return []
         np.add(self.returns, result.reward, out=self.returns, where=result.stepped)
         self.lengths += result.stepped
         for key, values in result.info.items():

@@ -50,6 +50,8 @@ class StepResult:
     """True where `is_first` is, but the env was not reset: it has only recovered from an invalid value."""
     lacks_final_obs: Array | None = None
     """True where a time limit ended an episode and the env gave no final observation."""
+    is_uneventful: bool = False
+    """A shortcut. If true, every env stepped, and no episode ended or began."""
 
     @property
     def stored(self) -> Array:
@@ -70,9 +72,8 @@ class BatchedEnvs(Protocol):
 
 
 def empty_result(spec: Spec, count: int) -> StepResult:
-    stepped, terminated, truncated, is_first = np.zeros((4, count), bool)
-    obs = {name: leaf.zeros(count) for name, leaf in spec.observation.items()}
-    return StepResult(stepped, np.zeros(count), terminated, truncated, obs, is_first, obs)
+    flags, obs = np.zeros((4, count), bool), {name: leaf.zeros(count) for name, leaf in spec.observation.items()}
+    return StepResult(flags[0], np.zeros(count), flags[1], flags[2], obs, flags[3], obs)
 
 
 def convert_obs(spec: Spec, observation: Any, batch: tuple[int, ...] = ()) -> Columns:

@@ -49,7 +49,7 @@ class RowWriter:
         if self._extras:
             steps |= self._extra_columns(result, from_policy or {})
         self._index = self._index + stored
-        if np.count_nonzero(stored) == count and not np.count_nonzero(result.is_first):  # quicker than all, any
+        if result.is_uneventful or (stored.all() and not result.is_first.any()):
             return steps
         reset_envs, stepped = result.is_first.nonzero()[0], stored.nonzero()[0]
         available = {**result.obs, "env": self._envs, "index": self._index, "first": result.is_first}

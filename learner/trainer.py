@@ -21,14 +21,14 @@ from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms.base import Algorithm, Requirements
 from volery.learner.backend import capture
 from volery.learner.backend.backend import Backend, TrainingProgress
-from volery.learner.backend.hardware import prepare_device, resolve_precision, with_torch_defaults
+from volery.learner.backend.hardware import prepare_device, resolve_precision, torch_threads, with_torch_defaults
 from volery.learner.backend.optimizer import TargetNetwork
 from volery.learner.batch import Batch, TensorDict, Update
 from volery.learner.migration import WEIGHTS_FORMAT, migrate_weights, read_weights
 from volery.learner.networks.encoders import Encoder
 from volery.learner.transfer import load_pretrained
 
-MAX_TAPED_SIZE = 5e8
+MAX_TAPED_SIZE = 2e9
 """The largest update, in samples × parameters, that is captured on a CPU. A larger one is nearly all arithmetic, so a
 tape would only use memory."""
 _RNG_PREFIX = "rng."
@@ -93,6 +93,7 @@ class Trainer:
         samples = config.samples_per_update
         is_small = not spec.images and samples * sum(map(torch.numel, self.algorithm.parameters())) <= MAX_TAPED_SIZE
         self._wants_capture = learner.capture and (device.type == "cuda" or is_small)
+        self._has_images = bool(spec.images)
         self._auto_precision = learner.precision == "auto"
         self._period = needs.period
         self._metrics: TensorDict = {}
@@ -105,6 +106,11 @@ class Trainer:
 
         `progress` is the fraction of the run's updates that is done.
         """
+        # Torch's idle threads spin, and would take the cores from those of the fused kernels.
+        with torch_threads(1 if self.backend.has_fused_networks and not self._has_images else None):
+            return self._update(batch, progress)
+
+    def _update(self, batch: Batch, progress: float) -> Tensor | None:
         unaugmented, batch = batch, (self.augment or self.algorithm.augmented)(batch)
         if self._unobserved_encoders is None:
             if self.show_first_batch:

@@ -40,6 +40,10 @@ class Backend:
         self._scalars: list[tuple[Tensor, Schedule]] = []
         self._values: list[float] = []
 
+    @property
+    def has_fused_networks(self) -> bool:
+        return any(flat.fused for flat in self._flats)
+
     def place(self, module: ModuleT) -> ModuleT:
         """Moves a network to the device. Build it on the CPU, so that a seed means the same weights on every device."""
         return module.to(self.device)

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
@@ -114,6 +114,19 @@ def cpu_has(feature: str) -> bool:
 def suits_cpu_kernels(dtype: torch.dtype) -> bool:
     """Whether to use `volery.learner.backend.cpu`. With matrix units (AMX), torch's own bf16 is used instead."""
     return cpu_has("avx2") and cpu_has("fma") and not (dtype == torch.bfloat16 and cpu_has("amx-bf16"))
+
+
+@contextlib.contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    """Sets torch's number of threads for a while. None leaves it as it is."""
+    if count in (None, before := torch.get_num_threads()):
+        yield
+        return
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 P = ParamSpec("P")

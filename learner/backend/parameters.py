@@ -21,7 +21,7 @@ class MixedPrecisionLayer(nn.Module):
 class FusableMLP(nn.Module, ABC):
     """An MLP whose layers can all be replaced by one fused kernel."""
 
-    is_relu: bool
+    activation_name: str
     fused: Callable[[Tensor], Tensor] | None = None
 
     @abstractmethod

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from volery.learner.backend.numpy_calls import numpy_calls
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -54,10 +57,11 @@ class Tape(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # otherwise the first call imports dynamo, which takes a second
 
-    @torch.inference_mode()
+    @np.errstate(all="ignore")  # as torch does
     def replay(self) -> None:
-        for call in self.calls:
-            call()
+        with torch._C._InferenceMode(True):  # torch.inference_mode costs as much as several calls
+            for call in self.calls:
+                call()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if reads_values(op, args):
@@ -68,9 +72,9 @@ class Tape(TorchDispatchMode):
         args, kwargs, outputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, tree_leaves(result)))
         if op._schema.is_mutable:
             if torch.Tag.inplace_view not in op.tags:
-                self.calls.append(partial(op._op, *args, **kwargs))
+                self.calls += numpy_calls(op, args, kwargs, args[0]) or [partial(op._op, *args, **kwargs)]
         elif "empty" not in op.name() and not _storage_pointers(outputs) <= _storage_pointers((args, kwargs)):
-            self.calls.append(_replay_call(outputs, op, args, kwargs))
+            self.calls += numpy_calls(op, args, kwargs, outputs[0]) or [_replay_call(outputs, op, args, kwargs)]
         return result
 
 

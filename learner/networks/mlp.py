@@ -63,7 +63,7 @@ class MLP(FusableMLP):
         self.norms = nn.ModuleList(LayerNorm(config.width, members) for _ in widths if config.layer_norm)
         self.activation = ACTIVATIONS[config.activation]()
         self.output = OutputLinear(config.width, outputs, members)
-        self.is_relu = config.activation == "relu"
+        self.activation_name = config.activation
 
     def weights_and_biases(self) -> list[nn.Parameter]:
         return [*self.hidden.parameters(), *self.output.parameters()]

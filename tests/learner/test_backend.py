@@ -50,6 +50,25 @@ def test_bf16_is_close_to_fp32(fuse, inputs, width, depth, outputs, members, row
 
 
 @needs_kernels
+@pytest.mark.parametrize("activation", ["relu", "elu", "tanh"])
+@pytest.mark.parametrize(("members", "rows", "threads"), [(None, 1100, 1), (None, 260, 2), (2, 600, 3)])
+def test_blocks_of_rows_on_several_threads_agree_with_torch(members, rows, threads, activation):
+    torch.manual_seed(0)
+    exact = MLP(48, 12, NetworkConfig(width=192, activation=activation), members)
+    fast, x = copy.deepcopy(exact), torch.randn(rows, 48) * torch.logspace(-4, 2, rows)[:, None]
+    expected = outputs_and_gradients(exact, FlatParameters(exact, torch.float32, fuse=False), x)
+    with hardware.torch_threads(threads):
+        flat = FlatParameters(fast, torch.float32, fuse=True)
+    actual, again = (outputs_and_gradients(fast, flat, x) for _ in range(2))
+    assert len(fast.fused.forward(x[: rows - rows % 8].numpy())[1]) > (members or 1)
+    for name in expected:
+        assert relative_error(actual[name], expected[name]) < 1e-5, name
+        assert torch.equal(actual[name], again[name]), "which thread takes which part changes nothing"
+    x[5, 1] = torch.nan
+    assert fast(x).isnan().any(dim=-1).nonzero()[:, -1].unique().tolist() == [5]
+
+
+@needs_kernels
 @pytest.mark.parametrize("layer_norm", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("inputs", "width", "members", "rows"), [(23, 256, 2, 256), (130, 64, None, 7)])

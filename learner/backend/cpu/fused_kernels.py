@@ -1,6 +1,6 @@
-"""The forward and backward pass of a ReLU MLP or an ensemble of them, with or without LayerNorm; and Adam's step."""
+"""The forward and backward pass of one MLP on one block of rows, and Adam's step."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -17,15 +17,18 @@ from volery.learner.backend.cpu.product import (
 
 _ANY_ORDER = {"reassoc", "contract"}  # lets sums be vectorised, and still honours NaN
 _EPSILON = 1e-5  # as in torch's LayerNorm
+ACTIVATIONS = "relu", "elu", "tanh"
+"""The kernels take an activation's index. Only the first may follow a LayerNorm."""
+_RELU, _ELU = 0, 1
 
 
 class MLPWeights(NamedTuple):
     """An MLP's parameters or their gradients, with an array for each layer. The last layer is computed in fp32."""
 
     weights: tuple[Array, ...]
-    """[members, out, in]"""
+    """[out, in]"""
     biases: tuple[Array, ...]
-    """[members, out]. So are gains and shifts, which are empty for a layer without LayerNorm."""
+    """[out]. So are gains and shifts, which are empty for a layer without LayerNorm."""
     gains: tuple[Array, ...]
     shifts: tuple[Array, ...]
 
@@ -34,84 +37,99 @@ class SavedActivations(NamedTuple):
     """What the forward pass leaves for the backward pass. Without LayerNorm the last two have no rows."""
 
     hidden: Array
-    """[members, depth, B, width]. So is `normalised`."""
+    """[depth, B, width]. So is `normalised`."""
     normalised: Array
     scales: Array
-    """[members, depth, B]"""
+    """[depth, B]"""
 
 
-@njit(cache=True)
-def forward(x: Array, layers: MLPWeights, saved: SavedActivations, output: Array, precision: Array) -> None:
-    """Fills `saved` and `output`, [members, B, out], from x, [B, in]."""
+@njit(cache=True, nogil=True)
+def forward(
+    x: Array, layers: MLPWeights, activation: int, saved: SavedActivations, output: Array, precision: Array
+) -> None:
+    """Fills `saved` and `output`, [B, out], from x, [B, in]."""
     weights, biases, gains, shifts = layers
-    first = as_left(x, precision)
-    members, depth = saved.hidden.shape[:2]
-    for member in range(members):
-        hidden, normalised = saved.hidden[member], saved.normalised[member]
-        for layer in range(depth):
-            inputs = as_left(hidden[layer - 1], precision) if layer else first
-            floor, result = (-np.inf, normalised[layer]) if normalised.size else (0.0, hidden[layer])
-            product(
-                inputs, transposed_as_right(weights[layer][member], precision), biases[layer][member], floor, result
-            )
-            if normalised.size:
-                scales = saved.scales[member, layer]
-                _normalise(result, scales, gains[layer][member], shifts[layer][member], hidden[layer])
-        _output(hidden[depth - 1], weights[depth][member], biases[depth][member], output[member])
+    hidden, normalised, scales = saved
+    floor = 0.0 if activation == _RELU and not normalised.size else -np.inf
+    for layer in range(len(hidden)):
+        inputs = as_left(hidden[layer - 1] if layer else x, precision)
+        result = normalised[layer] if normalised.size else hidden[layer]
+        product(inputs, transposed_as_right(weights[layer], precision), biases[layer], floor, result)
+        if normalised.size:
+            _normalise(result, scales[layer], gains[layer], shifts[layer], hidden[layer])
+        elif activation != _RELU:
+            _activate(result.reshape(-1), activation)
+    _output(hidden[-1], weights[-1], biases[-1], output)
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def backward(
     grad_output: Array,
     x: Array,
     layers: MLPWeights,
+    activation: int,
     saved: SavedActivations,
     grad_x: Array,
     grads: MLPWeights,
     precision: Array,
 ) -> None:
-    """Adds the input's gradient to `grad_x`, and writes the parameters' to `grads`. Pass empty arrays to skip
-    either."""
-    members, depth, count, width = saved.hidden.shape
+    """Writes the input's gradient to `grad_x`, and the parameters' to `grads`. Pass empty arrays to skip either."""
+    hidden, normalised, scales = saved
+    depth, count, width = hidden.shape
     needs_weight_grads = grads.weights[0].size > 0
     padded = -(-x.shape[1] // COLUMNS) * COLUMNS
     zeros = np.zeros(max(width, padded), np.float32)
     gradient, spare = np.empty((count, width), np.float32), np.empty((count, width), np.float32)
-    for member in range(members):
-        hidden, normalised = saved.hidden[member], saved.normalised[member]
-        _output_input_grad(grad_output[member], layers.weights[depth][member], gradient)
-        if needs_weight_grads:
-            _output_weight_grads(
-                grad_output[member], hidden[-1], grads.weights[depth][member], grads.biases[depth][member]
-            )
-        for layer in range(depth - 1, -1, -1):
-            _relu_input_grad(gradient, hidden[layer])
-            if normalised.size:
-                if needs_weight_grads:
-                    _norm_weight_grads(
-                        gradient, normalised[layer], grads.gains[layer][member], grads.shifts[layer][member]
-                    )
-                _norm_input_grad(gradient, normalised[layer], saved.scales[member, layer], layers.gains[layer][member])
+    _output_input_grad(grad_output, layers.weights[-1], gradient)
+    if needs_weight_grads:
+        _output_weight_grads(grad_output, hidden[-1], grads.weights[-1], grads.biases[-1])
+    for layer in range(depth - 1, -1, -1):
+        _activation_input_grad(gradient.reshape(-1), hidden[layer].reshape(-1), activation)
+        if normalised.size:
             if needs_weight_grads:
-                _sum_rows(gradient, grads.biases[layer][member])
-                result = grads.weights[layer][member] if layer else np.empty((width, padded), np.float32)
-                inputs = hidden[layer - 1] if layer else x
-                product(transposed_as_left(gradient, precision), as_right(inputs, precision), zeros, -np.inf, result)
-                if not layer:
-                    grads.weights[0][member].fill(0)
-                    _add_columns(result, grads.weights[0][member])
-            if layer or grad_x.size:
-                result = spare if layer else np.empty((count, padded), np.float32)
-                product(
-                    as_left(gradient, precision),
-                    as_right(layers.weights[layer][member], precision),
-                    zeros,
-                    -np.inf,
-                    result,
-                )
-                gradient, spare = spare, gradient
-                if not layer:
-                    _add_columns(result, grad_x)
+                _norm_weight_grads(gradient, normalised[layer], grads.gains[layer], grads.shifts[layer])
+            _norm_input_grad(gradient, normalised[layer], scales[layer], layers.gains[layer])
+        if needs_weight_grads:
+            _sum_rows(gradient, grads.biases[layer])
+            result = grads.weights[layer] if layer else np.empty((width, padded), np.float32)
+            inputs = as_right(hidden[layer - 1] if layer else x, precision)
+            product(transposed_as_left(gradient, precision), inputs, zeros, -np.inf, result)
+            if not layer:
+                _copy_columns(result, grads.weights[0])
+        if layer or grad_x.size:
+            result = spare if layer else np.empty((count, padded), np.float32)
+            product(as_left(gradient, precision), as_right(layers.weights[layer], precision), zeros, -np.inf, result)
+            gradient, spare = spare, gradient
+            if not layer:
+                _copy_columns(result, grad_x)
+
+
+@njit(inline="always")
+def _expm1(x: Any) -> Any:
+    """exp(x) - 1 to float32's precision, for |x| up to 40. Unlike libm's, it can be vectorised."""
+    whole = np.float32(12_582_912)  # adding it rounds to an integer, which is left in the lowest bits
+    rounded = np.float32(x * np.float32(1.44269504) + whole)
+    power = np.int32((rounded.view(np.int32) << 23) + 0x3F800000).view(np.float32)
+    rest = x - (rounded - whole) * np.float32(0.693359375) + (rounded - whole) * np.float32(2.12194440e-4)
+    series = np.float32(1 / 120) + rest * (np.float32(1 / 720) + rest * np.float32(1 / 5040))
+    series = np.float32(1 / 2) + rest * (np.float32(1 / 6) + rest * (np.float32(1 / 24) + rest * series))
+    return power * (rest + rest * rest * series) + (power - np.float32(1))
+
+
+@njit(cache=True, fastmath={"contract"}, error_model="numpy")
+def _activate(values: Array, activation: int) -> None:
+    """ELU or tanh, in place. Both keep a NaN."""
+    low, high = np.float32(-20), np.float32(20)
+    if activation == _ELU:
+        for i in range(len(values)):
+            x = values[i]
+            below_zero = _expm1(low if x < low else x)
+            values[i] = x if x > 0 else below_zero
+    else:
+        for i in range(len(values)):
+            x = values[i]
+            grown = _expm1(np.float32(2) * (low if x < low else high if x > high else x))
+            values[i] = grown / (grown + np.float32(2))
 
 
 @njit(cache=True, fastmath=_ANY_ORDER, error_model="numpy")
@@ -189,10 +207,17 @@ def _output_weight_grads(grad_output: Array, inputs: Array, grad_weight: Array, 
 
 
 @njit(cache=True)
-def _relu_input_grad(gradient: Array, activations: Array) -> None:
-    for i in range(len(gradient)):
-        for j in range(gradient.shape[1]):
-            gradient[i, j] *= np.float32(activations[i, j] > 0)
+def _activation_input_grad(gradient: Array, outputs: Array, activation: int) -> None:
+    one = np.float32(1)
+    if activation == _RELU:
+        for i in range(len(gradient)):
+            gradient[i] *= np.float32(outputs[i] > 0)
+    elif activation == _ELU:
+        for i in range(len(gradient)):
+            gradient[i] *= one if outputs[i] > 0 else outputs[i] + one
+    else:
+        for i in range(len(gradient)):
+            gradient[i] *= one - outputs[i] * outputs[i]
 
 
 @njit(cache=True)
@@ -204,10 +229,10 @@ def _sum_rows(matrix: Array, total: Array) -> None:
 
 
 @njit(cache=True)
-def _add_columns(padded: Array, total: Array) -> None:
-    for i in range(len(total)):
-        for j in range(total.shape[1]):
-            total[i, j] += padded[i, j]
+def _copy_columns(padded: Array, target: Array) -> None:
+    for i in range(len(target)):
+        for j in range(target.shape[1]):
+            target[i, j] = padded[i, j]
 
 
 @njit(cache=True, error_model="numpy")
