@@ -181,7 +181,7 @@ class EnvFactory:
                 if isinstance(inner, EnvPoolVectorEnv)
                 else self.name.registered or getattr(inner.spec, "id", None),
                 tuple({f"{type(layer).__module__}:{type(layer).__qualname__}" for layer in layers}),
-                grown(),
+                grown() // count,
                 is_tensor_env=tensor_envs is not None,
                 fixed_envs=None if follows_count else tensor_envs,
             )

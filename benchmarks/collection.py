@@ -8,6 +8,7 @@ import torch
 from commands import service
 from figures import Comparison
 
+from volery.common import machine
 from volery.common.agent import Explore
 from volery.config.experiment import Experiment
 from volery.config.resolve import resolve
@@ -45,19 +46,21 @@ def bare_rate(experiment: Experiment) -> float:
     return steps / seconds
 
 
-def compare(rounds: int) -> list[Comparison]:
+def one_actor(env: str, algorithm: str, count: int, rounds: int) -> Comparison:
     torch.set_num_threads(1)
-    found = []
-    for env, algorithm in CASES.items():
-        for count in ENVS:
-            settings = {"env": env, "steps": 10**8, "actors.count": 1, "actors.envs": count, "eval.every": 0}
-            settings |= {"algo.updates_per_step": 1e-9, "algo.warmup_steps": 0, "replay.capacity": 200_000}
-            experiment = resolve({"algorithm": algorithm} | settings)
-            found.append(comparison := Comparison(f"Collecting {env}, {count} at a time", "steps/s"))
-            with service(algorithm, *(f"--{key}={value}" for key, value in settings.items())) as run:
-                run.wait_for(lambda status: status["env_steps"])
-                for _ in range(rounds):
-                    comparison.add("One actor", run.rate("env_steps", SECONDS))
-                    with run.paused():
-                        comparison.add("A bare loop", bare_rate(experiment))
-    return found
+    machine.keep_freed_memory()
+    settings = {"env": env, "steps": 10**9, "actors.count": 1, "actors.envs": count, "eval.every": 0}
+    settings |= {"algo.updates_per_step": 1e-9, "algo.warmup_steps": 0, "replay.capacity": 200_000}
+    experiment = resolve({"algorithm": algorithm} | settings)
+    comparison = Comparison(f"Collecting {env}, {count:,} at a time", "steps/s")
+    with service(algorithm, *(f"--{key}={value}" for key, value in settings.items())) as run:
+        run.wait_for(lambda status: status["env_steps"])
+        for _ in range(rounds):
+            comparison.add("One actor", run.rate("env_steps", SECONDS))
+            with run.paused():
+                comparison.add("A bare loop", bare_rate(experiment))
+    return comparison
+
+
+def compare(rounds: int) -> list[Comparison]:
+    return [one_actor(env, algorithm, count, rounds) for env, algorithm in CASES.items() for count in ENVS]

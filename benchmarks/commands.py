@@ -63,12 +63,14 @@ class Service:
     def rate(self, count: str, seconds: float) -> float:
         return dict(zip(("env_steps", "updates"), self.rates(seconds), strict=True))[count]
 
+    def processes(self) -> list[psutil.Process]:
+        return [root := psutil.Process(self._process.pid), *root.children(recursive=True)]
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """So that something else can be timed on an idle machine."""
-        processes = [root := psutil.Process(self._process.pid), *root.children(recursive=True)]
         with contextlib.ExitStack() as stack:
-            for process in processes:
+            for process in self.processes():
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.suspend()
                     stack.callback(process.resume)

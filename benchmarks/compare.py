@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import collection
+import many_envs
 import on_policy
 import shard
 import throughput
@@ -42,8 +43,11 @@ MEASURES = {
     "sbx-defaults": partial(time_to_score.sbx_defaults, "HalfCheetah-v5", 4_000, 480),
     "hopper": partial(time_to_score.compare, "Hopper-v5", 2_000, 150),
     "ppo": on_policy.against_baselines,
+    "parallel": many_envs.against_rsl_rl,
     "learner": throughput.against_a_bare_loop,
     "collection": collection.compare,
+    "many-envs": many_envs.collecting,
+    "memory": many_envs.memory,
     "shard": shard.against_cpprb,
     "compression": shard.compression,
 }

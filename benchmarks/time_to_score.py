@@ -19,6 +19,9 @@ from volery.tools.evaluate import PolicyRunner, evaluate
 ROUNDS_OF_32 = {"train_freq": 32, "gradient_steps": 32}
 TUNED = ROUNDS_OF_32 | {"learning_rate": 1e-3, "batch_size": 128, "policy_delay": 2, "tau": 0.01}
 TUNED |= {"learning_starts": 5_000, "policy_kwargs": {"layer_norm": True}}
+LIKE_FAST = {"train_freq": 4, "gradient_steps": 8, "n_steps": 2, "policy_delay": 2, "learning_rate": 3e-3, "tau": 0.03}
+LIKE_FAST |= {"learning_starts": 1_000, "policy_kwargs": {"net_arch": [128, 128]}}
+"""With 8 envs and normalised observations, the settings of `--preset fast`."""
 EVERY, EPISODES = 5_000, 5
 
 
@@ -41,11 +44,13 @@ def ours(env: str, score: float, seed: int, limit_seconds: float) -> float:
     return _first(curve[1:], score, limit_seconds)
 
 
-def sbx(env: str, score: float, seed: int, limit_seconds: float, settings: dict[str, Any]) -> tuple[str, float]:
+def sbx(
+    env: str, score: float, seed: int, limit_seconds: float, settings: dict[str, Any], **more: Any
+) -> tuple[str, float]:
     peers.python("sbx")
     until = {"score": score, "started": time.time(), "limit_seconds": limit_seconds}
     arguments = {"env": env, "settings": settings | {"seed": seed}, "threads": machine.cores(), "until": until}
-    result = peers.run("sbx", "run_baselines.py", library="sbx", **arguments)
+    result = peers.run("sbx", "run_baselines.py", library="sbx", **arguments, **more)
     return f"SBX {result['version']}", _first(result["curve"], score, limit_seconds)
 
 
@@ -64,6 +69,8 @@ def compare(env: str, score: float, limit_seconds: float, rounds: int) -> list[C
         found.add("Volery, --preset fast", ours(env, score, seed, limit_seconds))
         name, seconds = sbx(env, score, seed, limit_seconds, TUNED)
         found.add(f"{name}, tuned", seconds)
+        name, seconds = sbx(env, score, seed, limit_seconds, LIKE_FAST, normalized_envs=8)
+        found.add(f"{name}, with the settings of --preset fast", seconds)
     return [found]
 
 

@@ -67,3 +67,10 @@ def test_the_atari_sweep_is_the_published_protocol_on_every_game_that_reports_no
     config = resolve(runs[0]).config
     assert (config.steps, config.algo.env_steps(196_000), config.eval.episodes) == (100_000, 100_000, 100)
     assert config.atari.sticky_actions == 0
+
+
+@pytest.mark.slow
+def test_the_tensor_env_learns_with_the_preset_for_many_envs(tmp_path):
+    algo = {"privileged": "critic", "width": 64, "depth": 2}
+    settings = {"actors": {"envs": 32}, "steps": 15_000, "runtime": "inline", "run_dir": tmp_path}
+    assert volery.train("ppo", "joints:Joints", preset="parallel", algo=algo, **settings).eval_return > 35  # of 50

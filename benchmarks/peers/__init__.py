@@ -10,7 +10,12 @@ from typing import Any
 
 HERE = Path(__file__).parent
 _MUJOCO = ("gymnasium[mujoco]", "torch==2.13.0")
-PACKAGES = {"sbx": ("sbx-rl", *_MUJOCO), "rllib": ("ray[rllib]~=2.61.0", *_MUJOCO), "cpprb": ("cpprb",)}
+PACKAGES = {
+    "sbx": ("sbx-rl", *_MUJOCO),
+    "rllib": ("ray[rllib]~=2.61.0", *_MUJOCO),
+    "cpprb": ("cpprb",),
+    "rsl_rl": ("rsl-rl-lib", "gymnasium", "torch==2.13.0"),
+}
 """SBX brings Stable-Baselines3 with it."""
 
 

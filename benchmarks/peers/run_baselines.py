@@ -9,7 +9,9 @@ from importlib import metadata
 import gymnasium as gym
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 
 class UntilScore(BaseCallback):
@@ -22,15 +24,27 @@ class UntilScore(BaseCallback):
         if self.num_timesteps % 5_000:
             return True
         paused = time.time()
-        mean, _ = evaluate_policy(self.model, self.env, 5, warn=False)
+        if statistics := self.model.get_vec_normalize_env():
+            env = VecNormalize(DummyVecEnv([lambda: self.env]), training=False, norm_reward=False)
+            env.obs_rms = statistics.obs_rms
+        mean, _ = evaluate_policy(self.model, env if statistics else self.env, 5, warn=False)
         self.curve.append((paused - self.started, float(mean)))
         self.started += time.time() - paused  # evaluation is not counted
         return mean < self.score and self.curve[-1][0] < self.limit_seconds
 
 
-def main(library: str, env: str, settings: dict, threads: int, steps: int = 0, until: dict | None = None) -> dict:
+def main(
+    library: str,
+    env: str,
+    settings: dict,
+    threads: int,
+    steps: int = 0,
+    until: dict | None = None,
+    normalized_envs: int = 0,
+) -> dict:
     torch.set_num_threads(threads)
-    model = importlib.import_module(library).SAC("MlpPolicy", env, device="cpu", **settings)
+    envs = VecNormalize(make_vec_env(env, normalized_envs), norm_reward=False) if normalized_envs else env
+    model = importlib.import_module(library).SAC("MlpPolicy", envs, device="cpu", **settings)
     result = {"version": metadata.version({"sbx": "sbx-rl"}.get(library, library))}
     if until:
         model.learn(10**7, callback := UntilScore(env, **until))
