@@ -3,9 +3,7 @@
 A pass is split into parts, one for each member of an ensemble and block of rows, which the learner's threads share.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +14,7 @@ from torch import Tensor
 from volery.common.spec import Array
 from volery.learner.backend.cpu import fused_kernels
 from volery.learner.backend.cpu.product import COLUMNS, ROWS
+from volery.learner.backend.cpu.threads import run_together
 from volery.learner.backend.parameters import FusableMLP
 from volery.learner.backend.tape import call_and_record
 
@@ -121,7 +120,7 @@ class FusedMLP:
         return parts
 
     def _run(self, rows: int, calls: Sequence[Callable[[], None]]) -> None:
-        call_and_record(_run_together, calls, self._threads_for(rows) - 1)
+        call_and_record(run_together, calls, self._threads_for(rows))
 
     def _as_layers(self, arrays: Sequence[Array], member: int) -> fused_kernels.MLPWeights:
         """Returns one member's views, in the kernels' layout, of arrays that are shaped like the parameters."""
@@ -132,26 +131,6 @@ class FusedMLP:
 
 def _summed(parts: Tensor) -> Tensor:
     return parts[0] if len(parts) == 1 else parts.sum(0)
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(thread_name_prefix="kernels")
-
-
-def _run_together(calls: Sequence[Callable[[], None]], helpers: int) -> None:
-    """Each thread takes the next call that is left, so one that gets no core holds nobody up."""
-    left = iter(calls)
-
-    def work() -> None:
-        for call in left:
-            call()
-
-    helping = [_pool().submit(work) for _ in range(helpers)]
-    work()
-    for helper in helping:
-        if not helper.cancel():
-            helper.result()
 
 
 class _FusedMLPFunction(torch.autograd.Function):
