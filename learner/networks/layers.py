@@ -37,6 +37,10 @@ class HiddenLinear(MixedPrecisionLayer):
         weight, bias = self.operands()
         return _affine(x.to(weight.dtype), weight, bias)
 
+    def first_outputs(self, x: Tensor, count: int) -> Tensor:
+        weight, bias = self.operands()
+        return _affine(x.to(weight.dtype), weight[:count], bias[:count])
+
 
 class OutputLinear(nn.Module):
     """A linear layer that always computes in fp32: in bf16, a value of 1,000 could not show a reward of 1."""

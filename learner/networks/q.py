@@ -128,6 +128,7 @@ class QHead(nn.Module):
         self.activation = ACTIVATIONS[config.activation]()
         self.advantage = dense(OutputLinear, config.width, self.outputs)
         self.value = dense(OutputLinear, config.width, self.returns.atoms) if config.dueling else None
+        self._skips_value = config.dueling and not (config.categorical or config.noisy or config.layer_norm)
 
     def forward(self, x: Tensor, noise: Noise) -> Tensor:
         for layer, norm in zip(self.hidden, self.norms, strict=True):
@@ -139,6 +140,18 @@ class QHead(nn.Module):
         if self.value:
             outputs = outputs - outputs.mean(dim=1, keepdim=True) + self.value(for_value, noise)[:, None]
         return outputs
+
+    def for_choosing(self, x: Tensor, noise: Noise) -> Tensor:
+        """Returns outputs that rank the actions as `forward`'s do. The value stream adds the same to each of them."""
+        if not self._skips_value:
+            return self.forward(x, noise)
+        *earlier, last = self.hidden
+        for layer in earlier:
+            x = self.activation(layer(x, None))
+        assert isinstance(last, NoisyLinear)
+        assert isinstance(last.mean, HiddenLinear)
+        x = self.activation(last.mean.first_outputs(x, self.advantage.sizes[0]))
+        return self.advantage.forward(x, None)[:, :, None]
 
 
 class QNetwork(nn.Module):
@@ -172,7 +185,7 @@ class QPolicy(Policy):
     def act(self, obs: TensorDict, state: TensorDict, explore: Explore | None) -> ActResult:
         head, noise = self.network.head, partial(normal_like, explore=explore) if explore else None
         allowed = self.actions.allowed(obs)
-        index = head.returns.best(head(self.encoder.perceive(obs, explore), noise), allowed)
+        index = head.returns.best(head.for_choosing(self.encoder.perceive(obs, explore), noise), allowed)
         if explore:
             is_random = uniform_like(index, explore) < self.epsilon(explore)
             if allowed is None:

@@ -151,3 +151,11 @@ def test_every_discrete_action_has_one_index(space):
     assert len(actions.unique(dim=0)) == index.count >= 4
     assert index.to_index(actions).tolist() == list(range(index.count))
     assert 0 <= index.to_index(torch.zeros_like(actions)[None])[0, 0] < index.count
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_acting_ranks_the_actions_as_the_whole_dueling_network_does(depth):
+    head, features = QHead(5, 4, DQNConfig(width=8, depth=depth)), torch.randn(50, 5)
+    difference = head(features, None) - head.for_choosing(features, None)
+    assert difference.abs().min() > 0, "the value stream is left out"
+    assert difference.std(dim=1).max() < 1e-6
