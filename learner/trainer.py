@@ -194,7 +194,10 @@ class Trainer:
         augment, augmented = self.algorithm.policy.encoder.augment, self.algorithm.augmented
         is_ours = augmented.__module__.startswith("volery.") and augment.is_random and augment.is_capturable
         if is_ours and self.backend.device.type == "cuda" and self.execute is not capture.eager:
-            self.augment = capture.CapturedAugmentation(augmented, batch)
+            try:
+                self.augment = capture.CapturedAugmentation(augmented, batch)
+            except RuntimeError as error:
+                logger.warning("augmentation runs eagerly, as it cannot be captured: %s", error)
 
     def _execute(self, batch: Batch) -> Tensor | None:
         errors = None

@@ -112,8 +112,8 @@ class AdaptiveRate(nn.Module):
         self.register_buffer("scheduled", self.rate.clone(), persistent=False)
 
     def adapt(self, divergence: Tensor) -> None:
-        factor = 1.5 ** ((divergence < self._target / 2).float() - (divergence > 2 * self._target).float())
-        self.rate.mul_(factor).clamp_(1e-5, 1e-2)
+        lowered = (self.rate / 1.5).where(divergence > 2 * self._target, self.rate)
+        self.rate.copy_((self.rate * 1.5).where(divergence < self._target / 2, lowered).clamp(1e-5, 1e-2))
         self.scheduled.copy_(self.rate * self._decay)
 
 

@@ -71,8 +71,11 @@ class CapturedAugmentation:
     """Augments batches by replaying a CUDA graph. The next call overwrites the batch that it returns."""
 
     def __init__(self, augment: Callable[[Batch], Batch], example: Batch) -> None:
+        """Raises RuntimeError if it cannot be recorded."""
         recorder = CudaGraphRecorder()
         self._batch = Batch({name: column.clone() for name, column in example.columns.items()})
+        with torch.random.fork_rng(devices=[example.reward.device]), recorder.warming_up(), recorder.strict():
+            augment(self._batch)
         self._replay, self._augmented = recorder.record(partial(augment, self._batch))
 
     def __call__(self, batch: Batch) -> Batch:

@@ -27,6 +27,7 @@ def test_captured_updates_equal_eager_ones(name, precision, settings):
     trainer = make_trainer(name, precision, "cuda", **settings)
     torch.testing.assert_close(train(trainer, range(30)), expected, rtol=0, atol=0)
     assert isinstance(trainer.execute, capture.CapturedUpdate)
+    assert (trainer.augment is not None) == trainer.algorithm.policy.encoder.augment.is_random
 
 
 def test_kornia_runs_outside_the_graph():
