@@ -1,6 +1,7 @@
 """A vector env's autoreset: its mode, where its episodes begin and end, and its final observations."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -62,9 +63,21 @@ class EpisodeBoundaries:
         return Boundaries(stepped, is_first, is_first & ~was_reset, has_failed)
 
 
-def final_observations(info: dict[str, Any]) -> Any:
-    """What a tensor env in same-step mode gives as its final observations, or None."""
-    return next((info[key] for key in _FINAL_OBS_KEYS if info.get(key) is not None), None)
+def final_observations(info: dict[str, Any], observation: Any) -> Any:
+    """What a tensor env in same-step mode gives as its final observations.
+
+    None if it gives none, or if any part of them is in a tensor that the reset has written into.
+    """
+    final = next((info[key] for key in _FINAL_OBS_KEYS if info.get(key) is not None), None)
+    return None if _addresses(final) & _addresses(observation) else final
+
+
+def _addresses(tree: Any) -> set[int]:
+    if isinstance(tree, tuple | Mapping):
+        return {
+            address for part in (tree if isinstance(tree, tuple) else tree.values()) for address in _addresses(part)
+        }
+    return {tree.data_ptr()} if hasattr(tree, "is_cuda") and tree.numel() else set()
 
 
 def refuse_other_mode(mode: AutoresetMode, info: dict[str, Any], ended_again: bool) -> None:

@@ -105,8 +105,12 @@ class TrainingEpisodes(EpisodeTracker):
         super().__init__(env_id, count)
         self._recent: deque[EpisodeStats] = deque(maxlen=self._KEPT)
         self._steps_unstored = 0
+        self._has_ended, self._steps_not_reset = np.zeros(count, bool), 0
+        self._had_long_first = self._is_seen_to_reset = False
 
     def record(self, result: StepResult) -> None:
+        if not self._is_seen_to_reset:
+            self._refuse_missing_resets(result)
         if ended := self.add(result, self._KEPT):
             self._recent += (episode for _, episode in ended)
         if result.lacks_final_obs is None or result.stored.any():
@@ -117,6 +121,20 @@ class TrainingEpisodes(EpisodeTracker):
             raise RunFailed(
                 f"{self._env_id} truncates every episode at its first step, and gives no final observation to "
                 'bootstrap from.\nPut it in info["final_obs"], or return terminated if the episode is really over.'
+            )
+
+    def _refuse_missing_resets(self, result: StepResult) -> None:
+        """A tensor env that does not reset itself ends an episode in every step after its first end."""
+        ended = result.stepped & (result.terminated | result.truncated)
+        self._is_seen_to_reset = bool((self._has_ended & result.stepped & ~ended).any())
+        self._had_long_first |= bool((result.stepped & ~ended).any())
+        if result.lacks_final_obs is not None and self._had_long_first and (self._has_ended & ended).any():
+            self._steps_not_reset += 1
+        self._has_ended |= ended
+        if self._steps_not_reset >= _MAX_STEPS_UNSTORED and not self._is_seen_to_reset:
+            raise RunFailed(
+                f"{self._env_id} does not seem to reset itself: after an env's first episode, every step ends one.\n"
+                "Wrap it so that it does, as ManiSkillVectorEnv does, or declare its real autoreset mode."
             )
 
     def report(self, acknowledged: int, acting_updates: int | None) -> ActorReport:

@@ -85,7 +85,7 @@ class VectorEnvAdapter:
         elif self._mode is AutoresetMode.SAME_STEP and ended.any():
             was_reset = ended
             final_problems = {env: problem for env, problem in obs_problems.items() if not ended[env]}
-            final_problems |= self._read_final_obs(result, info, ended)
+            final_problems |= self._read_final_obs(result, info, observation, ended)
         problems |= final_problems
         is_step_valid = self._all_but(problems)
         if self._takes_reset_mask:  # an env whose reset has just failed is reset again in the next step
@@ -127,10 +127,10 @@ class VectorEnvAdapter:
             for env in np.flatnonzero(np.isinf(result.info[key])).tolist()
         }
 
-    def _read_final_obs(self, result: StepResult, info: dict[str, Any], ended: Array) -> Problems:
+    def _read_final_obs(self, result: StepResult, info: dict[str, Any], observation: Any, ended: Array) -> Problems:
         """Sets `final_obs` where an episode ended, in same-step mode."""
         timed_out = result.truncated & ~result.terminated
-        given = final_observations(info) if self._is_tensor_env else info.get("final_obs")
+        given = final_observations(info, observation) if self._is_tensor_env else info.get("final_obs")
         if given is None and self._is_tensor_env:  # a terminal step does not bootstrap, so any observation will do
             result.final_obs, result.lacks_final_obs = _where(ended, self._obs, result.obs), timed_out
             return {}
@@ -145,7 +145,7 @@ class VectorEnvAdapter:
             self._read_each(given, ended) if is_one_for_each else read_obs_batch(self._spec, given, self.count)
         )
         result.final_obs = final = _where(ended, final, result.obs)
-        if self._is_tensor_env:  # its reset may have written into the same tensor
+        if self._is_tensor_env:  # it may have copied them only after the reset
             result.lacks_final_obs = timed_out & _equal(final, result.obs) & ~_equal(final, self._obs)
         else:
             self._final_check.add(timed_out, self._obs, final, result.obs)

@@ -7,6 +7,7 @@ side, and the timings one after another. PPO is compared with rsl_rl if that is 
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
@@ -37,7 +38,7 @@ from volery.learner.algorithms import ALGORITHMS  # noqa: E402
 from volery.learner.batch import Batch  # noqa: E402
 from volery.learner.trainer import Trainer  # noqa: E402
 
-PART_SECONDS, TIMED_SECONDS, ENVS = 120, 6, 4096
+PART_SECONDS, STOP_SECONDS, TIMED_SECONDS, ENVS = 120, 15, 6, 4096
 _SMALL = {"warmup_steps": 200, "width": 64, "batch_size": 64}
 _ACTOR_CRITIC = _SMALL | {"tau": 0.05}
 _PIXELS = {"env": "pixel_envs:Recall", "pixels": {"stack": 2, "action_repeat": 1, "smallest_image": 8}}
@@ -174,6 +175,9 @@ def run_part(name: str, device: str) -> bool:
             process.wait(PART_SECONDS)
         except subprocess.TimeoutExpired:
             process.send_signal(signal.SIGINT)  # so that it stops the run that it has started
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(STOP_SECONDS)
+            process.kill()
             process.wait()
         output.seek(0)
         lines = output.read().splitlines()

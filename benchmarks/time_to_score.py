@@ -19,7 +19,14 @@ from volery.tools.evaluate import PolicyRunner, evaluate
 ROUNDS_OF_32 = {"train_freq": 32, "gradient_steps": 32}
 TUNED = ROUNDS_OF_32 | {"learning_rate": 1e-3, "batch_size": 128, "policy_delay": 2, "tau": 0.01}
 TUNED |= {"learning_starts": 5_000, "policy_kwargs": {"layer_norm": True}}
-LIKE_FAST = {"train_freq": 4, "gradient_steps": 8, "n_steps": 2, "policy_delay": 2, "learning_rate": 3e-3, "tau": 0.03}
+LIKE_FAST = {
+    "train_freq": 16,
+    "gradient_steps": 32,
+    "n_steps": 2,
+    "policy_delay": 2,
+    "learning_rate": 3e-3,
+    "tau": 0.03,
+}
 LIKE_FAST |= {"learning_starts": 1_000, "policy_kwargs": {"net_arch": [128, 128]}}
 """With 8 envs and normalised observations, the settings of `--preset fast`."""
 EVERY, EPISODES = 5_000, 5
@@ -69,8 +76,6 @@ def compare(env: str, score: float, limit_seconds: float, rounds: int) -> list[C
         found.add("Volery, --preset fast", ours(env, score, seed, limit_seconds))
         name, seconds = sbx(env, score, seed, limit_seconds, TUNED)
         found.add(f"{name}, tuned", seconds)
-        name, seconds = sbx(env, score, seed, limit_seconds, LIKE_FAST, normalized_envs=8)
-        found.add(f"{name}, with the settings of --preset fast", seconds)
     return [found]
 
 
@@ -81,4 +86,14 @@ def sbx_defaults(env: str, score: float, limit_seconds: float, rounds: int) -> l
         found.add("Volery, --preset fast", ours(env, score, seed, limit_seconds))
         name, seconds = sbx(env, score, seed, limit_seconds, ROUNDS_OF_32)
         found.add(f"{name}, defaults in rounds of 32", seconds)
+    return [found]
+
+
+def same_settings(env: str, score: float, limit_seconds: float, rounds: int) -> list[Comparison]:
+    """Tells the share of the settings in Volery's lead from that of the system."""
+    found = _comparison(f"Time to a return of {score:,} on {env}, with the same settings", limit_seconds)
+    for seed in range(rounds):
+        found.add("Volery, --preset fast", ours(env, score, seed, limit_seconds))
+        name, seconds = sbx(env, score, seed, limit_seconds, LIKE_FAST, normalized_envs=8)
+        found.add(f"{name}, with the settings of --preset fast", seconds)
     return [found]

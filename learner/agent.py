@@ -66,8 +66,12 @@ class PolicyCall:
             return self._call(explore, in_place=self._recording is not None)
         self._calls += 1
         if self._calls <= _CALLS_BEFORE_RECORDING:
-            with self._recorder.warming_up():
-                return self._call(explore, in_place=True)
+            try:
+                with self._recorder.warming_up(), self._recorder.strict():
+                    return self._call(explore, in_place=True)
+            except RuntimeError:  # it reads from the GPU, and a capture that failed so would not clean up
+                self._recorder = None
+                return self._call(explore, in_place=False)
         self._explore = explore and replace(explore)
         for schedule in self._schedules if explore else ():
             schedule(explore)

@@ -74,7 +74,7 @@ class Algorithm(nn.Module, ABC):
     def augmented(self, batch: Batch) -> Batch:
         """Returns the batch that the steps receive, with augmented images.
 
-        This is never captured, so it may use any operation.
+        Your own version of this is never captured, so it may use any operation.
         """
         augment = self.policy.encoder.augment
         if not augment.shapes:

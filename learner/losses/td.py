@@ -44,7 +44,7 @@ def project(support: Tensor, probabilities: Tensor, reward: Tensor, discount: Te
     spacing = (support[-1] - support[0]) / (len(support) - 1)
     if probabilities.numel() * len(support) > _MAX_DENSE_PROJECTION:
         position = (target_atoms - support[0]) / spacing
-        below = position.floor().clamp(max=len(support) - 2)
+        below = position.nan_to_num().floor().clamp(0, len(support) - 2)  # a NaN stays in the result
         above_mass = probabilities * (position - below)
         projected = torch.zeros_like(probabilities).scatter_add_(1, below.long(), probabilities - above_mass)
         return projected.scatter_add_(1, below.long() + 1, above_mass)

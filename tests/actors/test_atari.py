@@ -12,7 +12,7 @@ import volery
 from volery.actors.envs import make_envs
 from volery.actors.episodes import EpisodeTracker
 from volery.config.resolve import resolve
-from volery.learner.networks.q import QPolicy
+from volery.learner.agent import PolicyCall
 
 pytestmark = pytest.mark.slow
 
@@ -103,9 +103,11 @@ class Recorder:
 
 
 def test_stacks_and_sequences_are_exact_across_wraps_lost_lives_and_restarts(tmp_path, monkeypatch):
-    recorder, seen, act = Recorder(monkeypatch, crash_after=450), [], QPolicy.act
+    recorder, seen, call = Recorder(monkeypatch, crash_after=450), [], PolicyCall.__call__
     monkeypatch.setattr(
-        QPolicy, "act", lambda self, obs, *rest: seen.append(obs["obs"].numpy().tobytes()) or act(self, obs, *rest)
+        PolicyCall,
+        "__call__",
+        lambda self, explore: seen.append(self.frames["obs"].numpy().tobytes()) or call(self, explore),
     )
     algo = {"warmup_steps": 110, "updates_per_step": 0.002, "n_step": 3, "jumps": 4, "discount": 0.5, "width": 8}
     algo |= {"batch_size": 2, "epsilon_start": 1, "epsilon_end": 1}

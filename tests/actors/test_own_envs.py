@@ -94,6 +94,7 @@ def test_depth_keeps_more_than_a_byte_would():
 def test_the_actor_count_follows_the_environment_s_speed_and_the_cores(monkeypatch):
     monkeypatch.setattr(machine, "memory_bytes", lambda: 64 << 30)
     monkeypatch.setattr(machine, "cores", lambda: 16)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     settings = {"algorithm": "sac", "env": "toy_envs:Counting", "learner.device": "cpu"}
     slow = resolve(settings | {"env_kwargs": {"delay": 0.05}})
     assert slow.config.actors.count == 12

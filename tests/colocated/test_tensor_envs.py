@@ -7,6 +7,7 @@ from audit import assert_exact
 from learning import DEVICES
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from volery.actors.autoreset import final_observations
 from volery.actors.env_factory import EnvFactory
 from volery.actors.envs import make_envs
 from volery.actors.info import InfoReader
@@ -133,3 +134,10 @@ def test_a_step_reads_nothing_back_from_the_device(kind, algorithm, device, monk
         if device == "cuda":
             torch.cuda.set_sync_debug_mode("default")
     assert collector.untaken_steps == 24 * ENVS
+
+
+def test_a_final_observation_counts_as_missing_if_any_part_shares_the_reset_s_tensor():
+    reused, final = torch.zeros(3, 2), {"a": torch.ones(3), "b": (torch.ones(3, 2),)}
+    observation = {"a": torch.zeros(3), "b": (reused,)}
+    assert final_observations({"final_obs": final}, observation) is final
+    assert final_observations({"final_obs": final | {"b": (reused[:],)}}, observation) is None

@@ -83,6 +83,9 @@ def test_a_sample_without_weight_does_not_move_the_critic(name):
 
     def critic_after(reward):
         batch = batch_for(trainer := make_trainer(name, **unscaled), 0)
+        if name == "td3-atoms":  # its support would stretch to hold the reward
+            trainer.algorithm.values.returns.support.copy_(torch.linspace(-10, 10, 11))
+            trainer.algorithm.values.returns.follows_targets = False
         batch.weight[0], batch.reward[0] = 0, reward
         errors = trainer.update(batch, 0.0)
         return errors, state_of(trainer)
@@ -91,14 +94,16 @@ def test_a_sample_without_weight_does_not_move_the_critic(name):
     torch.testing.assert_close(small, large, rtol=0, atol=0)
     assert large_errors.shape == (8 if CASES[name][1].images else 32,)
     assert large_errors[0] != small_errors[0]
-    assert name in ("spr", "rainbow") or large_errors[0] == pytest.approx(1000, abs=5), "theirs is a divergence"
+    assert name in ("spr", "rainbow", "td3-atoms") or large_errors[0] == pytest.approx(1000, abs=5), (
+        "theirs is a divergence"
+    )
     assert torch.equal(small_errors[1:], large_errors[1:])
 
 
 @every_algorithm
 def test_a_non_finite_loss_is_neither_published_nor_saved(name, tmp_path):
     batch = batch_for(trainer := make_trainer(name, "bf16"), 0)
-    (batch.reward if name in WITH_TD_ERRORS else batch.obs["obs"])[0] = torch.nan
+    (batch.reward if name in WITH_TD_ERRORS else batch.obs.get("obs/joints", batch.obs.get("obs")))[0] = torch.nan
     trainer.update(batch, 0.0)
     with pytest.raises(FloatingPointError, match=r"(critic|q)_loss" if name in WITH_TD_ERRORS else "is not finite"):
         trainer.policy_weights()

@@ -188,3 +188,14 @@ def test_a_hung_learner_goes_back_to_the_rollouts_of_its_checkpoint_and_a_stop_c
     assert (tmp_path / "ledger").read_text().splitlines()[-1] == f"closed 4 {pid}"
     finished = api.resume(folder, steps=16 * status.updates + 40, runtime="inline")
     assert (finished.state, finished.updates) == ("finished", status.updates + 2)
+
+
+@pytest.mark.parametrize("colocate", [True, False])
+@pytest.mark.parametrize(
+    ("env", "mode", "message"),
+    [("Batched", "SAME_STEP", "does not seem to reset"), ("Vector", "NEXT_STEP", "only to reset it")],
+)
+def test_an_env_that_does_not_reset_as_it_should_is_refused(env, mode, message, colocate, tmp_path):
+    settings = {"env": f"tensor_envs:{env}", "env_kwargs": {"fault": "no_reset", "mode": mode}}
+    with pytest.raises(api.RunFailed, match=message):
+        train_rollouts(tmp_path, 10**4, actors={"colocate": colocate, "count": 1, "envs": 2}, **settings)

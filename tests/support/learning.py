@@ -40,7 +40,8 @@ CASES = {name: (name, SPEC, {}) for name in ALGORITHMS} | {
     "drqv2": ("drqv2", spec_of(image_space(16, 16, 3), LEVERS, stack=2), {"noise_steps": 2100}),
     "spr": ("spr", spec_of(image_space(12, 12), stack=2), {"jumps": 2}),
     "sac-pixels": ("sac", spec_of(_CAMERA_AND_VECTOR, LEVERS, stack=2), {}),
-    "sac-privileged": ("sac", spec_of(_CAMERA_AND_VECTOR, LEVERS), {"privileged": "camera,gear", "critic_atoms": 11}),
+    "sac-privileged": ("sac", spec_of(_CAMERA_AND_VECTOR, LEVERS), {"privileged": "camera,gear"}),
+    "td3-atoms": ("td3", SPEC, {"critic_atoms": 11}),
     "ppo-privileged": (
         "ppo",
         spec_of(_CAMERA_AND_VECTOR, LEVERS),

@@ -58,6 +58,8 @@ class _Counting:
         if self.final:
             self.info[self.final] = self.obs if self.fault == "overwritten" else self.final_obs.copy_(self.obs)
         self._start(over if self.mode == "SAME_STEP" else resetting)
+        if self.fault == "no_reset":
+            self.terminated[:], self.truncated[:] = self.total > 2, False
         self.calls += 1
         obs, reward = self.obs, self.reward
         if self.calls in self.at:

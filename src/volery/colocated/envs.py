@@ -101,6 +101,7 @@ class TensorEnvAdapter:
         self._boundaries, self._resetting = EpisodeBoundaries(self._none), self._none
         self._unread: list[_UnreadStep] = []
         self._is_stuck = False
+        self._has_ended_again = self._none  # in a step that should only have reset
 
     @staticmethod
     def supports(env: AnyVectorEnv, spec: Spec) -> bool:
@@ -133,9 +134,11 @@ class TensorEnvAdapter:
         if self._is_same_step:
             was_reset = ended
             checks |= {problem: passed | ended for problem, passed in obs_checks.items()}
-            final_obs, lacks_final_obs = self._read_final_obs(info, obs, ended, truncated & ~terminated, checks)
+            given = final_observations(info, observation)
+            final_obs, lacks_final_obs = self._read_final_obs(given, obs, ended, truncated & ~terminated, checks)
         else:
             refuse_other_mode(AutoresetMode.NEXT_STEP, info, ended_again=False)
+            self._has_ended_again = self._has_ended_again | (ended & self._resetting)
             checks, self._resetting = checks | obs_checks, ended
         boundaries = self._boundaries.advance(ended, was_reset, _all(checks, self._every), is_obs_valid)
         checks |= {f"{problem} after a reset": passed for problem, passed in obs_checks.items()}
@@ -152,6 +155,7 @@ class TensorEnvAdapter:
         keys = {key for step in steps for key in step.info}
         info = {key: torch.stack([step.info.get(key, missing) for step in steps]).cpu().numpy() for key in keys}
         self._is_stuck = not (self._boundaries.is_playing | self._resetting).any()
+        refuse_other_mode(AutoresetMode.NEXT_STEP, {}, ended_again=bool(self._has_ended_again.any()))
         results = []
         for time, step in enumerate(steps):
             masks: dict[str, Any] = dict(zip(_FLAGS, flags[time], strict=True))
@@ -167,10 +171,10 @@ class TensorEnvAdapter:
         return {name: reader.read(observation, checks) for name, reader in self._readers.items()}, checks
 
     def _read_final_obs(
-        self, info: dict[str, Any], obs: TensorDict, ended: Tensor, timed_out: Tensor, checks: Checks
+        self, given: Any, obs: TensorDict, ended: Tensor, timed_out: Tensor, checks: Checks
     ) -> tuple[TensorDict, Tensor]:
         """Returns `final_obs` and `lacks_final_obs`."""
-        if (given := final_observations(info)) is None:
+        if given is None:
             return _where(ended, self._obs, obs), timed_out
         final, final_checks = self._read_obs(given)
         checks |= {f"the final {problem}": passed | ~ended for problem, passed in final_checks.items()}

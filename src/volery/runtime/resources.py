@@ -43,7 +43,11 @@ def resource_request(role: RoleName, experiment: Experiment, nodes: Nodes) -> Re
     if role == "shard":
         request["memory"] = max(layout.bytes for layout in experiment.layouts())
     request |= {name: amount for name, amount in (("CPU", given.cpus), ("GPU", given.gpus)) if amount is not None}
-    return {name: amount for name, amount in (request | given.resources).items() if amount}
+    request |= given.resources
+    if role == "learner" and config.actors.colocate:
+        actor = resource_request("actor", experiment, nodes)
+        request |= {name: max(amount, request.get(name, 0)) for name, amount in actor.items()}
+    return {name: amount for name, amount in request.items() if amount}
 
 
 def fits(requests: Iterable[Resources], available: Resources) -> bool:

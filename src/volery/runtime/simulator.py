@@ -46,4 +46,4 @@ def _build(config: Config, stack: contextlib.ExitStack[Any], for_training: bool)
         return probe_here(config)
     from volery.runtime.ray.prebuilt import built_on_worker
 
-    return stack.enter_context(built_on_worker(factory, count, SIMULATOR_INDEX))
+    return stack.enter_context(built_on_worker(factory, count, SIMULATOR_INDEX, config.recovery.start_seconds))

@@ -112,13 +112,16 @@ class StepCounter:
     ) -> None:
         self.regime = experiment.regime.with_warmup(manifest.current.warmup_steps)
         """Its warm-up grows by the steps that refill lost replay."""
-        self.is_known = not is_resumed
-        """Whether the count is known. After a resume, every shard must answer first."""
         self._config = experiment.config
         self._manifest = manifest
         self._shards = shards
         self._quotas = quotas
         self._settling: dict[int, ShardBroadcast[int]] = {}
+        self._start(is_resumed)
+
+    def _start(self, is_resumed: bool) -> None:
+        self.is_known = not is_resumed
+        """Whether the count is known. After a resume, every shard must answer first."""
 
     @property
     def is_settled(self) -> bool:
@@ -169,15 +172,8 @@ class StepCounter:
 class CheckpointedStepCounter(StepCounter):
     """The count of a run without replay. It goes back to the last checkpoint whenever the learner does."""
 
-    def __init__(
-        self,
-        experiment: Experiment,
-        manifest: ManifestFile,
-        shards: ShardMonitor,
-        quotas: QuotaAllocator,
-        is_resumed: bool,
-    ) -> None:
-        super().__init__(experiment, manifest, shards, quotas, is_resumed=False)
+    def _start(self, is_resumed: bool) -> None:
+        self.is_known = True
         self._go_back()
 
     def retire(self, slot: int, incarnation: int, will_restart: bool = True) -> None:
