@@ -8,6 +8,7 @@ from numba import njit
 from volery.common.spec import Array
 from volery.learner.backend.cpu.product import (
     COLUMNS,
+    TILE_ROWS,
     as_left,
     as_right,
     product,
@@ -45,9 +46,16 @@ class SavedActivations(NamedTuple):
 
 @njit(cache=True, nogil=True)
 def forward(
-    x: Array, layers: MLPWeights, activation: int, saved: SavedActivations, output: Array, precision: Array
+    x: Array,
+    layers: MLPWeights,
+    activation: int,
+    saved: SavedActivations,
+    output: Array,
+    precision: Array,
+    starts: Array,
 ) -> None:
-    """Fills `saved` and `output`, [B, out], from x, [B, in]."""
+    """Fills `saved` and `output`, [B, out], from x, [B, in]. `starts` is explained by `threads.Kernel`."""
+    starts[0] += 1
     weights, biases, gains, shifts = layers
     hidden, normalised, scales = saved
     floor = 0.0 if activation == _RELU and not normalised.size else -np.inf
@@ -72,15 +80,17 @@ def backward(
     grad_x: Array,
     grads: MLPWeights,
     precision: Array,
+    starts: Array,
 ) -> None:
     """Writes the input's gradient to `grad_x`, and the parameters' to `grads`. Pass empty arrays to skip either."""
+    starts[0] += 1
     hidden, normalised, scales = saved
     depth, count, width = hidden.shape
     needs_weight_grads = grads.weights[0].size > 0
     padded = -(-x.shape[1] // COLUMNS) * COLUMNS
     zeros = np.zeros(max(width, padded), np.float32)
     gradient, spare = np.empty((count, width), np.float32), np.empty((count, width), np.float32)
-    _output_input_grad(grad_output, layers.weights[-1], gradient)
+    product(grad_output, layers.weights[-1], zeros, -np.inf, gradient)
     if needs_weight_grads:
         _output_weight_grads(grad_output, hidden[-1], grads.weights[-1], grads.biases[-1])
     for layer in range(depth - 1, -1, -1):
@@ -177,30 +187,31 @@ def _norm_weight_grads(gradient: Array, normalised: Array, grad_gain: Array, gra
 
 @njit(cache=True, fastmath=_ANY_ORDER)
 def _output(inputs: Array, weight: Array, bias: Array, output: Array) -> None:
-    for i in range(len(inputs)):
+    """Four rows at a time, so that their sums do not wait for one another."""
+    for i in range(0, len(inputs), 4):
+        first, second, third, fourth = inputs[i], inputs[i + 1], inputs[i + 2], inputs[i + 3]
         for unit in range(len(weight)):
-            total = bias[unit]
-            for j in range(inputs.shape[1]):
-                total += inputs[i, j] * weight[unit, j]
-            output[i, unit] = total
-
-
-@njit(cache=True, fastmath=_ANY_ORDER)
-def _output_input_grad(grad_output: Array, weight: Array, grad_inputs: Array) -> None:
-    for i in range(len(grad_inputs)):
-        grad_inputs[i].fill(0)
-        for unit in range(len(weight)):
-            factor = grad_output[i, unit]
-            for j in range(weight.shape[1]):
-                grad_inputs[i, j] += factor * weight[unit, j]
+            a = b = c = d = np.float32(0)
+            for j in range(len(first)):
+                factor = weight[unit, j]
+                a, b, c, d = (
+                    a + first[j] * factor,
+                    b + second[j] * factor,
+                    c + third[j] * factor,
+                    d + fourth[j] * factor,
+                )
+            for row, total in enumerate((a, b, c, d)):
+                output[i + row, unit] = total + bias[unit]
 
 
 @njit(cache=True, fastmath=_ANY_ORDER)
 def _output_weight_grads(grad_output: Array, inputs: Array, grad_weight: Array, grad_bias: Array) -> None:
     _sum_rows(grad_output, grad_bias)
-    grad_weight.fill(0)
+    tiled = len(grad_weight) - len(grad_weight) % TILE_ROWS
+    product(grad_output.T, inputs, np.zeros(inputs.shape[1], np.float32), -np.inf, grad_weight[:tiled])
+    grad_weight[tiled:].fill(0)
     for i in range(len(inputs)):
-        for unit in range(len(grad_weight)):
+        for unit in range(tiled, len(grad_weight)):
             factor = grad_output[i, unit]
             for j in range(inputs.shape[1]):
                 grad_weight[unit, j] += factor * inputs[i, j]

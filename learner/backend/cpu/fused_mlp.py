@@ -3,7 +3,7 @@
 A pass is split into parts, one for each member of an ensemble and block of rows, which the learner's threads share.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from volery.common.spec import Array
 from volery.learner.backend.cpu import fused_kernels
 from volery.learner.backend.cpu.product import COLUMNS, ROWS
-from volery.learner.backend.cpu.threads import run_together
+from volery.learner.backend.cpu.threads import Kernel, run_together
 from volery.learner.backend.parameters import FusableMLP
 from volery.learner.backend.tape import call_and_record
 
@@ -119,7 +119,7 @@ class FusedMLP:
                 parts.append(_Part(member, block, slice(start, start + size), fused_kernels.SavedActivations(*saved)))
         return parts
 
-    def _run(self, rows: int, calls: Sequence[Callable[[], None]]) -> None:
+    def _run(self, rows: int, calls: Sequence[Kernel]) -> None:
         call_and_record(run_together, calls, self._threads_for(rows))
 
     def _as_layers(self, arrays: Sequence[Array], member: int) -> fused_kernels.MLPWeights:

@@ -17,7 +17,8 @@ from volery.learner.backend.hardware import cpu_has
 
 ROWS, COLUMNS = 8, 64  # multiples of every tile's height and width
 _LANES = 16 if cpu_has("avx512f") else 8
-_TILE = (4, 64) if _LANES == 16 else (4, 16)  # its sums fill half of the vector registers
+TILE_ROWS = 4
+_TILE = TILE_ROWS, 64 if _LANES == 16 else 16  # its sums fill half of the vector registers
 _CACHE_LINE = 16  # numbers in a cache line
 
 
@@ -185,6 +186,6 @@ _overload_by_precision(
 )
 _overload_by_precision(
     transposed_as_left,
-    lambda matrix, precision: transposed_as_right(matrix, precision),
+    lambda matrix, precision: _padded(matrix).T,
     lambda matrix, precision: _pair_rows(matrix).T,
 )

@@ -1,4 +1,9 @@
-"""Sharing the parts of a kernel among the learner's threads."""
+"""Sharing the parts of a kernel among the learner's threads.
+
+A part takes about half a millisecond, and waking a thread that sleeps takes a good share of that. So helpers stay awake
+between the kernels of an update, and one thread signals another only from compiled code: the other then finds the
+interpreter's lock free, and does not sleep on that.
+"""
 
 import functools
 import os
@@ -10,13 +15,18 @@ from numba import njit, types
 
 from volery.common.spec import Array
 
+Kernel = Callable[[Array], None]
+"""A call that releases the interpreter's lock, and then adds 1 to the counter that it is given."""
+
 _SPINS = 2_000  # about a millisecond
 _sched_yield = types.ExternalFunction("sched_yield", types.int32())
+_UNWATCHED = np.zeros(1, np.int64)
 
 
 @njit(cache=True, nogil=True)
-def _spin(counter: Array, value: int) -> None:
-    """Waits a little for the counter to move on, and meanwhile lets anything else use the core."""
+def _signal_and_spin(flag: Array, counter: Array, value: int) -> None:
+    """Sets the flag, and waits a little for the counter to leave `value`. Anything else may use the core meanwhile."""
+    flag[0] = 1
     for _ in range(_SPINS):
         if counter[0] != value:
             return
@@ -24,35 +34,32 @@ def _spin(counter: Array, value: int) -> None:
 
 
 class _Helpers:
-    """Threads that stay awake between the kernels of an update, as waking an idle core takes longer than some do."""
-
     def __init__(self, count: int) -> None:
         self._count, self._pool = count, ThreadPoolExecutor(count, "kernels")
         self._round = np.zeros(1, np.int64)
 
-    def run(self, calls: Sequence[Callable[[], None]]) -> None:
-        left, number = iter(calls), int(self._round[0]) + 1
+    def run(self, calls: Sequence[Kernel]) -> None:
+        first = next(left := iter(calls))
         helping = [(Future[None](), np.zeros(1, np.int64)) for _ in range(self._count)]
         for done, flag in helping:
-            self._pool.submit(self._help, left, done, flag, number)
-        self._round[0] = number
+            self._pool.submit(self._help, left, done, flag, int(self._round[0]) + 1)
+        first(self._round)
         for call in left:
-            call()
+            call(_UNWATCHED)
         for done, flag in helping:
             if not done.cancel():
-                _spin(flag, 0)
+                _signal_and_spin(_UNWATCHED, flag, 0)
                 done.result()
 
-    def _help(self, left: Iterator[Callable[[], None]], done: Future[None], flag: Array, number: int) -> None:
+    def _help(self, left: Iterator[Kernel], done: Future[None], flag: Array, number: int) -> None:
         if done.set_running_or_notify_cancel():
             try:
                 for call in left:
-                    call()
+                    call(_UNWATCHED)
                 done.set_result(None)
             except Exception as error:  # noqa: BLE001 (the caller raises it)
                 done.set_exception(error)
-        flag[0] = 1
-        _spin(self._round, number)
+        _signal_and_spin(flag, self._round, number)
 
 
 @functools.cache
@@ -61,10 +68,10 @@ def _helpers(count: int, process: int) -> _Helpers:
     return _Helpers(count)
 
 
-def run_together(calls: Sequence[Callable[[], None]], threads: int) -> None:
+def run_together(calls: Sequence[Kernel], threads: int) -> None:
     """Each thread takes the next call that is left, so one that gets no core holds nobody up."""
     if threads > 1:
         _helpers(threads - 1, os.getpid()).run(calls)
     else:
         for call in calls:
-            call()
+            call(_UNWATCHED)
