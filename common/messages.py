@@ -135,6 +135,8 @@ class LearnerReport(RoleReport):
     """The learner's updates, latest checkpoint and training metrics."""
 
     updates: int
+    prepared: int = 0
+    """The updates of the algorithm's preparation, which come before the others."""
     has_updated: bool = False
     """Whether it has done an update since it started. The first is slow, as it compiles."""
     published: int

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from types import UnionType
@@ -44,6 +45,11 @@ def normalize_key(key: Any) -> str:
 
 
 Names = Annotated[tuple[str, ...], Field(max_length=64), BeforeValidator(as_list)]
+PathText = Annotated[
+    str,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    Field(min_length=1),
+]
 FromJson = BeforeValidator(_parse_json)
 Count = Annotated[int, Field(ge=0), BeforeValidator(_parse_count)]
 PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_parse_count)]

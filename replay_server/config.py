@@ -10,7 +10,7 @@ from pydantic import Field
 from volery.common.chunk import Schema, stored_schema
 from volery.common.cluster import ResourceConfig
 from volery.common.replay import SampleWindow
-from volery.common.settings import PositiveCount
+from volery.common.settings import Names, PositiveCount
 from volery.common.spec import ArraySpec, Spec
 
 _INDEX_BYTES_PER_ROW = 28  # two links, a state, and a leaf of the sum tree with its share of the nodes above
@@ -37,6 +37,9 @@ class ReplayConfig(ResourceConfig):
     compress: bool = False
     """Compress images in replay memory, losslessly. It saves much for drawn scenes such as Atari's, and little for
     noisy ones."""
+    deduplicate: Names = ()
+    """Keys of the observation that seldom change, such as a goal image, separated by commas. Each distinct value is
+    then stored once, in memory and in the log."""
     mirror: bool | None = None
     """Keep a copy of replay on the learner's device and sample there, so that each step is sent to the learner once. By
     default it does if replay takes at most half of the GPU's free memory, or on a CPU at most 0.5 GB."""
@@ -71,6 +74,8 @@ class ShardLayout:
     """The shard's share of the whole run's steps, if that is known. No memory is allocated for more."""
     episode_steps: float | None = None
     """The mean length of an episode, if that is known. It changes only the projected size."""
+    deduplicated: tuple[str, ...] = ()
+    """The columns in which equal values are stored once. The projected size assumes one value for each episode."""
 
     @property
     def schema(self) -> Schema:
@@ -89,11 +94,16 @@ class ShardLayout:
     @property
     def compressed_columns(self) -> Schema:
         """The columns that are kept compressed."""
-        return self.spec.images if self.compress else {}
+        return self.spec.without(self.deduplicated).images if self.compress else {}
 
     @property
-    def uncompressed_row_bytes(self) -> int:
-        return self.row_bytes - sum(field.nbytes - _POINTER_BYTES for field in self.compressed_columns.values())
+    def packed_columns(self) -> Schema:
+        """The columns that are compressed or deduplicated, so that their size depends on their contents."""
+        return self.compressed_columns | {name: self.spec.observation[name] for name in self.deduplicated}
+
+    @property
+    def unpacked_row_bytes(self) -> int:
+        return self.row_bytes - sum(field.nbytes - _POINTER_BYTES for field in self.packed_columns.values())
 
     @property
     def bytes(self) -> int:
@@ -120,7 +130,7 @@ class ShardLayout:
 
     @property
     def _stored_row_bytes(self) -> int:
-        return (
-            self.uncompressed_row_bytes
-            + sum(field.nbytes for field in self.compressed_columns.values()) // _ASSUMED_COMPRESSION
-        )
+        compressed = sum(field.nbytes for field in self.compressed_columns.values())
+        deduplicated = sum(self.spec.observation[name].nbytes for name in self.deduplicated)
+        rows_per_value = 1 + round(self.episode_steps or _STEPS_PER_SPARE_ROW)
+        return self.unpacked_row_bytes + compressed // _ASSUMED_COMPRESSION + deduplicated // rows_per_value

@@ -21,7 +21,8 @@ import zstandard
 from volery.common.errors import RunFailed
 from volery.common.storage import Appender, Storage
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 lacks one kind of record, and is read as it is."""
 _FRAME = struct.Struct("<II")  # the length and CRC-32 of the compressed record
 _SEGMENT_NAME = re.compile(r"([0-9]+)-([0-9]+)\.log")
 
@@ -131,7 +132,7 @@ class WriteAheadLog:
                 file.delete()
             elif (record := next(_records(file), None)) is None:
                 logger.warning("%s has no readable header and is skipped", file)
-            elif (header := msgpack.unpackb(record))["format"] != FORMAT:
+            elif (header := msgpack.unpackb(record))["format"] > FORMAT:
                 raise RunFailed(f"{file} has format {header['format']}, which needs a newer Volery.")
             else:
                 yield LogSegment(file, header["first_record"], header["state"])

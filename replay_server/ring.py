@@ -9,6 +9,7 @@ from volery.common.spec import Array, ArraySpec, Columns
 from volery.replay_server import episode_links
 from volery.replay_server.compression import CompressedFrames
 from volery.replay_server.config import GROWTH_FACTOR, ShardLayout
+from volery.replay_server.deduplication import DeduplicatedColumn
 from volery.replay_server.sum_tree import SumTree
 
 HOST_COLUMNS = "reward", "terminated", "truncated", "version"
@@ -26,7 +27,7 @@ class RingBuffer:
         self.oldest = self.end = first_serial
         self.held = 0
         self.max_priority = 1.0
-        self._uncompressed_row_bytes = layout.uncompressed_row_bytes
+        self._unpacked_row_bytes = layout.unpacked_row_bytes
         self._allocate(layout.rows)
 
     @property
@@ -35,8 +36,8 @@ class RingBuffer:
 
     @property
     def bytes(self) -> int:
-        compressed_bytes = sum(self.columns[name].nbytes for name in self.layout.compressed_columns)
-        return min(self.size, self.end) * self._uncompressed_row_bytes + compressed_bytes
+        packed_bytes = sum(self.columns[name].nbytes for name in self.layout.packed_columns)
+        return min(self.size, self.end) * self._unpacked_row_bytes + packed_bytes
 
     @staticmethod
     def new_tails(envs: int) -> Array:
@@ -117,6 +118,8 @@ class RingBuffer:
         self.tree = SumTree(size)
 
     def _new_column(self, name: str, field: ArraySpec, count: int) -> Any:
+        if name in self.layout.deduplicated:
+            return DeduplicatedColumn(field, count)
         if self._memory and name not in HOST_COLUMNS:
             return self._memory.column(field, count)
         return CompressedFrames(field, count) if name in self.layout.compressed_columns else field.zeros(count)

@@ -15,12 +15,13 @@ from volery.common.spec import Array
 from volery.common.storage import Storage
 from volery.common.wire import WireError
 from volery.replay_server.config import ShardLayout
+from volery.replay_server.deduplication import SegmentValues
 from volery.replay_server.gather import gather_with_keys
 from volery.replay_server.ingest import IngestState, WriterOffset
 from volery.replay_server.log import LogSegment, WriteAheadLog
 from volery.replay_server.ring import RingBuffer
 
-_CHUNK, _RETIREMENT, _EVICTED = b"C", b"R", b"E"  # a log record's first byte
+_CHUNK, _DEDUPLICATED_CHUNK, _RETIREMENT, _EVICTED = b"C", b"D", b"R", b"E"  # a log record's first byte
 _ACTOR = struct.Struct("<QQ")  # slot, incarnation
 _COUNT = struct.Struct("<Q")
 _SEGMENTS_PER_RING = 8
@@ -47,6 +48,7 @@ class ReplayShard:
         self._served = 0
         self._damaged = False
         self._segments: deque[tuple[Storage, int]] = deque()  # each with the serial of its first row
+        self._segment_values = SegmentValues()
         if log:
             self._reload(log)
             self._start_segment(log)
@@ -78,7 +80,9 @@ class ReplayShard:
             return f"actor {chunk.slot} has been replaced"
         if after is not None and (offset.incarnation, offset.sequence) < (chunk.incarnation, after):
             return TOO_EARLY
-        if self._log:
+        if self._log and (columns := self.ring.layout.deduplicated):
+            self._log.append(_DEDUPLICATED_CHUNK + self._segment_values.shorten(chunk, columns).encode())
+        elif self._log:
             self._log.append(_CHUNK + data)
         self._store(chunk)
         self._served += chunk.steps
@@ -189,6 +193,8 @@ class ReplayShard:
                 self._enter_segment(entry, is_contiguous=entry.first_record == log.records)
             elif entry.startswith(_CHUNK):
                 self._store(Chunk.decode(entry[1:]))
+            elif entry.startswith(_DEDUPLICATED_CHUNK):
+                self._store(self._segment_values.restore(Chunk.decode(entry[1:])))
             elif entry.startswith(_RETIREMENT):
                 self._retire(*_ACTOR.unpack(entry[1:]))
             else:
@@ -205,10 +211,12 @@ class ReplayShard:
                 offset.tails = offset.tails[:0]
             self.ingest, self._damaged = ingest, True
         self._segments.append((segment.file, self.ring.end))
+        self._segment_values = SegmentValues()
 
     def _start_segment(self, log: WriteAheadLog) -> None:
         file = log.start_segment({"serial": self.ring.end, "book": self.ingest.to_dict()})
         self._segments.append((file, self.ring.end))
+        self._segment_values = SegmentValues()
 
     def _rotate_segments(self, log: WriteAheadLog) -> None:
         if self.ring.end - self._segments[-1][1] > self.ring.layout.capacity // _SEGMENTS_PER_RING:
