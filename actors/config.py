@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from volery.common.chunk import MAX_ENVS
 from volery.common.cluster import ResourceConfig
-from volery.common.settings import Count, FromJson, PositiveCount, Settings, UnitInterval
+from volery.common.settings import Count, FromJson, Names, PathText, PositiveCount, Settings, UnitInterval
 
 MAX_ACTORS = 4096
 
@@ -47,6 +47,8 @@ class PerKeyPixelsConfig(Settings):
     """The values that become black and white, such as a depth image's near and far. By default the space's bounds."""
     image: bool | None = None
     """Whether this part is an image. By default that is inferred from its shape and bounds."""
+    translate: bool | None = None
+    """Set this to false to keep this image from pixels.translator."""
 
     @model_validator(mode="after")
     def _check_range(self) -> Self:
@@ -76,8 +78,13 @@ class PixelsConfig(Settings):
     rewards are summed."""
     per_key: Annotated[dict[str, PerKeyPixelsConfig], FromJson] = Field(default_factory=dict)
     """Image settings for single parts of the observation, by key, as a table or JSON. Each part may set size, grey,
-    range (the values that become black and white, such as a depth image's near and far) and image (whether it is
-    one)."""
+    range (the values that become black and white, such as a depth image's near and far), image (whether it is one)
+    and translate (false keeps it from the translator)."""
+    translator: PathText | None = None
+    """A run of `volery translate`, or its translator.safetensors. Every colour or grey frame is translated from its
+    source's look to its target's, in training and in evaluation. The run keeps its own copy."""
+    reverse_translator: bool = False
+    """Translate frames from the target's look to the source's instead."""
 
 
 class AtariConfig(Settings):
@@ -109,3 +116,6 @@ class EvalConfig(ResourceConfig):
     epsilon: UnitInterval = 0.0
     """Probability of a random action during evaluation (ε-greedy). Raise it a little if a deterministic policy gets
     stuck in a loop."""
+    images: Names = ()
+    """Keys of images in the observation, separated by commas (obs if it has no keys). They are shown side by side, as
+    they are at the end of the first 16 episodes, in TensorBoard and in evaluation.png."""

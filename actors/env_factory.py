@@ -95,6 +95,8 @@ class EnvFactory:
     """The `info_keys` that the algorithm learns from as rewards."""
     may_be_tensor_env: bool = True
     """False once a probe has shown that it is not, as finding out takes a reset."""
+    for_evaluation: bool = False
+    """Whether it makes the envs that score a policy. A factory function is told so if it has that parameter."""
 
     def make(self, count: int, training: bool = False, index: int = 0) -> Env | AnyVectorEnv:
         """Returns one environment, or a vector env.
@@ -132,11 +134,12 @@ class EnvFactory:
     def make_for_video(self) -> Env | AnyVectorEnv:
         """Makes one environment with rendering on, if it takes `render_mode`."""
         choose_mujoco_gl()
+        factory = replace(self, for_evaluation=True)
         if self.pixels.render or not (self.name.is_mujoco or "render_mode" in self._parameters):
-            return self.make(1)
+            return factory.make(1)
         if self.name.is_mujoco:
             require_gl()
-        return replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"}).make(1)
+        return replace(factory, kwargs=self.kwargs | {"render_mode": "rgb_array"}).make(1)
 
     def probe(self) -> EnvInfo:
         """Inside `caching_probes`, an environment that has been probed is not made again."""
@@ -218,6 +221,7 @@ class EnvFactory:
 
     def _make(self, count: int, index: int, **rendering: Any) -> Any:
         factory, optional_kwargs = self._creator(), {"num_envs": count, "env_index": index}
+        optional_kwargs |= {"for_evaluation": True} if self.for_evaluation else {}
         kwargs = (
             {name: value for name, value in optional_kwargs.items() if name in self._parameters}
             | rendering

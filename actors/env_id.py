@@ -67,7 +67,7 @@ class EnvId:
     def is_importable(self) -> bool:
         """Whether another process can find it, which it cannot if only the running script registered or defined it."""
         module = self.id.rpartition(":")[0]
-        return module != "__main__" if module else self._entry_point.startswith(("gymnasium.", "ale_py."))
+        return module != "__main__" if module else self._entry_point.startswith(("gymnasium.", "ale_py.", "volery."))
 
     def explain(self, error: Exception) -> str:
         """Says why the environment could not be made, and what to install if its simulator is missing."""

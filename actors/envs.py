@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import traceback
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -153,6 +154,7 @@ def _is_old_reset_error(env: Env, error: TypeError) -> bool:
 
 
 def make_envs(factory: EnvFactory, spec: Spec, count: int, training: bool = False, first_index: int = 0) -> BatchedEnvs:
+    factory = replace(factory, for_evaluation=not training)
     info = InfoReader(factory.info_keys, factory.reward_keys if training else ())
     with contextlib.ExitStack() as opened:
         first = factory.make(count, training, first_index)

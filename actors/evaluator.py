@@ -22,6 +22,7 @@ from volery.common.messages import (
     quota_key,
 )
 from volery.common.metrics import EpisodeStats, success_rate
+from volery.common.pictures import contact_sheet
 from volery.common.roles import RoleFinished, Waiting, seeded_rng
 from volery.common.spec import Array, ArraySpec, random_actions
 from volery.common.store import StoreClient
@@ -30,6 +31,7 @@ TEST_SEED = 0
 """The seed of the first episode of a run's final evaluation, and of `volery eval`."""
 VALIDATION_SEED = 1_000_000_000
 """The seed of the first episode of the periodic evaluations, which choose the best policy."""
+_SHOWN_EPISODES, _EPISODES_PER_ROW = 16, 4
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class EvaluationSettings:
     epsilon: float = 0.0
     has_default_limit: bool = False
     """True if neither the environment nor the user chose `max_steps`. Episodes cut off there are then counted."""
+    images: tuple[str, ...] = ()
+    """The columns whose last frames are kept."""
 
 
 class Evaluation:
@@ -55,6 +59,8 @@ class Evaluation:
         self.faults: list[str] = []
         """A message for each episode that an invalid step cut short. Such an episode's return is not a score."""
         self.cut_off = 0
+        self.last_frames: dict[int, list[Array]] = {}
+        """For the first episodes, the final frame of each of the settings' `images`."""
         self._settings = settings
         self._envs = envs
         self._agent = agent
@@ -94,6 +100,8 @@ class Evaluation:
         for env, episode in ended:
             if (number := self._playing.pop(env, None)) is not None:
                 self.episodes[number] = episode
+                if self._settings.images and number < _SHOWN_EPISODES:
+                    self.last_frames[number] = [self._result.final_obs[x][env].copy() for x in self._settings.images]
         for env in np.flatnonzero(~valid).tolist() if self._result.problems else ():
             if self._playing.pop(env, None) is not None:
                 self.faults.append(str(self._episodes.last_bad_step))
@@ -132,7 +140,9 @@ class Evaluator:
         best: BestPolicy,
         store: StoreClient,
         latest_weights: LatestWeights,
+        save_images: Callable[[bytes], None] = lambda _: None,
     ) -> None:
+        self._save_images = save_images
         self._latest_weights = latest_weights
         self._incarnation = incarnation
         self._envs = envs
@@ -186,6 +196,8 @@ class Evaluator:
             yield from _play(evaluation := self._new_evaluation(weights, TEST_SEED))
             if self._best_return is None and not evaluation.faults:
                 self._best.write(weights, None)
+        if frames := [frame for _, last in sorted(evaluation.last_frames.items()) for frame in last]:
+            self._save_images(contact_sheet(frames, _EPISODES_PER_ROW * len(frames) // len(evaluation.last_frames)))
         yield EvaluationResult(
             request=request,
             env_steps=env_steps,

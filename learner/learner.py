@@ -78,6 +78,12 @@ class Learner:
             self.checkpoint = control.checkpoint, self._trainer.updates
             self._store.needs_sync = True
 
+        if not (self._trainer.is_prepared or control.halted):
+            self._trainer.prepare()
+            self._metrics |= self._trainer.metrics()
+            if self._trainer.is_prepared:
+                self._publish()
+            return None
         due = self._regime.updates_due(env_steps) - self._trainer.updates
         if due > 0 and not control.halted:
             return self._update(control, due)
@@ -94,7 +100,8 @@ class Learner:
     def report(self) -> LearnerReport:
         return LearnerReport(
             # Env steps count as progress, because the learner has no updates to do during the warm-up.
-            progress=self._trainer.updates + self._env_steps,
+            progress=self._trainer.prepared + self._trainer.updates + self._env_steps,
+            prepared=self._trainer.prepared,
             updates=self._trainer.updates,
             has_updated=self._trainer.updates > self._first_update,
             published=self._published,

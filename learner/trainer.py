@@ -68,6 +68,12 @@ def precision_for(name: str, device: torch.device, needs: Requirements) -> torch
     return resolve_precision("fp32" if name == "auto" and needs.prefers_fp32 else name, device)
 
 
+def _require_update(returned: object, returner: str) -> Update:
+    if not isinstance(returned, Update):
+        raise UserError(f"{returner} must return a volery.Update, but one returned {returned!r:.60}.")
+    return returned
+
+
 class Trainer:
     """Runs an algorithm's updates, and saves and restores its state.
 
@@ -84,7 +90,8 @@ class Trainer:
         self._new_algorithm = partial(algorithm, config, spec)
         self.backend = Backend(device, precision_for(learner.precision, device, needs))
         self.algorithm = self._new_algorithm(self.backend)
-        self.updates = 0
+        self.updates = self.prepared = 0
+        self._preparation_updates = needs.preparation_updates
         self.execute: capture.Execute = capture.eager
         self.augment: Callable[[Batch], Batch] | None = None
         """A recording of the algorithm's augmentation, if there is one."""
@@ -99,6 +106,16 @@ class Trainer:
         self._metrics: TensorDict = {}
         self._unobserved_encoders: list[Encoder] | None = None
         """The encoders on which the algorithm never calls `observe`, so the trainer does. Set by the first update."""
+
+    @property
+    def is_prepared(self) -> bool:
+        return self.prepared >= self._preparation_updates
+
+    @with_torch_defaults
+    def prepare(self) -> None:
+        """Runs the next of the updates that come before any batch."""
+        self._metrics |= _require_update(self.algorithm.prepare(self.prepared), "prepare").metrics
+        self.prepared += 1
 
     @with_torch_defaults
     def update(self, batch: Batch, progress: float) -> Tensor | None:
@@ -144,12 +161,14 @@ class Trainer:
     def checkpoint(self) -> bytes:
         """Raises FloatingPointError, like `policy_weights`."""
         tensors = self._finite_cpu_copies(self._state()) | {"updates": torch.tensor(self.updates)}
+        tensors |= {"prepared": torch.tensor(self.prepared)} if self._preparation_updates else {}
         return safetensors.torch.save(tensors, {"format": str(WEIGHTS_FORMAT)})
 
     @with_torch_defaults
     def load(self, file: Readable) -> None:
         tensors = read_weights(file, self.algorithm)
         self.updates = int(tensors.pop("updates"))
+        self.prepared = int(tensors.pop("prepared")) if self._preparation_updates else 0
         self._restore(tensors)
 
     @with_torch_defaults
@@ -202,11 +221,7 @@ class Trainer:
     def _execute(self, batch: Batch) -> Tensor | None:
         errors = None
         for update in self.execute(self.algorithm.plan(self.updates), batch):
-            if not isinstance(update, Update):
-                raise UserError(
-                    f"each step that plan yields must return a volery.Update, but one returned {update!r:.60}."
-                )
-            self._metrics |= update.metrics
+            self._metrics |= _require_update(update, "each step that plan yields").metrics
             errors = errors if update.errors is None else update.errors
         self.updates += 1
         return errors

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 ALGORITHMS = {"sac": "SAC", "ddpg": "DDPG", "td3": "TD3", "drqv2": "DrQv2", "dqn": "DQN", "spr": "SPR"}
 ALGORITHMS |= {"ppo": "PPO", "reinforce": "REINFORCE", "gail": "GAIL", "airl": "AIRL", "sqil": "SQIL", "bc": "BC"}
-"""Maps each module to its class. They are imported on demand, because torch is slow to import."""
+ALGORITHMS |= {"paint": "volery.painting.algorithm:Paint"}
+"""Maps each name to its class, which is in the module of that name unless another is given. They are imported on
+demand, because torch is slow to import."""
 
 
 def normalize_algorithm_name(name: str) -> str:
@@ -32,7 +34,8 @@ def find_algorithm(name: str) -> "type[Algorithm]":
             f"there is no algorithm {name}.{did_you_mean(name, ALGORITHMS)}\n"
             f"Choose {', '.join(ALGORITHMS)}, or your own as module:Class."
         )
-    algorithm: type[Algorithm] = getattr(importlib.import_module(f"{__name__}.{name}"), ALGORITHMS[name])
+    module, _, class_name = ALGORITHMS[name].rpartition(":")
+    algorithm: type[Algorithm] = getattr(importlib.import_module(module or f"{__name__}.{name}"), class_name)
     return algorithm
 
 

@@ -12,7 +12,7 @@ from volery.common.replay import SampleWindow
 from volery.common.spec import Spec
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.backend.backend import Backend
-from volery.learner.batch import Batch, TensorDict, UpdateStep
+from volery.learner.batch import Batch, TensorDict, Update, UpdateStep
 from volery.learner.networks.policy import Policy
 from volery.learner.networks.scaling import RewardScale
 
@@ -29,6 +29,10 @@ class Requirements:
     """Whether learner.precision auto means fp32, even on hardware that has bf16."""
     demonstrations: Literal["mixed", "paired", "only"] | None = None
     """How it uses demonstrations, if it needs them: mixed into each batch, paired with it, or as the whole batch."""
+    preparation_updates: int = 0
+    """How many times `prepare` is called before the first update."""
+    preparation_name: str = "preparing"
+    """What the status calls that, as in "training the renderer"."""
 
 
 class Algorithm(nn.Module, ABC):
@@ -80,6 +84,13 @@ class Algorithm(nn.Module, ABC):
         if not augment.shapes:
             return batch
         return Batch(batch.columns | augment(batch.obs)).with_trees(next=augment.for_target(batch.next_obs))
+
+    def prepare(self, updates: int) -> Update:
+        """One update that needs no steps, such as of a model that learns from generated data, after `updates` of them.
+
+        It is never captured, and `backend.scalar` does not follow it.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def plan(self, updates: int) -> Iterator[UpdateStep]:

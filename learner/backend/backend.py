@@ -1,5 +1,6 @@
 """The backend, with which an algorithm builds its optimisers, target networks and schedules."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from volery.common.errors import UserError
 from volery.learner.backend import hardware
-from volery.learner.backend.optimizer import Adam, Optimizer, TargetNetwork
+from volery.learner.backend.optimizer import USUAL_BETAS, Adam, Optimizer, TargetNetwork
 from volery.learner.backend.parameters import FlatParameters
 
 
@@ -54,6 +55,7 @@ class Backend:
         learning_rate: float | Schedule | Tensor,
         epsilon: float = 1e-8,
         max_norm: float | None = None,
+        betas: tuple[float, float] = USUAL_BETAS,
     ) -> Optimizer:
         """Returns Adam for the module's parameters, or an optimiser that does nothing if it has none."""
         if next(module.parameters(), None) is None:
@@ -63,8 +65,14 @@ class Backend:
         self._optimized.update(module.parameters())
         self._flats.append(flat := FlatParameters(module, self.dtype, self.fuse))
         if isinstance(rate := learning_rate, Tensor):
-            return Adam(flat, rate, epsilon, max_norm)
-        return Adam(flat, self.scalar(rate if callable(rate) else lambda _: rate), epsilon, max_norm)
+            return Adam(flat, rate, epsilon, max_norm, betas)
+        return Adam(flat, self.scalar(rate if callable(rate) else lambda _: rate), epsilon, max_norm, betas)
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        """Returns a context in which torch's own layers compute in the learner's precision, and not in fp32."""
+        if self.dtype == torch.float32 or self.device.type == "meta":
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)  # a CUDA graph forbids the cache
 
     def target(self, module: nn.Module) -> TargetNetwork:
         """Returns a frozen copy of the module, which `follow(tau)` moves towards it."""

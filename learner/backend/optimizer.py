@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from volery.learner.backend.parameters import FlatParameters, gradients
 from volery.learner.backend.tape import call_and_record
 
+USUAL_BETAS = 0.9, 0.999
+
 
 class Optimizer(nn.Module):
     """The base class of optimisers. By itself it does nothing, which suits a module without parameters."""
@@ -26,11 +28,18 @@ class Adam(Optimizer):
 
     steps: Tensor
 
-    def __init__(self, flat: FlatParameters, learning_rate: Tensor, epsilon: float, max_norm: float | None) -> None:
+    def __init__(
+        self,
+        flat: FlatParameters,
+        learning_rate: Tensor,
+        epsilon: float,
+        max_norm: float | None,
+        betas: tuple[float, float] = USUAL_BETAS,
+    ) -> None:
         super().__init__()
         self.flat = flat
         self._learning_rate = learning_rate
-        self._epsilon = epsilon
+        self._epsilon, self._betas = epsilon, betas
         self._max_norm = max_norm
         self._gradient, self._mean, self._square = (torch.zeros_like(flat.master) for _ in range(3))
         self._gradients = flat.views(self._gradient)
@@ -45,7 +54,7 @@ class Adam(Optimizer):
             (self._gradient.dot(self._gradient).sqrt() / self._max_norm).clamp(min=1) if self._max_norm else None
         )
         self.steps.add_(1)
-        if self.flat.fuse:
+        if self.flat.fuse and self._betas == USUAL_BETAS:  # the kernel has no others
             self._step_with_numba(clip_divisor)
         else:
             self._step_with_torch(clip_divisor)
@@ -68,8 +77,8 @@ class Adam(Optimizer):
             [],
             [self.steps],
             lr=self._learning_rate,
-            beta1=0.9,
-            beta2=0.999,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
             weight_decay=0.0,
             eps=self._epsilon,
             amsgrad=False,

@@ -1,7 +1,7 @@
 """Encoders, which turn observations into features, and their settings."""
 
 import math
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
 import torch
 from pydantic import BeforeValidator, Field
@@ -175,6 +175,11 @@ class Encoder(nn.Module):
                 self.images.append(ImageEncoder(architecture, shape, dropout, config.normalize_observations))
         self.image_shapes = [image.shape for image in self.images if isinstance(image, ImageEncoder)]
         self.size = self.vector_size + sum(map(math.prod, self.image_shapes))
+
+    @classmethod
+    def empty(cls) -> Self:
+        """Returns an encoder of nothing, for a policy that reads the raw observations itself."""
+        return cls(Spec(observation={}, action=ArraySpec(dtype="float32"), action_space=""), EncoderConfig())
 
     def observe(self, obs: TensorDict) -> None:
         """Updates the running statistics that normalise observations."""

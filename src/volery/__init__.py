@@ -12,9 +12,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from volery.common.errors import RunFailed, UserError
+from volery.common.registration import register_envs
 
 if TYPE_CHECKING:
-    from volery.api import load_policy, resume, train
+    from volery.api import load_policy, load_translator, resume, train, translate
     from volery.extension import (
         ActionIndex,
         ActionScale,
@@ -22,19 +23,31 @@ if TYPE_CHECKING:
         AlgorithmConfig,
         Backend,
         Batch,
+        Count,
         Encoder,
         Explore,
+        Metric,
         Policy,
+        Requirements,
         RewardScale,
         Settings,
         Spec,
+        UnsupportedSpace,
         Update,
+        find_pictures,
+        picture_size,
+        read_picture,
+        with_defaults,
+        without_settings,
     )
 
-_RUNNING = ["load_policy", "resume", "train"]
-__all__ = ["RunFailed", "UserError", "load_policy", "resume", "train"]
+register_envs()
+
+_RUNNING = ["load_policy", "load_translator", "resume", "train", "translate"]
+__all__ = ["RunFailed", "UserError", "load_policy", "load_translator", "resume", "train", "translate"]
 __all__ += ["ActionIndex", "ActionScale", "Algorithm", "AlgorithmConfig", "Backend", "Batch", "Encoder", "Explore"]
-__all__ += ["Policy", "RewardScale", "Settings", "Spec", "Update"]
+__all__ += ["Metric", "Policy", "Requirements", "RewardScale", "Settings", "Spec", "UnsupportedSpace", "Update"]
+__all__ += ["Count", "find_pictures", "picture_size", "read_picture", "with_defaults", "without_settings"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The Python interface: train, resume and load_policy. The command line calls it too."""
+"""The Python interface: training, resuming and loading what was trained. The command line calls it too."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from volery.runs.folder import RunFolder
+from volery.runs.manifest import Manifest
 from volery.runs.status import Status
 
 if TYPE_CHECKING:
+    from volery.learner.translation.translator import Translator
     from volery.runs.loaded import LoadedPolicy
 
 PathLike = str | os.PathLike[str]
@@ -58,7 +60,10 @@ def resume(run_dir: PathLike, *, trust_code: bool = False, **settings: Any) -> S
     from volery.runtime.simulator import building_once
     from volery.supervisor.start import start_run
 
-    folder = RunFolder.existing(run_dir)
+    if Manifest.read(folder := RunFolder.existing(run_dir), kind=None).kind == "translator":
+        from volery.translation.start import resume_translation
+
+        return resume_translation(folder, settings)
     with building_once():
         return start_run(stored_experiment(folder, settings, trust_code), folder, may_resume=True)
 
@@ -70,3 +75,24 @@ def load_policy(
     from volery.runs.loaded import LoadedPolicy
 
     return LoadedPolicy(Path(path).expanduser(), which, trust_code)
+
+
+def translate(source: PathLike, target: PathLike, *, run_dir: PathLike | None = None, **settings: Any) -> Status:
+    """Train a translator from the look of one set of pictures to that of another, and return its last status.
+
+    `settings` are those of `volery translate --help`: `paired=True, steps=2_000`. It raises like `train`.
+    """
+    from volery.translation.start import start_translation
+
+    return start_translation(
+        {"source": source, "target": target} | settings, RunFolder.at(run_dir) if run_dir else None
+    )
+
+
+def load_translator(path: PathLike, *, reverse: bool = False, device: str = "auto") -> "Translator":
+    """Load the translator of a run folder or file, as a function of uint8 [height, width, 3] or of a batch of those."""
+    from volery.learner.backend.hardware import resolve_device
+    from volery.learner.translation.translator import Translator
+    from volery.runs.translators import translator_file
+
+    return Translator(translator_file(path), reverse, resolve_device(device))

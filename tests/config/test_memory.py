@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from inline import train_counting
+from pictures import plain_colours
 
 import volery
 from volery.actors.measure import EnvFootprint, measure_footprint
@@ -90,9 +91,15 @@ def test_an_ordinary_run_is_neither_traced_nor_measured_and_no_random_stream_mov
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_every_algorithm_is_counted_as_the_learner_builds_it_and_within_the_quick_bound(name):
+def test_every_algorithm_is_counted_as_the_learner_builds_it_and_within_the_quick_bound(name, tmp_path):
     algorithm = find_algorithm(name)
     settings = {"algorithm": name, "algo.width": 32} | ({"env": "CartPole-v1"} if name == "dqn" else {})
+    if name == "paint":
+        settings = {
+            "algorithm": name,
+            "env": "volery:Paint-v0",
+            "env_kwargs": {"images": str(plain_colours(tmp_path, 2))},
+        }
     if algorithm.Config.made_for_images:
         settings |= {"env": "large_envs:Camera", "env_kwargs": {"discrete": name == "spr"}}
     run = experiment(settings | ({"demos": "unread"} if algorithm.learners() or name == "bc" else {}))

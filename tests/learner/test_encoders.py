@@ -48,7 +48,7 @@ def test_published_sizes(name, features):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "paint"])  # which has networks of its own
 def test_every_algorithm_trains_any_encoder_on_augmented_images(name):
     action = {} if CASES[name][1].action.discrete else {"action": LEVERS}
     trainer = make_trainer(

@@ -103,7 +103,8 @@ def test_a_sample_without_weight_does_not_move_the_critic(name):
 @every_algorithm
 def test_a_non_finite_loss_is_neither_published_nor_saved(name, tmp_path):
     batch = batch_for(trainer := make_trainer(name, "bf16"), 0)
-    (batch.reward if name in WITH_TD_ERRORS else batch.obs.get("obs/joints", batch.obs.get("obs")))[0] = torch.nan
+    floats = batch.obs.get("obs/joints", batch.obs.get("obs", batch.action))
+    (batch.reward if name in WITH_TD_ERRORS else floats)[0] = torch.nan
     trainer.update(batch, 0.0)
     with pytest.raises(FloatingPointError, match=r"(critic|q)_loss" if name in WITH_TD_ERRORS else "is not finite"):
         trainer.policy_weights()

@@ -31,6 +31,7 @@ def spec_of(observation, action=CHOICE, **pixels):
 
 
 _CAMERA_AND_VECTOR = spaces.Dict(camera=image_space(12, 12, 3), joints=spaces.Box(-9, 9, (2,)), gear=spaces.Discrete(2))
+_EASEL = spaces.Dict(canvas=image_space(8, 8, 3), target=image_space(8, 8, 3), step=spaces.Discrete(4))
 _ROUND = {"round_steps": 32, "batch_size": 16, "epochs": 2}
 CASES = {name: (name, SPEC, {}) for name in ALGORITHMS} | {
     "ppo": ("ppo", SPEC, _ROUND),
@@ -39,6 +40,11 @@ CASES = {name: (name, SPEC, {}) for name in ALGORITHMS} | {
     "dqn": ("dqn", spec_of(spaces.Box(-9, 9, (5,))), {"target_interval": 3}),
     "drqv2": ("drqv2", spec_of(image_space(16, 16, 3), LEVERS, stack=2), {"noise_steps": 2100}),
     "spr": ("spr", spec_of(image_space(12, 12), stack=2), {"jumps": 2}),
+    "paint": (
+        "paint",
+        spec_of(_EASEL, spaces.Box(0, 1, (2, 13)), stack=1),
+        {"channels": 4, "blocks": 1, "renderer_width": 8},
+    ),
     "sac-pixels": ("sac", spec_of(_CAMERA_AND_VECTOR, LEVERS, stack=2), {}),
     "sac-privileged": ("sac", spec_of(_CAMERA_AND_VECTOR, LEVERS), {"privileged": "camera,gear"}),
     "td3-atoms": ("td3", SPEC, {"critic_atoms": 11}),
@@ -50,7 +56,7 @@ CASES = {name: (name, SPEC, {}) for name in ALGORITHMS} | {
     "rainbow": ("dqn", spec_of(image_space(12, 12)), {"noisy": True, "categorical": True, "target_interval": 3}),
 }
 """Every registered algorithm on an observation that suits it, and some again on another."""
-WITH_TD_ERRORS = [name for name in CASES if not name.startswith(("ppo", "reinforce", "bc", "gail", "airl"))]
+WITH_TD_ERRORS = [name for name in CASES if not name.startswith(("ppo", "reinforce", "bc", "gail", "airl", "paint"))]
 """Those that learn from a batch's rewards and weights."""
 
 AS_PUBLISHED = {"normalize_observations": False, "normalize_rewards": False}

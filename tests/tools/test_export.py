@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 from learning import spec_of
 from onnx_checks import CASES, check_export, trained
+from pictures import painting_settings, plain_colours, squares
 from users_envs import EVERYTHING, PARTS, PER_KEY
 
 import volery
@@ -31,7 +32,17 @@ WITH_ANOTHER_S_POLICY = "gail", "airl", "sqil", "bc"
 
 
 def test_every_algorithm_is_covered_here():
-    assert {*CASES, *WITH_ANOTHER_S_POLICY} >= ALGORITHMS.keys()
+    assert {*CASES, *WITH_ANOTHER_S_POLICY, "paint"} >= ALGORITHMS.keys()
+
+
+@pytest.mark.slow
+def test_a_painter_exports(tmp_path):
+    settings = painting_settings(plain_colours(tmp_path / "pictures", 2))
+    settings["algo"] |= {"renderer_updates": 1}
+    volery.train("paint", steps=72, run_dir=tmp_path / "run", runtime="inline", **settings)
+    assert main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "policy.onnx")]) == 0
+    obs = {"canvas": squares(3, (8, 8)), "target": squares(3, (8, 8), seed=1), "step": np.arange(3)}
+    np.testing.assert_allclose(*(volery.load_policy(tmp_path / x).act(obs) for x in ("run", "policy.onnx")), atol=1e-5)
 
 
 @pytest.mark.slow

@@ -76,8 +76,9 @@ def status(options: Options, _: Settings) -> None:
 def scale(options: Options, _: Settings) -> None:
     from volery.config.keys import read_toml
     from volery.runs.commands import scale_run
+    from volery.runs.manifest import Manifest
 
-    folder = RunFolder.existing(options.dir)
+    Manifest.read(folder := RunFolder.existing(options.dir))  # which refuses a translator's run
     if read_toml(folder.config).get("actors", {}).get("colocate"):
         raise UserError(f"{folder} is colocated, so it has one actor and cannot be scaled.")
     scale_run(folder, options.count)
@@ -88,7 +89,8 @@ def stop(options: Options, _: Settings) -> None:
     from volery.runs.commands import stop_run
 
     ended = stop_run(folder := RunFolder.existing(options.dir))
-    print(f"{ended.state} at {ended.env_steps:,} steps and {ended.updates:,} updates")
+    steps = f"{ended.env_steps:,} steps and " if ended.unit == "steps" else ""
+    print(f"{ended.state} at {steps}{ended.updates:,} updates")
     if ended.state != "finished":
         print(f"next: volery resume {folder}")
 
@@ -147,6 +149,8 @@ COMMANDS: dict[str, Command] = {
     "eval": tools.evaluate,
     "export": tools.export,
     "record": tools.record,
+    "paint": tools.paint,
+    "translate": tools.translate,
     "report": tools.report,
     "submit": submit,
     "sweep": sweep,

@@ -20,6 +20,7 @@ _COMMAND_FLAGS = {
     "resume": ("--help", "--trust-code"),
     "check": ("--help", "--algorithm", "--preset", "--config"),
     "config": ("--help", "--help-all", "--preset", "--config", "--trust-code"),
+    "translate": ("--help", "--run-dir", "--apply", "--out", "--reverse"),
 }
 """The commands that take settings, each with its own flags. Any other flag is a config key."""
 _CHECK_KEY_PREFIXES = "env_", "wrappers", "action_mask", "pixels.", "atari.", "runtime", "address"
@@ -92,6 +93,14 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
         command.add_argument(
             "--seed", metavar="S", type=commands.count, default=0, help="episode i gets the seed S + i (default: 0)"
         )
+        command.add_argument("--env", metavar="ID", help="play in this environment, which must have the same spaces")
+        command.add_argument("--env-kwargs", metavar="JSON", help="arguments for the environment, over the run's own")
+        command.add_argument(
+            "--pixels.translator", metavar="RUN", help="pass frames through this translator, or none, and not the run's"
+        )
+        command.add_argument(
+            "--pixels.reverse-translator", action="store_true", help="translate from its target's look to its source's"
+        )
     for command in status, evaluate:
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     evaluate.add_argument("--video", metavar="FILE", help="write the first three episodes to an .mp4 or .gif file")
@@ -99,7 +108,21 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     export.add_argument(
         "--out", metavar="FILE", required=True, help="the file to write: .onnx, or .safetensors with a .json beside it"
     )
-    for command in evaluate, export, record:
+    paint = add("paint", "Paint a picture with a run of the algorithm paint.")
+    paint.add_argument("image", metavar="IMAGE", help="the picture to paint")
+    paint.add_argument(
+        "--out", metavar="FILE", required=True, help="a picture (.png, .jpg), an animation (.gif, .mp4) or an .svg"
+    )
+    paint.add_argument(
+        "--grid", metavar="N", type=commands.count, default=1, help="then add detail in N × N tiles (default: 1)"
+    )
+    translate = add("translate", "Train a translator between two looks of pictures, or apply one.", takes_run=False)
+    translate.add_argument("dir", metavar="RUN", nargs="?", help="a trained translator, for --apply")
+    translate.add_argument("--run-dir", metavar="DIR", help="the run folder (default: a new one under runs/)")
+    translate.add_argument("--apply", metavar="IMAGE", help="translate this picture, or this folder of pictures")
+    translate.add_argument("--out", metavar="FILE", help="the picture, or the folder, that --apply writes")
+    translate.add_argument("--reverse", action="store_true", help="apply it from the target's look to the source's")
+    for command in evaluate, export, record, paint:
         command.add_argument(
             "--policy",
             type=str.lower,
@@ -107,7 +130,7 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
             default="latest",
             help="use the newest policy (the default), or the one that was best in evaluation",
         )
-    for command in train, config, resume, evaluate, export, record:
+    for command in train, config, resume, evaluate, export, record, paint:
         command.add_argument(
             "--trust-code", action="store_true", help="allow a stored run or policy to run any code that it names"
         )
@@ -141,6 +164,12 @@ def _help_with_settings(parser: _Parser, options: settings.Options, given: setti
     if options.command == "resume":
         positional, example = "DIR", "runs/my-run --steps 200000"
         described = settings.describe_all(None, {}, is_changeable)
+    elif options.command == "translate":
+        positional, example = (
+            "(--source PATH --target PATH | RUN --apply IMAGE --out FILE)",
+            "--source sim --target real",
+        )
+        described = settings.describe_translation()
     elif options.command == "check":
         positional, example = "ENV", "Pendulum-v1"
         described = settings.describe_all(None, {}, lambda key: key.startswith(_CHECK_KEY_PREFIXES))

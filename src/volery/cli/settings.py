@@ -77,6 +77,19 @@ def describe_all(algorithm: str | None, given: Settings, include: Callable[[str]
     return _format_groups(groups)
 
 
+def describe_translation() -> str:
+    from volery.translation.config import translation_fields
+
+    unpaired, paired = translation_fields("cyclegan"), translation_fields("pix2pix")
+    return _format_groups(
+        {
+            "settings": {key: field for key, field in unpaired.items() if key in paired},
+            "settings of CycleGAN": {key: field for key, field in unpaired.items() if key not in paired},
+            "settings of pix2pix (--paired)": {key: field for key, field in paired.items() if key not in unpaired},
+        }
+    )
+
+
 def _algo_type(algorithm: str | None, given: Settings) -> "type[AlgorithmConfig]":
     from volery.config.keys import section
     from volery.learner.algorithm_config import AlgorithmConfig

@@ -4,6 +4,7 @@ import contextlib
 import json
 import sys
 import textwrap
+from functools import partial
 
 from volery.cli.settings import Options, Settings
 from volery.common.errors import RunFailed, UserError
@@ -63,11 +64,17 @@ def _folder_to_play(options: Options) -> RunFolder:
     return RunFolder.existing(options.dir)
 
 
+def _elsewhere(options: Options) -> Settings:
+    keys = "env", "env_kwargs", "pixels.translator", "pixels.reverse_translator"
+    return _without_empty(**{key: getattr(options, key) for key in keys})
+
+
 def record(options: Options, _: Settings) -> None:
     folder = _folder_to_play(options)
-    from volery.tools.evaluate import record
+    from volery.tools.evaluate import PolicyRunner, record
 
-    demos, mean_return = record(folder, options.policy, options.episodes, options.seed, options.out, options.trust_code)
+    open_runner = partial(PolicyRunner, folder, options.policy, None, options.trust_code, _elsewhere(options))
+    demos, mean_return = record(open_runner, options.episodes, options.seed, options.out)
     shown = _format_return(mean_return, mean_return)
     print(f"wrote {options.out}: {demos.steps:,} steps in {demos.episodes:,} episodes, mean return {shown}")
 
@@ -85,7 +92,9 @@ def evaluate(options: Options, _: Settings) -> None:
         contextlib.redirect_stdout(sys.stderr),
         contextlib.nullcontext() if video else building_once(for_training=False),
     ):
-        runner = PolicyRunner(folder, options.policy, options.max_episode_steps, options.trust_code)
+        runner = PolicyRunner(
+            folder, options.policy, options.max_episode_steps, options.trust_code, _elsewhere(options)
+        )
         result = evaluate(runner, options.episodes, options.seed, video)
     count, faults, truncated = len(result["returns"]), result["faults"], result["cut_episodes"]
     if options.json:
@@ -121,10 +130,37 @@ def export(options: Options, _: Settings) -> None:
     for direction, tensors in ("input", description.inputs), ("output", description.outputs):
         for tensor in tensors:
             print(_row(direction, f"{tensor.name}: {tensor.dtype} [{', '.join(map(str, ['batch', *tensor.shape]))}]"))
-    for key in "wrappers", "observation", "action_repeat":
+    for key in "wrappers", "observation", "translator", "action_repeat":
         if (value := description.outside.get(key)) and value != 1:
             print(_row("left to you", textwrap.fill(f"{key}: {value}", 100)))
     print(*messages, sep="\n")
+
+
+def paint(options: Options, _: Settings) -> None:
+    from volery.tools.paint import paint
+
+    strokes = paint(options.dir, options.policy, options.image, options.out, options.grid, options.trust_code)
+    print(f"wrote {options.out}: {strokes:,} strokes")
+
+
+def translate(options: Options, settings: Settings) -> None:
+    if not (options.dir or options.apply or options.out or options.reverse):
+        from volery import api
+
+        api.translate(settings.pop("source", None), settings.pop("target", None), run_dir=options.run_dir, **settings)
+        return
+    if not (options.dir and options.apply and options.out) or settings or options.run_dir:
+        raise UserError(
+            "to train: volery translate --source PATH --target PATH\n"
+            "to apply: volery translate RUN --apply IMAGE --out FILE\n"
+            "to continue: volery resume RUN"
+        )
+    from volery.tools.translate import apply_translator
+
+    count, problems = apply_translator(options.dir, options.apply, options.out, options.reverse)
+    print(f"wrote {options.out}: {count:,} picture{'s' * (count != 1)}")
+    if problems:
+        raise UserError("\n".join(problems))
 
 
 def report(options: Options, _: Settings) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from volery.actors.config import AtariConfig
 from volery.actors.env_factory import EnvFactory, EnvInfo
+from volery.actors.translated import translated_columns
 from volery.common.errors import UserError, summarize_error
 from volery.common.image import IMAGE_HELP
 from volery.common.replay import INFO_PREFIX
@@ -35,6 +36,7 @@ def build_experiment(config: Config, env_info: EnvInfo | None = None) -> Experim
     _check_demos_and_regime(config, needs)
     env_factory = _with_rewards_from_info(env_factory, needs)
     _check_capacity(config, needs)
+    _check_keys(config, env_info.spec)
     _check_colocation(config)
     _check_runtime(config, env_factory.name.is_importable)
     return Experiment(
@@ -122,6 +124,17 @@ def _check_capacity(config: Config, needs: Requirements) -> None:
             f"replay.capacity is {capacity:,}, too few steps for {config.replay.shards} shards with windows of "
             f"{needs.window.horizon}.\nRaise the capacity."
         )
+
+
+def _check_keys(config: Config, spec: Spec) -> None:
+    keys_to_columns(dict.fromkeys(config.replay.deduplicate), spec.observation, "replay.deduplicate")
+    if config.eval.images and not spec.images:
+        raise UserError(f"eval.images is set, but the observations hold no image.\n{IMAGE_HELP}")
+    keys_to_columns(dict.fromkeys(config.eval.images), spec.images, "eval.images")
+    if config.pixels.translator and not translated_columns(config.pixels, spec):
+        raise UserError(f"pixels.translator is set, but there is no colour or grey image to translate.\n{IMAGE_HELP}")
+    if config.pixels.reverse_translator and not config.pixels.translator:
+        raise UserError("pixels.reverse_translator is set, but there is no pixels.translator.")
 
 
 def _check_colocation(config: Config) -> None:

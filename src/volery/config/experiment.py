@@ -9,7 +9,7 @@ from volery.actors.evaluator import EvaluationSettings
 from volery.common import machine
 from volery.common.metrics import DEFAULT_MAX_EPISODE_STEPS
 from volery.common.replay import SampleWindow
-from volery.common.spec import MASK_COLUMN, ArraySpec, Spec
+from volery.common.spec import MASK_COLUMN, ArraySpec, Spec, keys_to_columns
 from volery.config.keys import FlatSettings
 from volery.config.regimes import DEFAULT_MAX_LAG, Regime, regime_for
 from volery.config.schema import Config
@@ -75,6 +75,11 @@ class Experiment:
     def row_bytes(self) -> int:
         return row_bytes(self.spec, self.stored_window.extras.values())
 
+    @property
+    def deduplicated_columns(self) -> tuple[str, ...]:
+        keys = dict.fromkeys(self.config.replay.deduplicate)
+        return tuple(keys_to_columns(keys, self.spec.observation, "replay.deduplicate"))
+
     def layouts(self, shards: int | None = None, episode_steps: float | None = None) -> list[ShardLayout]:
         """The layout of each replay shard. By default, episodes are assumed to last until their time limit."""
         if not self.has_replay:
@@ -96,6 +101,7 @@ class Experiment:
                 replay.compress,
                 expected_steps,
                 length,
+                self.deduplicated_columns,
             )
             for share in shares
         ]
@@ -113,7 +119,12 @@ class Experiment:
     def evaluation_settings(self) -> EvaluationSettings:
         limit = self.config.eval.max_episode_steps or self.time_limit
         return EvaluationSettings(
-            self.config.env, self.spec.action, limit or DEFAULT_MAX_EPISODE_STEPS, self.config.eval.epsilon, not limit
+            self.config.env,
+            self.spec.action,
+            limit or DEFAULT_MAX_EPISODE_STEPS,
+            self.config.eval.epsilon,
+            not limit,
+            tuple(keys_to_columns(dict.fromkeys(self.config.eval.images), self.spec.images, "eval.images")),
         )
 
     def evaluation_envs(self, episodes: int) -> int:

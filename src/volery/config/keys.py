@@ -18,10 +18,10 @@ FlatSettings = dict[str, Any]
 _MAX_FILE_BYTES = 1 << 20
 
 
-def fields(algo: type[AlgorithmConfig]) -> dict[str, FieldInfo]:
+def fields(algo: type[AlgorithmConfig], root: type[BaseModel] = Config) -> dict[str, FieldInfo]:
     """Every setting of a run whose algorithm has the config type `algo`, by dotted key."""
     found: dict[str, FieldInfo] = {}
-    for name, field in Config.model_fields.items():
+    for name, field in root.model_fields.items():
         section_type = algo if name == "algo" else field.annotation
         if isinstance(section_type, type) and issubclass(section_type, BaseModel):
             found |= {f"{name}.{key}": inner for key, inner in section_type.model_fields.items() if not inner.exclude}

@@ -1,11 +1,12 @@
 """Merging presets, the config file and flags into one config, with errors that say where a wrong value came from."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from volery.common.errors import UserError, did_you_mean
 from volery.common.secrets import redacted, register_secrets
@@ -13,7 +14,7 @@ from volery.common.storage import Readable
 from volery.common.user_code import import_path_of
 from volery.config import preset
 from volery.config.keys import FlatSettings, fields, flatten, nest, read_toml, section
-from volery.config.schema import Config
+from volery.config.schema import Config, EnvKwargs
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import ALGORITHMS, config_type, find_algorithm, normalize_algorithm_name
 
@@ -136,6 +137,7 @@ def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:
     values |= {key: import_path_of(values[key]) for key in ("algorithm", "env", "algo.network") if key in values}
     values["algorithm"] = name = normalize_algorithm_name(str(values["algorithm"]))
     values = {key: value for key, value in values.items() if not (skip_algo and key.startswith("algo."))}
+    values |= _env_kwargs_over_presets(layers)
     algo_type = config_type(name, section(values, "algo"))
     known = fields(algo_type)
     for key in list(values):
@@ -154,7 +156,7 @@ def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:
         return Config.model_validate(nested)
     except ValidationError as error:
         first = error.errors()[0]
-        cause = _requirement(first)
+        cause = requirement(first)
         if not first["loc"] or first["loc"] == ("learner",):  # the error is about a combination of settings
             raise UserError(f"{cause}.") from None
         path = [*within, *map(str, first["loc"])]
@@ -166,7 +168,16 @@ def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:
         raise UserError(f"{key}{origins[key]} is {redacted(values[key], key)!r:.100}, but {cause}.") from None
 
 
-def _requirement(error: Mapping[str, Any]) -> str:
+def _env_kwargs_over_presets(layers: SettingLayers) -> FlatSettings:
+    """The user's arguments for the environment add to a preset's, and do not replace them all."""
+    from_presets = {key: x for layer in layers if layer.preset for key, x in layer.values.get("env_kwargs", {}).items()}
+    with contextlib.suppress(ValidationError):  # which validating the whole config reports
+        if from_presets:
+            return {"env_kwargs": from_presets | TypeAdapter(EnvKwargs).validate_python(merged(layers)["env_kwargs"])}
+    return {}
+
+
+def requirement(error: Mapping[str, Any]) -> str:
     """Words one of pydantic's errors, as in "must be greater than 0"."""
     if error["type"] not in _REQUIREMENTS:
         return f"is not valid: {error['msg']}"

@@ -5,19 +5,21 @@ import os
 from typing import Annotated, Literal, Self
 
 import tomli_w
-from pydantic import BeforeValidator, Field, JsonValue, SerializeAsAny
+from pydantic import Field, JsonValue, SerializeAsAny
 
 from volery.actors.config import ActorsConfig, AtariConfig, EvalConfig, PixelsConfig
 from volery.actors.env_factory import EnvFactory
 from volery.actors.wrappers import Wrappers
 from volery.common.cluster import ResourceConfig
 from volery.common.ray_job import job_address
-from volery.common.settings import Count, FromJson, Names, Positive, PositiveCount, Settings
+from volery.common.settings import Count, FromJson, Names, PathText, Positive, PositiveCount, Settings
 from volery.common.store import REDIS_VARIABLE
 from volery.common.user_code import split_import_path
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.trainer import LearnerConfig
 from volery.replay_server.config import ReplayConfig
+
+EnvKwargs = Annotated[dict[str, JsonValue], FromJson]
 
 
 class CheckpointConfig(Settings):
@@ -46,10 +48,6 @@ class RecoveryConfig(Settings):
     """Number of failures of one worker, with no progress in between, that end the run."""
 
 
-def _path_to_str(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
 class Config(Settings):
     """All the settings of a run."""
 
@@ -60,7 +58,7 @@ class Config(Settings):
     env: Annotated[str, Field(min_length=1)]
     """The environment: a Gymnasium id, module:Id or module:factory. Modules in the working directory can be imported.
     """
-    env_kwargs: Annotated[dict[str, JsonValue], FromJson] = Field(default_factory=dict)
+    env_kwargs: EnvKwargs = Field(default_factory=dict)
     """Keyword arguments for the environment, as JSON or a TOML table."""
     wrappers: Wrappers = ()
     """Gymnasium wrappers to apply, innermost first: import paths separated by commas. To pass arguments to them, use
@@ -72,13 +70,13 @@ class Config(Settings):
     """Where to find the mask of allowed actions: auto calls the environment's action_masks() if it has that method,
     info reads info["action_mask"], and none does neither. An action_mask in the observation is always used.
     """
-    demos: Annotated[str, BeforeValidator(_path_to_str), Field(min_length=1)] | None = None
+    demos: PathText | None = None
     """Demonstrations to learn from: a file written by `volery record`, a .npz or .npy file, a folder of such files, or
     a Minari dataset.
     """
     presets: Names = ()
     """Presets to apply by name, after those that the environment's id selects."""
-    init_from: Annotated[str, BeforeValidator(_path_to_str), Field(min_length=1)] | None = None
+    init_from: PathText | None = None
     """A run folder or policy file to take the initial weights from. Its network and observation settings are carried
     over. By default the weights are random.
     """
@@ -153,7 +151,7 @@ class Config(Settings):
 
 _CHANGEABLE_KEYS = (
     *("steps", "runtime", "address", "autoscaling", "redis", "metrics_host", "metrics_port", "info_keys"),
-    *("actors.count", "replay.shards", "replay.compress", "replay.mirror"),
+    *("actors.count", "replay.shards", "replay.compress", "replay.deduplicate", "replay.mirror"),
     *(f"{section}.{key}" for section in ("actors", "replay") for key in ResourceConfig.model_fields),
     *("learner.", "eval.", "checkpoint.", "recovery."),
 )

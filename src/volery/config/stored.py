@@ -8,7 +8,7 @@ from volery.common.settings import OBSERVATION_SETTINGS
 from volery.common.storage import Readable
 from volery.config import preset
 from volery.config.keys import FlatSettings, flatten
-from volery.config.layers import SettingLayers, given_layers, merged, preset_names, validate
+from volery.config.layers import SettingLayers, SettingsLayer, given_layers, merged, preset_names, validate
 from volery.config.regimes import regime_for
 from volery.config.schema import Config, is_changeable
 
@@ -38,12 +38,28 @@ def stored_config(file: Readable, changes: Mapping[str, Any] | None = None) -> C
     return config
 
 
+def moved(config: Config, elsewhere: Mapping[str, Any]) -> Config:
+    """Replaces a stored config's `env`, `env_kwargs` or translator, which `none` removes.
+
+    Arguments are added to the stored ones, unless the environment is another.
+    """
+    values = flatten(config.model_dump(mode="json"), "")
+    if "pixels.translator" in elsewhere:
+        values["pixels.reverse_translator"] = False
+        elsewhere = {key: None if (key, x) == ("pixels.translator", "none") else x for key, x in elsewhere.items()}
+    kept = config.env_kwargs if elsewhere.get("env", config.env) == config.env else {}
+    changed = validate([SettingsLayer(values | {"env_kwargs": {}}), SettingsLayer(dict(elsewhere))])
+    return changed.model_copy(update={"env_kwargs": kept | changed.env_kwargs})
+
+
 def kept_settings(stored: Config, presets: SettingLayers) -> FlatSettings:
     """The stored values that a repeated command keeps without giving them, even if the defaults have changed."""
     values = flatten(stored.model_dump(mode="json"), "")
     keys = {*_ALWAYS_KEPT, *(key for key in values if key.startswith("eval."))}
     if stored.init_from:  # which may be gone by now
-        algo = stored.algo.network_settings(True) | stored.algo.defaults_when_pretrained(False).keys()
+        algo = stored.algo.network_settings(True) | {
+            name for with_critics in (False, True) for name in stored.algo.defaults_when_pretrained(with_critics)
+        }
         keys |= {key for key in values if key.partition(".")[0] in OBSERVATION_SETTINGS}
         keys |= {f"algo.{name}" for name in algo}
     if stored.format == 1:

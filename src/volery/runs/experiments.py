@@ -17,7 +17,7 @@ from volery.config.keys import flatten
 from volery.config.layers import given_keys, given_layers, merged, validate
 from volery.config.resolve import experiment_for, resolve
 from volery.config.schema import Config, is_changeable
-from volery.config.stored import refuse_contradictions, stored_config
+from volery.config.stored import moved, refuse_contradictions, stored_config
 from volery.runs.fingerprint import fingerprint
 from volery.runs.folder import RunFolder
 from volery.runs.init_from import read_pretrained
@@ -78,13 +78,20 @@ def repeated_experiment(
 
 
 def stored_experiment(
-    folder: RunFolder, changes: Mapping[str, Any] | None = None, trust_code: bool = False
+    folder: RunFolder,
+    changes: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+    elsewhere: Mapping[str, Any] | None = None,
 ) -> Experiment:
-    """The experiment of the run in `folder`, with the `changes` that a resume allows."""
+    """The experiment of the run in `folder`, with the `changes` that a resume allows.
+
+    `elsewhere` are settings of another environment with the same spaces, or of another translator, to play with.
+    """
     manifest = Manifest.read(folder)  # first, so that a newer format is reported before its config is misread
     if not trust_code:
         refuse_untrusted_config(folder, flatten(changes or {}, "the command"))
-    return _with_stored_spaces(build_experiment(stored_config(folder.config, changes)), folder, manifest)
+    config = stored_config(folder.config, changes)
+    return _with_stored_spaces(build_experiment(moved(config, elsewhere) if elsewhere else config), folder, manifest)
 
 
 def job_name(settings: Mapping[str, Any], file: ConfigPath = None, trust_code: bool = False) -> str:

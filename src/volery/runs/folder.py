@@ -16,10 +16,11 @@ from volery.common.ray_job import job_working_dir
 from volery.common.storage import Storage
 
 _MAX_SEARCH_DEPTH = 4
-_RESULTS = ("checkpoints", "policy", "replay", "tensorboard", "metrics.jsonl", "metrics.prom", "augmentation.png")
+_RESULTS: tuple[str, ...] = ("checkpoints", "policy", "replay", "tensorboard", "metrics.jsonl", "metrics.prom")
+_RESULTS += ("augmentation.png", "evaluation.png", "samples")
 """The entries that are written only after the manifest."""
 _NAMES: tuple[str, ...] = (*_RESULTS, "commands", "logs", "config.toml", "demos.safetensors", "initial.safetensors")
-_NAMES += ("starts.jsonl", "status.json")
+_NAMES += ("starts.jsonl", "status.json", "pictures.safetensors", "translator.safetensors")
 RESERVED_NAMES = frozenset({*_NAMES, "leases", "manifest.json", "output.log", "sweep.toml"})
 """Every name that Volery uses at the top of a run folder."""
 
@@ -111,6 +112,22 @@ class RunFolder:
     @property
     def augmentation(self) -> Storage:
         return self.storage / "augmentation.png"
+
+    @property
+    def evaluation_images(self) -> Storage:
+        return self.storage / "evaluation.png"
+
+    @property
+    def translator(self) -> Storage:
+        return self.storage / "translator.safetensors"
+
+    @property
+    def pictures(self) -> Storage:
+        return self.storage / "pictures.safetensors"
+
+    @property
+    def samples(self) -> Storage:
+        return self.storage / "samples"
 
     @property
     def config(self) -> Storage:

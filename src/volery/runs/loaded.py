@@ -77,6 +77,7 @@ class LoadedPolicy:
     def __init__(self, path: Path, which: str = "latest", trust_code: bool = False) -> None:
         is_onnx = path.suffix.lower() == ".onnx" and path.is_file()
         self._engine: _Engine = _OnnxEngine(path) if is_onnx else _TorchEngine(path, which, trust_code)
+        self.spec = self._engine.spec
         self.action_repeat = self._engine.action_repeat
         """How many times to apply each action, as in training. None for a format 1 file outside its run folder."""
         self._starting: Array | bool = False

@@ -4,7 +4,8 @@ import hashlib
 import io
 import json
 import logging
-from typing import Annotated, Any, Self, cast
+import re
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import Field, ValidationError
 
@@ -18,6 +19,9 @@ FORMAT = 2
 CHECKPOINT_NAME = r"^[0-9]+-[0-9]+$"
 LEARNER_FILE = "learner.safetensors"
 POLICY_FILE = "policy.safetensors"
+
+RunKind = Literal["policy", "translator"]
+"""What a run trains."""
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +59,7 @@ class Manifest(JsonModel):
     """The contents of manifest.json."""
 
     format: int = FORMAT
+    kind: RunKind = "policy"
     spec: Spec
     shards: int
     replay_generation: int = 1
@@ -67,14 +72,18 @@ class Manifest(JsonModel):
     """Oldest first."""
 
     @classmethod
-    def read(cls, folder: RunFolder) -> Self:
+    def read(cls, folder: RunFolder, kind: RunKind | None = "policy") -> Self:
+        """Raises UserError if the run is not of this kind. None accepts both."""
         try:
             values = json.loads(folder.manifest.read_bytes())
             if (version := values["format"]) > FORMAT:
                 raise UserError(f"{folder} has format {version}, which needs a newer Volery.")
-            return cls.model_validate(values)
+            manifest = cls.model_validate(values)
         except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
             raise UserError(f"{folder.manifest} is damaged or unreadable: {error}") from error
+        if kind not in (None, manifest.kind):
+            raise UserError(f"{folder} trains a {manifest.kind}, and this needs a run that trains a {kind}.")
+        return manifest
 
 
 class ManifestFile:
@@ -89,6 +98,24 @@ class ManifestFile:
         self.folder.manifest.write(changed.model_dump_json(indent=1).encode())
         self.current = changed
 
+    def commit_checkpoint(
+        self, name: str, files: list[str], counts: dict[str, int], keep: int, latest: Storage
+    ) -> None:
+        """Adds a checkpoint whose files are written, copies its policy file to `latest`, and deletes old ones."""
+        path = self.folder.checkpoints / name
+        try:
+            checksums = {file: checksum(path / file) for file in files}
+            policy = (path / POLICY_FILE).read_bytes()
+        except OSError as error:
+            self.folder.storage.check_claim()
+            raise RunFailed(f"cannot read the checkpoint {path}: {error.strerror}.") from error
+        checkpoint = Checkpoint(name=name, replay_generation=self.current.replay_generation, files=checksums, **counts)
+        self.commit(checkpoints=(kept := (*self.current.checkpoints, checkpoint)[-keep:]))
+        latest.write(policy)
+        for old in self.folder.checkpoints.iterdir():  # those that were never committed too
+            if _is_checkpoint(old) and old.name not in {checkpoint.name for checkpoint in kept}:
+                old.delete()
+
     def newest_intact(self) -> Checkpoint | None:
         """Returns the newest intact checkpoint, and drops newer, damaged ones. None if the run has never had one."""
         checkpoints = self.current.checkpoints
@@ -102,3 +129,10 @@ class ManifestFile:
         if checkpoints:
             raise RunFailed(f"every checkpoint in {self.folder} is damaged or missing. Restore one from a copy.")
         return None
+
+
+def _is_checkpoint(folder: Storage) -> bool:
+    """The name alone does not tell: checkpoints/ may link to a place with other folders named like 2024-05."""
+    files = [file.name for file in folder.iterdir()]
+    is_ours = all(name.startswith((LEARNER_FILE, POLICY_FILE, "priorities-", ".")) for name in files)
+    return bool(re.fullmatch(CHECKPOINT_NAME, folder.name) and files and is_ours)

@@ -111,7 +111,8 @@ def _read_run_policy(folder: RunFolder, which: str) -> tuple[PolicyInfo, Columns
     try:
         return read_policy(folder.policy(which))
     except UserError as error:
-        for checkpoint in reversed(Manifest.read(folder).checkpoints if which == "latest" else ()):
+        checkpoints = Manifest.read(folder).checkpoints
+        for checkpoint in reversed(checkpoints if which == "latest" else ()):
             if not checkpoint.damage(folder, only=POLICY_FILE):
                 logger.warning("%s. Using the policy of checkpoint %s.", error, checkpoint.name)
                 return read_policy(folder.checkpoints / checkpoint.name / POLICY_FILE)

@@ -9,6 +9,7 @@ from volery.common.metrics import BottleneckPart, ProgressUnit, position_in
 from volery.common.settings import JsonModel
 from volery.runs.folder import RunFolder
 from volery.runs.lease import live_holder
+from volery.runs.manifest import RunKind
 
 RunState = Literal["starting", "running", "stopped", "finished", "failed"]
 CLOSING = "close()"
@@ -33,6 +34,7 @@ class Status(JsonModel):
 
     format: int = 2
     run_dir: Path
+    kind: RunKind = "policy"
     algorithm: str
     env: str
     state: RunState = "starting"
@@ -48,6 +50,8 @@ class Status(JsonModel):
     bottleneck: BottleneckPart = "actors"
     advice: str = ""
     """What would relieve the bottleneck."""
+    detail: str = ""
+    """Progress that the counts do not show, as text: an algorithm's preparation, or a translator's losses."""
     steps_per_second: float = 0.0
     updates_per_second: float = 0.0
     episode_return: float | None = None

@@ -36,6 +36,7 @@ from volery.learner.trainer import Trainer
 from volery.runs.init_from import read_initial
 from volery.runs.manifest import LEARNER_FILE, POLICY_FILE
 from volery.runs.policies import BestPolicyFile, PolicyInfo, action_repeat_of, encode_policy
+from volery.runs.translators import with_translator
 from volery.runtime.base import RoleJob
 from volery.runtime.batch_sources import (
     batches_per_fetch,
@@ -73,7 +74,9 @@ def _policy_info(experiment: Experiment, updates: int = 0) -> PolicyInfo:
         algorithm=config.algorithm,
         algo=config.algo.model_dump(mode="json"),
         spec=config.algo.policy_spec(experiment.spec),
-        observation=config.model_dump(mode="json", include=set(OBSERVATION_SETTINGS)),
+        observation=config.model_dump(
+            mode="json", include=set(OBSERVATION_SETTINGS), exclude={"pixels": {"translator", "reverse_translator"}}
+        ),
         action_repeat=action_repeat_of(config.env, config.pixels.action_repeat),
         updates=updates,
     )
@@ -84,9 +87,15 @@ def _first_env(job: RoleJob) -> int:
     return 1 + (job.index + 1 if job.role == "actor" else 0) * job.experiment.config.actors.envs
 
 
+def _translated(job: RoleJob, envs: BatchedEnvs, device: torch.device = CPU) -> BatchedEnvs:
+    return with_translator(envs, job.experiment.spec, job.experiment.config.pixels, job.folder.translator, device)
+
+
 def _actor(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock: Clock) -> Actor:
     experiment, config = job.experiment, job.experiment.config
-    envs = make_envs(experiment.env_factory, experiment.spec, config.actors.envs, True, _first_env(job))
+    envs = _translated(
+        job, make_envs(experiment.env_factory, experiment.spec, config.actors.envs, True, _first_env(job))
+    )
     return Actor(
         ActorId(config.env, job.index, job.incarnation),
         envs,
@@ -195,19 +204,19 @@ def _colocated_envs(job: RoleJob, device: torch.device) -> tuple[DeviceEnvs, Bat
     experiment, count = job.experiment, job.experiment.config.actors.envs
     factory, spec = experiment.env_factory, experiment.spec
     if not experiment.is_tensor_env:
-        return UploadedEnvs(make_envs(factory, spec, count, True, 1 + count), device), None
+        return UploadedEnvs(_translated(job, make_envs(factory, spec, count, True, 1 + count), device), device), None
     env, info = factory.make(count, index=SIMULATOR_INDEX), InfoReader(factory.info_keys, factory.reward_keys)
     assert isinstance(env, VectorEnv)
-    for_evaluation = as_envs(env, spec, InfoReader(factory.info_keys))
-    if TensorEnvAdapter.supports(env, spec):
+    for_evaluation = _translated(job, as_envs(env, spec, InfoReader(factory.info_keys)), device)
+    if TensorEnvAdapter.supports(env, spec) and not factory.pixels.translator:
         return TensorEnvAdapter(env, spec, info, device), for_evaluation
-    return UploadedEnvs(as_envs(env, spec, info), device), for_evaluation
+    return UploadedEnvs(_translated(job, as_envs(env, spec, info), device), device), for_evaluation
 
 
 def _evaluation_envs(job: RoleJob) -> BatchedEnvs:
     experiment = job.experiment
     count = experiment.evaluation_envs(experiment.config.eval.episodes)
-    return make_envs(experiment.env_factory, experiment.spec, count, False, _first_env(job))
+    return _translated(job, make_envs(experiment.env_factory, experiment.spec, count, False, _first_env(job)))
 
 
 def _evaluator(
@@ -220,4 +229,5 @@ def _evaluator(
         return Evaluation(experiment.evaluation_settings, envs, agent, experiment.config.eval.episodes, seed)
 
     best = BestPolicyFile(job.folder.policy("best"), _policy_info(experiment))
-    return Evaluator(job.incarnation, envs, new_evaluation, best, store, latest_weights)
+    save_images = partial(job.folder.evaluation_images.write, durable=False)
+    return Evaluator(job.incarnation, envs, new_evaluation, best, store, latest_weights, save_images)

@@ -2,21 +2,16 @@
 
 import itertools
 import math
-import re
 import time
 from dataclasses import dataclass
 
-from volery.common.errors import RunFailed
 from volery.common.messages import LearnerReport
-from volery.common.storage import Storage
 from volery.config.experiment import Experiment
 from volery.runs.manifest import (
-    CHECKPOINT_NAME,
     LEARNER_FILE,
     POLICY_FILE,
     Checkpoint,
     ManifestFile,
-    checksum,
     priorities_file,
 )
 from volery.supervisor.shards import ShardBroadcast, ShardMonitor
@@ -58,13 +53,13 @@ class Checkpointer:
     def requested(self) -> str | None:
         return self._pending.name if self._pending else None
 
-    def request_if_due(self, env_steps: int, updates: int, is_final: bool) -> None:
+    def request_if_due(self, env_steps: int, updates: int, is_final: bool, prepared: int = 0) -> None:
         if self.has_final or self._pending:
             return
         is_due = time.monotonic() - self.committed_at >= self._config.every_seconds
         is_due |= env_steps - self._saved_steps >= self._max_steps_between
-        if is_final or (is_due and (env_steps, updates) != (self._saved_steps, self._saved_updates)):
-            self._saved_steps, self._saved_updates = env_steps, updates
+        if is_final or (is_due and (env_steps, prepared + updates) != (self._saved_steps, self._saved_updates)):
+            self._saved_steps, self._saved_updates = env_steps, prepared + updates
             self._pending = _Pending(next(self._names), is_final)
 
     def abandon(self) -> None:
@@ -87,29 +82,6 @@ class Checkpointer:
             self._pending, self.has_final, self.committed_at = None, pending.is_final, time.monotonic()
 
     def _commit(self, name: str, counts: dict[str, int]) -> None:
-        current, path = self._manifest.current, self._folder.checkpoints / name
-        names = [
-            LEARNER_FILE,
-            POLICY_FILE,
-            *(priorities_file(i) for i in range(current.shards) if self._with_priorities),
-        ]
-        try:
-            files = {file: checksum(path / file) for file in names}
-            policy = (path / POLICY_FILE).read_bytes()
-        except OSError as error:
-            self._folder.storage.check_claim()
-            raise RunFailed(f"cannot read the checkpoint {path}: {error.strerror}.") from error
-        checkpoint = Checkpoint(name=name, replay_generation=current.replay_generation, files=files, **counts)
-        kept = (*current.checkpoints, checkpoint)[-self._config.keep :]
-        self._manifest.commit(checkpoints=kept)
-        self._folder.policy("latest").write(policy)
-        for old in self._folder.checkpoints.iterdir():  # those that were never committed too
-            if _is_checkpoint(old) and old.name not in {checkpoint.name for checkpoint in kept}:
-                old.delete()
-
-
-def _is_checkpoint(folder: Storage) -> bool:
-    """The name alone does not tell: checkpoints/ may link to a place with other folders named like 2024-05."""
-    files = [file.name for file in folder.iterdir()]
-    is_ours = all(name.startswith((LEARNER_FILE, POLICY_FILE, "priorities-", ".")) for name in files)
-    return bool(re.fullmatch(CHECKPOINT_NAME, folder.name) and files and is_ours)
+        priorities = [priorities_file(i) for i in range(self._manifest.current.shards) if self._with_priorities]
+        files = [LEARNER_FILE, POLICY_FILE, *priorities]
+        self._manifest.commit_checkpoint(name, files, counts, self._config.keep, self._folder.policy("latest"))

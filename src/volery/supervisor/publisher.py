@@ -95,6 +95,7 @@ class StatusPublisher:
             "updates_per_second": rates.updates_per_second,
             "bottleneck": bottleneck.part,
             "advice": bottleneck.advice,
+            "detail": self._describe_preparation(),
             "bad_steps": self._earlier_bad_steps + counters.bad_steps,
             "roles": (
                 supervisor_status,
@@ -117,6 +118,13 @@ class StatusPublisher:
         self._publish()
         self.status.write(self._supervisor.manifest.folder)
 
+    def _describe_preparation(self) -> str:
+        needs, learner = self._supervisor.experiment.needs, self._supervisor.learner
+        if not learner or learner.prepared >= needs.preparation_updates:
+            return ""
+        losses = "".join(f", {name} {value:.3g}" for name, value in learner.metrics.items() if name.endswith("loss"))
+        return f"{needs.preparation_name}: {learner.prepared:,}/{needs.preparation_updates:,} updates{losses}"
+
     def _publish(self) -> None:
         self._exporter.publish(self.status.run_dir.name, self._metrics.compute(self.status, monotonic=True))
         # Written each time, so that after a kill the next supervisor's counters start no lower than any scrape saw.
@@ -130,6 +138,8 @@ class StatusPublisher:
             return Bottleneck("learner", "it is starting, or waits for a node")
         if None in supervisor.shards.directory:
             return Bottleneck("replay", "a shard is starting, or waits for a node")
+        if learner.prepared < supervisor.experiment.needs.preparation_updates:
+            return Bottleneck("learner", f"it is {supervisor.experiment.needs.preparation_name}")
         is_due = supervisor.regime.updates_due(supervisor.quotas.env_steps) > learner.updates
         if is_due and learner.starved_at is None and not learner.has_updated:
             return Bottleneck("learner", "it is compiling its first update")
@@ -150,6 +160,10 @@ class StatusPublisher:
         metric_values = self._metrics.compute(self.status, monotonic=False)
         metric_values = [each for each in metric_values if is_new or not each.metric.name.startswith("eval_")]
         self._metrics_writer.write(self.status.position, metric_values, durable=is_new or not self.status.is_live)
+        if is_new and self._supervisor.experiment.config.eval.images:
+            with contextlib.suppress(OSError):  # no episode ended well
+                png = self._supervisor.manifest.folder.evaluation_images.read_bytes()
+                self._metrics_writer.write_image(self.status.position, "eval/images", png)
 
 
 def _role_status(worker: Worker, live: bool) -> RoleStatus:

@@ -3,27 +3,27 @@
 import contextlib
 import json
 import logging
-import re
 import secrets
-from collections.abc import Iterable, Iterator
 
+from volery.actors.config import PixelsConfig
 from volery.common.errors import UserError
-from volery.common.roles import INCARNATIONS_PER_EPOCH
-from volery.common.storage import Storage, WriteFailed
 from volery.config.checks import check_machine
 from volery.config.experiment import Experiment
 from volery.config.keys import flatten
 from volery.config.stored import stored_config
 from volery.demos.file import Demos
 from volery.demos.load import load_demos
-from volery.runs import commands, lease
+from volery.learner.translation.translator import Translator
+from volery.runs import commands
 from volery.runs.experiments import write_config
 from volery.runs.fingerprint import fingerprint
-from volery.runs.folder import RunFolder, refuse_unusable_path, runs_root
+from volery.runs.folder import RunFolder, runs_root
 from volery.runs.init_from import initial_weights
 from volery.runs.manifest import Manifest, ManifestFile
+from volery.runs.opening import already_holds, as_bad_input, holding, refuse_unavailable
 from volery.runs.starts import changed_code, record_start
 from volery.runs.status import Status, read_status
+from volery.runs.translators import translator_file
 from volery.runs.trust import code_references, remember_trusted
 from volery.supervisor.training import log_end, run_training
 from volery.telemetry.files import LogFileHandler, logging_to
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool) -> Status:
     """Opens the folder and trains. Every check of the input comes before anything is written to the folder."""
     if folder and folder.holds_run and not may_resume:
-        raise _already_holds(folder)
+        raise already_holds(folder)
     config, code = experiment.config, fingerprint(experiment)
     with contextlib.ExitStack() as stack:
         stack.enter_context(logging_to(ConsoleHandler()))
@@ -47,36 +47,30 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
         if folder and previous and previous.state == "finished" and previous.position == config.steps:
             if not changed and (stored := stored_config(folder.config)).eval == config.eval:
                 if stored.to_toml() != config.to_toml():
-                    with _as_bad_input(folder), lease.hold(folder, _last_epoch(folder)) as run_lease:
+                    with as_bad_input(folder), holding(folder, is_new=False) as run_lease:
                         write_config(run_lease.folder, config)
                     logger.info("the changed settings are stored, and apply once the run is given more --steps")
                 log_end(previous)
                 return previous
             previous = previous.model_copy(update=_UNSCORED)
-        refuse_unusable_path(folder.path if folder else runs_root())
-        if folder:
-            folder.refuse_if_manifest_is_lost()
-            lease.refuse_if_held(folder)
+        refuse_unavailable(folder)
         check_machine(experiment)
         is_new = not (folder and folder.holds_run)
         initial = initial_weights(experiment, config.init_from) if config.init_from and is_new else None
         demos = _demonstrations(experiment, config.demos) if config.demos and is_new else None
+        translator = _translator(config.pixels, None if is_new else folder)
         if config.redis:
             from volery.runtime.redis_store import RedisStore
 
             RedisStore(config.redis, "check").check()
         exporter = stack.enter_context(contextlib.closing(PrometheusExporter(config.metrics_host, config.metrics_port)))
-        with _as_bad_input(folder):
+        with as_bad_input(folder):
             if config.cluster:
                 from volery.runtime.ray.cluster import joined_cluster
 
                 stack.enter_context(joined_cluster(experiment, folder.path if folder else runs_root()))
             folder = folder or RunFolder.fresh(config.algorithm, config.env)
-            if not folder.holds_run:
-                folder.refuse_to_overwrite()
-            run_lease = stack.enter_context(lease.hold(folder, _last_epoch(folder)))
-            if folder.holds_run and (is_new or not may_resume):  # another run got here first
-                raise _already_holds(folder)
+            run_lease = stack.enter_context(holding(folder, is_new or not may_resume))
         folder = run_lease.folder
         remember_trusted(code_references(flatten(config.model_dump(mode="json"), "")))
         stack.enter_context(logging_to(LogFileHandler(folder.log("supervisor"))))
@@ -113,6 +107,8 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
         if demos:
             folder.demos.write(demos.encode())
             logger.info("demonstrations: %s steps in %s episodes", f"{demos.steps:,}", f"{demos.episodes:,}")
+        if translator:
+            folder.translator.write(translator)
         if initial:
             folder.initial.write(initial[0])
             logger.info("starting from %s: %s", config.init_from, initial[1])
@@ -142,6 +138,15 @@ def _demonstrations(experiment: Experiment, source: str) -> Demos:
     return demos
 
 
+def _translator(pixels: PixelsConfig, resumed: RunFolder | None) -> bytes | None:
+    """Checks the run's translator, if it has one. Returns its file, if the run has no copy yet."""
+    if not pixels.translator:
+        return None
+    file = resumed.translator if resumed else translator_file(pixels.translator)
+    Translator(file, pixels.reverse_translator)
+    return None if resumed else file.read_bytes()
+
+
 def _previous_status(experiment: Experiment, folder: RunFolder) -> Status | None:
     try:
         status = read_status(folder)
@@ -150,28 +155,3 @@ def _previous_status(experiment: Experiment, folder: RunFolder) -> Status | None
     if experiment.config.steps < status.position:
         raise UserError(f"{folder} has {status.position:,} steps already, so --steps cannot be fewer.")
     return status
-
-
-def _last_epoch(folder: RunFolder) -> int:
-    """From the names of logs and checkpoints, in case a copy of the folder left out leases/."""
-
-    def highest(files: Iterable[Storage]) -> int:
-        return max((int(found[0]) for file in files if (found := re.match("[0-9]+", file.name))), default=0)
-
-    logs = (file for generation in folder.replay.iterdir() for log in generation.iterdir() for file in log.iterdir())
-    return max(highest(logs) // INCARNATIONS_PER_EPOCH, highest(folder.checkpoints.iterdir()))
-
-
-@contextlib.contextmanager
-def _as_bad_input(folder: RunFolder | None) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, WriteFailed) as error:
-        cause = getattr(error.__cause__ if isinstance(error, WriteFailed) else error, "strerror", error)
-        raise UserError(f"the run folder {folder or f'under {runs_root()}'} cannot be written: {cause}.") from error
-
-
-def _already_holds(folder: RunFolder) -> UserError:
-    return UserError(
-        f"{folder} already holds a run.\nContinue it with: volery resume {folder}\nOr choose another --run-dir."
-    )

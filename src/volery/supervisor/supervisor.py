@@ -235,7 +235,9 @@ class Supervisor:
     def _checkpoint(self) -> None:
         if self.learner and self.steps.is_known:
             is_final = self.stopping or self.is_complete
-            self.checkpointer.request_if_due(self.quotas.env_steps, self.counters.updates, is_final)
+            self.checkpointer.request_if_due(
+                self.quotas.env_steps, self.counters.updates, is_final, self.learner.prepared
+            )
         self.checkpointer.poll(self.learner, self.quotas.env_steps, self.counters.episodes)
 
     def _evaluate(self) -> None:

@@ -60,7 +60,7 @@ class Watchdog:
     def _check_for_stall(self, status: Status) -> None:
         now, learner = time.monotonic(), self._supervisor.learner
         progress = (
-            status.env_steps + status.updates,
+            status.env_steps + status.updates + (learner.prepared if learner else 0),
             self._supervisor.counters.seconds.get(("evaluator", "working"), 0.0),
         )
         if progress != self._progress:

@@ -1,6 +1,7 @@
 """The files in which a run records itself: metrics.jsonl, TensorBoard events and the supervisor's log."""
 
 import contextlib
+import io
 import json
 import logging
 import socket
@@ -8,6 +9,7 @@ import struct
 import time
 from collections.abc import Iterator, Sequence
 
+from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
@@ -35,6 +37,12 @@ class MetricsWriter:
         self._lines.append(json.dumps(row).encode() + b"\n", durable=durable)
         scalars = [Summary.Value(tag=m.tag + end, simple_value=value) for m, end, value in known if m.tag]
         self._write_event(Event(wall_time=time.time(), step=env_steps, summary=Summary(value=scalars)))
+
+    def write_image(self, env_steps: int, tag: str, png: bytes) -> None:
+        width, height = Image.open(io.BytesIO(png)).size
+        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=png)
+        summary = Summary(value=[Summary.Value(tag=tag, image=image)])
+        self._write_event(Event(wall_time=time.time(), step=env_steps, summary=summary))
 
     def close(self) -> None:
         self._lines.close()

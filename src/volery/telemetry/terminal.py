@@ -25,6 +25,11 @@ _LINE_EVERY_SECONDS = 10.0
 
 def status_fields(status: Status) -> dict[str, str]:
     """The status as text by label, for the panel, the plain lines and `volery status`."""
+    if status.kind == "translator":
+        fields = {"updates": f"{status.updates:,}/{status.steps:,}", "losses": status.detail or "-"}
+        return fields | (
+            {"updates/s": f"{status.updates_per_second:,.1f}"} | _time_left(status) if status.is_live else {}
+        )
     fields = {
         "steps": f"{status.position:,}/{status.steps:,}",
         "updates": f"{status.updates:,}",
@@ -32,21 +37,27 @@ def status_fields(status: Status) -> dict[str, str]:
         "eval": _evaluation(status),
         "replay": f"{status.replay_steps:,} ({status.replay_steps / status.replay_capacity:.0%})",
     }
+    if status.detail and status.is_live:
+        fields["now"] = status.detail
     if status.bad_steps:
         fields["bad steps"] = f"{status.bad_steps:,} (their episodes are left out of the return)"
     if status.is_live:
-        rate = {"steps": status.steps_per_second, "updates": status.updates_per_second}[status.unit]
-        left = status.steps - status.position
         waiting = Counter((role.role, role.waiting_on) for role in status.roles if role.waiting_on)
         waits = [f"{f'{n} {role}s' if n > 1 else role} for {on}" for (role, on), n in waiting.items()]
         fields |= {
             "steps/s": f"{status.steps_per_second:,.0f}",
             "updates/s": f"{status.updates_per_second:,.0f}",
-            "time left": str(timedelta(seconds=round(min(left / rate, 1e9)))) if rate > 0 else "-",
+            **_time_left(status),
             "bottleneck": f"{status.bottleneck} ({status.advice})" if status.advice else status.bottleneck,
             "waiting": ", ".join(waits) or "nobody",
         }
     return fields
+
+
+def _time_left(status: Status) -> dict[str, str]:
+    rate = {"steps": status.steps_per_second, "updates": status.updates_per_second}[status.unit]
+    left = status.steps - status.position
+    return {"time left": str(timedelta(seconds=round(min(left / rate, 1e9)))) if rate > 0 else "-"}
 
 
 def _evaluation(status: Status) -> str:

@@ -1,6 +1,7 @@
 """Running a stored policy: to score it, or to record its episodes as demonstrations."""
 
 import contextlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
@@ -23,6 +24,7 @@ from volery.runs.fingerprint import fingerprint
 from volery.runs.folder import RunFolder
 from volery.runs.policies import build_agent, open_policy
 from volery.runs.starts import changed_code
+from volery.runs.translators import translator_file, with_translator
 from volery.telemetry.terminal import print_message
 from volery.tools.outputs import output_path
 from volery.tools.video import recording_video
@@ -32,17 +34,28 @@ class PolicyRunner:
     """A run's stored policy and experiment, ready to play episodes."""
 
     def __init__(
-        self, folder: RunFolder, which: str, max_episode_steps: int | None = None, trust_code: bool = False
+        self,
+        folder: RunFolder,
+        which: str,
+        max_episode_steps: int | None = None,
+        trust_code: bool = False,
+        elsewhere: Mapping[str, Any] | None = None,
     ) -> None:
+        """`elsewhere` are settings that replace the run's environment or its translator."""
         self.info, tensors = open_policy(folder.path, which, trust_code)
         limit = {} if max_episode_steps is None else {"eval.max_episode_steps": max_episode_steps}
-        self.experiment = stored_experiment(folder, limit, trust_code)
-        if changed := changed_code(folder, fingerprint(self.experiment)):
+        self.experiment = stored_experiment(folder, limit, trust_code, elsewhere)
+        other = self.experiment.config.pixels.translator if "pixels.translator" in (elsewhere or {}) else None
+        self._translator = translator_file(other) if other else folder.translator
+        if "env" not in (elsewhere or {}) and (changed := changed_code(folder, fingerprint(self.experiment))):
             print_message(
                 f"warning: the code of {', '.join(changed)} has changed since {folder} was trained", is_problem=True
             )
         torch.set_num_threads(1)  # beside a live run, more threads would spend their time waiting for one another
         self._agent = build_agent(self.info, tensors)
+
+    def translated(self, envs: BatchedEnvs) -> BatchedEnvs:
+        return with_translator(envs, self.experiment.spec, self.experiment.config.pixels, self._translator)
 
     def play(self, envs: BatchedEnvs, episodes: int, seed: int) -> Evaluation:
         evaluation = Evaluation(self.experiment.evaluation_settings, envs, self._agent, episodes, seed)
@@ -61,7 +74,7 @@ def evaluate(runner: PolicyRunner, episodes: int | None, seed: int, video: Path 
             envs = as_envs(stack.enter_context(recording_video(env_factory, spec, video)), spec)
         else:
             envs = make_envs(env_factory, spec, experiment.evaluation_envs(episodes))
-        stack.callback(envs.close)
+        stack.callback((envs := runner.translated(envs)).close)
         evaluation = runner.play(envs, episodes, seed)
     is_scored = not evaluation.faults
     return {
@@ -96,9 +109,7 @@ class _RecordingEnvs:
         return result
 
 
-def record(
-    folder: RunFolder, which: str, episodes: int, seed: int, out: str, trust_code: bool = False
-) -> tuple[Demos, float]:
+def record(open_runner: Callable[[], PolicyRunner], episodes: int, seed: int, out: str) -> tuple[Demos, float]:
     """Records the episodes that `volery eval` would play. Returns the demonstrations and their mean return."""
     path = output_path(out)
     if path.suffix.lower() in (".npy", ".npz"):
@@ -107,9 +118,11 @@ def record(
         )
     if path.exists() and path.stat().st_size:
         raise UserError(f"{out} exists, and is something else. Choose another --out.")
-    runner = PolicyRunner(folder, which, trust_code=trust_code)
+    runner = open_runner()
     spec = runner.experiment.spec
-    with contextlib.closing(envs := _RecordingEnvs(make_envs(runner.experiment.env_factory, spec, 1), spec)):
+    with contextlib.closing(
+        envs := _RecordingEnvs(runner.translated(make_envs(runner.experiment.env_factory, spec, 1)), spec)
+    ):
         if envs.count > 1:
             raise UserError("recording needs one environment at a time. Give the factory the argument num_envs.")
         evaluation = runner.play(envs, episodes, seed)

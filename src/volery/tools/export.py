@@ -140,6 +140,12 @@ def _external_preprocessing(config: Config) -> dict[str, JsonValue]:
     if pixels.render:
         size = pixels.size or DEFAULT_SIZE
         found["observation"] = f"render() in rgb_array mode; MuJoCo is made with a width and height of {size}"
+    if pixels.translator:
+        direction = "in reverse" if pixels.reverse_translator else "forwards"
+        found["translator"] = (
+            f"In training, frames went {direction} through the run's translator.safetensors. This export does not "
+            "hold it, and takes frames that have the translated look."
+        )
     if config.env.rpartition(":")[2].startswith("ALE/"):
         found["action_repeat"] = 1
         found["observation"] = (

@@ -8,11 +8,13 @@ from volery.demos.file import holds_demos
 from volery.runs.folder import RESERVED_NAMES, RunFolder
 
 
-def output_path(text: str, *suffixes: str) -> Path:
+def output_path(text: str, *suffixes: str, made_from: Path | None = None) -> Path:
     """Checks the path and creates its folder. Call it before doing any work."""
     path = Path(text).expanduser().resolve()
     if path.is_dir():
         raise UserError(f"{text} is a folder. Name a file.")
+    if made_from and path.exists() and path.samefile(made_from):
+        raise UserError(f"{text} is the input too, which would be lost. Choose another name.")
     if suffixes and path.suffix.lower() not in suffixes:
         raise UserError(f"{text} must be a file whose name ends in {' or '.join(suffixes)}.")
     refuse_if_irreplaceable(Path(text).expanduser())

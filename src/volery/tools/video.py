@@ -31,7 +31,7 @@ class _VideoRecorder:
         with_small_images = env_factory.pixels.model_copy(update={"smallest_image": SMALLEST_IMAGE})
         self._env, self._env_factory, self._path = env, env_factory, path
         self._spec = spec if spec.images else spec_from_spaces(*single_spaces(env), with_small_images)
-        self._ffmpeg = import_module("imageio_ffmpeg", "a video")
+        import_module("imageio_ffmpeg", "a video")
         self._writer: Generator[None, Any, None] | None = None
         self._episodes = 0
         self._is_recording = False
@@ -53,7 +53,10 @@ class _VideoRecorder:
                     "the environment renders nothing, so the video shows what the policy sees", is_problem=True
                 )
         if self._writer is None:
-            self._writer = self._open(*frame.shape[:2])
+            fps = 60 if self._env_factory.name.is_atari else self._env.metadata.get("render_fps") or _DEFAULT_FPS
+            height, width = frame.shape[:2]
+            zoom = -(-_MIN_SIDE // min(height, width))
+            self._writer = open_video(self._path, height, width, fps / self._env_factory.pixels.action_repeat, zoom)
         self._writer.send(np.ascontiguousarray(frame))
 
     def close(self) -> None:
@@ -89,22 +92,32 @@ class _VideoRecorder:
         planes = planes if planes.dtype == np.uint8 else (255 * planes).astype(np.uint8)
         return np.stack(list(planes[-3:] if leaf.colour else planes[[-1] * 3]), axis=-1)
 
-    def _open(self, height: int, width: int) -> Generator[None, Any, None]:
-        zoom = -(-_MIN_SIDE // min(height, width))
-        filters = f"scale=iw*{zoom}:ih*{zoom}:flags=neighbor,pad=ceil(iw/2)*2:ceil(ih/2)*2"  # H.264 needs even sides
-        fps = 60 if self._env_factory.name.is_atari else self._env.metadata.get("render_fps") or _DEFAULT_FPS
-        gif = {"codec": "gif", "pix_fmt_out": "rgb8"} if self._path.suffix == ".gif" else {}
-        writer: Generator[None, Any, None] = self._ffmpeg.write_frames(
-            str(self._path),
-            (width, height),
-            fps=fps / self._env_factory.pixels.action_repeat,
-            macro_block_size=1,
-            ffmpeg_log_level="error",
-            output_params=["-vf", filters],
-            **gif,
-        )
-        writer.send(None)
-        return writer
+
+def open_video(path: Path, height: int, width: int, fps: float, zoom: int = 1) -> Generator[None, Any, None]:
+    """Returns a writer to `send` frames to, each uint8 [height, width, 3]."""
+    filters = f"scale=iw*{zoom}:ih*{zoom}:flags=neighbor,pad=ceil(iw/2)*2:ceil(ih/2)*2"  # H.264 needs even sides
+    gif = {"codec": "gif", "pix_fmt_out": "rgb8"} if path.suffix == ".gif" else {}
+    writer: Generator[None, Any, None] = import_module("imageio_ffmpeg", "a video").write_frames(
+        str(path),
+        (width, height),
+        fps=fps,
+        macro_block_size=1,
+        ffmpeg_log_level="error",
+        output_params=["-vf", filters],
+        **gif,
+    )
+    writer.send(None)
+    return writer
+
+
+@contextlib.contextmanager
+def video_file(path: Path) -> Iterator[Path]:
+    """Yields a temporary file for ffmpeg, which replaces `path` if the block ends without an error."""
+    with tempfile.TemporaryDirectory() as scratch:
+        yield (partial := Path(scratch, f"video{path.suffix.lower()}"))
+        if not partial.exists() or not partial.stat().st_size:
+            raise RunFailed("ffmpeg wrote no video. Its message is above.")
+        write_atomically(path, partial.read_bytes())
 
 
 class _Recording:
@@ -133,12 +146,9 @@ class _RecordingVectorEnv(_Recording, VectorWrapper):
 @contextlib.contextmanager
 def recording_video(env_factory: EnvFactory, spec: Spec, path: Path) -> Iterator[Env | AnyVectorEnv]:
     """Yields an environment whose first episodes are written to `path` if the block ends without an error."""
-    with tempfile.TemporaryDirectory() as scratch:
-        partial, env = Path(scratch, f"video{path.suffix.lower()}"), env_factory.make_for_video()
+    with video_file(path) as partial:
+        env = env_factory.make_for_video()
         wrapped = _RecordingVectorEnv(env) if isinstance(env, VectorEnv) else _RecordingEnv(env)
         wrapped.recorder = _VideoRecorder(env, env_factory, spec, partial)
         with contextlib.closing(wrapped.recorder):
             yield wrapped
-        if not partial.exists() or not partial.stat().st_size:
-            raise RunFailed("ffmpeg wrote no video. Its message is above.")
-        write_atomically(path, partial.read_bytes())

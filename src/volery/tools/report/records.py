@@ -48,7 +48,9 @@ class ReportedRun:
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> Self:
-        settings, status = _settings(folder), read_status(folder)
+        if (status := read_status(folder)).kind != "policy":
+            raise UserError(f"it trains a {status.kind}, which has no return.")
+        settings = _settings(folder)
         starts, rows = list(_lines(folder.starts)), list(_lines(folder.metrics))
         log = SupervisorLog.read(folder.log("supervisor"))
         warnings = log.bad_evaluations(starts[-1]["time"] if starts else 0, rows[-1]["time"]) if rows else []

@@ -1,0 +1,38 @@
+"""Finding the translator that a path names, and putting it between a run's environments and its policy."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from volery.actors.config import PixelsConfig
+from volery.actors.step_result import BatchedEnvs
+from volery.actors.translated import TranslatedEnvs, translated_columns
+from volery.common.errors import UserError
+from volery.common.spec import Spec
+from volery.common.storage import Readable
+from volery.learner.translation.translator import Translator
+from volery.runs.folder import RunFolder
+
+
+def translator_file(path: str | os.PathLike[str]) -> Readable:
+    """`path` is the file itself, a run of `volery translate`, or a run that was trained with a translator."""
+    if (file := Path(path).expanduser()).is_file():
+        return file
+    if not (folder := RunFolder.existing(path)).translator.exists():
+        raise UserError(f"{folder} holds no translator. `volery translate` writes one with each checkpoint.")
+    return folder.translator
+
+
+def with_translator(
+    envs: BatchedEnvs, spec: Spec, pixels: PixelsConfig, file: Readable, device: torch.device | None = None
+) -> BatchedEnvs:
+    """Returns `envs` as they are if the settings name no translator."""
+    if not pixels.translator:
+        return envs
+    try:
+        translator = Translator(file, pixels.reverse_translator, device)
+    except BaseException:
+        envs.close()
+        raise
+    return TranslatedEnvs(envs, spec, translated_columns(pixels, spec), translator.frames)

@@ -1,0 +1,1 @@
+"""`volery translate`: reading two sets of pictures, training a translator on them, and applying it."""
