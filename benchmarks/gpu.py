@@ -1,4 +1,4 @@
-"""Checks every algorithm on a GPU, and times SAC, DrQ-v2, SPR and PPO there. It needs no download.
+"""Checks every algorithm and translator on a GPU, and times SAC, DrQ-v2, SPR and PPO there. It needs no download.
 
 python benchmarks/gpu.py [PART ...] [--device cuda]
 
@@ -26,9 +26,11 @@ HERE = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE.parent / "tests" / "support"), os.environ.get("PYTHONPATH", "")])
 sys.path.append(str(HERE.parent / "tests" / "support"))
 
+import numpy as np  # noqa: E402
 import torch  # noqa: E402
 from commands import service  # noqa: E402
 from learning import batch_for, make_trainer, on_the_cpu_s_generator, state_of  # noqa: E402
+from pictures import folder_of, painting_settings, plain_colours, squares  # noqa: E402
 from toy_envs import Target, expert  # noqa: E402
 
 import volery  # noqa: E402
@@ -37,6 +39,7 @@ from volery.config.resolve import resolve  # noqa: E402
 from volery.learner.algorithms import ALGORITHMS  # noqa: E402
 from volery.learner.batch import Batch  # noqa: E402
 from volery.learner.trainer import Trainer  # noqa: E402
+from volery.learner.translation.algorithms import CycleGAN, Pix2Pix, picture_spec  # noqa: E402
 
 PART_SECONDS, STOP_SECONDS, TIMED_SECONDS, ENVS = 120, 15, 6, 4096
 _SMALL = {"warmup_steps": 200, "width": 64, "batch_size": 64}
@@ -51,6 +54,7 @@ TASKS: dict[str, tuple[int, float, dict[str, Any]]] = {
     "reinforce": (10_000, -0.1, {"algo": _ON_POLICY}),
     "dqn": (1500, -0.1, {"env": "toy_envs:Choice", "algo": _SMALL | {"learning_rate": 1e-3, "target_interval": 20}}),
     "spr": (1500, -0.2, _PIXELS | {"algo": _SMALL | {"updates_per_step": 0.5, "learning_rate": 1e-3, "jumps": 2}}),
+    "paint": (2000, 0.75, {}),
     "drqv2": (
         2000,
         -0.2,
@@ -61,7 +65,12 @@ TASKS: dict[str, tuple[int, float, dict[str, Any]]] = {
         },
     ),
 }
-"""For each algorithm: its steps, the return that it must beat (the best is 0), and its settings."""
+"""For each algorithm: its steps, the return that it must beat (the best is 0, or 1 for paint), and its settings."""
+TRANSLATORS: dict[str, tuple[type[volery.Algorithm], dict[str, Any]]] = {
+    "cyclegan-local": (CycleGAN, {"generator": "local"}),
+    "cyclegan-resnet": (CycleGAN, {"generator": "resnet", "blocks": 1}),
+    "pix2pix": (Pix2Pix, {}),
+}
 TIMED: dict[str, dict[str, Any]] = {
     "sac": {"env": "synthetic_envs:Noise"},
     "drqv2": {"env": "synthetic_envs:Noise", "env_kwargs": '{"image": [84, 84, 3]}', "replay.capacity": 50_000},
@@ -79,12 +88,34 @@ def check(name: str, device: str) -> str:
     return f"{agreement(name, device)}; {learning(name, device)}"
 
 
-def agreement(name: str, device: str) -> str:
+def check_translator(name: str, device: str) -> str:
+    """It must turn white squares on black into red ones on grey, with less error than the best constant picture."""
+    algorithm, settings = TRANSLATORS[name]
+    algo, paired = settings | {"channels": 8, "discriminator_halvings": 1}, algorithm is Pix2Pix
+    agrees = agreement(algorithm, device, spec=picture_spec((16, 16)), **algo)
+    red: dict[str, Any] = {"colour": (220, 30, 30), "background": 90}
+    with tempfile.TemporaryDirectory() as scratch:
+        status = volery.translate(
+            folder_of(Path(scratch, "white"), squares(40)),
+            folder_of(Path(scratch, "red"), squares(40, seed=int(not paired), **red)),
+            run_dir=Path(scratch, "run"),
+            paired=paired,
+            steps=400,
+            algo=algo | {"learning_rate": 2e-3},
+            learner={"device": device, "threads": 1},
+        )
+        translated, wanted = volery.load_translator(status.run_dir)(squares(seed=5)), squares(seed=5, **red).astype(int)
+    error = np.abs(translated - wanted).mean() / np.abs(np.median(wanted, axis=0) - wanted).mean()
+    assert error < 0.7, f"its error is {error:.0%} of a constant picture's"
+    return f"{agrees}; learns an error that is {error:.0%} of a constant picture's"
+
+
+def agreement(name: str | type[volery.Algorithm], device: str, **settings: Any) -> str:
     """Three fp32 updates with the same random numbers. The error is relative to how far the weights moved."""
     torch.backends.cudnn.allow_tf32 = False
     weights = []
     for each in "cpu", device:
-        trainer = make_trainer(name, device=each, capture=False)
+        trainer = make_trainer(name, device=each, capture=False, **settings)
         before = state_of(trainer)
         with on_the_cpu_s_generator():
             for number in range(3):
@@ -104,6 +135,8 @@ def learning(name: str, device: str) -> str:
         demos = (
             {"demos": expert(Target(), Path(scratch, "demos.npz"))} if name in ("gail", "airl", "sqil", "bc") else {}
         )
+        if name == "paint":
+            settings = painting_settings(plain_colours(Path(scratch, "pictures")))
         common = {
             "env": "toy_envs:Target",
             "runtime": "inline",
@@ -162,6 +195,7 @@ def rsl_rl(device: str) -> str:
 
 
 CHECKS: dict[str, Callable[[str], str]] = {f"check-{name}": partial(check, name) for name in ALGORITHMS}
+CHECKS |= {f"check-{name}": partial(check_translator, name) for name in TRANSLATORS}
 TIMINGS = {
     f"{kind.__name__.replace('_', '-')}-{name}": partial(kind, name) for name in TIMED for kind in (bare, end_to_end)
 }
@@ -182,7 +216,7 @@ def run_part(name: str, device: str) -> bool:
         output.seek(0)
         lines = output.read().splitlines()
     shown = lines[-1] if process.returncode == 0 else "\n    ".join(["FAILED", *lines[-25:]])
-    print(f"{name:18}{shown}", flush=True)
+    print(f"{name:22}{shown}", flush=True)
     return process.returncode == 0
 
 

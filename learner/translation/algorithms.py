@@ -4,7 +4,7 @@ A batch's observation is a picture of the source, and its action one of the targ
 """
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -22,8 +22,19 @@ from volery.learner.backend.optimizer import Optimizer
 from volery.learner.batch import Batch, TensorDict, Update, UpdateStep
 from volery.learner.networks.encoders import Encoder
 from volery.learner.networks.policy import ActResult, Policy
-from volery.learner.translation.losses import ImagePool, cross_entropy, least_squares, mean_distance
-from volery.learner.translation.networks import PatchDiscriminator, ResNetGenerator, UNetGenerator, initialised
+from volery.learner.translation.losses import (
+    ImagePool,
+    cross_entropy,
+    foreground,
+    least_squares,
+    masked_distance,
+    mean_distance,
+    overlap_distance,
+)
+from volery.learner.translation.networks import LocalGenerator, PatchDiscriminator, ResNetGenerator, UNetGenerator
+
+Sides = tuple[Tensor, Tensor]
+"""Images with the source's look, and with the target's."""
 
 _BETAS = 0.5, 0.999
 _GAN_METRICS = (
@@ -37,20 +48,17 @@ class GanConfig(AlgorithmConfig):
     """The settings that both algorithms have."""
 
     batch_size: Annotated[Count, Field(ge=1, le=1024)] = 1
-    """Pictures of each side in an update. The default is 4 for pictures of up to 64 pixels."""
+    """Pictures of each side in an update. The default is 4 for the local generator, and for pictures of up to 64
+    pixels."""
     learning_rate: Positive = 2e-4
-    """Adam's learning rate for all networks. It falls to zero over the second half of the run."""
+    """Adam's learning rate for all networks. It falls to zero over the second half of the run. The default is 0.002 for
+    the local generator."""
     channels: Annotated[Count, Field(ge=1, le=256)] = 64
-    """Channels in the first layer of each network. The default is 16 for pictures of up to 64 pixels."""
+    """Channels in the first layer of each network. The default is 16 for the local generator, and for pictures of up to
+    64 pixels."""
     discriminator_halvings: Annotated[Count, Field(ge=1, le=5)] = 3
     """The discriminator's layers with a stride of 2. With 3 it judges patches of 70 pixels, with 2 of 34, and with 1 of
-    16. The default is 2 for pictures under 128 pixels."""
-
-    @classmethod
-    def defaults_for(cls, spec: Spec) -> dict[str, Any]:
-        side = min(spec.action.shape[1:])
-        small = {"batch_size": 4, "channels": 16} if side <= 64 else {}
-        return small | ({"discriminator_halvings": 2} if side < 128 else {})
+    16. The default is 1 for the local generator, and otherwise 2 for pictures under 128 pixels."""
 
     def optimizer(self, backend: Backend, module: nn.Module) -> Optimizer:
         return backend.optimizer(module, lambda at: self.learning_rate * min(1, 2 * (1 - at.share)), betas=_BETAS)
@@ -59,20 +67,25 @@ class GanConfig(AlgorithmConfig):
 class CycleGANConfig(GanConfig):
     """CycleGAN's settings."""
 
+    generator: Literal["resnet", "local"] = "resnet"
+    """The paper's ResNet, or a local generator that changes backgrounds and colours and cannot move anything. The
+    default is local if the pictures of either side have a fixed background."""
     blocks: Annotated[Count, Field(le=32)] = 9
-    """Residual blocks in each generator. The default is 6 for pictures of up to 128 pixels, and 3 up to 64."""
+    """Residual blocks in each ResNet generator. The default is 6 for pictures of up to 128 pixels, and 3 up to 64."""
     cycle_weight: NonNegative = 10.0
-    """The weight of the cycle loss: the L1 distance from a picture to its translation translated back."""
+    """The weight of the cycle loss: the L1 distance from a picture to its translation translated back. The default is
+    0.2 for the local generator."""
     identity_weight: NonNegative = 5.0
     """The weight of the identity loss: the L1 distance by which a generator changes a picture that has its own look
-    already. It keeps colours as they are, so lower it if they must change."""
+    already. It keeps colours as they are, so lower it if they must change. The default is 0 for the local generator."""
+    foreground_weight: NonNegative = 1.0
+    """With the local generator, the weight of a second cycle loss, over the pixels that are not background. It keeps
+    small things from being erased."""
+    overlap_weight: NonNegative = 3.0
+    """With the local generator, the weight of the L1 distance from a translation to real pictures, where both show
+    something other than the background. Lower it if things of different colours come out alike."""
     pool_size: Annotated[Count, Field(le=1000)] = 50
     """Earlier fakes of each side that are kept and shown to the discriminators again. 0 shows only the newest."""
-
-    @classmethod
-    def defaults_for(cls, spec: Spec) -> dict[str, Any]:
-        side = min(spec.action.shape[1:])
-        return super().defaults_for(spec) | ({} if side > 128 else {"blocks": 6 if side > 64 else 3})
 
 
 class Pix2PixConfig(GanConfig):
@@ -87,7 +100,7 @@ class Generators(Policy):
 
     def __init__(self, **networks: nn.Module) -> None:
         super().__init__()
-        self.encoder, self.networks = Encoder.empty(), initialised(nn.ModuleDict(networks))
+        self.encoder, self.networks = Encoder.empty(), nn.ModuleDict(networks)
 
     def act(self, obs: TensorDict, state: TensorDict, explore: Explore | None) -> ActResult:
         return to_bytes(self.networks["to_target"](to_signed(obs["obs"]))), state
@@ -102,45 +115,78 @@ class CycleGAN(Algorithm):
         *_GAN_METRICS,
         Metric("cycle_loss", "", "CycleGAN's L1 error after a round trip, summed both ways", "train/cycle_loss"),
         Metric("identity_loss", "", "CycleGAN's L1 change to pictures that need none", "train/identity_loss"),
+        Metric("foreground_loss", "", "The cycle loss over pixels that are not background", "train/foreground_loss"),
+        Metric("overlap_loss", "", "The L1 distance between overlapping foregrounds", "train/overlap_loss"),
     )
     policy: Generators
+    backgrounds: Tensor
+    """Of the source and the target. The discriminators judge differences from these, which are zero for the ResNet."""
 
     @staticmethod
     def make_policy(config: CycleGANConfig, spec: Spec) -> Generators:
-        to_target, to_source = (ResNetGenerator(config.channels, config.blocks) for _ in range(2))
+        to_target, to_source = (
+            LocalGenerator(config.channels, spec.action.shape)
+            if config.generator == "local"
+            else ResNetGenerator(config.channels, config.blocks)
+            for _ in range(2)
+        )
         return Generators(to_target=to_target, to_source=to_source)
 
     def __init__(self, config: CycleGANConfig, spec: Spec, backend: Backend) -> None:
         super().__init__(config, spec, backend)
-        self.config, self.autocast = config, backend.autocast
+        self.config, self.autocast, self.is_local = config, backend.autocast, config.generator == "local"
         self.policy = backend.place(self.make_policy(config, spec))
-        judges = nn.ModuleList(PatchDiscriminator(3, config.channels, config.discriminator_halvings) for _ in range(2))
-        self.discriminators = backend.place(initialised(judges))
+        judges = (
+            PatchDiscriminator(3, config.channels, config.discriminator_halvings, is_normalised=not self.is_local)
+            for _ in range(2)
+        )
+        self.discriminators = backend.place(nn.ModuleList(judges))
         self.pools = backend.place(nn.ModuleList(ImagePool(config.pool_size, spec.action.shape) for _ in range(2)))
+        self.register_buffer("backgrounds", torch.zeros(2, *spec.action.shape, device=backend.device))
         self.generator_optimizer = config.optimizer(backend, self.policy)
         self.discriminator_optimizer = config.optimizer(backend, self.discriminators)
+
+    def use_backgrounds(self, pictures: Tensor) -> None:
+        """Takes the median picture of the source and of the target, uint8 [2, 3, H, W]."""
+        if self.is_local:
+            self.backgrounds.copy_(to_signed(pictures))
+            self.policy.get_buffer("networks.to_target.backgrounds").copy_(self.backgrounds)
+            self.policy.get_buffer("networks.to_source.backgrounds").copy_(self.backgrounds.flip(0))
 
     def plan(self, updates: int) -> Iterator[UpdateStep]:
         yield self.update
 
     def update(self, batch: Batch) -> Update:
-        source, target = to_signed(batch.obs["obs"]), to_signed(batch.action)
-        to_target, to_source = self.policy.networks["to_target"], self.policy.networks["to_source"]
+        reals = to_signed(batch.obs["obs"]), to_signed(batch.action)
         with self.autocast():
-            reals, fakes = (source, target), (to_source(target), to_target(source))
-            fooling = sum(least_squares(judge(x), True) for judge, x in zip(self.discriminators, fakes, strict=True))
-            cycle = mean_distance(to_target(fakes[0]), target) + mean_distance(to_source(fakes[1]), source)
-            identity = mean_distance(to_target(target), target) + mean_distance(to_source(source), source)
-        self.generator_optimizer.minimize(
-            fooling + self.config.cycle_weight * cycle + self.config.identity_weight * identity
-        )
+            fakes = self.policy.networks["to_source"](reals[1]), self.policy.networks["to_target"](reals[0])
+            fooling = self.judge(0, fakes[0], as_real=True) + self.judge(1, fakes[1], as_real=True)
+            distances = self.distances(reals, fakes)
+        self.generator_optimizer.minimize(fooling + sum(weight * loss for weight, loss in distances.values()))
         with self.autocast():
             judging = sum(
-                (least_squares(judge(real), True) + least_squares(judge(pool(fake)), False)) / 2
-                for judge, pool, real, fake in zip(self.discriminators, self.pools, reals, fakes, strict=True)
+                (self.judge(side, reals[side], as_real=True) + self.judge(side, pool(fakes[side]), as_real=False)) / 2
+                for side, pool in enumerate(self.pools)
             )
         self.discriminator_optimizer.minimize(torch.as_tensor(judging))
-        return _losses(generator_loss=fooling, patch_loss=judging, cycle_loss=cycle, identity_loss=identity)
+        return _losses(generator_loss=fooling, patch_loss=judging, **{name: x for name, (_, x) in distances.items()})
+
+    def judge(self, side: int, images: Tensor, as_real: bool) -> Tensor:
+        return least_squares(self.discriminators[side](images - self.backgrounds[side]), as_real)
+
+    def distances(self, reals: Sides, fakes: Sides) -> dict[str, tuple[float, Tensor | int]]:
+        """The generators' L1 losses, each after its weight."""
+        config, to_target, to_source = self.config, self.policy.networks["to_target"], self.policy.networks["to_source"]
+        restored = to_source(fakes[1]), to_target(fakes[0])
+        losses = {"cycle_loss": (config.cycle_weight, sum(map(mean_distance, restored, reals)))}
+        if config.identity_weight:
+            unchanged = to_source(reals[0]), to_target(reals[1])
+            losses["identity_loss"] = config.identity_weight, sum(map(mean_distance, unchanged, reals))
+        if self.is_local:
+            masks = list(map(foreground, reals, self.backgrounds))
+            losses["foreground_loss"] = config.foreground_weight, sum(map(masked_distance, restored, reals, masks))
+            losses["overlap_loss"] = config.overlap_weight, sum(map(overlap_distance, fakes, masks[::-1], reals, masks))
+        return losses
 
 
 class Pix2Pix(Algorithm):
@@ -159,7 +205,7 @@ class Pix2Pix(Algorithm):
         super().__init__(config, spec, backend)
         self.config, self.autocast = config, backend.autocast
         self.policy = backend.place(self.make_policy(config, spec))
-        self.judge = backend.place(initialised(PatchDiscriminator(6, config.channels, config.discriminator_halvings)))
+        self.judge = backend.place(PatchDiscriminator(6, config.channels, config.discriminator_halvings))
         self.generator_optimizer = config.optimizer(backend, self.policy)
         self.discriminator_optimizer = config.optimizer(backend, self.judge)
 

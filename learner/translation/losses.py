@@ -1,4 +1,4 @@
-"""The adversarial losses, and the pool of earlier fakes that CycleGAN's discriminators see."""
+"""The translators' losses, and the pool of earlier fakes that CycleGAN's discriminators see."""
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,29 @@ def cross_entropy(scores: Tensor, as_real: bool) -> Tensor:
 
 def mean_distance(images: Tensor, others: Tensor) -> Tensor:
     return (images - others).abs().mean()
+
+
+def foreground(images: Tensor, background: Tensor) -> Tensor:
+    """Returns [B, 1, H, W], which is 1 where a pixel is much further from the background than most of its picture."""
+    distance = (images - background).square().mean(dim=1, keepdim=True)
+    limit = torch.minimum(3 * distance.mean(dim=(2, 3), keepdim=True), distance.amax(dim=(2, 3), keepdim=True) / 2)
+    return (distance > limit).float()
+
+
+def masked_distance(images: Tensor, others: Tensor, mask: Tensor) -> Tensor:
+    """The mean L1 distance over the pixels where `mask` is 1, or zero if there are none."""
+    return ((images - others).abs().mean(dim=-3, keepdim=True) * mask).sum() / mask.sum().clamp(min=1)
+
+
+def overlap_distance(fakes: Tensor, fake_masks: Tensor, reals: Tensor, real_masks: Tensor) -> Tensor:
+    """Compares each fake with up to 4 real pictures, at the pixels where both show foreground.
+
+    Two things in the same place are usually the same thing. Without this hint, the adversarial loss often settles on
+    giving each thing the colour of another.
+    """
+    shifts = range(min(len(reals), 4))
+    others, masks = (torch.stack([x.roll(shift, 0) for shift in shifts]) for x in (reals, real_masks))
+    return masked_distance(fakes, others, fake_masks * masks)
 
 
 class ImagePool(nn.Module):

@@ -1,14 +1,12 @@
 """The generators and the discriminator of CycleGAN and pix2pix. Images are [B, 3, H, W], from -1 to 1, of any size."""
 
 from itertools import pairwise
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 MIN_SIDE = 16
-
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def _norm(channels: int) -> nn.Module:
@@ -20,12 +18,11 @@ def _reflecting_conv(inputs: int, outputs: int, kernel: int) -> nn.Module:
     return nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, padding_mode="reflect")
 
 
-def initialised(network: ModuleT) -> ModuleT:
+def _initialise(network: nn.Module) -> None:
     for layer in network.modules():
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) and layer.bias is not None:
             nn.init.normal_(layer.weight, std=0.02)
             nn.init.zeros_(layer.bias)
-    return network
 
 
 class ResNetGenerator(nn.Module):
@@ -47,6 +44,7 @@ class ResNetGenerator(nn.Module):
         )
         self.up = nn.ModuleList(_Doubling(inputs, outputs, 3) for inputs, outputs in pairwise(reversed(widths)))
         self.last = _reflecting_conv(channels, 3, 7)
+        _initialise(self)
 
     def forward(self, images: Tensor) -> Tensor:
         x, sizes = self.first(images), []
@@ -59,6 +57,28 @@ class ResNetGenerator(nn.Module):
             x = layer(x, sizes.pop()).relu()
         result: Tensor = self.last(x)
         return result.float().tanh()
+
+
+class LocalGenerator(nn.Module):
+    """Repaints what differs from one background onto another. It sees 5 x 5 pixels, so it cannot move anything.
+
+    `backgrounds` are those of the pictures that it takes and of those that it gives.
+    """
+
+    backgrounds: Tensor
+
+    def __init__(self, channels: int, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("backgrounds", torch.zeros(2, *shape))
+        first, second = (nn.Conv2d(inputs, channels, 3, 1, 1, padding_mode="replicate") for inputs in (9, channels))
+        self.layers = nn.Sequential(first, nn.LeakyReLU(0.2), second, nn.LeakyReLU(0.2), nn.Conv2d(channels, 3, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        difference, background = images - self.backgrounds[0], self.backgrounds[1].expand_as(images)
+        change: Tensor = self.layers(torch.cat([images, difference, background], dim=1))
+        # Zero where a pixel and its neighbours show the background, and one where they differ by 32 levels or more.
+        gate = (4 * functional.max_pool2d(difference.abs().amax(dim=1, keepdim=True), 3, 1, 1)).clamp(max=1)
+        return background + gate * change
 
 
 class UNetGenerator(nn.Module):
@@ -75,6 +95,7 @@ class UNetGenerator(nn.Module):
             doubling = _Doubling(inner if level == innermost else 2 * inner, outer, 4, is_normalised=level > 0)
             doubling.dropout.p = 0.5 if 3 < level < innermost else 0.0
             self.up.insert(0, doubling)
+        _initialise(self)
 
     def forward(self, images: Tensor) -> Tensor:
         x, skipped = images, []
@@ -103,13 +124,15 @@ class _Doubling(nn.Module):
 class PatchDiscriminator(nn.Module):
     """Scores each patch of an image. With 3 halvings a patch is 70 pixels a side, with 2 it is 34, and with 1, 16."""
 
-    def __init__(self, planes: int, channels: int, halvings: int) -> None:
+    def __init__(self, planes: int, channels: int, halvings: int, is_normalised: bool = True) -> None:
         super().__init__()
         widths = [channels * min(2**level, 8) for level in range(halvings + 1)]
         layers: list[nn.Module] = [nn.Conv2d(planes, channels, 4, 2, 1), nn.LeakyReLU(0.2)]
         for level, (inputs, outputs) in enumerate(pairwise(widths), 1):
-            layers += nn.Conv2d(inputs, outputs, 4, 2 if level < halvings else 1, 1), _norm(outputs), nn.LeakyReLU(0.2)
+            norm = _norm(outputs) if is_normalised else nn.Identity()
+            layers += nn.Conv2d(inputs, outputs, 4, 2 if level < halvings else 1, 1), norm, nn.LeakyReLU(0.2)
         self.layers = nn.Sequential(*layers, nn.Conv2d(widths[-1], 1, 4, 1, 1))
+        _initialise(self)
 
     def forward(self, images: Tensor) -> Tensor:
         scores: Tensor = self.layers(images)

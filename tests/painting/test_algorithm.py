@@ -17,7 +17,7 @@ def test_the_gradient_penalty_and_its_own_gradient():
         torch.tensor([[0.0, 0.0], [0.0, 5.0]]),
         torch.tensor([0.5, 0.75]),
     )
-    # The score w |x|² / 2 has the slope w x. The points between are (3, 4) and (0, 2), so the slopes' norms are 5 and 2.
+    # The score w |x|² / 2 has the slope w x. The points between are (3, 4) and (0, 2), whose norms are 5 and 2.
     loss, distance, penalty = wgan_gp_loss(lambda x: weight * x.square().sum(1) / 2, real, fake, mix)
     assert (penalty.item(), distance.item()) == ((4**2 + 1**2) / 2, (50 + 0.5) / 2 - 12.5 / 2)
     assert loss.item() == 10 * 8.5 - 19

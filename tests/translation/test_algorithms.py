@@ -9,8 +9,8 @@ from learning import make_trainer
 
 from volery import Backend, Batch
 from volery.learner.translation.algorithms import CycleGAN, Pix2Pix, picture_batch, picture_spec
-from volery.learner.translation.losses import ImagePool, cross_entropy, least_squares
-from volery.learner.translation.networks import PatchDiscriminator, ResNetGenerator, UNetGenerator
+from volery.learner.translation.losses import ImagePool, cross_entropy, foreground, least_squares, overlap_distance
+from volery.learner.translation.networks import LocalGenerator, PatchDiscriminator, ResNetGenerator, UNetGenerator
 
 BATCH = picture_batch(*(torch.full((2, 3, 16, 16), value, dtype=torch.uint8) for value in (0, 255)))
 """The source is -1 everywhere, and the target 1."""
@@ -45,6 +45,38 @@ def test_cyclegan_s_losses():
     assert metrics == {"generator_loss": fooling, "patch_loss": judging, "cycle_loss": cycle, "identity_loss": identity}
     assert losses == [fooling + 10 * cycle + 5 * identity, judging]
     assert [pool.images[:3, 0, 0, 0].tolist() for pool in algorithm.pools] == [[0, 0, 0], [0.5, 0.5, 0]]
+
+
+def test_the_local_generator_s_losses():
+    algorithm = small(CycleGAN, generator="local", identity_weight=0).algorithm
+    backgrounds = torch.stack([BATCH.obs["obs"][0], BATCH.action[0]])
+    backgrounds[0, :, 0, :2], backgrounds[1, :, 0, 1:5] = 255, 0  # so 2 and 4 pixels are foreground, and 1 is in both
+    algorithm.use_backgrounds(backgrounds)
+    algorithm.policy.networks["to_target"].forward = lambda x: x / 2 + 1
+    algorithm.policy.networks["to_source"].forward = lambda x: x - 1
+    for discriminator in algorithm.discriminators:
+        discriminator.forward = lambda x: x[..., -1, -1]
+    fooling = (0 + 1 - 1) ** 2 + (0.5 - 1 - 1) ** 2  # each fake less its background, less 1
+    cycle, overlap = 0.5 + 0, 1 + 0.5
+    metrics, losses = minimised_by(algorithm)
+    assert (metrics["foreground_loss"], metrics["overlap_loss"]) == (cycle, overlap)
+    assert losses[0] == fooling + 10 * cycle + cycle + 3 * overlap
+
+
+def test_only_overlapping_foregrounds_are_compared():
+    fakes, reals = torch.tensor([[[3.0, 0, 0], [0, 0, 0]], [[0, 0, 0], [5, 9, 0]]]).view(2, 2, 1, 1, 3)
+    masks = [foreground(x, torch.zeros(())) for x in (fakes, reals)]
+    assert [mask.flatten().tolist() for mask in masks] == [[1, 0, 0, 0, 0, 0], [0, 0, 0, 0, 1, 0]]
+    assert overlap_distance(fakes, masks[0], reals, masks[1]) == 0
+    assert overlap_distance(fakes, masks[0], reals, (reals > 0).float()) == 2
+
+
+def test_the_local_generator_changes_nothing_far_from_the_foreground():
+    generator = LocalGenerator(4, (3, 16, 16))
+    image = generator.backgrounds.uniform_(-1, 1)[:1].clone()
+    image[..., 5, 9] += 1
+    changed = (generator(image) != generator.backgrounds[1]).any(dim=1)[0]
+    assert changed.sum() == changed[4:7, 8:11].sum() == 9
 
 
 def test_pix2pix_s_losses():
@@ -85,11 +117,11 @@ def test_the_default_networks_have_the_published_sizes():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("algorithm", [CycleGAN, Pix2Pix])
-def test_an_update_moves_every_weight_and_reads_nothing_back(algorithm, precision):
-    trainer = small(algorithm, precision=precision)
+@pytest.mark.parametrize(("algorithm", "settings"), [(CycleGAN, {}), (CycleGAN, {"generator": "local"}), (Pix2Pix, {})])
+def test_an_update_moves_every_weight_and_reads_nothing_back(algorithm, settings, precision):
+    trainer = small(algorithm, precision=precision, **settings)
     before = {name: x.clone() for name, x in trainer.algorithm.named_parameters() if name.endswith("weight")}
-    trainer.update(BATCH, 0)
+    trainer.update(picture_batch(*torch.randint(256, (2, 2, 3, 16, 16), dtype=torch.uint8)), 0)
     assert [name for name, x in before.items() if torch.equal(x, trainer.algorithm.get_parameter(name))] == []
     on_meta = algorithm(trainer.config, trainer.spec, Backend(torch.device("meta"), torch.float32))
     on_meta.generator_optimizer.step = on_meta.discriminator_optimizer.step = lambda gradients: None

@@ -18,6 +18,8 @@ from volery.cli.main import main
 from volery.config.resolve import resolve
 from volery.demos.file import Demos
 from volery.learner.trainer import Trainer
+from volery.translation.config import new_config
+from volery.translation.dataset import Dataset
 
 TINY = {"channels": 4, "batch_size": 2}
 RED = {"colour": (220, 30, 30), "background": 90}
@@ -33,9 +35,10 @@ def translator(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("paired", [False, True])
-def test_it_learns_the_other_look_and_keeps_the_square_where_it_is(paired, tmp_path):
-    algo = {"channels": 8, "learning_rate": 2e-3} | ({} if paired else {"blocks": 1, "batch_size": 2})
+@pytest.mark.parametrize("kind", ["local", "resnet", "paired"])
+def test_it_learns_the_other_look_and_keeps_the_square_where_it_is(kind, tmp_path):
+    paired, resnet = kind == "paired", {"generator": "resnet", "blocks": 1, "batch_size": 2}
+    algo = {"channels": 8, "learning_rate": 2e-3} | (resnet if kind == "resnet" else {})
     status = volery.translate(*sides(tmp_path, paired), run_dir=tmp_path / "run", paired=paired, steps=200, algo=algo)
     assert (status.state, status.updates, len(list((status.run_dir / "samples").iterdir()))) == ("finished", 200, 20)
     sim, real = squares(seed=5), squares(seed=5, **RED)
@@ -46,6 +49,13 @@ def test_it_learns_the_other_look_and_keeps_the_square_where_it_is(paired, tmp_p
     if paired:
         with pytest.raises(volery.UserError, match="cannot be reversed"):
             volery.load_translator(status.run_dir, reverse=True)
+
+
+def test_the_default_generator_is_local_only_with_a_fixed_background():
+    fixed, moving = np.moveaxis(squares(), -1, 1), np.random.default_rng(0).integers(256, size=(12, 3, 16, 16))
+    for source, target, generator in (moving, fixed, "local"), (fixed, moving, "local"), (moving, moving, "resnet"):
+        config = new_config({"source": "a", "target": "b"}, 16, Dataset(source, target).has_fixed_background())
+        assert (config.algo.generator, config.algo.identity_weight) == (generator, 5 * (generator == "resnet"))
 
 
 @pytest.mark.slow

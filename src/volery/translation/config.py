@@ -14,7 +14,7 @@ from volery.config.keys import FlatSettings, fields, flatten, nest, read_toml, s
 from volery.config.layers import requirement
 from volery.config.schema import CheckpointConfig
 from volery.learner.trainer import LearnerConfig
-from volery.learner.translation.algorithms import TRANSLATORS, GanConfig, picture_spec
+from volery.learner.translation.algorithms import TRANSLATORS, GanConfig
 from volery.learner.translation.networks import MIN_SIDE
 from volery.learner.translation.translator import MAX_SIDE
 from volery.runs.folder import RunFolder
@@ -22,6 +22,16 @@ from volery.runs.folder import RunFolder
 MIN_PICTURES = 10
 _CHANGEABLE = "steps", "metrics_host", "metrics_port", "learner.", "checkpoint."
 _NOT_FOR_USERS = {"format", *(f"learner.{name}" for name in ResourceConfig.model_fields)}
+_LOCAL_DEFAULTS: FlatSettings = {
+    "steps": 1_000,
+    "algo.generator": "local",
+    "algo.batch_size": 4,
+    "algo.channels": 16,
+    "algo.discriminator_halvings": 1,
+    "algo.learning_rate": 2e-3,
+    "algo.cycle_weight": 0.2,
+    "algo.identity_weight": 0.0,
+}
 
 
 class TranslationConfig(Settings):
@@ -44,7 +54,8 @@ class TranslationConfig(Settings):
     max_pictures: Annotated[Count, Field(ge=MIN_PICTURES)] = 5_000
     """The most pictures to take from each side, evenly spaced. They are all held in memory."""
     steps: PositiveCount = 200_000
-    """Updates to train for. The default is 40,000 for pictures of up to 128 pixels, and 4,000 up to 64."""
+    """Updates to train for. The default is 1,000 for the local generator. Otherwise it is 40,000 for pictures of up
+    to 128 pixels, and 4,000 up to 64."""
     seed: Count = 0
     """Random seed, from which all of the run's random numbers are derived."""
     metrics_host: str = Field("127.0.0.1", exclude=True)
@@ -68,18 +79,29 @@ def translation_fields(algorithm: str) -> dict[str, FieldInfo]:
     return {key: field for key, field in found.items() if key not in _NOT_FOR_USERS}
 
 
-def new_config(settings: Mapping[str, Any], size: tuple[int, int] | None = None) -> TranslationConfig:
-    """Checks the user's settings. Once the pictures' size is known, the defaults that depend on it are added."""
+def new_config(
+    settings: Mapping[str, Any], side: int | None = None, has_fixed_background: bool = False
+) -> TranslationConfig:
+    """Checks the user's settings. Once the pictures are known, the defaults that depend on them are added."""
     given = {key: value for key, value in flatten(settings, "the command").items() if value is not None}
     if not {"source", "target"} <= given.keys():
         raise UserError("name both sets of pictures, as in: volery translate --source sim --target real")
     algorithm = _validated(given, None).algorithm
     _refuse_unknown(given, algorithm)
-    if size:
-        algo = TRANSLATORS[algorithm].Config.defaults_for(picture_spec(size))
-        steps = {} if min(size) > 128 else {"steps": 40_000 if min(size) > 64 else 4_000}
-        given = steps | flatten({"algo": algo}, "") | given
+    if side:
+        is_local = given.get("algo.generator", "local" if has_fixed_background else "resnet") == "local"
+        defaults = _LOCAL_DEFAULTS if is_local and algorithm == "cyclegan" else _defaults_for(side)
+        given = {key: x for key, x in defaults.items() if key in translation_fields(algorithm)} | given
     return _validated(given, algorithm)
+
+
+def _defaults_for(side: int) -> FlatSettings:
+    """The papers' settings are for 256 pixels a side."""
+    if side <= 64:
+        return _defaults_for(65) | {"steps": 4_000, "algo.batch_size": 4, "algo.channels": 16, "algo.blocks": 3}
+    if side <= 128:
+        return {"steps": 40_000, "algo.blocks": 6, "algo.discriminator_halvings": 2 if side < 128 else 3}
+    return {}
 
 
 def stored_translation(folder: RunFolder, changes: Mapping[str, Any]) -> TranslationConfig:

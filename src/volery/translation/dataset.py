@@ -17,7 +17,7 @@ from volery.learner.translation.networks import MIN_SIDE
 from volery.translation.config import MIN_PICTURES, TranslationConfig
 from volery.translation.sources import Folder, Size, Source, open_source
 
-_USUAL_MAX_SIDE, _NAMED = 256, 10
+_USUAL_MAX_SIDE, _NAMED, _SAMPLE, _NOISE_LEVELS = 256, 10, 201, 12
 _COPIES = 4  # while the pictures are written to the run folder
 
 logger = logging.getLogger(__name__)
@@ -32,6 +32,17 @@ class Dataset(NamedTuple):
     @property
     def size(self) -> Size:
         return self.source.shape[2], self.source.shape[3]
+
+    def backgrounds(self) -> Array:
+        """The median picture of each side, uint8 [2, 3, height, width]."""
+        return np.stack([np.median(_sample(side), axis=0) for side in self]).round().astype(np.uint8)
+
+    def has_fixed_background(self) -> bool:
+        """Whether, on either side, most pixels are as in the median picture but for a camera's noise."""
+        return any(
+            np.mean(np.abs(_sample(side).astype(np.int16) - background).max(axis=1) <= _NOISE_LEVELS) > 0.5
+            for side, background in zip(self, self.backgrounds(), strict=True)
+        )
 
     def encode(self) -> bytes:
         return tensor_file.encode(self._asdict(), {"format": "2"})
@@ -75,6 +86,11 @@ def _training_size(size: Size) -> Size:
 def _evenly_spaced(indices: Sequence[int], most: int) -> list[int]:
     count = min(len(indices), most)
     return [indices[number * len(indices) // count] for number in range(count)]
+
+
+def _sample(pictures: Array) -> Array:
+    """It is random, as frames at even steps could all come from the same moment of an episode."""
+    return pictures[np.random.default_rng(0).permutation(len(pictures))[:_SAMPLE]]
 
 
 def _read(name: str, source: Source, indices: list[int], size: Size) -> tuple[Array, Array]:

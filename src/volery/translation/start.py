@@ -8,7 +8,7 @@ from typing import Any
 
 from volery.common.errors import UserError
 from volery.learner.backend.hardware import resolve_device
-from volery.learner.translation.algorithms import picture_spec
+from volery.learner.translation.algorithms import CycleGANConfig, picture_spec
 from volery.runs import commands
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import Manifest, ManifestFile
@@ -34,7 +34,7 @@ def start_translation(settings: Mapping[str, Any], folder: RunFolder | None) -> 
     resolve_device(config.learner.device)
     with logging_to(ConsoleHandler()):
         dataset = load_dataset(config)
-        config = new_config(settings, dataset.size)
+        config = new_config(settings, min(dataset.size), dataset.has_fixed_background())
         if min(dataset.size) >> config.algo.discriminator_halvings < 3:
             raise UserError(f"pictures of {min(dataset.size)} pixels are too small for algo.discriminator_halvings.")
         return _train(config, dataset, folder, is_new=True)
@@ -82,6 +82,8 @@ def _train(config: TranslationConfig, dataset: Dataset, folder: RunFolder | None
             manifest.commit()
         logger.info("%s from %s for %s updates, seed %d", config.algorithm, names, f"{config.steps:,}", config.seed)
         logger.info("  pictures %s and %s, at %dx%d", *(f"{len(side):,}" for side in dataset), *dataset.size)
+        if isinstance(config.algo, CycleGANConfig):
+            logger.info("  networks %s generators (--algo.generator)", config.algo.generator)
         logger.info("  folder   %s", folder)
         logger.info("  metrics  %s", exporter.url)
         return TranslatorTraining(config, dataset, manifest, lease, exporter, status).run()

@@ -15,7 +15,7 @@ from volery.common.spec import Array
 from volery.learner.backend.hardware import torch_threads
 from volery.learner.batch import Batch
 from volery.learner.trainer import Trainer
-from volery.learner.translation.algorithms import TRANSLATORS, picture_batch, to_bytes, to_signed
+from volery.learner.translation.algorithms import TRANSLATORS, CycleGAN, picture_batch, to_bytes, to_signed
 from volery.learner.translation.translator import TranslatorInfo, encode_translator
 from volery.runs import commands
 from volery.runs.lease import Lease
@@ -87,6 +87,8 @@ class TranslatorTraining:
         )
         if checkpoint := self._manifest.newest_intact():
             trainer.load(self._folder.checkpoints / checkpoint.name / LEARNER_FILE)
+        elif isinstance(trainer.algorithm, CycleGAN):
+            trainer.algorithm.use_backgrounds(torch.from_numpy(self._dataset.backgrounds()))
         precision = "bf16" if trainer.backend.dtype == torch.bfloat16 else "fp32"
         logger.info("learner: on %s in %s, from update %s", trainer.backend.device, precision, f"{trainer.updates:,}")
         self._status = self._status.model_copy(update={"state": "running", "updates": trainer.updates})
