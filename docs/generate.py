@@ -11,7 +11,9 @@ from volery.config import preset
 from volery.config.keys import fields
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import ALGORITHMS, find_algorithm
+from volery.learner.translation.algorithms import TRANSLATORS
 from volery.telemetry.metrics import METRICS
+from volery.translation.config import translation_fields
 
 HERE = Path(__file__).parent
 MARK = "<!-- From here on, this page is written by docs/generate.py. -->\n"
@@ -59,11 +61,19 @@ def settings() -> str:
     parts.append(
         "## Presets\n\n" + _table("Name, Is", ([f"`{name}`", text] for name, text in preset.summaries().items()))
     )
+    shared = "learner.", "checkpoint."
+    translation = {key: field for name in TRANSLATORS for key, field in translation_fields(name).items()}
+    rows = [[f"`{key}`", _default(x), _meaning(x)] for key, x in translation.items() if not key.startswith(shared)]
+    parts.append(
+        "## volery translate\n\nIt also takes the settings of [learner] and [checkpoint].\n\n"
+        + _table("Key, Default, Meaning", rows)
+    )
     return "\n".join(parts)
 
 
 def metrics() -> str:
-    every = dict.fromkeys([*METRICS, *(metric for name in ALGORITHMS for metric in find_algorithm(name).metrics)])
+    algorithms = [*map(find_algorithm, ALGORITHMS), *TRANSLATORS.values()]
+    every = dict.fromkeys([*METRICS, *(metric for algorithm in algorithms for metric in algorithm.metrics)])
     rows = ([f"`{m.name}`" + " (counter)" * m.counter, m.unit, m.help, ", ".join(m.labels), m.tag or ""] for m in every)
     return _table("Name, Unit, Meaning, Labels, TensorBoard", rows)
 

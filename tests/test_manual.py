@@ -11,6 +11,7 @@ from pathlib import Path
 
 import generate
 import pytest
+from pictures import plain_colours
 
 import volery
 from volery import api
@@ -18,6 +19,7 @@ from volery.cli.commands import COMMANDS
 from volery.cli.main import main
 from volery.learner.algorithms import ALGORITHMS
 from volery.tools.check import findings
+from volery.translation.config import new_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -58,19 +60,23 @@ def all_flags():
 
 
 @pytest.fixture
-def without_running(monkeypatch):
+def without_running(tmp_path, monkeypatch):
     """Every command is parsed, and `volery config` resolves its settings. Nothing else happens."""
     config = COMMANDS["config"]
 
     def resolve(options, settings):
         if options.command not in ("train", "config"):
-            if settings:  # of `check` or `resume`
+            if options.command == "translate" and settings:
+                new_config(settings)
+            elif settings:  # of `check` or `resume`
                 assert main(["config", "sac", "--env=Pendulum-v1", *(f"--{k}={v}" for k, v in settings.items())]) == 0
             return
         # The reader's own environment and earlier runs do not exist here, and MuJoCo may be unable to render.
         settings = {key: value for key, value in settings.items() if key != "init_from"}
         if settings.get("env") == "arm:make" or settings.get("pixels.render"):
             settings["env"] = "turret:Turret"
+        if settings.get("env") == "volery:Paint-v0":
+            settings["env_kwargs"] = {"images": str(plain_colours(tmp_path, 2))}
         config(options, settings and settings | {"runtime": "inline"})
 
     for name in COMMANDS:

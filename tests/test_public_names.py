@@ -20,7 +20,9 @@ from volery.cli import main as cli
 from volery.config import preset
 from volery.config.keys import fields
 from volery.learner.algorithms import ALGORITHMS, find_algorithm
+from volery.learner.translation.algorithms import TRANSLATORS
 from volery.telemetry.metrics import METRICS
+from volery.translation.config import translation_fields
 
 LISTED = Path(__file__).with_name("public_names.txt").read_text().splitlines()
 
@@ -45,12 +47,14 @@ def test_commands_and_flags():
 
 def test_config_keys_and_presets():
     assert_listed("setting", {key for name in ALGORITHMS for key in fields(find_algorithm(name).Config)})
+    assert_listed("translate", {key for name in TRANSLATORS for key in translation_fields(name)})
     assert_listed("algorithm", ALGORITHMS)
     assert_listed("preset", preset.summaries())
 
 
 def test_metrics():
-    every = [*METRICS, *(metric for name in ALGORITHMS for metric in find_algorithm(name).metrics)]
+    algorithms = [*map(find_algorithm, ALGORITHMS), *TRANSLATORS.values()]
+    every = [*METRICS, *(metric for algorithm in algorithms for metric in algorithm.metrics)]
     assert_listed("metric", (" ".join([each.name, *each.labels, *filter(None, [each.tag])]) for each in every))
 
 
@@ -81,7 +85,8 @@ def test_the_keys_that_a_run_writes(tmp_path, capsys):
 def test_the_python_names_and_their_signatures():
     def shown(name):
         thing = getattr(volery, name)
-        has_signature = not (isinstance(thing, type) and issubclass(thing, Exception | volery.Settings))
+        is_plain_class = isinstance(thing, type) and not issubclass(thing, Exception | volery.Settings)
+        has_signature = is_plain_class or inspect.isfunction(thing)
         return name + (signature(thing) if has_signature else "")
 
     assert_listed("python", map(shown, volery.__all__))

@@ -33,7 +33,7 @@ def squares(count=12, size=(16, 16), colour=(255, 255, 255), background=0, seed=
 def painting_settings(images, **env_kwargs):
     """A painter that learns plain colours in seconds."""
     algo = {"channels": 8, "blocks": 1, "batch_size": 16, "warmup_steps": 64, "updates_per_step": 0.25, "tau": 0.05}
-    algo |= {"renderer_updates": 250, "renderer_width": 32, "renderer_learning_rate": 5e-3, "reward": "l2"}
+    algo |= {"renderer_updates": 500, "renderer_width": 64, "renderer_learning_rate": 5e-3, "reward": "l2"}
     return {
         "env": "volery:Paint-v0",
         "env_kwargs": {"images": str(images), "size": 8, "steps": 2, "strokes": 4, "held_out": 0.2} | env_kwargs,
