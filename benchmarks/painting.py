@@ -20,10 +20,10 @@ from PIL import Image
 
 import volery
 from volery.common.pictures import contact_sheet
-from volery.config.stored import stored_experiment
 from volery.painting.env import PaintEnv, squared_error
 from volery.painting.networks import NeuralRenderer
 from volery.painting.strokes import SHAPE_NUMBERS, stroke_masks
+from volery.runs.experiments import stored_experiment
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import LEARNER_FILE, Manifest
 
@@ -52,7 +52,7 @@ def report(run: RunFolder, sheet: Path) -> None:
     print(f"{len(targets)} held-out digits: error {error:.4f}, {error / constant:.2f} of a constant's {constant:.4f}")
     sheet.write_bytes(contact_sheet([np.moveaxis(x, -1, 0) for x in targets[:SHOWN] + canvases[:SHOWN]], SHOWN))
 
-    weights = safetensors.torch.load((run.checkpoints / Manifest.read(run).checkpoints[-1].name / LEARNER_FILE).read())
+    weights = safetensors.torch.load((run.checkpoints / Manifest.read(run).checkpoints[-1].name / LEARNER_FILE).read_bytes())
     renderer = NeuralRenderer(size := len(targets[0]), config.algo.renderer_width)
     renderer.load_state_dict({name: weights[f"renderer.{name}"] for name in renderer.state_dict()})
     random, own = np.random.default_rng(0).random((2000, SHAPE_NUMBERS)), np.concatenate(bundles)[:, :SHAPE_NUMBERS]
