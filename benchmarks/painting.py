@@ -52,7 +52,9 @@ def report(run: RunFolder, sheet: Path) -> None:
     print(f"{len(targets)} held-out digits: error {error:.4f}, {error / constant:.2f} of a constant's {constant:.4f}")
     sheet.write_bytes(contact_sheet([np.moveaxis(x, -1, 0) for x in targets[:SHOWN] + canvases[:SHOWN]], SHOWN))
 
-    weights = safetensors.torch.load((run.checkpoints / Manifest.read(run).checkpoints[-1].name / LEARNER_FILE).read_bytes())
+    weights = safetensors.torch.load(
+        (run.checkpoints / Manifest.read(run).checkpoints[-1].name / LEARNER_FILE).read_bytes()
+    )
     renderer = NeuralRenderer(size := len(targets[0]), config.algo.renderer_width)
     renderer.load_state_dict({name: weights[f"renderer.{name}"] for name in renderer.state_dict()})
     random, own = np.random.default_rng(0).random((2000, SHAPE_NUMBERS)), np.concatenate(bundles)[:, :SHAPE_NUMBERS]

@@ -1,7 +1,9 @@
 """Picture files: finding and reading them as people have them, and laying out frames on one sheet."""
 
+import contextlib
 import io
 import os
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from volery.common.files import printable
 from volery.common.spec import Array
 
 PICTURE_SUFFIXES = ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"
+_PHOTO_SUFFIXES = *PICTURE_SUFFIXES, ".heic", ".heif"  # which cannot be read, but must not be left out silently
+_EXIF_ERRORS = SyntaxError, ValueError, struct.error
 MAX_PIXELS = 80_000_000
 _FORMATS = "AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP"  # Pillow would run Ghostscript for some others
 _MIN_CELL, _GAP = 64, 2
@@ -23,18 +27,24 @@ def find_pictures(folder: str | os.PathLike[str]) -> list[Path]:
     if not (root := Path(folder).expanduser()).is_dir():
         raise UserError(f"{printable(root)} {'is not a folder' if root.exists() else 'does not exist'}.")
     found: list[Path] = []
-    for parent, subfolders, names in os.walk(root):
-        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX", "@eaDir"))]
-        found += [Path(parent, x) for x in names if x.lower().endswith(PICTURE_SUFFIXES) and not x.startswith(".")]
+    visited = set[str]()
+    for parent, subfolders, names in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:  # as by a link to a folder above
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX", "@eaDir")))
+        found += [Path(parent, x) for x in names if x.lower().endswith(_PHOTO_SUFFIXES) and not x.startswith(".")]
     return sorted(found)
 
 
 def picture_size(path: str | os.PathLike[str]) -> tuple[int, int]:
     """Returns the height and width of the upright picture. It reads only the header, and raises like `read_picture`."""
-    with _open(path) as image:
-        # PNG's own `getexif` would decode the whole picture, to look for a tag after it.
-        is_turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return image.size if is_turned else image.size[::-1]
+    with _open(path) as image, contextlib.suppress(*_EXIF_ERRORS):
+        # PNG's own `getexif` would decode the whole picture, to look for a tag after it. Pillow turns a TIFF itself.
+        if image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+            return image.size
+    return image.size[::-1]
 
 
 def read_picture(path: str | os.PathLike[str], size: tuple[int, int] | None = None) -> Array:
@@ -46,10 +56,12 @@ def read_picture(path: str | os.PathLike[str], size: tuple[int, int] | None = No
         try:
             if size:
                 opened.draft(None, (2 * max(size),) * 2)  # a JPEG is decoded much faster at a fraction of its size
-            image = ImageOps.exif_transpose(opened)
+            opened.load()
+            image: Image.Image = opened
+            with contextlib.suppress(*_EXIF_ERRORS):
+                image = ImageOps.exif_transpose(opened)
             if image.mode.startswith(("I", "F")):  # converting would clip these, and not scale them
-                scale = 255 if image.mode == "F" else 1 / 257
-                image = Image.fromarray(np.rint(np.nan_to_num(np.asarray(image)) * scale).clip(0, 255).astype(np.uint8))
+                image = Image.fromarray(_to_bytes(np.nan_to_num(np.asarray(image)), image.mode.startswith("I;16")))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             pixels = np.array(image.convert("RGB"))
@@ -80,6 +92,13 @@ def contact_sheet(frames: Sequence[Array], columns: int) -> bytes:
         top, left = index // columns * down + _GAP, index % columns * across + _GAP
         sheet[top : top + cell.shape[0], left : left + cell.shape[1]] = cell
     return encode_picture(sheet)
+
+
+def _to_bytes(values: Array, has_16_bits: bool) -> Array:
+    """32 bits have no usual value for white, so it is the lowest usual one that no value is far above."""
+    whites = (65_535,) if has_16_bits else (1, 255, 65_535)
+    white = next((white for white in whites if values.max() <= 1.5 * white), values.max())
+    return np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
 
 
 def _open(path: str | os.PathLike[str]) -> Image.Image:

@@ -6,6 +6,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _ENVS = {"Paint-v0": "volery.painting.env:PaintEnv"}
+PATH_ARGUMENTS = {"Paint-v0": ("images",)}
+"""For each, the arguments that name a file or a folder."""
 
 
 def register_envs() -> None:

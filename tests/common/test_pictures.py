@@ -72,3 +72,25 @@ def test_a_sheet_has_its_frames_row_by_row():
     frames = [np.full((planes, 64, 64), 10 * number, np.uint8) for number, planes in enumerate([3, 1, 3])]
     sheet = np.array(Image.open(io.BytesIO(pictures.contact_sheet(frames, 2))))
     assert sheet[33::66, 33::66, 0].tolist() == [[0, 10], [20, 128]]
+
+
+def test_a_damaged_exif_tag_counts_as_none_and_a_tiff_is_turned_once(tmp_path):
+    Image.new("RGB", (30, 20)).save(tmp_path / "a.png", exif=b"Exif\0\0garbagegarbage")
+    (turned := Image.Exif())[0x112] = 6
+    Image.new("RGB", (20, 30)).save(tmp_path / "a.tiff", exif=turned)
+    for name in "a.png", "a.tiff":
+        assert picture_size(tmp_path / name) == read_picture(tmp_path / name).shape[:2] == (20, 30)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("f4", 1), ("f4", 255), ("i4", 255), ("i4", 65_535)])
+def test_32_bits_are_scaled_by_their_range(dtype, white, tmp_path):
+    Image.fromarray(np.array([[0, white / 5, white]], dtype)).save(tmp_path / "a.tiff")
+    assert read_picture(tmp_path / "a.tiff")[0, :, 0].tolist() == [0, 51, 255]
+
+
+def test_linked_folders_are_followed_once(tmp_path):
+    save(tmp_path / "other" / "a.png", np.zeros((2, 2)))
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos" / "linked").symlink_to(tmp_path / "other")
+    (tmp_path / "other" / "loop").symlink_to(tmp_path / "photos")
+    assert find_pictures(tmp_path / "photos") == [tmp_path / "photos" / "linked" / "a.png"]

@@ -7,9 +7,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
-from pictures import folder_of, plain_colours, save
+from pictures import folder_of, painting_settings, plain_colours, save
 
 from volery import UserError
+from volery.config.resolve import resolve
 
 
 def make(images, **kwargs):
@@ -46,9 +47,9 @@ def test_the_return_is_the_share_of_the_error_that_was_painted_away(tmp_path):
 
 def test_held_out_pictures_are_never_trained_on_and_are_evaluated_in_turn(tmp_path):
     training, evaluation = (make(plain_colours(tmp_path, 20), held_out=0.25, for_evaluation=x) for x in (False, True))
-    trained_on, held_out = set(colours_shown(training, range(300))), colours_shown(evaluation, range(10))
-    assert (len(trained_on), len(set(held_out))) == (15, 5)
-    assert held_out[:5] == held_out[5:]
+    trained_on, held_out = set(colours_shown(training, range(300))), colours_shown(evaluation, range(16))
+    assert (len(trained_on), len(set(held_out))) == (12, 8)
+    assert held_out[:8] == held_out[8:]
     assert trained_on.isdisjoint(held_out)
 
 
@@ -74,3 +75,17 @@ def test_unreadable_files_are_named_and_left_out(tmp_path, caplog):
 def test_wrong_arguments_are_named(count, kwargs, message, tmp_path):
     with pytest.raises(UserError, match=message):
         make(plain_colours(tmp_path, count), **kwargs)
+
+
+def test_adding_pictures_moves_none_between_training_and_evaluation(tmp_path):
+    few, many = (
+        {path.name for path in make(plain_colours(tmp_path / str(count), count), for_evaluation=True).paths}
+        for count in (60, 90)
+    )
+    assert few == {name for name in many if int(name.removesuffix(".png")) < 60}
+
+
+def test_a_run_stores_the_folder_s_absolute_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(plain_colours(tmp_path / "photos", 2).parent)
+    settings = {"algorithm": "paint", "runtime": "inline"} | painting_settings("photos")
+    assert resolve(settings).config.env_kwargs["images"] == str(tmp_path / "photos")

@@ -54,7 +54,7 @@ def test_it_learns_the_other_look_and_keeps_the_square_where_it_is(kind, tmp_pat
 def test_the_default_generator_is_local_only_with_a_fixed_background():
     fixed, moving = np.moveaxis(squares(), -1, 1), np.random.default_rng(0).integers(256, size=(12, 3, 16, 16))
     for source, target, generator in (moving, fixed, "local"), (fixed, moving, "local"), (moving, moving, "resnet"):
-        config = new_config({"source": "a", "target": "b"}, 16, Dataset(source, target).has_fixed_background())
+        config = new_config({"source": "a", "target": "b"}, 16, Dataset(source, target).fixed_backgrounds() > 0)
         assert (config.algo.generator, config.algo.identity_weight) == (generator, 5 * (generator == "resnet"))
 
 

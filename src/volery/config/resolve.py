@@ -7,12 +7,15 @@ config file, and flags.
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from volery.actors.env_factory import EnvInfo
 from volery.actors.measure import step_seconds
 from volery.actors.spaces import spec_from_spaces
 from volery.common.image import SMALLEST_IMAGE
+from volery.common.ray_job import job_working_dir
+from volery.common.registration import PATH_ARGUMENTS
 from volery.common.spec import Spec
 from volery.common.user_code import import_path_of
 from volery.config.checks import build_experiment
@@ -91,12 +94,14 @@ def experiment_for(
     config = validate(draft.layers, skip_algo=True)
     env_info = env_info or PROBE.get()(config)
     layout_defaults, draft.fixed = colocated_settings(config, env_info, given_keys(given))
+    draft.fixed |= _absolute_paths(config, env_info.registered)
     learner = _inner_learner(config.algorithm, draft, env_info.spec)
     draft.presets = preset_layers(given, learner)
     actors = validate(draft.layers, skip_algo=True).actors
     draft.presets = preset_layers(given, learner, actors.count * actors.envs)
     if pretrained:
-        draft.carried |= {"algo.network": pretrained.algo.network}  # which has settings of its own
+        if not type(pretrained.algo).model_fields["network"].exclude:
+            draft.carried |= {"algo.network": pretrained.algo.network}  # which has settings of its own
         algo_type = _algo_defaults(config.algorithm, draft.layers, env_info.spec)[0]
         draft.carried |= pretrained.algo_settings(algo_type, pretrained.brings_critics(config.algorithm, learner))
 
@@ -144,6 +149,13 @@ class _Draft:
         without_init_from |= self.defaults | merged(self.presets)
         in_effect = {key: value for key, value in self.carried.items() if key not in given_keys(self.given)}
         return {key: value for key, value in in_effect.items() if (value or None) != (without_init_from[key] or None)}
+
+
+def _absolute_paths(config: Config, registered: str | None) -> FlatSettings:
+    """So that a resume in another directory reads the same files. A Ray job's own directory does not last."""
+    names = () if job_working_dir() else PATH_ARGUMENTS.get(registered or "", ())
+    paths = {name: str(Path(str(x)).expanduser().absolute()) for name, x in config.env_kwargs.items() if name in names}
+    return {"env_kwargs": config.env_kwargs | paths} if paths else {}
 
 
 def _inner_learner(algorithm: str, draft: _Draft, spec: Spec) -> str | None:

@@ -1,5 +1,6 @@
 """`volery:Paint-v0`: copy a picture onto a black canvas with a fixed number of brush strokes."""
 
+import bisect
 import functools
 import hashlib
 import logging
@@ -43,9 +44,19 @@ class _Pictures:
         if not self.paths:
             raise UserError(f"{folder} holds no picture that can be read, such as a JPEG or PNG file.{named}")
         if problems:
-            logger.warning("%d of the pictures in %s are left out:%s", len(problems), folder, named)
-        # Sorted by a hash of the name, so that the ones held out are a fair sample and change little with the folder.
-        self.paths.sort(key=lambda path: hashlib.sha256(os.fsencode(path.relative_to(folder))).digest())
+            _warn_once(f"{len(problems)} of the pictures in {folder} are left out:{named}")
+        pairs = sorted((_draw(path.relative_to(folder)), path) for path in self.paths)
+        self.draws, self.paths = [draw for draw, _ in pairs], [path for _, path in pairs]
+
+
+def _draw(name: Path) -> float:
+    """A random number from 0 to 1 that depends on the name alone. So adding pictures moves no other one."""
+    return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()) / 2**256
+
+
+@functools.lru_cache(1000)
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
 
 
 _IN_USE: weakref.WeakValueDictionary[tuple[Path, int], _Pictures] = weakref.WeakValueDictionary()
@@ -79,7 +90,7 @@ class PaintEnv(gym.Env[Observation, NDArray[np.float32]]):
             raise UserError(f"Paint-v0's held_out is {held_out!r}, but must be a fraction, at least 0 and below 1.")
         key = Path(images).expanduser().absolute(), size
         self._pictures = _IN_USE.get(key) or _IN_USE.setdefault(key, _Pictures(*key))
-        self.paths = _split(self._pictures.paths, held_out, images)[for_evaluation]
+        self.paths = _split(self._pictures, held_out, images)[for_evaluation]
         """The pictures that its episodes choose from."""
         self._steps, self._for_evaluation, self.render_mode = steps, for_evaluation, render_mode
         image = spaces.Box(0, 255, (size, size, 3), np.uint8)
@@ -117,7 +128,7 @@ class PaintEnv(gym.Env[Observation, NDArray[np.float32]]):
                 picture: Picture = self._pictures.read(self.paths[index % len(self.paths)])
                 return picture
             except UserError as error:
-                logger.warning("%s It is left out.", error)
+                _warn_once(f"{error} It is left out.")
                 del self.paths[index % len(self.paths)]
         raise UserError(f"none of the pictures for {'evaluation' if self._for_evaluation else 'training'} can be read.")
 
@@ -128,8 +139,9 @@ def squared_error(canvas: Picture, target: Picture) -> float:
     return float(np.mean(difference * difference)) / 255**2
 
 
-def _split(paths: list[Path], held_out: float, folder: object) -> tuple[list[Path], list[Path]]:
+def _split(pictures: _Pictures, held_out: float, folder: object) -> tuple[list[Path], list[Path]]:
     """Returns the pictures for training, and those for evaluation."""
+    paths = pictures.paths
     if not held_out:
         return list(paths), list(paths)
     if len(paths) == 1:
@@ -137,7 +149,7 @@ def _split(paths: list[Path], held_out: float, folder: object) -> tuple[list[Pat
             f"{folder} holds one picture, so none can be held out for evaluation.\n"
             'Add pictures, or train and evaluate on this one with "held_out": 0 in --env-kwargs.'
         )
-    count = min(max(round(held_out * len(paths)), 1), len(paths) - 1)
+    count = min(max(bisect.bisect(pictures.draws, held_out), 1), len(paths) - 1)
     return paths[count:], paths[:count]
 
 

@@ -24,6 +24,11 @@ def translator_file(path: str | os.PathLike[str]) -> Readable:
     return folder.translator
 
 
+def describe_translation(pixels: PixelsConfig) -> str:
+    direction = "target to its source" if pixels.reverse_translator else "source to its target"
+    return f"frames go through the translator {pixels.translator}, from its {direction}"
+
+
 def with_translator(
     envs: BatchedEnvs, spec: Spec, pixels: PixelsConfig, file: Readable, device: torch.device | None = None
 ) -> BatchedEnvs:

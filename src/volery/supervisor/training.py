@@ -20,6 +20,7 @@ from volery.runs.folder import RunFolder
 from volery.runs.lease import Lease
 from volery.runs.manifest import ManifestFile
 from volery.runs.status import RunState, Status
+from volery.runs.translators import describe_translation
 from volery.runtime.base import Backoff, Runtime, RuntimeDied
 from volery.supervisor.publisher import StatusPublisher
 from volery.supervisor.replay_folder import prepare_replay
@@ -157,6 +158,8 @@ def log_start(experiment: Experiment, status: Status) -> None:
     )
     for line in describe_preprocessing(experiment.spec, config.algo.normalize_observations):
         logger.info("  input    %s", line)
+    if config.pixels.translator:
+        logger.info("  input    %s", describe_translation(config.pixels))
     usual, largest = (math.ceil(size / 1e6) for size in (experiment.replay_bytes, experiment.max_replay_bytes))
     size = f"{usual:,} MB" if usual == largest else f"about {usual:,} MB; with very short episodes {largest:,} MB"
     if experiment.has_replay:

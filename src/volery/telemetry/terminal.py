@@ -56,8 +56,8 @@ def status_fields(status: Status) -> dict[str, str]:
 
 def _time_left(status: Status) -> dict[str, str]:
     rate = {"steps": status.steps_per_second, "updates": status.updates_per_second}[status.unit]
-    left = status.steps - status.position
-    return {"time left": str(timedelta(seconds=round(min(left / rate, 1e9)))) if rate > 0 else "-"}
+    left, is_preparing = status.steps - status.position, status.kind == "policy" and bool(status.detail)
+    return {"time left": str(timedelta(seconds=round(min(left / rate, 1e9)))) if rate > 0 and not is_preparing else "-"}
 
 
 def _evaluation(status: Status) -> str:

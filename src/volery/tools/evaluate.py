@@ -24,7 +24,7 @@ from volery.runs.fingerprint import fingerprint
 from volery.runs.folder import RunFolder
 from volery.runs.policies import build_agent, open_policy
 from volery.runs.starts import changed_code
-from volery.runs.translators import translator_file, with_translator
+from volery.runs.translators import describe_translation, translator_file, with_translator
 from volery.telemetry.terminal import print_message
 from volery.tools.outputs import output_path
 from volery.tools.video import recording_video
@@ -50,6 +50,10 @@ class PolicyRunner:
         if "env" not in (elsewhere or {}) and (changed := changed_code(folder, fingerprint(self.experiment))):
             print_message(
                 f"warning: the code of {', '.join(changed)} has changed since {folder} was trained", is_problem=True
+            )
+        if (pixels := self.experiment.config.pixels).translator and not other:
+            print_message(
+                f"{describe_translation(pixels)} (to leave it out: --pixels.translator none)", is_problem=True
             )
         torch.set_num_threads(1)  # beside a live run, more threads would spend their time waiting for one another
         self._agent = build_agent(self.info, tensors)

@@ -37,10 +37,10 @@ class Dataset(NamedTuple):
         """The median picture of each side, uint8 [2, 3, height, width]."""
         return np.stack([np.median(_sample(side), axis=0) for side in self]).round().astype(np.uint8)
 
-    def has_fixed_background(self) -> bool:
-        """Whether, on either side, most pixels are as in the median picture but for a camera's noise."""
-        return any(
-            np.mean(np.abs(_sample(side).astype(np.int16) - background).max(axis=1) <= _NOISE_LEVELS) > 0.5
+    def fixed_backgrounds(self) -> int:
+        """On how many sides most pixels are as in the median picture, but for a camera's noise."""
+        return sum(
+            bool(np.mean(np.abs(_sample(side).astype(np.int16) - background).max(axis=1) <= _NOISE_LEVELS) > 0.5)
             for side, background in zip(self, self.backgrounds(), strict=True)
         )
 

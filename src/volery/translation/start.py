@@ -34,9 +34,18 @@ def start_translation(settings: Mapping[str, Any], folder: RunFolder | None) -> 
     resolve_device(config.learner.device)
     with logging_to(ConsoleHandler()):
         dataset = load_dataset(config)
-        config = new_config(settings, min(dataset.size), dataset.has_fixed_background())
+        is_chosen, fixed = "generator" in config.algo.model_fields_set or config.paired, dataset.fixed_backgrounds()
+        config = new_config(settings, min(dataset.size), fixed > 0)
+        if fixed == 1 and not is_chosen:
+            logger.warning(
+                "only one side has a fixed background. The local generator suits a fixed camera under changing light "
+                "or scenery. For a moving camera or photographs, add --algo.generator resnet."
+            )
         if min(dataset.size) >> config.algo.discriminator_halvings < 3:
-            raise UserError(f"pictures of {min(dataset.size)} pixels are too small for algo.discriminator_halvings.")
+            raise UserError(
+                f"pictures of {min(dataset.size)} pixels cannot be halved {config.algo.discriminator_halvings} times.\n"
+                "Lower --algo.discriminator-halvings, or raise --size."
+            )
         return _train(config, dataset, folder, is_new=True)
 
 
@@ -81,7 +90,7 @@ def _train(config: TranslationConfig, dataset: Dataset, folder: RunFolder | None
             folder.pictures.write(dataset.encode())
             manifest.commit()
         logger.info("%s from %s for %s updates, seed %d", config.algorithm, names, f"{config.steps:,}", config.seed)
-        logger.info("  pictures %s and %s, at %dx%d", *(f"{len(side):,}" for side in dataset), *dataset.size)
+        logger.info("  pictures %s and %s, %d high and %d wide", *(f"{len(side):,}" for side in dataset), *dataset.size)
         if isinstance(config.algo, CycleGANConfig):
             logger.info("  networks %s generators (--algo.generator)", config.algo.generator)
         logger.info("  folder   %s", folder)
