@@ -35,6 +35,7 @@ from volery.learner.translation.networks import LocalGenerator, PatchDiscriminat
 
 Sides = tuple[Tensor, Tensor]
 """Images with the source's look, and with the target's."""
+WeightedLosses = dict[str, tuple[float, Tensor | int]]
 
 _BETAS = 0.5, 0.999
 _GAN_METRICS = (
@@ -147,7 +148,7 @@ class CycleGAN(Algorithm):
         self.discriminator_optimizer = config.optimizer(backend, self.discriminators)
 
     def use_backgrounds(self, pictures: Tensor) -> None:
-        """Takes the median picture of the source and of the target, uint8 [2, 3, H, W]."""
+        """Takes the backgrounds of the source and of the target, uint8 [2, 3, H, W]."""
         if self.is_local:
             self.backgrounds.copy_(to_signed(pictures))
             self.policy.get_buffer("networks.to_target.backgrounds").copy_(self.backgrounds)
@@ -174,11 +175,11 @@ class CycleGAN(Algorithm):
     def judge(self, side: int, images: Tensor, as_real: bool) -> Tensor:
         return least_squares(self.discriminators[side](images - self.backgrounds[side]), as_real)
 
-    def distances(self, reals: Sides, fakes: Sides) -> dict[str, tuple[float, Tensor | int]]:
+    def distances(self, reals: Sides, fakes: Sides) -> WeightedLosses:
         """The generators' L1 losses, each after its weight."""
         config, to_target, to_source = self.config, self.policy.networks["to_target"], self.policy.networks["to_source"]
         restored = to_source(fakes[1]), to_target(fakes[0])
-        losses = {"cycle_loss": (config.cycle_weight, sum(map(mean_distance, restored, reals)))}
+        losses: WeightedLosses = {"cycle_loss": (config.cycle_weight, sum(map(mean_distance, restored, reals)))}
         if config.identity_weight:
             unchanged = to_source(reals[0]), to_target(reals[1])
             losses["identity_loss"] = config.identity_weight, sum(map(mean_distance, unchanged, reals))

@@ -9,9 +9,9 @@ from learning import image_space, spec_of
 from pictures import folder_of, save, squares
 
 from volery import UserError
+from volery.actors.video import open_video
 from volery.cli.main import main
 from volery.demos.file import Demos, schema
-from volery.tools.video import open_video
 from volery.translation.config import new_config
 from volery.translation.dataset import load_dataset
 
@@ -52,7 +52,8 @@ def test_the_size_is_the_source_s_most_common_and_a_long_source_is_thinned(tmp_p
     np.save(tmp_path / "b.npy", np.arange(50, dtype=np.uint8)[:, None, None] + np.zeros((600, 300), np.uint8))
     assert [side.shape for side in load(tmp_path / "a", tmp_path / "b.npy")] == [(11, 16, 20, 3), (50, 16, 20, 3)]
     frames = load(tmp_path / "b.npy", max_pictures=10)[0]
-    assert (frames.shape[1:], frames[:, 0, 0, 0].tolist()) == ((256, 128, 3), list(range(0, 50, 5)))
+    assert (frames.shape[1:], (frames[:, 0, 0, 0] // 5).tolist()) == ((256, 128, 3), list(range(10)))
+    assert len(set(frames[:, 0, 0, 0] % 5)) > 1, "or all could be from the same moment of an episode"
 
 
 def test_pairs_are_matched_by_name_and_an_unreadable_one_takes_its_partner(tmp_path, caplog):
@@ -78,7 +79,7 @@ def test_pairs_are_matched_by_name_and_an_unreadable_one_takes_its_partner(tmp_p
         ("--target a --algo.chanels 4", "Did you mean algo.channels"),
         ("--target a --paired --algo.pool-size 4", "pix2pix has no setting algo.pool_size"),
         ("--target a --steps 0", "steps is '0', but must be greater than or equal to 1"),
-        ("--target a --algo.discriminator-halvings 3", "too small"),
+        ("--target a --algo.discriminator-halvings 3", "cannot be halved 3 times"),
     ],
 )
 def test_wrong_input_is_named_and_nothing_is_written(flags, message, tmp_path, monkeypatch, capsys):

@@ -51,6 +51,12 @@ def test_it_learns_the_other_look_and_keeps_the_square_where_it_is(kind, tmp_pat
             volery.load_translator(status.run_dir, reverse=True)
 
 
+def test_a_thing_that_mostly_rests_is_not_background():
+    frames = squares(20, (32, 32), background=90)
+    frames[:14] = frames[0]
+    assert (Dataset(*[np.moveaxis(frames, -1, 1)] * 2).backgrounds() == 90).all()
+
+
 def test_the_default_generator_is_local_only_with_a_fixed_background():
     fixed, moving = np.moveaxis(squares(), -1, 1), np.random.default_rng(0).integers(256, size=(12, 3, 16, 16))
     for source, target, generator in (moving, fixed, "local"), (fixed, moving, "local"), (moving, moving, "resnet"):
@@ -159,7 +165,7 @@ def test_a_run_sees_translated_frames_and_keeps_its_own_copy(colocate, translato
     stored = all_samples(stored_shards(run, tmp_path))
     for frames in stored["obs"], stored["next_obs"]:
         assert len(frames) == 24
-        assert np.abs(frames.mean(axis=(2, 3)) - seen.mean(axis=(0, 1, 2))).max() < 15 < abs(seen.mean() - first.mean())
+        assert np.abs(frames.mean(axis=(2, 3)) - seen.mean(axis=(0, 1, 2))).max() < 5 < abs(seen.mean() - first.mean())
     assert main(["export", str(run), "--out", str(tmp_path / "policy.safetensors")]) == 0
     assert "in reverse" in json.loads((tmp_path / "policy.json").read_text())["outside"]["translator"]
     volery.train(

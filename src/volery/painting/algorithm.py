@@ -121,6 +121,7 @@ class Paint(Algorithm):
         Metric("critic_loss", "", "The critics' loss on the latest batch", "train/critic_loss"),
         Metric("policy_loss", "", "The policy's loss on the latest batch", "train/actor_loss"),
         Metric("q_value", "reward", "The mean predicted value in the latest batch", "train/q_value"),
+        Metric("learned_reward", "", "The mean learned reward in the latest batch", "train/learned_reward"),
         Metric("renderer_loss", "", "The neural renderer's squared error on new strokes", "train/renderer_loss"),
         Metric("wasserstein_distance", "", "Targets' mean score less that of canvases", "train/wasserstein_distance"),
         Metric("gradient_penalty", "", "The discriminator's gradient penalty, unweighted", "train/gradient_penalty"),
@@ -194,7 +195,8 @@ class Paint(Algorithm):
         self.policy_optimizer.minimize(loss)
         self.target_policy.follow(self.config.tau)
         self.target_critic.follow(self.config.tau)
-        return Update({"policy_loss": loss.detach()})
+        learned = {"learned_reward": reward.detach().mean()} if isinstance(self.reward, WganReward) else {}
+        return Update({"policy_loss": loss.detach()} | learned)
 
     def judge(self, state: State, bundle: Tensor, critic: nn.Module) -> tuple[Tensor, Tensor]:
         """Returns the two parts of Q, each [B]."""

@@ -118,6 +118,7 @@ class Discriminator(nn.Module):
         for inputs, outputs in pairwise([6, 16, 32, 64, 128, 1]):
             layers += _weight_norm_conv(inputs, outputs, 5, 2), ThresholdReLU()
         self.layers = nn.Sequential(*layers[:-1])
+        self.layers[-1].register_parameter("bias", None)  # only differences of scores are ever used
 
     def forward(self, pair: Tensor) -> Tensor:
         """Takes the target's planes and then the canvas's, [B, 6, size, size]. Returns [B]."""

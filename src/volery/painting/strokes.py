@@ -62,7 +62,7 @@ def _samples(pixels: float) -> int:
     return max(2, math.ceil(_MIN_SAMPLES_A_SIDE / max(pixels, 8)))
 
 
-@njit()
+@njit(cache=True)
 def discs(stroke: NDArray[np.float64]) -> NDArray[np.float64]:
     """Returns the x, y, radius and opacity of each of a stroke's discs, [100, 4]."""
     found = np.empty((_DISCS, 4))
@@ -77,7 +77,7 @@ def discs(stroke: NDArray[np.float64]) -> NDArray[np.float64]:
     return found
 
 
-@njit()
+@njit(cache=True)
 def fading(position: float, start: float, tile: Tile) -> float:
     """Returns the share of its opacity that paint keeps at this position on one axis, on which the tile has `start`."""
     share = 1.0
@@ -88,7 +88,7 @@ def fading(position: float, start: float, tile: Tile) -> float:
     return max(share, 0.0)
 
 
-@njit()
+@njit(cache=True)
 def _lay(canvas: Floats, brush: NDArray[np.float64], colour: NDArray[np.float64], samples: int, tile: Tile) -> None:
     """Works one row of pixels at a time, so that its memory does not grow with the canvas's area."""
     planes, height, width = canvas.shape
@@ -115,7 +115,7 @@ def _lay(canvas: Floats, brush: NDArray[np.float64], colour: NDArray[np.float64]
                 canvas[plane, row, column] += opacity * (colour[plane] - canvas[plane, row, column])
 
 
-@njit()
+@njit(cache=True)
 def _fill_line(line: NDArray[np.float64], brush: NDArray[np.float64], y: float, tile: Tile) -> tuple[int, int]:
     """Writes the brush's opacity along one line of samples, and returns the range that it may have written.
 

@@ -52,7 +52,7 @@ class TranslationConfig(Settings):
     """Stretch all pictures to this many pixels a side. By default they get the source's most common size, scaled down
     to at most 256."""
     max_pictures: Annotated[Count, Field(ge=MIN_PICTURES)] = 5_000
-    """The most pictures to take from each side, evenly spaced. They are all held in memory."""
+    """The most pictures to take from each side, spread over all of it. They are all held in memory."""
     steps: PositiveCount = 200_000
     """Updates to train for. The default is 1,000 for the local generator. Otherwise it is 40,000 for pictures of up
     to 128 pixels, and 4,000 up to 64."""

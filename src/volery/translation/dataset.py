@@ -34,11 +34,11 @@ class Dataset(NamedTuple):
         return self.source.shape[2], self.source.shape[3]
 
     def backgrounds(self) -> Array:
-        """The median picture of each side, uint8 [2, 3, height, width]."""
-        return np.stack([np.median(_sample(side), axis=0) for side in self]).round().astype(np.uint8)
+        """Of each side, uint8 [2, 3, height, width]."""
+        return np.stack([_background(_sample(side)) for side in self])
 
     def fixed_backgrounds(self) -> int:
-        """On how many sides most pixels are as in the median picture, but for a camera's noise."""
+        """On how many sides most pixels are as in the background, but for a camera's noise."""
         return sum(
             bool(np.mean(np.abs(_sample(side).astype(np.int16) - background).max(axis=1) <= _NOISE_LEVELS) > 0.5)
             for side, background in zip(self, self.backgrounds(), strict=True)
@@ -65,7 +65,7 @@ def load_dataset(config: TranslationConfig) -> Dataset:
         _require_enough(name, source.count)
     size = (config.size, config.size) if config.size else _training_size(sources[0].size)
     orders = _pair_up(names, *sources) if config.paired else [range(source.count) for source in sources]
-    chosen = [_evenly_spaced(order, config.max_pictures) for order in orders]
+    chosen = [spread_over(order, config.max_pictures) for order in orders]
     if (needed := _COPIES * 3 * math.prod(size) * sum(map(len, chosen))) > machine.memory_bytes():
         raise UserError(f"these pictures would need {needed / 1e9:,.0f} GB of memory. Lower --size or --max-pictures.")
     sides = [_read(*each, size) for each in zip(names, sources, chosen, strict=True)]
@@ -83,14 +83,29 @@ def _training_size(size: Size) -> Size:
     return max(round(scale * size[0]), MIN_SIDE), max(round(scale * size[1]), MIN_SIDE)
 
 
-def _evenly_spaced(indices: Sequence[int], most: int) -> list[int]:
-    count = min(len(indices), most)
-    return [indices[number * len(indices) // count] for number in range(count)]
+def spread_over(indices: Sequence[int], most: int) -> list[int]:
+    """A random one from each of `most` equal parts. At even steps, all could be from the same moment of an episode."""
+    edges = np.arange((count := min(len(indices), most)) + 1) * len(indices) // count
+    return [indices[each] for each in np.random.default_rng(0).integers(edges[:-1], edges[1:])]
+
+
+def _background(pictures: Array) -> Array:
+    """The median picture, but with each colour weighted by how common it is in the plain median.
+
+    Otherwise a thing that mostly rests in one place, as under a policy that has failed, would count as background.
+    """
+
+    def bins(images: Array) -> Array:
+        return np.ravel_multi_index(tuple(np.moveaxis(images >> 5, -3, 0)), (8, 8, 8))
+
+    plain = np.median(pictures, axis=0).astype(np.uint8)
+    weights = (1 + np.bincount(bins(plain).ravel(), minlength=8**3).astype(np.float32))[bins(pictures)]
+    planes = (np.quantile(pictures[:, n], 0.5, axis=0, weights=weights, method="inverted_cdf") for n in range(3))
+    return np.stack(list(planes)).astype(np.uint8)
 
 
 def _sample(pictures: Array) -> Array:
-    """It is random, as frames at even steps could all come from the same moment of an episode."""
-    return pictures[np.random.default_rng(0).permutation(len(pictures))[:_SAMPLE]]
+    return pictures[spread_over(range(len(pictures)), _SAMPLE)]
 
 
 def _read(name: str, source: Source, indices: list[int], size: Size) -> tuple[Array, Array]:

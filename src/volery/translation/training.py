@@ -27,7 +27,7 @@ from volery.telemetry.metrics import METRICS, MetricValue
 from volery.telemetry.prometheus import PrometheusExporter
 from volery.telemetry.terminal import StatusDisplay
 from volery.translation.config import TranslationConfig
-from volery.translation.dataset import Dataset
+from volery.translation.dataset import Dataset, spread_over
 
 _SHEETS, _SHEET_COLUMNS, _REPORT_SECONDS = 20, 8, 1.0
 _COMMON_METRICS = {metric.name: metric for metric in METRICS}
@@ -129,7 +129,7 @@ class TranslatorTraining:
         """Its rows are source pictures, their translations, target pictures and, for CycleGAN, their translations."""
         networks, rows = trainer.algorithm.policy.get_submodule("networks").eval(), list[Array]()
         for side, network in itertools.zip_longest(self._dataset, networks.children()):
-            rows += list(pictures := side[np.arange(_SHEET_COLUMNS) * len(side) // _SHEET_COLUMNS])
+            rows += list(pictures := side[spread_over(range(len(side)), _SHEET_COLUMNS)])
             if network:
                 translated = network(to_signed(torch.from_numpy(pictures).to(trainer.backend.device)))
                 rows += list(to_bytes(translated).numpy(force=True))

@@ -105,14 +105,17 @@ def measure_networks(experiment: Experiment) -> NetworkSizes:
 def _network_sizes(
     experiment: Experiment, policy: Policy, all_networks: nn.Module, weights_bytes: int, trained_bytes: int
 ) -> NetworkSizes:
-    encoded = _encoder_bytes(experiment, policy)
+    encoded, convolved = _encoder_bytes(experiment, policy), 0
+    if not policy.encoder.size:  # it reads the images itself, so each convolution is taken to be as large as they are
+        convolutions = sum(isinstance(module, nn.Conv2d) for module in all_networks.modules())
+        convolved = convolutions * sum(4 * leaf.size for leaf in experiment.spec.images.values())
     return NetworkSizes(
         _bytes(_tensors(policy)),
         trained_bytes,
         weights_bytes,
         sum(1 for _ in policy.modules()),
         encoded + 2 * max(_layer_outputs(policy), default=0),
-        encoded + 2 * sum(_layer_outputs(all_networks)),
+        encoded + convolved + 2 * sum(_layer_outputs(all_networks)),
     )
 
 
