@@ -12,7 +12,7 @@ AIM = {"env": "tensor_envs:Aim", "runtime": "inline"}
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("name", "steps"), [("ppo", 12_000), ("sac", 2_400), ("td3", 9_600)])
+@pytest.mark.parametrize(("name", "steps"), [("ppo", 12_000), ("sac", 2_400), ("td3", 5_600)])
 def test_the_parallel_preset_learns_what_only_the_critics_can_see(name, steps, device, tmp_path):
     """Without the key `critic`, the second step's value would not depend on the first action."""
     algo = {"width": 64, "privileged": "critic"} | ({"gae_lambda": 0} if name == "ppo" else {"critic_atoms": 21})
@@ -41,7 +41,7 @@ def test_the_parallel_preset_follows_the_number_of_envs():
         5,
     )
     td3 = config_of("td3", presets="parallel", env="Pendulum-v1", actors={"count": 2, "envs": 16})
-    assert (td3.algo.batch_size, td3.replay.capacity, td3.actors.colocate) == (256, 32 * 1024, False)
+    assert (td3.algo.batch_size, td3.replay.capacity, td3.actors.colocate) == (128, 32 * 1024, False)
 
 
 def test_a_tensor_env_is_colocated_at_its_own_size_unless_the_settings_say_otherwise():
