@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from volery.actors.env_attributes import EnvAttributes
 from volery.actors.episodes import TrainingEpisodes
 from volery.actors.step_result import BatchedEnvs, StepResult
 from volery.actors.writer import ChunkSender, Router, RowWriter, as_context, select_rows
@@ -43,7 +44,10 @@ class Actor:
         rng: np.random.Generator,
         clock: Clock,
         extras: Mapping[str, ArraySpec],
+        attributes: EnvAttributes | None = None,
+        agents: int = 1,
     ) -> None:
+        self._attributes = attributes or EnvAttributes()
         self._identity = identity
         self._envs = envs
         self._action_spec = action
@@ -54,7 +58,7 @@ class Actor:
         self._rng = rng
         self._clock = clock
         self._writer = RowWriter(envs.count, extras, identity.incarnation)
-        self._episodes = TrainingEpisodes(f"actor {identity.slot}: {identity.env_id}", envs.count)
+        self._episodes = TrainingEpisodes(f"actor {identity.slot}: {identity.env_id}", envs.count // agents)
         self._version: Version = _NO_WEIGHTS
         self._routed_steps = self._flushed_steps = 0
         self._flushed_at = clock()
@@ -68,7 +72,9 @@ class Actor:
         quota = self._store.watch(quota_key(self._identity.incarnation), StepQuota)
         if control is None or quota is None:
             return Waiting("supervisor")
-        may_act = self._routed_steps < quota.steps and not quota.stop_requested and not self._failure
+        self._attributes.follow(control.env_change)
+        is_fit = not (self._failure or self._attributes.result.error)
+        may_act = self._routed_steps < quota.steps and not quota.stop_requested and is_fit
         try:
             acted = may_act and self._collect(control, quota)
         except Exception as error:  # noqa: BLE001 (raised below, once the valid steps before it are delivered)
@@ -88,9 +94,8 @@ class Actor:
         return None if acted else delivering or Waiting("learner")
 
     def report(self) -> ActorReport:
-        return self._episodes.report(
-            self._sender.acknowledged, self._version[1] if self._version > _NO_WEIGHTS else None
-        )
+        acting_updates = self._version[1] if self._version > _NO_WEIGHTS else None
+        return self._episodes.report(self._sender.acknowledged, acting_updates, self._attributes.result)
 
     def close(self) -> None:
         self._envs.close()

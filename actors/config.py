@@ -1,14 +1,16 @@
 """The settings of actors, their environments and the evaluator."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from volery.common.chunk import MAX_ENVS
 from volery.common.cluster import ResourceConfig
 from volery.common.settings import Count, FromJson, Names, PathText, PositiveCount, Settings, UnitInterval
 
 MAX_ACTORS = 4096
+
+EnvKwargs = Annotated[dict[str, JsonValue], FromJson]
 
 
 class ActorsConfig(ResourceConfig):
@@ -106,8 +108,15 @@ class EvalConfig(ResourceConfig):
     """The `eval.*` settings."""
 
     every: Count = 10_000
-    """Evaluation interval, in env steps (in updates, for an offline run). One more evaluation follows the last update.
-    0 turns evaluation off."""
+    """Evaluation interval, in env steps (in updates, for an offline run). The first policy and the last are
+    evaluated too. 0 turns evaluation off."""
+    env: Annotated[str, Field(min_length=1)] | None = None
+    """Evaluate in this environment, which must have the same spaces. By default, in the one that the run trains in."""
+    env_kwargs: EnvKwargs = Field(default_factory=dict)
+    """Keyword arguments for the evaluation's environment. Without eval.env, they are added to the run's env_kwargs."""
+    video: Literal["none", "final", "all"] = "none"
+    """The evaluations of which one episode is filmed, into the run's folder videos. With --track, the default is
+    final."""
     episodes: Annotated[PositiveCount, Field(le=100_000)] = 10
     """Number of episodes in each evaluation. Raise it if the score is noisy."""
     max_episode_steps: PositiveCount | None = None
@@ -119,3 +128,8 @@ class EvalConfig(ResourceConfig):
     images: Names = ()
     """Keys of images in the observation, separated by commas (obs if it has no keys). They are shown side by side, as
     they are at the end of the first 16 episodes, in TensorBoard and in evaluation.png."""
+
+    @property
+    def task(self) -> tuple[object, ...]:
+        """Scores can be compared only while this stays the same."""
+        return self.env, self.env_kwargs, self.max_episode_steps, self.epsilon

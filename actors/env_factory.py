@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
@@ -21,6 +21,7 @@ from volery.actors.config import AtariConfig, PixelsConfig
 from volery.actors.env_id import EnvId
 from volery.actors.images import DEFAULT_SIZE
 from volery.actors.masks import refuse_unseen_mask, with_mask
+from volery.actors.multi_agent import ParallelAgents, agent_count, is_pettingzoo
 from volery.actors.native_envs import ENVPOOL_PREFIX, FRAMES_PER_GAME, EnvPoolVectorEnv, atari_factory
 from volery.actors.rendering import choose_mujoco_gl, make_rendered, require_gl
 from volery.actors.spaces import spec_from_spaces
@@ -28,12 +29,14 @@ from volery.actors.tensor_env import TensorEnv, as_tensor_env
 from volery.actors.wrappers import WrapperEntry, guarded, refuse_normalizing, time_limit, wrap, wrapper_chain
 from volery.common import machine
 from volery.common.errors import UserError, did_you_mean, summarize_error
+from volery.common.python_objects import Objects, find_object
 from volery.common.spec import Spec
 from volery.common.user_code import UserCodeExited, UserCodeGuard
 
 Env = gym.Env[Any, Any]
 AnyVectorEnv = VectorEnv[Any, Any, Any]
 
+_REGISTRATION = "registration"
 _MIN_NATIVE_VECTOR_ENVS = 8  # with fewer, NumPy's overhead makes a loop faster
 
 
@@ -54,6 +57,8 @@ class EnvInfo:
     is_tensor_env: bool = False
     fixed_envs: int | None = None
     """The size of a tensor env that does not take it from `num_envs`."""
+    agents: int | None = None
+    """The possible agents of a PettingZoo env."""
 
 
 _PROBE_CACHE: ContextVar[dict[str, EnvInfo] | None] = ContextVar("probed", default=None)
@@ -97,6 +102,16 @@ class EnvFactory:
     """False once a probe has shown that it is not, as finding out takes a reset."""
     for_evaluation: bool = False
     """Whether it makes the envs that score a policy. A factory function is told so if it has that parameter."""
+    objects: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """By name, the factory or the id's registration, and the wrappers, if only the user's own process has them."""
+
+    def with_objects(self) -> Self:
+        """Takes along what another process could not find."""
+        is_id = self.id.startswith("__main__:") and self.id.removeprefix("__main__:") in gym.registry
+        names = {str(entry["name"]): "wrappers" for entry in self.wrappers} | ({} if is_id else {self.id: "env"})
+        objects = {name: found for name, setting in names.items() if (found := find_object(name, setting))}
+        spec = replace(self, objects=objects).name.local_spec
+        return replace(self, objects=Objects(objects | ({_REGISTRATION: spec} if spec else {})))
 
     def make(self, count: int, training: bool = False, index: int = 0) -> Env | AnyVectorEnv:
         """Returns one environment, or a vector env.
@@ -187,6 +202,7 @@ class EnvFactory:
                 grown() // count,
                 is_tensor_env=tensor_envs is not None,
                 fixed_envs=None if follows_count else tensor_envs,
+                agents=agent_count(env),
             )
             if keep and tensor_envs and isinstance(env, VectorEnv):
                 _KEPT[self.cache_key] = env
@@ -211,7 +227,9 @@ class EnvFactory:
 
     @property
     def name(self) -> EnvId:
-        return EnvId(self.id, self.directory)
+        if spec := self.objects.get(_REGISTRATION):
+            gym.registry.setdefault(spec.id, spec)
+        return EnvId(self.id, self.directory, self.id in self.objects)
 
     @property
     def makes_identical_copies(self) -> bool:
@@ -238,12 +256,14 @@ class EnvFactory:
             ) from error
         except (gym.error.Error, ImportError) as error:
             raise UserError(f"{self.id} cannot be made: {self.name.explain(error)}") from error
+        if is_pettingzoo(env):
+            return self._with_shared_policy(env)
         if not isinstance(env, gym.Env | VectorEnv):
             raise UserError(
                 f"{self.id} returned a {type(env).__name__}, not a gymnasium.Env or a VectorEnv.\n"
                 "Subclass gymnasium.Env. An environment with the old Gym API can be wrapped by the package shimmy."
             )
-        env = wrap(env, self.wrappers, self.directory)
+        env = wrap(env, self.wrappers, self.directory, self.objects)
         if self.may_be_tensor_env and not self._is_built_in_vector:
             env = as_tensor_env(env) or env
         if rendering or isinstance(env, VectorEnv):
@@ -259,6 +279,14 @@ class EnvFactory:
                 "Apply those inside the factory, and give --pixels.action-repeat 1 in case a preset sets another."
             )
         return env
+
+    def _with_shared_policy(self, env: Any) -> Env:
+        if self.pixels.render or self.pixels.action_repeat > 1 or self.action_mask == "info":
+            raise UserError(
+                f"{self.id} has several agents, so pixels.render, pixels.action_repeat and an action mask in the info "
+                "cannot be used.\nApply those inside the factory. A mask in each agent's observation is used."
+            )
+        return ParallelAgents(wrap(env, self.wrappers, self.directory, self.objects), self.id)
 
     @property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -292,7 +320,7 @@ class EnvFactory:
             if self.name.is_atari:
                 return atari_factory(registered, self.pixels, self.atari, self.kwargs)
             return partial(gym.make, registered, disable_env_checker=True)
-        if callable(factory := getattr(module, name, None)):
+        if callable(factory := self.objects.get(self.id) or getattr(module, name, None)):
             return factory  # type: ignore[no-any-return]
         known = [*gym.registry, *(vars(module) if module else ())]
         raise UserError(

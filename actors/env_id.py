@@ -1,15 +1,17 @@
 """What an env id stands for: a Gymnasium id, `module:Id` or `module:factory`."""
 
 import contextlib
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
 import gymnasium as gym
-from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from volery.actors.native_envs import ENVPOOL_PREFIX
 from volery.common.errors import UserError
+from volery.common.python_objects import find_object
 from volery.common.user_code import IMPORT_DIRECTORIES, import_module
 
 _GYMNASIUM_EXTRAS = {"gymnasium.envs.mujoco": "gymnasium[mujoco]", "gymnasium.envs.box2d": "gymnasium[box2d]"}
@@ -21,11 +23,13 @@ class EnvId:
 
     id: str
     directory: Path
+    is_object: bool = False
+    """Whether it names a function or class that only the user's own process could import."""
 
     def module(self) -> ModuleType | None:
         """Imports and returns the module that defines or registers the environment, if the id names one."""
         name = self.id.rpartition(":")[0] or ("ale_py" if self.id.startswith("ALE/") else None)
-        return import_module(name, self.id, self.directory) if name else None
+        return import_module(name, self.id, self.directory) if name and not self.is_object else None
 
     @property
     def modules(self) -> list[str]:
@@ -46,7 +50,7 @@ class EnvId:
         EnvPool."""
         name = self.id.rpartition(":")[2]
         is_factory = callable(getattr(self.module(), name, None))  # a user's class Pendulum is not Pendulum-v1
-        if is_factory or self.id.startswith(ENVPOOL_PREFIX):
+        if is_factory or self.is_object or self.id.startswith(ENVPOOL_PREFIX):
             return ""
         try:
             namespace, base, version = parse_env_id(name)
@@ -64,10 +68,16 @@ class EnvId:
         return self._entry_point.startswith("gymnasium.envs.mujoco")
 
     @property
-    def is_importable(self) -> bool:
-        """Whether another process can find it, which it cannot if only the running script registered or defined it."""
-        module = self.id.rpartition(":")[0]
-        return module != "__main__" if module else self._entry_point.startswith(("gymnasium.", "ale_py.", "volery."))
+    def local_spec(self) -> EnvSpec | None:
+        """The id's registration, if the running script made it, so that another process would not know it."""
+        is_known = ":" in self.id and not self.id.startswith("__main__:")
+        if is_known or not self.registered or self._entry_point.startswith(("gymnasium.", "ale_py.", "volery.")):
+            return None
+        spec = copy.copy(gym.registry[self.registered])
+        for name in "entry_point", "vector_entry_point":
+            if isinstance(entry_point := getattr(spec, name), str):
+                setattr(spec, name, find_object(entry_point, name) or entry_point)
+        return spec
 
     def explain(self, error: Exception) -> str:
         """Says why the environment could not be made, and what to install if its simulator is missing."""

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from gymnasium.vector import VectorEnv
 from volery.actors.env_factory import AnyVectorEnv, Env, EnvFactory
 from volery.actors.info import InfoReader
 from volery.actors.masks import check_masks, with_final_mask
+from volery.actors.multi_agent import MultiAgentEnvs, agent_count
 from volery.actors.step_result import (
     BatchedEnvs,
     InvalidStep,
@@ -153,22 +155,34 @@ def _is_old_reset_error(env: Env, error: TypeError) -> bool:
     return False
 
 
-def make_envs(factory: EnvFactory, spec: Spec, count: int, training: bool = False, first_index: int = 0) -> BatchedEnvs:
+def make_envs(
+    factory: EnvFactory,
+    spec: Spec,
+    count: int,
+    training: bool = False,
+    first_index: int = 0,
+    on_made: Callable[[Any], None] = lambda _: None,
+) -> BatchedEnvs:
+    """`on_made` is called with each environment or vector env."""
     factory = replace(factory, for_evaluation=not training)
     info = InfoReader(factory.info_keys, factory.reward_keys if training else ())
     with contextlib.ExitStack() as opened:
-        first = factory.make(count, training, first_index)
-        opened.callback(first.close)
-        if isinstance(first, VectorEnv):
+
+        def make(index: int) -> Any:
+            on_made(env := opened.enter_context(contextlib.closing(factory.make(count, training, index))))
+            return env
+
+        if isinstance(first := make(first_index), VectorEnv):
             lives_end_episodes = training and factory.name.is_atari and factory.atari.life_ends_episode
             envs: BatchedEnvs = VectorEnvAdapter(first, spec, info, lives_end_episodes)
         else:
-            indices = range(first_index + 1, first_index + count)
-            rest = [opened.enter_context(contextlib.closing(factory.make(count, index=index))) for index in indices]
-            envs = SerialEnvs([first, *(env for env in rest if not isinstance(env, VectorEnv))], spec, info)
+            every = [first, *map(make, range(first_index + 1, first_index + count))]
+            envs = (MultiAgentEnvs if agent_count(first) else SerialEnvs)(every, spec, info)
         opened.pop_all()
     return envs
 
 
 def as_envs(env: Env | AnyVectorEnv, spec: Spec, info: InfoReader | None = None) -> BatchedEnvs:
-    return VectorEnvAdapter(env, spec, info) if isinstance(env, VectorEnv) else SerialEnvs([env], spec, info)
+    if isinstance(env, VectorEnv):
+        return VectorEnvAdapter(env, spec, info)
+    return (MultiAgentEnvs if agent_count(env) else SerialEnvs)([env], spec, info)

@@ -6,7 +6,7 @@ import numpy as np
 
 from volery.actors.step_result import StepResult
 from volery.common.errors import RunFailed
-from volery.common.messages import ActorReport
+from volery.common.messages import ActorReport, EnvChangeResult
 from volery.common.metrics import EpisodeStats
 from volery.common.spec import Array, Columns
 
@@ -109,6 +109,7 @@ class TrainingEpisodes(EpisodeTracker):
         self._had_long_first = self._is_seen_to_reset = False
 
     def record(self, result: StepResult) -> None:
+        result = result.per_env or result
         if not self._is_seen_to_reset:
             self._refuse_missing_resets(result)
         if ended := self.add(result, self._KEPT):
@@ -137,7 +138,7 @@ class TrainingEpisodes(EpisodeTracker):
                 "Wrap it so that it does, as ManiSkillVectorEnv does, or declare its real autoreset mode."
             )
 
-    def report(self, acknowledged: int, acting_updates: int | None) -> ActorReport:
+    def report(self, acknowledged: int, acting_updates: int | None, env_change: EnvChangeResult) -> ActorReport:
         return ActorReport(
             progress=acknowledged // RECOVERED_AFTER_STEPS,
             acknowledged=acknowledged,
@@ -147,4 +148,5 @@ class TrainingEpisodes(EpisodeTracker):
             bad_steps=self.bad_steps,
             last_bad_step=self.last_bad_step,
             info_keys=tuple(self.info_keys),
+            env_change=env_change,
         )

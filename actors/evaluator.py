@@ -11,7 +11,7 @@ import numpy as np
 from volery.actors.episodes import EpisodeTracker
 from volery.actors.step_result import BatchedEnvs, StepResult
 from volery.actors.writer import select_rows
-from volery.common.agent import Agent, Weights
+from volery.common.agent import Controller, Explore, Weights
 from volery.common.messages import (
     CONTROL_KEY,
     ControlState,
@@ -46,6 +46,10 @@ class EvaluationSettings:
     """True if neither the environment nor the user chose `max_steps`. Episodes cut off there are then counted."""
     images: tuple[str, ...] = ()
     """The columns whose last frames are kept."""
+    agents: int = 1
+    """The rows that each environment has in a batch."""
+    exploring_at: int | None = None
+    """If set, actions are sampled as they were in training after this many env steps."""
 
 
 class Evaluation:
@@ -54,7 +58,9 @@ class Evaluation:
     Episode i starts from the seed `seed + i`.
     """
 
-    def __init__(self, settings: EvaluationSettings, envs: BatchedEnvs, agent: Agent, episodes: int, seed: int) -> None:
+    def __init__(
+        self, settings: EvaluationSettings, envs: BatchedEnvs, agent: Controller, episodes: int, seed: int
+    ) -> None:
         self.episodes = [EpisodeStats(0.0, 0, {})] * episodes
         self.faults: list[str] = []
         """A message for each episode that an invalid step cut short. Such an episode's return is not a score."""
@@ -62,7 +68,7 @@ class Evaluation:
         self.last_frames: dict[int, list[Array]] = {}
         """For the first episodes, the final frame of each of the settings' `images`."""
         self._settings = settings
-        self._envs = envs
+        self._envs, self._count = envs, envs.count // settings.agents
         self._agent = agent
         self._seed = seed
         self._started = 0
@@ -82,18 +88,17 @@ class Evaluation:
         return self._started >= len(self.episodes) and not self._playing
 
     def step(self) -> None:
-        if self._playing:
+        if is_playing := bool(self._playing):
             self._result = self._envs.step(self._actions())
-            valid = self._result.stepped
         else:
-            wave = range(self._started, self._started + self._envs.count)
+            wave = range(self._started, self._started + self._count)
             self._started = wave.stop
             self._playing = {env: episode for env, episode in enumerate(wave) if episode < len(self.episodes)}
-            self._episodes = EpisodeTracker(f"evaluation: {self._settings.env_id}", self._envs.count)
+            self._episodes = EpisodeTracker(f"evaluation: {self._settings.env_id}", self._count)
             self._rng = seeded_rng(self._seed + wave.start, "evaluation")  # not the env's own stream
             self._result = self._envs.reset([self._seed + episode for episode in wave])
-            valid = self._result.is_first
-        ended = self._episodes.add(self._result)
+        result = self._result.per_env or self._result
+        valid, ended = result.stepped if is_playing else result.is_first, self._episodes.add(result)
         for env in np.flatnonzero(self._episodes.lengths[: len(self.episodes)] >= self._settings.max_steps).tolist():
             ended.append((env, self._episodes.end(env)))
             self.cut_off += self._settings.has_default_limit and env in self._playing
@@ -101,13 +106,14 @@ class Evaluation:
             if (number := self._playing.pop(env, None)) is not None:
                 self.episodes[number] = episode
                 if self._settings.images and number < _SHOWN_EPISODES:
-                    self.last_frames[number] = [self._result.final_obs[x][env].copy() for x in self._settings.images]
-        for env in np.flatnonzero(~valid).tolist() if self._result.problems else ():
+                    self.last_frames[number] = [result.final_obs[x][env].copy() for x in self._settings.images]
+        for env in np.flatnonzero(~valid).tolist() if result.problems else ():
             if self._playing.pop(env, None) is not None:
                 self.faults.append(str(self._episodes.last_bad_step))
 
     def _actions(self) -> Array:
-        actions = self._agent.act(self._result.obs, self._result.is_first, None)
+        explore = None if (steps := self._settings.exploring_at) is None else Explore(self._rng, steps, 0)
+        actions = self._agent.act(self._result.obs, self._result.is_first, explore)
         if self._settings.epsilon:
             random = self._rng.random(len(actions)) < self._settings.epsilon
             actions[random] = random_actions(self._settings.action, select_rows(self._result.obs, random), self._rng)
@@ -118,12 +124,16 @@ LatestWeights = Callable[[ControlState], tuple[Weights, int] | None]
 """Returns the newest weights and the run's env steps, or None if an evaluation has to wait."""
 
 
-class BestPolicy(Protocol):
-    """Where the weights with the best evaluation score are stored."""
+class StoredPolicy(Protocol):
+    """Where some weights are stored, such as those with the best evaluation score."""
 
     def read(self) -> Weights | None: ...
 
     def write(self, weights: Weights, mean_return: float | None) -> None: ...
+
+
+Film = Callable[[EvaluationRequest, Weights], Iterator[None]]
+"""Records a video if one is wanted, and yields after each step."""
 
 
 class Evaluator:
@@ -137,12 +147,14 @@ class Evaluator:
         incarnation: int,
         envs: BatchedEnvs,
         new_evaluation: Callable[[Weights, int], Evaluation],
-        best: BestPolicy,
+        best: StoredPolicy,
         store: StoreClient,
         latest_weights: LatestWeights,
         save_images: Callable[[bytes], None] = lambda _: None,
+        first_weights: Callable[[], Weights | None] = lambda: None,
+        film: Film = lambda *_: iter(()),
     ) -> None:
-        self._save_images = save_images
+        self._save_images, self._first_weights, self._film = save_images, first_weights, film
         self._latest_weights = latest_weights
         self._incarnation = incarnation
         self._envs = envs
@@ -169,7 +181,7 @@ class Evaluator:
             return None
         if request is None or (self._latest and self._latest.request == request):
             self._caught_up = True
-        elif latest := self._latest_weights(control):
+        elif latest := self._weights_for(request, control):
             self._running = request, self._evaluate(request, *latest)
             return None
         return Waiting("learner")
@@ -180,24 +192,32 @@ class Evaluator:
     def close(self) -> None:
         self._envs.close()
 
+    def _weights_for(self, request: EvaluationRequest, control: ControlState) -> tuple[Weights, int] | None:
+        if request.is_first and (first := self._first_weights()):
+            return first, 0
+        return self._latest_weights(control)
+
     def _evaluate(
         self, request: EvaluationRequest, weights: Weights, env_steps: int
     ) -> Iterator[EvaluationResult | None]:
         """Yields None after each step, and the result at the end."""
-        if self._best_return is None and (stored := self._best.read()):
+        if request.is_first:  # which is no candidate, or an untrained policy would win every tie
+            yield from play(evaluation := self._new_evaluation(weights, VALIDATION_SEED))
+        elif self._best_return is None and (stored := self._best.read()):
             # Scored again, as the environment or the evaluation's settings may have changed since.
-            yield from _play(evaluation := self._new_evaluation(stored, VALIDATION_SEED))
+            yield from play(evaluation := self._new_evaluation(stored, VALIDATION_SEED))
             self._best_return = -math.inf
             self._keep_if_best(stored, evaluation)
-        if self._best_return is not None or not request.final:
-            yield from _play(evaluation := self._new_evaluation(weights, VALIDATION_SEED))
+        if not request.is_first and (self._best_return is not None or not request.final):
+            yield from play(evaluation := self._new_evaluation(weights, VALIDATION_SEED))
             self._keep_if_best(weights, evaluation)
         if request.final:
-            yield from _play(evaluation := self._new_evaluation(weights, TEST_SEED))
+            yield from play(evaluation := self._new_evaluation(weights, TEST_SEED))
             if self._best_return is None and not evaluation.faults:
                 self._best.write(weights, None)
         if frames := [frame for _, last in sorted(evaluation.last_frames.items()) for frame in last]:
             self._save_images(contact_sheet(frames, _EPISODES_PER_ROW * len(frames) // len(evaluation.last_frames)))
+        yield from self._film(request, weights)
         yield EvaluationResult(
             request=request,
             env_steps=env_steps,
@@ -222,7 +242,7 @@ def published_weights(store: StoreClient, control: ControlState) -> tuple[Weight
     return (weights, control.env_steps) if weights else None
 
 
-def _play(evaluation: Evaluation) -> Iterator[None]:
+def play(evaluation: Evaluation) -> Iterator[None]:
     while not evaluation.finished:
         evaluation.step()
         yield

@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import cloudpickle
 import psutil
-from pydantic import TypeAdapter
 
 from volery.actors.env_factory import EnvFactory, single_spaces
 from volery.actors.envs import as_envs, make_envs
@@ -33,8 +33,7 @@ _MEASURABLE_BYTES, _MAX_ENVS = 32 << 20, 512
 
 _TIMEOUT_SECONDS, _TERMINATE_TIMEOUT_SECONDS = 20, 2
 _CLOSE_TIMEOUT_SECONDS = 600  # a robot that has moved must be parked
-_FACTORY_FILE, _RESULT_FILE, _CLOSING_FILE = "factory.json", "result", "closing"
-_FACTORY_JSON = TypeAdapter(EnvFactory)
+_FACTORY_FILE, _RESULT_FILE, _CLOSING_FILE = "factory", "result", "closing"
 
 
 class EnvFootprint(JsonModel):
@@ -65,7 +64,7 @@ def _run_subprocess(factory: EnvFactory, measurement: str, *arguments: int) -> s
     with tempfile.TemporaryDirectory() as scratch:
         result, closing = Path(scratch, _RESULT_FILE), Path(scratch, _CLOSING_FILE)
         # In a file, as env_kwargs may hold secrets, and any user can read a command's arguments.
-        Path(scratch, _FACTORY_FILE).write_bytes(_FACTORY_JSON.dump_json(factory))
+        Path(scratch, _FACTORY_FILE).write_bytes(cloudpickle.dumps(factory))
         command = [sys.executable, "-P", "-m", __name__, scratch, measurement, *map(str, arguments)]
         quiet, env = subprocess.DEVNULL, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with subprocess.Popen(command, env=env, stdin=quiet, stdout=quiet, stderr=quiet) as process:
@@ -146,7 +145,7 @@ _MEASUREMENTS: dict[str, Callable[..., str]] = {"step_seconds": _step_seconds, "
 
 
 def _main(scratch: str, measurement: str, *arguments: str) -> None:
-    factory = _FACTORY_JSON.validate_json(Path(scratch, _FACTORY_FILE).read_bytes())
+    factory = cloudpickle.loads(Path(scratch, _FACTORY_FILE).read_bytes())
     env = factory.make(1)
     with StopSignals(interrupting=True):
         try:

@@ -52,6 +52,8 @@ class StepResult:
     """True where a time limit ended an episode and the env gave no final observation."""
     is_uneventful: bool = False
     """A shortcut. If true, every env stepped, and no episode ended or began."""
+    per_env: "StepResult | None" = None
+    """If the rows are agents that share environments, the result for each of those. Episodes are counted by it."""
 
     @property
     def stored(self) -> Array:

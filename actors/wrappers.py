@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 from gymnasium.wrappers import TimeLimit
 from pydantic import BeforeValidator, Field, JsonValue
 
+from volery.actors.multi_agent import ParallelAgents, is_pettingzoo
 from volery.actors.native_envs import EnvPoolVectorEnv
 from volery.actors.tensor_env import TensorEnv
 from volery.common.errors import UserError, summarize_error
@@ -36,12 +37,12 @@ def _parse_entries(value: Any) -> Any:
 Wrappers = Annotated[tuple[WrapperEntry, ...], Field(max_length=64), BeforeValidator(_parse_entries)]
 
 
-def wrap(env: Any, entries: Iterable[WrapperEntry], directory: Path) -> Any:
+def wrap(env: Any, entries: Iterable[WrapperEntry], directory: Path, objects: Mapping[str, Any]) -> Any:
     """Applies the wrappers in order, so the first is innermost."""
     env_type = VectorEnv if isinstance(env, VectorEnv) else gym.Env
     for entry in entries:
         name, arguments = str(entry["name"]), {key: value for key, value in entry.items() if key != "name"}
-        wrapper = import_object(name, directory)
+        wrapper = objects.get(name) or import_object(name, directory)
         if env_type is VectorEnv and isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
             raise UserError(f"{name} wraps one environment, but this is a vector env. Use a VectorWrapper.")
         inner = [layer._max_episode_steps for layer in wrapper_chain(env) if isinstance(layer, TimeLimit)]
@@ -58,7 +59,7 @@ def wrap(env: Any, entries: Iterable[WrapperEntry], directory: Path) -> Any:
             env = wrapper(env, **copy.deepcopy(arguments))
         except Exception as error:
             raise UserError(f"the wrapper {name} cannot be made with {arguments}: {summarize_error(error)}") from error
-        if not isinstance(env, env_type):
+        if not (isinstance(env, env_type) or is_pettingzoo(env)):
             raise UserError(f"the wrapper {name} returned a {type(env).__name__}, not a gymnasium.{env_type.__name__}.")
     return env
 
@@ -71,6 +72,10 @@ def wrapper_chain(env: Any) -> Iterator[Any]:
     elif isinstance(env, SyncVectorEnv):
         for sub_env in env.envs:
             yield from wrapper_chain(sub_env)
+    elif isinstance(env, ParallelAgents):
+        yield from wrapper_chain(env.parallel)
+    elif is_pettingzoo(env) and is_pettingzoo(inner := vars(env).get("env", vars(env).get("aec_env"))):
+        yield from wrapper_chain(inner)
 
 
 def time_limit(env: Any) -> int | None:

@@ -14,7 +14,8 @@ from figures import Comparison
 from volery.common import machine
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import Manifest
-from volery.tools.evaluate import PolicyRunner, evaluate
+from volery.tools.evaluate import evaluate
+from volery.tools.players import open_player
 
 ROUNDS_OF_32 = {"train_freq": 32, "gradient_steps": 32}
 TUNED = ROUNDS_OF_32 | {"learning_rate": 1e-3, "batch_size": 128, "policy_delay": 2, "tau": 0.01}
@@ -43,9 +44,7 @@ def ours(env: str, score: float, seed: int, limit_seconds: float) -> float:
                 time.sleep(0.1)
             with run.paused():
                 paused = time.time()
-                curve.append(
-                    (paused - started, evaluate(PolicyRunner(folder, "latest"), EPISODES, seed)["mean_return"])
-                )
+                curve.append((paused - started, evaluate(open_player(folder.path), EPISODES, seed).mean_return))
                 started += time.time() - paused
             due = saved[-1].env_steps - saved[-1].env_steps % EVERY + EVERY
     return _first(curve[1:], score, limit_seconds)

@@ -22,7 +22,14 @@ class Explore:
     """The index of the actor."""
 
 
-class Agent(Protocol):
+class Controller(Protocol):
+    """Anything that chooses actions for a batch of environments."""
+
+    def act(self, obs: Columns, first: Array, explore: Explore | None) -> Array:
+        """Returns actions in the environment's units, [envs, ...]. `first` marks the envs whose episode just began."""
+
+
+class Agent(Controller, Protocol):
     """A policy together with its state for each environment."""
 
     extras: Columns
@@ -32,9 +39,6 @@ class Agent(Protocol):
 
     def observe(self, obs: Columns, first: Array) -> None:
         """Updates the state without acting. Call it instead of `act` when the action is chosen elsewhere."""
-
-    def act(self, obs: Columns, first: Array, explore: Explore | None) -> Array:
-        """Returns actions in the environment's units, [envs, ...]. `first` marks the envs whose episode just began."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ Every key that a role writes holds its incarnation, so nobody reads what a repla
 import time
 from typing import Generic, Self, TypeVar
 
+from pydantic import JsonValue
+
 from volery.common import machine
 from volery.common.metrics import EpisodeStats
 from volery.common.settings import JsonModel
@@ -33,6 +35,25 @@ class EvaluationRequest(JsonModel):
 
     env_steps: int
     final: bool = False
+
+    @property
+    def is_first(self) -> bool:
+        """Whether it is for the policy that the run started with."""
+        return not (self.env_steps or self.final)
+
+
+class EnvChange(JsonModel):
+    """The values of all the attributes that have been set in the training envs. Each change has a higher number."""
+
+    number: int = 0
+    values: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
+
+
+class EnvChangeResult(JsonModel):
+    """The latest change that an actor has tried, and why it failed, if it did."""
+
+    number: int = 0
+    error: str | None = None
 
 
 class VersionRange(JsonModel):
@@ -67,6 +88,7 @@ class ControlState(JsonModel):
     """True when the learner must stop updating."""
     checkpoint: str | None = None
     evaluation: EvaluationRequest | None = None
+    env_change: EnvChange = EnvChange()
 
 
 class StepQuota(JsonModel):
@@ -102,6 +124,7 @@ class ActorReport(RoleReport):
     last_bad_step: str | None
     info_keys: tuple[str, ...] = ()
     """The info keys that are read and have held a number so far."""
+    env_change: EnvChangeResult = EnvChangeResult()
 
 
 class EvaluationResult(JsonModel):

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from volery.common.errors import UserError
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -27,6 +29,11 @@ class Metric:
 SUCCESS_KEY = "is_success"
 DEFAULT_MAX_EPISODE_STEPS = 10_000
 """The steps at which an evaluation episode is cut off, if nothing else limits it."""
+
+
+def require_episodes(episodes: int | None) -> None:
+    if episodes is not None and not 1 <= episodes <= 1_000_000:
+        raise UserError(f"--episodes is {episodes:,}, but must be from 1 to 1,000,000.")
 
 
 class EpisodeStats(NamedTuple):

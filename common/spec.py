@@ -120,6 +120,16 @@ class Spec(JsonModel):
     def images(self) -> dict[str, ArraySpec]:
         return {name: leaf for name, leaf in self.observation.items() if leaf.picture}
 
+    @property
+    def raw(self) -> Self:
+        """The same, with each leaf as the environment returns it."""
+        changes = {
+            name: {"shape": leaf.raw_shape, "dtype": leaf.raw_dtype or leaf.dtype, "picture": None, "raw_dtype": None}
+            for name, leaf in self.observation.items()
+        }
+        leaves = {name: leaf.model_copy(update=changes[name]) for name, leaf in self.observation.items()}
+        return self.model_copy(update={"observation": leaves})
+
     def without(self, columns: Collection[str]) -> Self:
         kept = {name: leaf for name, leaf in self.observation.items() if name not in columns}
         return self.model_copy(update={"observation": kept})

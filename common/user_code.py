@@ -131,11 +131,15 @@ def is_installed(file: Path) -> bool:
     )
 
 
+def has_import_path(value: Any) -> bool:
+    module = sys.modules.get(getattr(value, "__module__", ""))
+    return callable(value) and getattr(module, getattr(value, "__qualname__", ""), None) is value
+
+
 def import_path_of(value: Any) -> Any:
     """A class or function as its import path. Anything else stays as it is."""
     if not callable(value):
         return value
-    name = getattr(value, "__qualname__", "")
-    if getattr(sys.modules.get(getattr(value, "__module__", "")), name, None) is not value:
+    if not has_import_path(value):
         raise UserError(f"{value!r} has no import path. Define it at the top level of a module.")
-    return f"{value.__module__}:{name}"
+    return f"{value.__module__}:{value.__qualname__}"

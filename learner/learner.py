@@ -30,6 +30,8 @@ class LearnerRegime(Protocol):
 
     def steps_allowed(self, published_updates: int | None) -> int: ...
 
+    def has_learned(self, position: int, env_steps: int, updates: int) -> bool: ...
+
     def with_warmup(self, warmup_steps: int) -> Self: ...
 
 
@@ -45,8 +47,13 @@ class Learner:
         store: StoreClient,
         save_checkpoint: Callable[[str], None],
         send_weights: Callable[[], None] | None = None,
+        keep_policies: Callable[[Callable[[int], bool]], None] = lambda _: None,
     ) -> None:
-        """`send_weights` takes the place of publishing them in the store."""
+        """`send_weights` takes the place of publishing them in the store.
+
+        `keep_policies` is called between updates, with a function that says if a position has been learned from.
+        """
+        self._keep_policies = keep_policies
         self._send_weights = send_weights or self._post_weights
         self._incarnation = incarnation
         self._trainer = trainer
@@ -57,6 +64,8 @@ class Learner:
         self._publish_every = max(1, regime.max_lag // _PUBLICATIONS_PER_LAG)
         self.checkpoint: tuple[str, int] | None = None
         self._starved_at: int | None = None
+        self._health: dict[str, float] = {}
+        self._measured_at = trainer.updates - self._publish_every
         self._env_steps, self._first_update = 0, trainer.updates
         self._publish()
 
@@ -73,6 +82,7 @@ class Learner:
         self._env_steps = env_steps
         if control.warmup_steps != self._regime.warmup_steps:
             self._regime = self._regime.with_warmup(control.warmup_steps)
+        self._keep_policies(lambda position: self._regime.has_learned(position, env_steps, self._trainer.updates))
         if control.checkpoint and (self.checkpoint is None or self.checkpoint[0] != control.checkpoint):
             self._save_checkpoint(control.checkpoint)
             self.checkpoint = control.checkpoint, self._trainer.updates
@@ -125,6 +135,8 @@ class Learner:
             self._trainer.updates += 1  # the batch was lost, so its update is skipped
         else:
             self._prefetcher.update_priorities(self._trainer.update(batch, progress))
+            if self._trainer.updates - self._measured_at >= self._publish_every:
+                self._health, self._measured_at = self._trainer.health(), self._trainer.updates
         if self._trainer.updates - self._published >= self._publish_every:
             self._publish()
         return None
@@ -135,7 +147,7 @@ class Learner:
 
     def _publish(self) -> None:
         self._send_weights()
-        self._published, self._metrics = self._trainer.updates, self._trainer.metrics()
+        self._published, self._metrics = self._trainer.updates, self._trainer.metrics() | self._health
         self._metrics["gpu_memory_bytes"] = gpu_memory_bytes(self._trainer.backend.device)
         if self._prefetcher.mean_version is not None:  # after a restart, steps can be newer than the weights
             self._metrics["sample_age_updates"] = max(0, self._published - self._prefetcher.mean_version)

@@ -24,6 +24,7 @@ from volery.learner.backend.backend import Backend, TrainingProgress
 from volery.learner.backend.hardware import prepare_device, resolve_precision, torch_threads, with_torch_defaults
 from volery.learner.backend.optimizer import TargetNetwork
 from volery.learner.batch import Batch, TensorDict, Update
+from volery.learner.health import HealthMeter
 from volery.learner.migration import WEIGHTS_FORMAT, migrate_weights, read_weights
 from volery.learner.networks.encoders import Encoder
 from volery.learner.transfer import load_pretrained
@@ -104,6 +105,7 @@ class Trainer:
         self._auto_precision = learner.precision == "auto"
         self._period = needs.period
         self._metrics: TensorDict = {}
+        self._health = HealthMeter(spec.action, device)
         self._unobserved_encoders: list[Encoder] | None = None
         """The encoders on which the algorithm never calls `observe`, so the trainer does. Set by the first update."""
 
@@ -128,6 +130,7 @@ class Trainer:
             return self._update(batch, progress)
 
     def _update(self, batch: Batch, progress: float) -> Tensor | None:
+        self._health.latest = batch.action, batch.reward
         unaugmented, batch = batch, (self.augment or self.algorithm.augmented)(batch)
         if self._unobserved_encoders is None:
             if self.show_first_batch:
@@ -146,6 +149,10 @@ class Trainer:
             torch.stack([value.double().mean() for value in self._metrics.values()]).tolist() if self._metrics else []
         )
         return dict(zip(self._metrics, values, strict=True))
+
+    def health(self) -> dict[str, float]:
+        """Call it right after an update, while its batch is still valid."""
+        return self._health.measure(self.algorithm)
 
     def policy_weights(self) -> Columns:
         """Raises FloatingPointError if a weight or metric is NaN or infinite, so that such weights are never used."""

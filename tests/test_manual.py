@@ -37,7 +37,7 @@ def blocks(page, language):
 def volery_commands(page):
     """The arguments of each, including those that Docker Compose or `volery submit` passes on."""
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        match shlex.split(line, comments=True):
+        match shlex.split(line.partition(" > ")[0], comments=True):
             case ["volery", *arguments] | ["docker", "compose", "run", "--rm", "volery", *arguments]:
                 yield arguments
                 if arguments[0] == "submit":
@@ -65,10 +65,10 @@ def without_running(tmp_path, monkeypatch):
     config = COMMANDS["config"]
 
     def resolve(options, settings):
-        if options.command not in ("train", "config"):
+        if options.command not in ("train", "config") or getattr(options, "from_zoo", None):
             if options.command == "translate" and settings:
                 new_config(settings)
-            elif settings:  # of `check` or `resume`
+            elif settings and options.command != "config":  # of `check` or `resume`
                 assert main(["config", "sac", "--env=Pendulum-v1", *(f"--{k}={v}" for k, v in settings.items())]) == 0
             return
         # The reader's own environment and earlier runs do not exist here, and MuJoCo may be unable to render.
@@ -77,6 +77,7 @@ def without_running(tmp_path, monkeypatch):
             settings["env"] = "turret:Turret"
         if settings.get("env") == "volery:Paint-v0":
             settings["env_kwargs"] = {"images": str(plain_colours(tmp_path, 2))}
+        options.from_zoo = None
         config(options, settings and settings | {"runtime": "inline"})
 
     for name in COMMANDS:

@@ -112,6 +112,52 @@ ROWS = {
             {"temperature": "volery_temperature", "entropy": "volery_entropy"},
             6,
         ),
+        graph(
+            "Success rate",
+            "The share of episodes whose last is_success was true.",
+            "percentunit",
+            {"training": "volery_success_rate", "evaluation": "volery_eval_success_rate"},
+            6,
+        ),
+        graph(
+            "Info keys",
+            "Each of --info-keys: its mean over an episode, and its last value.",
+            "none",
+            {"{{key}} mean": "volery_env_info_mean", "{{key}} last": "volery_env_info_last"},
+            6,
+        ),
+        graph("KL divergence", "How far PPO's update moved the policy.", "none", {"KL": "volery_approximate_kl"}, 6),
+        graph(
+            "Explained variance",
+            "The share of the returns' variance that PPO's critic predicts. Near 0, it is of no use.",
+            "none",
+            {"critic": "volery_explained_variance"},
+            6,
+        ),
+        graph(
+            "Diagnosis",
+            "1 for each sign that the run is not learning. `volery status` says what to try.",
+            "none",
+            {"{{problem}}": "volery_diagnosis"},
+            6,
+        ),
+        graph(
+            "Gradient norms",
+            "Of each optimiser, before clipping.",
+            "none",
+            {"{{optimizer}}": "volery_gradient_norm"},
+            6,
+        ),
+        graph(
+            "Saturated actions",
+            "The share of continuous actions that are at a bound.",
+            "percentunit",
+            {"share": "volery_saturated_actions"},
+            6,
+        ),
+        graph(
+            "Curriculum", "Each number that a callback has set in the envs.", "none", {"{{key}}": "volery_env_value"}, 6
+        ),
     ],
     "Why is it not faster?": [
         time_split("learner", "Working, or waiting and for whom. If it mostly works, it is the bottleneck."),

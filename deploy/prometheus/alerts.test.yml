@@ -120,3 +120,17 @@ tests:
           - exp_labels: {run: unscored, severity: warning}
             exp_annotations:
               summary: The environment of unscored gives NaNs or other bad values. See logs/supervisor.log.
+
+  - interval: 1m
+    input_series:
+      - {series: 'volery_diagnosis{run="stuck", problem="useless_critic"}', values: 1x10}
+      - {series: 'volery_diagnosis{run="stuck", problem="no_improvement"}', values: 0x10}
+      - {series: 'volery_diagnosis{run="over", problem="no_improvement"}', values: 1x10}
+      - {series: 'volery_state{run="stuck", state="running"}', values: 1x10}
+      - {series: 'volery_state{run="over", state="running"}', values: 0x10}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: VoleryNotLearning
+        exp_alerts:
+          - exp_labels: {run: stuck, problem: useless_critic, severity: warning}
+            exp_annotations: {summary: "stuck may not be learning (useless_critic). `volery status` says what to try."}

@@ -46,6 +46,15 @@ groups:
         annotations:
           summary: "The environment of {{ $labels.run }} gives NaNs or other bad values. See logs/supervisor.log."
 
+      - alert: VoleryNotLearning
+        expr: |
+          sum by (run, problem) (volery_diagnosis) == 1
+          and on (run) volery_state{state="running"} == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.run }} may not be learning ({{ $labels.problem }}). `volery status` says what to try."
+
       - alert: VoleryStaleCheckpoint
         expr: sum by (run) (volery_checkpoint_age_seconds > 3 * volery_checkpoint_interval_seconds + 300)
           and on (run) changes(volery_updates_total[5m]) > 0

@@ -42,6 +42,7 @@ class Adam(Optimizer):
         self._epsilon, self._betas = epsilon, betas
         self._max_norm = max_norm
         self._gradient, self._mean, self._square = (torch.zeros_like(flat.master) for _ in range(3))
+        self._unclipped_norm = flat.master.new_zeros(())
         self._gradients = flat.views(self._gradient)
         self.register_buffer("steps", flat.master.new_zeros(()))
         for moment, buffer in ("mean", self._mean), ("square", self._square):
@@ -50,15 +51,22 @@ class Adam(Optimizer):
 
     def step(self, gradients: list[Tensor]) -> None:
         torch._foreach_copy_(self._gradients, gradients)
-        clip_divisor = (
-            (self._gradient.dot(self._gradient).sqrt() / self._max_norm).clamp(min=1) if self._max_norm else None
-        )
+        clip_divisor = None
+        if self._max_norm:
+            clip_divisor = (self._unclipped_norm.copy_(self._norm()) / self._max_norm).clamp(min=1)
         self.steps.add_(1)
         if self.flat.fuse and self._betas == USUAL_BETAS:  # the kernel has no others
             self._step_with_numba(clip_divisor)
         else:
             self._step_with_torch(clip_divisor)
         self.flat.refresh()
+
+    def gradient_norm(self) -> Tensor:
+        """Of the latest step, before clipping."""
+        return self._unclipped_norm if self._max_norm else self._norm()
+
+    def _norm(self) -> Tensor:
+        return self._gradient.dot(self._gradient).sqrt()
 
     def _step_with_numba(self, clip_divisor: Tensor | None) -> None:
         from volery.learner.backend.cpu.fused_kernels import adam  # imported late, so that actors need no numba

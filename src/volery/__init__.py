@@ -15,7 +15,7 @@ from volery.common.errors import RunFailed, UserError
 from volery.common.registration import register_envs
 
 if TYPE_CHECKING:
-    from volery.api import load_policy, load_translator, resume, train, translate
+    from volery.api import evaluate, load_policy, load_translator, resume, train, translate
     from volery.extension import (
         ActionIndex,
         ActionScale,
@@ -43,8 +43,8 @@ if TYPE_CHECKING:
 
 register_envs()
 
-_RUNNING = ["load_policy", "load_translator", "resume", "train", "translate"]
-__all__ = ["RunFailed", "UserError", "load_policy", "load_translator", "resume", "train", "translate"]
+_RUNNING = ["evaluate", "load_policy", "load_translator", "resume", "train", "translate"]
+__all__ = ["RunFailed", "UserError", "evaluate", "load_policy", "load_translator", "resume", "train", "translate"]
 __all__ += ["ActionIndex", "ActionScale", "Algorithm", "AlgorithmConfig", "Backend", "Batch", "Encoder", "Explore"]
 __all__ += ["Metric", "Policy", "Requirements", "RewardScale", "Settings", "Spec", "UnsupportedSpace", "Update"]
 __all__ += ["Count", "find_pictures", "picture_size", "read_picture", "with_defaults", "without_settings"]

@@ -1,10 +1,12 @@
 """The Python interface: training, resuming and loading what was trained. The command line calls it too."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from volery.common.metrics import require_episodes
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import Manifest
 from volery.runs.status import Status
@@ -12,6 +14,7 @@ from volery.runs.status import Status
 if TYPE_CHECKING:
     from volery.learner.translation.translator import Translator
     from volery.runs.loaded import LoadedPolicy
+    from volery.tools.evaluate import Scores
 
 PathLike = str | os.PathLike[str]
 
@@ -31,7 +34,8 @@ def train(
 
     `settings` are the config keys, with a dict for each section: `steps=20_000, actors={"count": 4}`.
     They override the TOML file `config`, which overrides the presets.
-    A class or function may be passed in place of its import path.
+    A class or function may be passed in place of its import path. `env` and `callback` may be any function, such as a
+    lambda.
     `trust_code` lets the stored run, or the one that `init_from` names, run any code that it names.
 
     Raises UserError for wrong input, before anything starts, and RunFailed if the run cannot go on.
@@ -43,7 +47,7 @@ def train(
     named = {"algorithm": algorithm, "env": env, "presets": [preset] if isinstance(preset, str) else list(preset)}
     settings |= {key: value for key, value in named.items() if value}
     folder = RunFolder.at(run_dir) if run_dir else None
-    with building_once():
+    with _naming_objects(settings) as settings, building_once():
         if resume_if_present and not folder:
             folder = RunFolder.named(job_name(settings, config, trust_code))
         if resume_if_present and folder and folder.holds_run:
@@ -55,8 +59,9 @@ def resume(run_dir: PathLike, *, trust_code: bool = False, **settings: Any) -> S
     """Continue a run, however it ended, and return its last status.
 
     `settings` are as for `train`, but only those that may change on a resume: see `volery resume --help`.
+    An `env` or a `callback` that has no import path must be given again.
     """
-    from volery.runs.experiments import stored_experiment
+    from volery.runs.experiments import script_env, stored_experiment
     from volery.runtime.simulator import building_once
     from volery.supervisor.start import start_run
 
@@ -64,17 +69,62 @@ def resume(run_dir: PathLike, *, trust_code: bool = False, **settings: Any) -> S
         from volery.translation.start import resume_translation
 
         return resume_translation(folder, settings)
-    with building_once():
+    with _naming_objects(settings, script_env(folder)) as settings, building_once():
         return start_run(stored_experiment(folder, settings, trust_code), folder, may_resume=True)
 
 
+def evaluate(
+    path: PathLike,
+    env: str | Callable[..., Any] | None = None,
+    episodes: int | None = None,
+    seed: int = 0,
+    *,
+    policy: Literal["latest", "best"] | int = "latest",
+    stochastic: bool = False,
+    max_episode_steps: int | None = None,
+    video: PathLike | None = None,
+    trust_code: bool = False,
+    **settings: Any,
+) -> "Scores":
+    """Score the policy of a run folder or an export, and return the fields of `volery eval --json`.
+
+    By default it plays the run's own evaluation. `settings` may be `env_kwargs` and `pixels={"translator": ...}`.
+    """
+    require_episodes(episodes)
+    if not Path(path).expanduser().is_file():
+        RunFolder.existing(path)  # before the slow imports
+    from volery.actors.video import SUFFIXES
+    from volery.runs.outputs import output_path
+    from volery.runtime.simulator import building_once
+    from volery.tools.evaluate import evaluate
+    from volery.tools.players import open_player
+
+    named = {"env": env, "eval.max_episode_steps": max_episode_steps}
+    file = None if video is None else output_path(os.fspath(video), *SUFFIXES)
+    with (
+        _naming_objects(settings | {key: value for key, value in named.items() if value is not None}) as changes,
+        contextlib.nullcontext() if video else building_once(for_training=False),
+    ):
+        player = open_player(Path(path), str(policy), trust_code, changes)
+        return evaluate(player.stochastic() if stochastic else player, episodes, seed, file)
+
+
+def _naming_objects(
+    settings: dict[str, Any], stored_env: str | None = None
+) -> contextlib.AbstractContextManager[dict[str, Any]]:
+    from volery.common.python_objects import naming_objects
+    from volery.config.keys import flatten
+
+    return naming_objects(flatten(settings, "the command"), stored_env)
+
+
 def load_policy(
-    path: PathLike, which: Literal["latest", "best"] = "latest", *, trust_code: bool = False
+    path: PathLike, which: Literal["latest", "best"] | int = "latest", *, trust_code: bool = False
 ) -> "LoadedPolicy":
     """Load the policy of a run folder, or an exported one. Neither Ray nor the environment is imported."""
     from volery.runs.loaded import LoadedPolicy
 
-    return LoadedPolicy(Path(path).expanduser(), which, trust_code)
+    return LoadedPolicy(Path(path).expanduser(), str(which), trust_code)
 
 
 def translate(source: PathLike, target: PathLike, *, run_dir: PathLike | None = None, **settings: Any) -> Status:

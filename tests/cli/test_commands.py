@@ -33,7 +33,6 @@ GREY = "train dqn --env pixel_envs:Constant"
         ("train sac --env no_such_module:Env-v0", "needs the module no_such_module"),
         ("train sac --env envs/arm.py:Arm", "write envs.arm:NAME"),
         ("train sac --env toy_envs:LOW", "no environment"),
-        ("train sac --env Counting-v0", "known only to this script"),
         ("train sac --env CartPole-v1", "sac needs continuous actions, but CartPole-v1 has Discrete(2)"),
         ("train td3 --env toy_envs:Unbounded", "td3 needs bounded actions, but toy_envs:Unbounded has Box(-inf, inf"),
         ("train sac --env toy_envs:Wordy", "obs/note is a Text space"),

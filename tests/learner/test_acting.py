@@ -61,6 +61,6 @@ def test_acting_on_tensors_agrees_with_acting_on_arrays(name, device):
         expected, actual = on_host.act(obs, first, None), on_device.act(*tensors, None)[0].cpu().numpy()
         assert np.isclose(actual, expected, rtol=1e-3, atol=1e-3).mean() > 0.95  # a near tie may go either way
         explored.append(exploring.act(*tensors, Explore(rng, 0, 0))[0].cpu().numpy() - expected)
-    if name != "spr":  # whose only noise is on its weights, which need not change the best action
+    if name not in ("spr", "paint"):  # SPR's noise need not change the best action, and the painter has none
         assert np.any(explored[-1])
         assert not np.allclose(explored[-1], explored[-2]), "each call draws new noise"

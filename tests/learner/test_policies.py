@@ -74,7 +74,7 @@ def test_published_weights_carry_the_whole_policy(name):
     for module in algorithm.policy.modules():
         module.fused = None  # the learner's kernels add in another order than an actor's
     state = algorithm.policy.initial_state(len(actions))
-    np.testing.assert_array_equal(actions, algorithm.policy.act(obs, state, None)[0].detach())
+    np.testing.assert_array_equal(actions, algorithm.policy.eval().act(obs, state, None)[0].detach())
 
 
 def exploration_noise(agent, steps, first_every):

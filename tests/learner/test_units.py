@@ -43,7 +43,7 @@ def test_the_same_weights_are_learned_in_any_units(case):
     for reward_unit, obs_unit in (2.0**14, 2.0**-20), (2.0**-20, 2.0**14):
         actual = trained(case, reward_unit, obs_unit)
         torch.testing.assert_close(*(dict(each.algorithm.named_parameters()) for each in (actual, expected)))
-        if "q_value" in expected.metrics() and case not in ("gail", "airl"):  # whose rewards are their own
+        if "q_value" in expected.metrics() and case not in ("gail", "airl", "paint"):  # whose rewards are their own
             assert actual.metrics()["q_value"] == pytest.approx(reward_unit * expected.metrics()["q_value"], rel=1e-3)
 
 

@@ -12,7 +12,7 @@ from inline import train_briefly
 import volery
 from volery.runs.fingerprint import needed_by
 from volery.runs.policies import encode_policy, read_policy
-from volery.tools.sweep import sweep
+from volery.tools.sweep.sweep import sweep
 
 pytestmark = pytest.mark.slow
 

@@ -72,7 +72,8 @@ EVERYTHING_ON = {
 def make_trainer(case, precision="fp32", device="cpu", seed=0, capture=True, spec=None, **settings):
     name, usual_spec, usual = CASES.get(case, (None, SPEC, {}))
     algorithm = find_algorithm(name) if name else case
-    config = algorithm.Config(**({"width": 64} if "width" in algorithm.Config.model_fields else {}) | usual | settings)
+    absent = {"width", *EVERYTHING_ON} - algorithm.Config.model_fields.keys()  # the painter has no MLP
+    config = algorithm.Config(**{key: x for key, x in ({"width": 64} | usual | settings).items() if key not in absent})
     learner = LearnerConfig(device=device, precision=precision, capture=capture)
     trainer = Trainer(algorithm, config, spec or usual_spec, learner, seed)
     trainer.spec, trainer.config = spec or usual_spec, config
@@ -134,6 +135,8 @@ def batch_for(trainer, number, device=None, size=None):
 
 def train(trainer, numbers, total=100):
     for number in numbers:
+        if not trainer.is_prepared:
+            trainer.prepare()
         trainer.update(batch_for(trainer, number), number / total)
     return state_of(trainer)
 

@@ -38,7 +38,7 @@ def test_the_history_the_policies_and_the_last_words_agree(tmp_path, capsys):
     assert [rows[-1][key] for key in ("env_steps", "updates", "episode_length", "replay_steps")] == [900, 800, 2, 900]
     assert 449 <= rows[-1]["episodes"] <= 450
     scores = [row["eval_return"] for row in rows if "eval_return" in row]
-    assert (len(scores), scores[-1]) == (5, status.eval_return)
+    assert (len(scores), scores[-1]) == (6, status.eval_return)
 
     scalars = tensorboard_scalars(tmp_path / "tensorboard")
     assert {"rollout/ep_rew_mean", "time/fps", "train/actor_loss", "train/critic_loss", "train/ent_coef"} < set(scalars)
@@ -55,7 +55,7 @@ def test_the_history_the_policies_and_the_last_words_agree(tmp_path, capsys):
 def test_an_evaluation_of_an_endless_episode_is_capped(tmp_path):
     train_counting(tmp_path, 30, env_kwargs={"endless": True}, eval={"episodes": 1, "max_episode_steps": 77})
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    assert [row["eval_length"] for row in rows if "eval_length" in row] == [77]
+    assert [row["eval_length"] for row in rows if "eval_length" in row] == [77, 77]
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 import csv
 import json
 import os
-import re
 import tracemalloc
 from html.parser import HTMLParser
 
@@ -13,7 +12,7 @@ from inline import train_counting
 from volery.cli.main import main
 from volery.runs.folder import RunFolder
 from volery.runs.status import Status
-from volery.tools.report.charts import curves
+from volery.tools.report.charts import Line, curves
 from volery.tools.report.records import ReportedRun
 from volery.tools.report.statistics import interquartile_mean, interval
 
@@ -169,9 +168,9 @@ def test_a_real_run_is_reported_again_but_over_nobody_s_paper(tmp_path, capsys):
 def test_runs_that_take_no_steps_are_drawn_against_their_updates():
     def label(env_steps):
         rows = [{"env_steps": env_steps * n, "updates": n, "seconds": n, "eval_return": n} for n in (1, 2)]
-        return re.findall("<!-- (updates|env steps) -->", curves([("red", [ReportedRun("bc", {}, "finished", rows)])]))
+        return curves([Line("bc", "red", [ReportedRun("bc", {}, "finished", rows)])]).axes[0].get_xlabel()
 
-    assert (label(0), label(5)) == (["updates"], ["env steps"])
+    assert (label(0), label(5)) == ("updates", "env steps")
 
 
 def test_a_report_leaves_out_what_it_cannot_read(tmp_path, capsys):

@@ -35,7 +35,8 @@ def trained(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def unrendered_charts(monkeypatch):
     """They are still plotted. Rendering is most of a report's time, and test_report.py covers it."""
-    monkeypatch.setattr(Figure, "savefig", lambda _, file, **options: file.write("<svg></svg>"))
+    empty = {"svg": "<svg></svg>", "pdf": b"/Creator (Volery report)"}
+    monkeypatch.setattr(Figure, "savefig", lambda _, file, **options: file.write(empty[options["format"]]))
 
 
 def write_lines(path, rows):

@@ -35,7 +35,7 @@ def luck(seeds):
 def test_every_run_closes_on_the_same_episodes_which_did_not_choose_its_best_policy(tmp_path, capsys):
     for algorithm, seed in ("ppo", 0), ("dqn", 1):
         folder, evaluation = tmp_path / algorithm, {"every": 64, "episodes": 5}
-        status = train_briefly(folder, algorithm, "simulators:Luck", 256, seed=seed, eval=evaluation)
+        status = train_briefly(folder, algorithm, "simulators:Luck", 512, seed=seed, eval=evaluation)
         assert status.eval_return == pytest.approx(luck(range(5)))
         assert evaluated(capsys, folder)[1]["mean_return"] == pytest.approx(status.eval_return)
         chosen_by = read_policy(folder / "policy" / "best.safetensors")[0].mean_return
@@ -56,7 +56,7 @@ def test_they_do_so_only_where_that_changes_no_episode(env, count):
 def test_a_resume_of_a_finished_run_drops_no_setting(tmp_path):
     train_briefly(tmp_path, "ppo", "simulators:Luck", 64, eval={"episodes": 2})
     assert volery.resume(tmp_path, eval={"episodes": 9}).eval_return == pytest.approx(luck(range(9)))
-    assert [row["eval_episodes"] for row in rows(tmp_path) if "eval_return" in row] == [2, 9]
+    assert [row["eval_episodes"] for row in rows(tmp_path) if "eval_return" in row] == [2, 2, 9]
     volery.resume(tmp_path, checkpoint={"keep": 7})
     assert {"episodes = 9", "keep = 7"} <= set((tmp_path / "config.toml").read_text().splitlines())
     volery.resume(tmp_path, eval={"max_episode_steps": 5})

@@ -7,7 +7,7 @@ from volery import UserError
 from volery.config.grid import read_grid
 from volery.runs.folder import RunFolder
 from volery.runs.status import read_status
-from volery.tools.sweep import submit_sweep, sweep
+from volery.tools.sweep.sweep import submit_sweep, sweep
 
 SHARED = """
 algorithm = "ddpg"

@@ -11,7 +11,8 @@ from volery.common import machine
 from volery.common.errors import RunFailed, UserError
 from volery.config.memory.estimate import MemoryEstimator
 from volery.runs.experiments import new_experiment
-from volery.tools import sweep as sweeping
+from volery.tools.sweep import sweep as sweeping
+from volery.tools.sweep.runs import SweepRun
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def sweep(tmp_path, monkeypatch):
             sweeping.sweep(file, str(tmp_path / "runs"), parallel)
         return started
 
-    monkeypatch.setattr(sweeping._Run, "start", start)
+    monkeypatch.setattr(SweepRun, "start", start)
     return sweep
 
 

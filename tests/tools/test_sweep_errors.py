@@ -3,7 +3,7 @@
 import pytest
 
 from volery import RunFailed
-from volery.tools.sweep import sweep
+from volery.tools.sweep.sweep import sweep
 
 
 @pytest.mark.slow

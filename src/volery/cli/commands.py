@@ -26,13 +26,22 @@ def count(text: str) -> int:
     return number
 
 
+def policy_name(text: str) -> str:
+    return text.lower() if text.lower() in ("latest", "best") else str(count(text))
+
+
 def train(options: Options, settings: Settings) -> None:
     from volery import api
+    from volery.config.other_names import OTHER_NAMES
     from volery.config.schema import Config
 
     for key in settings:
         flag = f"--{key.replace('_', '-')}"
-        if "." not in key and key not in Config.model_fields and (hint := did_you_mean(flag, TRAIN_FLAGS)):
+        if (
+            "." not in key
+            and key not in {*Config.model_fields, *OTHER_NAMES}
+            and (hint := did_you_mean(flag, TRAIN_FLAGS))
+        ):
             raise UserError(f"there is no flag {flag}.{hint}")
     api.train(
         **{"algorithm": options.algorithm} | settings,
@@ -103,7 +112,7 @@ def submit(options: Options, _: Settings) -> int:
 
 
 def sweep(options: Options, _: Settings) -> int | None:
-    from volery.tools import sweep
+    from volery.tools.sweep import sweep
 
     if options.parallel < 1:
         raise UserError("--parallel must be at least 1.")

@@ -19,7 +19,7 @@ _COMMAND_FLAGS = {
     "train": ("--help", "--help-all", *commands.TRAIN_FLAGS),
     "resume": ("--help", "--trust-code"),
     "check": ("--help", "--algorithm", "--preset", "--config"),
-    "config": ("--help", "--help-all", "--preset", "--config", "--trust-code"),
+    "config": ("--help", "--help-all", "--preset", "--config", "--trust-code", "--from-zoo"),
     "translate": ("--help", "--run-dir", "--apply", "--out", "--reverse"),
 }
 """The commands that take settings, each with its own flags. Any other flag is a config key."""
@@ -64,6 +64,7 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
             "--preset", metavar="NAME", action="append", default=[], help="apply a named set of settings (repeatable)"
         )
         command.add_argument("--config", metavar="FILE", help="read settings from a TOML file; flags override it")
+    config.add_argument("--from-zoo", metavar="FILE", help="translate the env's entry in a file of RL Baselines3 Zoo")
     train.add_argument("--run-dir", metavar="DIR", help="the run folder (default: a new one under runs/)")
     train.add_argument(
         "--resume-if-present",
@@ -77,7 +78,9 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     stop = add("stop", "Save a checkpoint and end a live run.")
     for command in status, scale, stop:
         command.add_argument("--address", metavar="URL", help=f"{_DASHBOARD}, if only that cluster can reach DIR")
-    evaluate = add("eval", "Score a run's policy with deterministic actions.")
+    evaluate = add("eval", "Score a run's policy, or an export.", takes_run=False)
+    evaluate.add_argument("dir", metavar="DIR", help="a run folder, or an .onnx or .safetensors policy")
+    evaluate.add_argument("--stochastic", action="store_true", help="sample actions as at the end of training")
     record = add("record", "Write a policy's episodes as demonstrations, for --demos.")
     record.add_argument("--out", metavar="FILE", required=True, help="the file to write, such as demos.safetensors")
     record.add_argument(
@@ -125,16 +128,26 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     for command in evaluate, export, record, paint:
         command.add_argument(
             "--policy",
-            type=str.lower,
-            choices=("latest", "best"),
+            metavar="latest|best|STEPS",
+            type=commands.policy_name,
             default="latest",
-            help="use the newest policy (the default), or the one that was best in evaluation",
+            help="the newest policy (the default), the best in evaluation, or the one kept at that step",
         )
-    for command in train, config, resume, evaluate, export, record, paint:
+    report = add("report", "Compare runs in one HTML page, with tables and figures for a paper.", takes_run=False)
+    for command in train, config, resume, evaluate, export, record, paint, report:
         command.add_argument(
             "--trust-code", action="store_true", help="allow a stored run or policy to run any code that it names"
         )
-    report = add("report", "Compare runs in one HTML page, with a table as CSV and LaTeX.", takes_run=False)
+    report.add_argument(
+        "--episodes", metavar="N", type=commands.count, help="score every run again, on the same N episodes"
+    )
+    report.add_argument(
+        "--baseline",
+        metavar="random|module:f",
+        action="append",
+        default=[],
+        help="add random actions, or your own function from an observation to an action (repeatable)",
+    )
     report.add_argument("dirs", metavar="DIR", nargs="+", help="a run folder, or a folder of run folders")
     report.add_argument("--out", metavar="FILE", default="report.html", help="the page to write (default: report.html)")
     submit = add("submit", "Train on a Ray cluster: volery submit --address URL -- sac --env ID", takes_run=False)
@@ -143,8 +156,12 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     submit.add_argument(
         "arguments", metavar="ARGUMENT", nargs="+", help="after --, the arguments of train, or another volery command"
     )
-    sweep = add("sweep", "Train every combination in a file. Repeat the command to continue.", takes_run=False)
-    sweep.add_argument("file", metavar="FILE", help="a config file with a [grid] table of lists")
+    sweep = add(
+        "sweep",
+        "Train every combination in a file, or search its ranges. Repeat the command to continue.",
+        takes_run=False,
+    )
+    sweep.add_argument("file", metavar="FILE", help="a config file with a [grid] of lists, or [ranges] to search")
     sweep.add_argument(
         "--parallel", metavar="N", type=commands.count, default=1, help="runs to train at a time (default: 1)"
     )

@@ -19,7 +19,7 @@ Settings = dict[str, Any]
 COMMON_KEYS = (
     *("env", "demos", "steps", "seed", "actors.count", "algo.learner"),
     *("algo.learning_rate", "algo.policy_learning_rate", "algo.critic_learning_rate"),
-    *("algo.discriminator_learning_rate", "algo.batch_size", "algo.discount"),
+    *("algo.discriminator_learning_rate", "algo.renderer_learning_rate", "algo.batch_size", "algo.discount"),
     *("algo.updates_per_step", "algo.round_steps", "algo.width", "eval.every", "learner.device"),
     *("algo.epochs", "algo.entropy_weight", "algo.jumps", "algo.epsilon_steps", "algo.depth"),
     *("eval.episodes", "runtime", "algo.warmup_steps", "init_from"),

@@ -5,10 +5,11 @@ import json
 import sys
 import textwrap
 from functools import partial
+from pathlib import Path
 
 from volery.cli.settings import Options, Settings
 from volery.common.errors import RunFailed, UserError
-from volery.common.metrics import DEFAULT_MAX_EPISODE_STEPS
+from volery.common.metrics import DEFAULT_MAX_EPISODE_STEPS, require_episodes
 from volery.runs.folder import RunFolder
 
 
@@ -44,10 +45,20 @@ def config(options: Options, settings: Settings) -> None:
     from volery.runs.experiments import new_experiment
 
     named = _without_empty(algorithm=options.algorithm, presets=options.preset)
+    notes: list[str] = []
+    if options.from_zoo:
+        from volery.config.zoo import read_zoo_entry
+
+        if options.config or not (options.algorithm and "env" in settings):
+            raise UserError("name the entry, and no --config: volery config ppo --env Acrobot-v1 --from-zoo ppo.yml")
+        entry = read_zoo_entry(Path(options.from_zoo).expanduser(), options.algorithm.lower(), str(settings["env"]))
+        settings, notes = entry.settings | settings, entry.notes
+        for note in notes:
+            print(f"warning: {note}", file=sys.stderr)
     if named or settings or options.config:
         with contextlib.redirect_stdout(sys.stderr):
             resolved = new_experiment(named | settings, options.config, options.trust_code).config
-        print(resolved.to_toml(), end="")
+        print(*(f"# {note}\n" for note in notes), resolved.to_toml(), sep="", end="")
         return
     print("algorithms:")
     for name in ALGORITHMS:
@@ -58,55 +69,44 @@ def config(options: Options, settings: Settings) -> None:
     print("to see the settings of a run: volery config sac --env Pendulum-v1")
 
 
-def _folder_to_play(options: Options) -> RunFolder:
-    if options.episodes is not None and not 1 <= options.episodes <= 1_000_000:
-        raise UserError(f"--episodes is {options.episodes:,}, but must be from 1 to 1,000,000.")
-    return RunFolder.existing(options.dir)
-
-
-def _elsewhere(options: Options) -> Settings:
+def _changes(options: Options) -> Settings:
+    """The settings that replace a stored policy's own, for playing it."""
     keys = "env", "env_kwargs", "pixels.translator", "pixels.reverse_translator"
     return _without_empty(**{key: getattr(options, key) for key in keys})
 
 
 def record(options: Options, _: Settings) -> None:
-    folder = _folder_to_play(options)
-    from volery.tools.evaluate import PolicyRunner, record
+    require_episodes(options.episodes)
+    folder = RunFolder.existing(options.dir)
+    from volery.tools.evaluate import record
+    from volery.tools.players import open_player
 
-    open_runner = partial(PolicyRunner, folder, options.policy, None, options.trust_code, _elsewhere(options))
-    demos, mean_return = record(open_runner, options.episodes, options.seed, options.out)
+    opener = partial(open_player, folder.path, options.policy, options.trust_code, _changes(options))
+    demos, mean_return = record(opener, options.episodes, options.seed, options.out)
     shown = _format_return(mean_return, mean_return)
     print(f"wrote {options.out}: {demos.steps:,} steps in {demos.episodes:,} episodes, mean return {shown}")
 
 
 def evaluate(options: Options, _: Settings) -> None:
-    folder = _folder_to_play(options)
-    from volery.runtime.simulator import building_once
-    from volery.tools.evaluate import PolicyRunner, evaluate
-    from volery.tools.outputs import output_path
-    from volery.tools.video import SUFFIXES
+    from volery import api
 
-    video = None if options.video is None else output_path(options.video, *SUFFIXES)
-    # Whatever the environment prints is not part of the result.
-    with (
-        contextlib.redirect_stdout(sys.stderr),
-        contextlib.nullcontext() if video else building_once(for_training=False),
-    ):
-        runner = PolicyRunner(
-            folder, options.policy, options.max_episode_steps, options.trust_code, _elsewhere(options)
-        )
-        result = evaluate(runner, options.episodes, options.seed, video)
+    own = {key: getattr(options, key) for key in ("policy", "stochastic", "max_episode_steps", "video", "trust_code")}
+    with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not part of the result
+        result = api.evaluate(
+            options.dir, episodes=options.episodes, seed=options.seed, **own, **_changes(options)
+        ).model_dump()
     count, faults, truncated = len(result["returns"]), result["faults"], result["cut_episodes"]
     if options.json:
         print(json.dumps(result))
     elif not faults:
         success = "" if result["success_rate"] is None else f", {result['success_rate']:.0%} success"
+        which = "" if Path(options.dir).is_file() else f"{options.policy} policy, "
         mean, std = (_format_return(result[key], result["mean_return"]) for key in ("mean_return", "std_return"))
         print(
             f"mean return {mean} ± {std}{success} over {count} episode{'s' * (count > 1)}"
-            f"{f', {truncated} cut off' * bool(truncated)} ({options.policy} policy, {result['updates']:,} updates)"
+            f"{f', {truncated} cut off' * bool(truncated)} ({which}{result['updates']:,} updates)"
         )
-    if video and not options.json:
+    if options.video and not options.json:
         print(f"wrote {options.video}")
     if faults:
         raise RunFailed(f"there is no score, as a bad step cut {len(faults)} of {count} episodes short: {faults[0]}.")
@@ -133,6 +133,11 @@ def export(options: Options, _: Settings) -> None:
     for key in "wrappers", "observation", "translator", "action_repeat":
         if (value := description.outside.get(key)) and value != 1:
             print(_row("left to you", textwrap.fill(f"{key}: {value}", 100)))
+    if source := description.source:
+        steps = "" if source.env_steps is None else f", {source.env_steps:,} steps"
+        score = "not evaluated" if source.score is None else f"return {_format_return(source.score, source.score)}"
+        own = f", with its own eval.{' and eval.'.join(source.evaluation)}" * bool(source.evaluation)
+        print(_row("from", f"{source.run}, seed {source.seed}{steps}, {score}{own}"))
     print(*messages, sep="\n")
 
 
@@ -164,9 +169,10 @@ def translate(options: Options, settings: Settings) -> None:
 
 
 def report(options: Options, _: Settings) -> None:
+    require_episodes(options.episodes)
     from volery.tools.report.report import report
 
-    files, notes = report(options.dirs, options.out)
+    files, notes = report(options.dirs, options.out, options.episodes, options.baseline, options.trust_code)
     for note in notes:
         print(f"warning: {note}", file=sys.stderr)
     print(*(f"wrote {file}" for file in files), sep="\n")

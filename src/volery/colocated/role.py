@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from volery.actors.actor import FLUSH_SECONDS
+from volery.actors.env_attributes import EnvAttributes
 from volery.actors.evaluator import Evaluator, LatestWeights
 from volery.colocated.collector import Collector
 from volery.colocated.experience import Experience
@@ -31,8 +32,9 @@ class ColocatedLearner:
         regime: Regime,
         store: StoreClient,
         clock: Clock,
+        attributes: EnvAttributes,
     ) -> None:
-        self._incarnation = incarnation
+        self._incarnation, self._attributes = incarnation, attributes
         self._trainer, self._learner = trainer, learner
         self._collector, self._experience = collector, experience
         self._regime, self._store, self._clock = regime, store, clock
@@ -51,6 +53,7 @@ class ColocatedLearner:
         quota = self._store.watch(quota_key(self._incarnation), StepQuota)
         if control is None or quota is None or control.learner < self._incarnation:
             return Waiting("supervisor")
+        self._attributes.follow(control.env_change)
         delivering = self._experience.deliver(control.shards)
         if quota.stop_now or (quota.stop_requested and not delivering):
             raise RoleFinished
@@ -77,7 +80,7 @@ class ColocatedLearner:
             if self._shared_episode_steps:
                 self._collector.interrupt()
             return None
-        if control.halted or self._env_steps >= self._regime.total_steps:
+        if control.halted or self._attributes.result.error or self._env_steps >= self._regime.total_steps:
             return delivering or Waiting("supervisor")
         allowed = self._regime.with_warmup(control.warmup_steps).steps_allowed(self._trainer.updates) - self._env_steps
         self._calls_left, self._began_at = self._experience.vector_steps_wanted(allowed), self._clock()
@@ -86,7 +89,7 @@ class ColocatedLearner:
     def report(self) -> LearnerReport:
         report, acknowledged = self._learner.report(), self._experience.acknowledged
         changes = {
-            "actor": self._collector.episodes.report(acknowledged, None),
+            "actor": self._collector.episodes.report(acknowledged, None, self._attributes.result),
             "evaluator": self._evaluator and self._evaluator.report(),
             # A checkpoint may be committed only when the steps behind its updates are stored.
             "checkpoint": report.checkpoint if acknowledged >= self._steps_at_checkpoint else None,

@@ -6,14 +6,16 @@ from dataclasses import replace
 from volery.actors.config import AtariConfig
 from volery.actors.env_factory import EnvFactory, EnvInfo
 from volery.actors.translated import translated_columns
+from volery.common.chunk import MAX_ENVS
 from volery.common.errors import UserError, summarize_error
 from volery.common.image import IMAGE_HELP
+from volery.common.python_objects import require_sendable
 from volery.common.replay import INFO_PREFIX
 from volery.common.spec import Spec, keys_to_columns
 from volery.config.experiment import Experiment
 from volery.config.memory.allocations import NetworkTooLarge, dry_build
 from volery.config.memory.limits import check_memory
-from volery.config.probing import PROBE
+from volery.config.probing import PROBE, probe_here
 from volery.config.regimes import regime_for
 from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
@@ -38,7 +40,9 @@ def build_experiment(config: Config, env_info: EnvInfo | None = None) -> Experim
     _check_capacity(config, needs)
     _check_keys(config, env_info.spec)
     _check_colocation(config)
-    _check_runtime(config, env_factory.name.is_importable)
+    _check_agents(config, env_info.agents)
+    _check_stop_rules(config)
+    _check_runtime(config, env_factory)
     return Experiment(
         config,
         env_factory,
@@ -49,7 +53,19 @@ def build_experiment(config: Config, env_info: EnvInfo | None = None) -> Experim
         env_info.classes,
         env_info.first_bytes,
         env_info.is_tensor_env,
+        env_info.agents or 1,
+        _in_evaluation_env(config, env_info.spec),
     )
+
+
+def _in_evaluation_env(config: Config, spec: Spec) -> Experiment | None:
+    there = config.for_evaluation
+    if not config.eval.every or (there.env, there.env_kwargs) == (config.env, config.env_kwargs):
+        return None
+    env_info = probe_here(there)
+    if not env_info.spec.ordered_like(spec).matches(spec):
+        raise UserError(f"the evaluation's environment, {there.env}, does not have the spaces of {config.env}.")
+    return build_experiment(there, replace(env_info, spec=spec))
 
 
 def check_machine(experiment: Experiment) -> None:
@@ -145,13 +161,26 @@ def _check_colocation(config: Config) -> None:
         )
 
 
-def _check_runtime(config: Config, is_importable: bool) -> None:
-    if config.runtime == "ray" and (not is_importable or "__main__" in config.modules):
-        raise UserError(
-            f"{'a class in the settings' if is_importable else config.env} is known only to this script or "
-            "notebook, so Ray's processes could not make it.\n"
-            'Put it in a module and name it as module:Name, or train in one process, with runtime="inline".'
-        )
+def _check_agents(config: Config, agents: int | None) -> None:
+    if agents and config.actors.colocate:
+        raise UserError(f"{config.env} has several agents, so it cannot be colocated. Leave out actors.colocate.")
+    if agents and agents * config.actors.envs > MAX_ENVS:
+        raise UserError(f"an actor can have {MAX_ENVS:,} agents in all its environments. Lower actors.envs.")
+
+
+def _check_stop_rules(config: Config) -> None:
+    if not config.eval.every and (rules := sorted(config.stop.rules.keys() - {"seconds"})):
+        raise UserError(f"stop.{rules[0]} is decided by evaluations, but eval.every is 0.")
+
+
+def _check_runtime(config: Config, env_factory: EnvFactory) -> None:
+    if config.runtime == "ray":
+        if own := [path for path in (config.algorithm, config.algo.network or "") if path.startswith("__main__:")]:
+            raise UserError(
+                f"{own[0]} is known only to this script or notebook, so Ray's processes could not make it.\n"
+                'Put it in a module and name it as module:Name, or train in one process, with runtime="inline".'
+            )
+        require_sendable(config.env, env_factory)
     if config.address and config.runtime == "inline":
         raise UserError("--address names a Ray cluster, but the runtime is inline. Leave out one of the two.")
 
@@ -167,6 +196,8 @@ def _length_warnings(experiment: Experiment) -> Iterator[str]:
             f"{config.steps:,} steps over {envs:,} environments is {config.steps // envs:,} "
             "each, which may be too few for episodes to finish. Use more steps, or fewer actors or envs."
         )
+    if config.eval.every >= config.steps and (rules := sorted(config.stop.rules.keys() - {"seconds"})):
+        yield f"stop.{rules[0]} cannot end this run, as no evaluation is due before its end. Lower eval.every."
     if regime.total_updates == 0:
         yield (
             f"the first update is due after {regime.first_update_step:,} steps, but --steps is {config.steps:,}: "

@@ -40,6 +40,10 @@ class Experiment:
     first_env_bytes: int = 0
     is_tensor_env: bool = False
     """This and the three fields above are copied from `EnvInfo`."""
+    agents: int = 1
+    """The possible agents in each environment."""
+    elsewhere: "Experiment | None" = None
+    """The same experiment in the evaluation's environment, if that differs."""
     carried: FlatSettings = field(default_factory=dict)
     """The settings that were carried over from the run that `init_from` names, and would otherwise differ."""
     thread_limit: str | None = field(default_factory=lambda: os.environ.get("OMP_NUM_THREADS"))
@@ -51,7 +55,7 @@ class Experiment:
 
     @property
     def total_envs(self) -> int:
-        return self.config.actors.count * self.config.actors.envs
+        return self.config.actors.count * self.config.actors.envs * self.agents
 
     @property
     def regime(self) -> Regime:
@@ -69,7 +73,11 @@ class Experiment:
 
     @property
     def evaluates_in_training_envs(self) -> bool:
-        return self.config.actors.colocate and self.is_tensor_env
+        return self.config.actors.colocate and self.is_tensor_env and not self.elsewhere
+
+    @property
+    def eval_env_factory(self) -> EnvFactory:
+        return (self.elsewhere or self).env_factory
 
     @property
     def row_bytes(self) -> int:
@@ -117,6 +125,8 @@ class Experiment:
 
     @property
     def evaluation_settings(self) -> EvaluationSettings:
+        if self.elsewhere:
+            return self.elsewhere.evaluation_settings
         limit = self.config.eval.max_episode_steps or self.time_limit
         return EvaluationSettings(
             self.config.env,
@@ -125,13 +135,14 @@ class Experiment:
             self.config.eval.epsilon,
             not limit,
             tuple(keys_to_columns(dict.fromkeys(self.config.eval.images), self.spec.images, "eval.images")),
+            self.agents,
         )
 
     def evaluation_envs(self, episodes: int) -> int:
         """How many environments evaluate at once. `volery eval` uses as many as the run, to get the same rounding."""
         if self.evaluates_in_training_envs:
             return self.config.actors.envs
-        return min(self.config.actors.envs, episodes) if self.env_factory.makes_identical_copies else 1
+        return min(self.config.actors.envs, episodes) if self.eval_env_factory.makes_identical_copies else 1
 
 
 def actors_needed(experiment: Experiment, step_seconds: float) -> int:

@@ -25,7 +25,9 @@ def read_grid(file: Path) -> dict[str, FlatSettings]:
     settings = read_toml(file)
     grids = [settings.pop(key) for key in list(settings) if key.lower() == "grid"]
     if len(grids) != 1 or not isinstance(grids[0], dict) or not grids[0]:
-        raise UserError(f"{file} needs one [grid] table, with lists such as: seed = [0, 1, 2]")
+        raise UserError(
+            f"{file} needs one [grid] table, with lists such as: seed = [0, 1, 2]\nOr, for a search, a [ranges] table."
+        )
     shared, axes = flatten(settings, str(file)), dict(sorted(flatten(grids[0], str(file)).items()))
     if isinstance(axes.get(_KWARGS), dict):
         for key, values in _dotted_items(_KWARGS, axes.pop(_KWARGS)):
@@ -40,7 +42,7 @@ def read_grid(file: Path) -> dict[str, FlatSettings]:
         raise UserError(f"the grid of {file} has {count:,} combinations, and the limit is {MAX_RUNS:,}.")
     keys = sorted(axes, key=lambda key: key == "seed")  # so that a setting's seeds are neighbours
     points = [dict(zip(keys, values, strict=True)) for values in itertools.product(*(axes[key] for key in keys))]
-    runs = [(_run_name(point), _merged(shared, point, file)) for point in points]
+    runs = [(_run_name(point), with_values(shared, point, file)) for point in points]
     name, times = Counter(name.casefold() for name, _ in runs).most_common(1)[0]
     if times > 1:
         raise UserError(f"the grid of {file} has {name} more than once.")
@@ -54,7 +56,7 @@ def _dotted_items(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _merged(shared: FlatSettings, point: FlatSettings, file: Path) -> FlatSettings:
+def with_values(shared: FlatSettings, point: FlatSettings, file: Path) -> FlatSettings:
     merged = copy.deepcopy(shared)
     for key, value in point.items():
         *tables, name = key.split(".") if key.startswith(f"{_KWARGS}.") else [key]

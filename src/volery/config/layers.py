@@ -8,34 +8,21 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from volery.actors.config import EnvKwargs
 from volery.common.errors import UserError, did_you_mean
 from volery.common.secrets import redacted, register_secrets
 from volery.common.storage import Readable
 from volery.common.user_code import import_path_of
 from volery.config import preset
 from volery.config.keys import FlatSettings, fields, flatten, nest, read_toml, section
-from volery.config.schema import Config, EnvKwargs
+from volery.config.other_names import OTHER_NAMES, answer_to
+from volery.config.schema import Config
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import ALGORITHMS, config_type, find_algorithm, normalize_algorithm_name
 
 _FORMAT_1_DEFAULTS = {"pixels.smallest_image": 8, "algo.normalize_rewards": False}
 """How runs of format 1 behaved, before these settings existed."""
 
-_OTHER_LIBRARIES_NAMES = {
-    "buffer_size": "capacity",
-    "clip_range": "ratio_clip",
-    "ent_coef": "entropy_weight",
-    "gamma": "discount",
-    "learning_starts": "warmup_steps",
-    "lr": "learning_rate",
-    "max_grad_norm": "max_gradient_norm",
-    "n_envs": "envs",
-    "n_epochs": "epochs",
-    "num_envs": "envs",
-    "total_timesteps": "steps",
-    "vf_coef": "value_weight",
-}
-"""Only for suggestions. By spelling alone, gamma would suggest gae_lambda."""
 _REQUIREMENTS = {
     "greater_than": "must be greater than {gt}",
     "greater_than_equal": "must be greater than or equal to {ge}",
@@ -191,9 +178,7 @@ def requirement(error: Mapping[str, Any]) -> str:
 def _suggestion(key: str, known: list[str], algorithm: str) -> str:
     """The same name in another section, or another library's name, is more likely meant than a similar name."""
     name = key.rpartition(".")[2]
-    meant = _OTHER_LIBRARIES_NAMES.get(name, name)
-    if elsewhere := [option for option in known if option.rpartition(".")[2] == meant]:
+    if elsewhere := [option for option in known if option.rpartition(".")[2] == name]:
         return f" Did you mean {elsewhere[0]}?"
-    if rates := [option for option in known if meant == "learning_rate" and option.endswith("_learning_rate")]:
-        return f" Did you mean {' or '.join(rates)}?"
-    return (did_you_mean(key, known) if meant == name else "") or f" See volery train {algorithm} --help-all."
+    similar = answer_to(name, known) if name in OTHER_NAMES else did_you_mean(key, known)
+    return similar or f" See volery train {algorithm} --help-all."

@@ -115,6 +115,10 @@ class Regime(ABC):
     def is_complete(self, env_steps: int, updates: int) -> bool:
         return env_steps >= self.total_steps and updates >= self.total_updates
 
+    def has_learned(self, position: int, env_steps: int, updates: int) -> bool:
+        """Whether the run has reached this position, in the unit of --steps, and made the updates for it."""
+        return env_steps >= position and updates >= self.updates_due(position)
+
     def after_replay_loss(self, env_steps: int, updates: int, missing_steps: int) -> Self:
         """No further update is due until `missing_steps` more steps are stored."""
         paid_for = math.floor(updates / self.updates_per_step)
@@ -188,6 +192,9 @@ class FreeRunning(FixedRatio):
 
     def is_complete(self, env_steps: int, updates: int) -> bool:
         return env_steps >= self.total_steps
+
+    def has_learned(self, position: int, env_steps: int, updates: int) -> bool:
+        return env_steps >= position
 
     @property
     def slack_steps(self) -> int:
@@ -280,6 +287,9 @@ class Offline(Regime):
 
     def updates_due(self, env_steps: int) -> int:
         return self.updates
+
+    def has_learned(self, position: int, env_steps: int, updates: int) -> bool:
+        return updates >= position
 
     def after_replay_loss(self, env_steps: int, updates: int, missing_steps: int) -> Self:
         return self

@@ -106,6 +106,7 @@ def experiment_for(
         draft.carried |= pretrained.algo_settings(algo_type, pretrained.brings_critics(config.algorithm, learner))
 
     draft.defaults = layout_defaults | _image_defaults(config.algorithm, draft.layers, env_info.spec)
+    draft.defaults |= {"eval.video": "final"} if config.track and not env_info.is_tensor_env else {}
     spec = spec_from_spaces(*env_info.spaces, validate(draft.layers, skip_algo=True).pixels)
     spec = spec.ordered_like(pretrained.spec) if pretrained else spec
     algo_type, algo_defaults = _algo_defaults(config.algorithm, draft.layers, spec)

@@ -5,21 +5,22 @@ import os
 from typing import Annotated, Literal, Self
 
 import tomli_w
-from pydantic import Field, JsonValue, SerializeAsAny
+from pydantic import BeforeValidator, Field, SerializeAsAny
 
-from volery.actors.config import ActorsConfig, AtariConfig, EvalConfig, PixelsConfig
+from volery.actors.config import ActorsConfig, AtariConfig, EnvKwargs, EvalConfig, PixelsConfig
 from volery.actors.env_factory import EnvFactory
 from volery.actors.wrappers import Wrappers
 from volery.common.cluster import ResourceConfig
 from volery.common.ray_job import job_address
-from volery.common.settings import Count, FromJson, Names, PathText, Positive, PositiveCount, Settings
+from volery.common.settings import Count, Names, PathText, Positive, PositiveCount, Settings, as_list
 from volery.common.store import REDIS_VARIABLE
 from volery.common.user_code import split_import_path
+from volery.config.stop import OrNone, StopConfig
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.trainer import LearnerConfig
 from volery.replay_server.config import ReplayConfig
 
-EnvKwargs = Annotated[dict[str, JsonValue], FromJson]
+TrackerName = Literal["wandb", "mlflow"]
 
 
 class CheckpointConfig(Settings):
@@ -31,6 +32,13 @@ class CheckpointConfig(Settings):
     """
     keep: PositiveCount = 3
     """Number of checkpoints to keep. If the newest is damaged, an older one is used."""
+
+
+class RunCheckpointConfig(CheckpointConfig):
+    """The same for a run that trains a policy."""
+
+    policy_every: Count = 0
+    """Keep the policy at every so many steps, as policy/STEPS.safetensors in the run folder. 0 keeps none."""
 
 
 class RecoveryConfig(Settings):
@@ -80,12 +88,23 @@ class Config(Settings):
     """A run folder or policy file to take the initial weights from. Its network and observation settings are carried
     over. By default the weights are random.
     """
+    callback: Annotated[Annotated[str, Field(min_length=1)] | None, OrNone] = None
+    """A function to call as the run goes on, as module:name. It can stop the run, save the policy and change the
+    environments."""
+    track: Annotated[
+        tuple[TrackerName, ...],
+        BeforeValidator(lambda names: sorted({str(x).lower() for x in as_list(names)} - {"none"})),
+    ] = ()
+    """Send the config, the metrics and videos to wandb, mlflow or both. Each takes its server from its usual
+    environment variables."""
     steps: PositiveCount = 100_000
     """Total environment steps to train for, summed over all actors. For bc, which collects none, it is the number of
     updates.
     """
     seed: Count = 0
     """Random seed, from which all of the run's random numbers are derived."""
+    forget_env_values: bool = Field(False, exclude=True)
+    """On a resume, drop the values that a callback has set in the environments. Not stored with the run."""
     runtime: Literal["ray", "inline"] = "ray"
     """How to run: ray gives each actor, replay shard and the learner its own process. inline runs them in turn in one
     process, which makes the run reproducible from its seed.
@@ -112,7 +131,8 @@ class Config(Settings):
     replay: ReplayConfig = ReplayConfig()
     learner: LearnerConfig = LearnerConfig()
     eval: EvalConfig = EvalConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
+    stop: StopConfig = StopConfig()
+    checkpoint: RunCheckpointConfig = RunCheckpointConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     algo: SerializeAsAny[AlgorithmConfig]
 
@@ -120,7 +140,15 @@ class Config(Settings):
     def env_factory(self) -> EnvFactory:
         return EnvFactory(
             self.env, self.env_kwargs, self.pixels, self.atari, self.wrappers, self.info_keys, self.action_mask
-        )
+        ).with_objects()
+
+    @property
+    def for_evaluation(self) -> Self:
+        """The config with the evaluation's environment as its `env`."""
+        own = self.eval.env or self.env
+        kwargs = (self.env_kwargs if own == self.env else {}) | self.eval.env_kwargs
+        plain = self.eval.model_copy(update={"env": None, "env_kwargs": {}})
+        return self.model_copy(update={"env": own, "env_kwargs": kwargs, "eval": plain})
 
     @property
     def modules(self) -> set[str]:
@@ -128,6 +156,10 @@ class Config(Settings):
         paths = [path for path in (self.env, self.algorithm) if ":" in path]
         paths += [*(str(wrapper["name"]) for wrapper in self.wrappers), *filter(None, [self.algo.network])]
         return {split_import_path(path)[0] for path in paths}
+
+    @property
+    def steps_per_callback(self) -> int:
+        return max(1, min(1_000, self.steps // 100))
 
     @property
     def has_own_model(self) -> bool:
@@ -145,15 +177,17 @@ class Config(Settings):
     def to_toml(self) -> str:
         values = self.model_dump(mode="json", exclude_none=True)
         values["env_kwargs"] = json.dumps(self.env_kwargs)  # TOML has no null
+        values["eval"]["env_kwargs"] = json.dumps(self.eval.env_kwargs)
         values["wrappers"] = json.dumps(self.wrappers)
         return tomli_w.dumps(values)
 
 
 _CHANGEABLE_KEYS = (
     *("steps", "runtime", "address", "autoscaling", "redis", "metrics_host", "metrics_port", "info_keys"),
+    *("callback", "track", "forget_env_values"),
     *("actors.count", "replay.shards", "replay.compress", "replay.deduplicate", "replay.mirror"),
     *(f"{section}.{key}" for section in ("actors", "replay") for key in ResourceConfig.model_fields),
-    *("learner.", "eval.", "checkpoint.", "recovery."),
+    *("learner.", "eval.", "stop.", "checkpoint.", "recovery."),
 )
 
 

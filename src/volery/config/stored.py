@@ -39,11 +39,13 @@ def stored_config(file: Readable, changes: Mapping[str, Any] | None = None) -> C
 
 
 def moved(config: Config, elsewhere: Mapping[str, Any]) -> Config:
-    """Replaces a stored config's `env`, `env_kwargs` or translator, which `none` removes.
+    """The config for playing its policy: in the evaluation's environment, or with another `env`, `env_kwargs` or
+    translator, which `none` removes.
 
     Arguments are added to the stored ones, unless the environment is another.
     """
-    values = flatten(config.model_dump(mode="json"), "")
+    config = config.for_evaluation
+    values = flatten(config.model_dump(mode="json"), "") | {"runtime": "inline"}
     if "pixels.translator" in elsewhere:
         values["pixels.reverse_translator"] = False
         elsewhere = {key: None if (key, x) == ("pixels.translator", "none") else x for key, x in elsewhere.items()}

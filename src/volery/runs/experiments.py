@@ -8,12 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from volery.actors.env_id import EnvId
 from volery.common.errors import UserError
+from volery.common.python_objects import UNNAMED
 from volery.common.secrets import redacted
 from volery.config import preset
 from volery.config.checks import build_experiment
 from volery.config.experiment import Experiment
-from volery.config.keys import flatten
+from volery.config.keys import flatten, read_toml
 from volery.config.layers import given_keys, given_layers, merged, validate
 from volery.config.resolve import experiment_for, resolve
 from volery.config.schema import Config, is_changeable
@@ -24,7 +26,7 @@ from volery.runs.init_from import read_pretrained
 from volery.runs.manifest import Manifest
 from volery.runs.starts import changed_code
 from volery.runs.status import read_status
-from volery.runs.trust import CodeReference, code_references, refuse_untrusted
+from volery.runs.trust import CodeReference, code_references, refuse_unnamed_trackers, refuse_untrusted
 
 ConfigPath = str | os.PathLike[str] | None
 
@@ -85,13 +87,24 @@ def stored_experiment(
 ) -> Experiment:
     """The experiment of the run in `folder`, with the `changes` that a resume allows.
 
-    `elsewhere` are settings of another environment with the same spaces, or of another translator, to play with.
+    With `elsewhere` it is for playing the policy, and those are settings of another environment or translator.
     """
     manifest = Manifest.read(folder)  # first, so that a newer format is reported before its config is misread
     if not trust_code:
-        refuse_untrusted_config(folder, flatten(changes or {}, "the command"))
+        refuse_untrusted_config(folder, flatten(changes or {}, "the command") | dict(elsewhere or {}))
     config = stored_config(folder.config, changes)
-    return _with_stored_spaces(build_experiment(moved(config, elsewhere) if elsewhere else config), folder, manifest)
+    if not (trust_code or elsewhere is not None or "track" in (changes or {})):
+        refuse_unnamed_trackers(folder.path, config.track)
+    return _with_stored_spaces(
+        build_experiment(config if elsewhere is None else moved(config, elsewhere)), folder, manifest
+    )
+
+
+def script_env(folder: RunFolder) -> str | None:
+    """The run's `env`, if only the script that started it knew that: as a function, a class or an id."""
+    name = str(read_toml(folder.config).get("env"))
+    is_unknown_id = ":" not in name and not EnvId(name, Path.cwd()).registered
+    return name if is_unknown_id or name.startswith((UNNAMED, "__main__:")) else None
 
 
 def job_name(settings: Mapping[str, Any], file: ConfigPath = None, trust_code: bool = False) -> str:
@@ -100,6 +113,8 @@ def job_name(settings: Mapping[str, Any], file: ConfigPath = None, trust_code: b
     Defaults and the contents of presets are left out, so that a new release derives the same name.
     """
     draft = validate(given := given_layers(settings, file), skip_algo=True)
+    if draft.env.startswith(UNNAMED):
+        raise UserError("an env that has no name cannot name the run's folder. With resume_if_present, give run_dir.")
     source = draft.init_from if draft.init_from and Path(draft.init_from).expanduser().exists() else None
     pretrained = read_pretrained(source, merged(given), trust_code) if source else None
     config = experiment_for(given, pretrained=pretrained).config
@@ -119,6 +134,8 @@ def _has_stored_steps(folder: RunFolder) -> bool:
 
 def _with_stored_spaces(experiment: Experiment, folder: RunFolder, manifest: Manifest) -> Experiment:
     if not (spec := experiment.spec.stored_like(manifest.spec)).matches(manifest.spec):
+        if experiment.config.env != read_toml(folder.config)["env"]:
+            raise UserError(f"{experiment.config.env} does not have the spaces that {folder} was trained on.")
         raise UserError(
             f"{experiment.config.env} no longer has the spaces that {folder} was trained on.\n"
             "Put the environment back as it was, or start a new run."

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from volery.common.settings import JsonModel
 from volery.common.spec import Spec
@@ -27,6 +27,20 @@ class TensorSpec(JsonModel):
     dtype: str
 
 
+class ExportSource(JsonModel):
+    """Where an exported policy came from, and how good it was."""
+
+    run: str
+    """The name of the run's folder."""
+    seed: int
+    env_steps: int | None
+    score: float | None
+    """The mean return in the run's evaluation of these weights. None if they were not evaluated."""
+    episodes: int | None
+    evaluation: dict[str, JsonValue] = Field(default_factory=dict)
+    """The `eval` settings that made the score's task differ from the training's, without the values of env_kwargs."""
+
+
 class ExportDescription(JsonModel):
     """An export's inputs and outputs, and the preprocessing that its caller must do."""
 
@@ -43,3 +57,6 @@ class ExportDescription(JsonModel):
     spec: Spec
     """The spaces, and how images are prepared inside."""
     algo: dict[str, JsonValue]
+    observation: dict[str, JsonValue] = Field(default_factory=dict)
+    """The config's keys and tables that decide what the policy sees."""
+    source: ExportSource | None = None

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from volery.common.python_objects import UNNAMED, describe_object
 from volery.common.user_code import is_installed
 from volery.config.experiment import Experiment
 
@@ -45,6 +46,9 @@ def fingerprint(experiment: Experiment) -> CodeFingerprint:
         package = name if file.stem == "__init__" else name.rpartition(".")[0]
         found[name], imported = _hash_and_imports(file.read_bytes(), package)
         queue += [*imported, name.rpartition(".")[0]]
+    if config.env.startswith(UNNAMED):
+        described = repr(describe_object(experiment.env_factory.objects[config.env]))
+        found[config.env] = hashlib.sha256(described.encode(errors="replace")).hexdigest()[:16]
     return dict(sorted(found.items()))
 
 

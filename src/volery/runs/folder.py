@@ -17,7 +17,7 @@ from volery.common.storage import Storage
 
 _MAX_SEARCH_DEPTH = 4
 _RESULTS: tuple[str, ...] = ("checkpoints", "policy", "replay", "tensorboard", "metrics.jsonl", "metrics.prom")
-_RESULTS += ("augmentation.png", "evaluation.png", "samples")
+_RESULTS += ("augmentation.png", "evaluation.png", "samples", "videos", "wandb")
 """The entries that are written only after the manifest."""
 _NAMES: tuple[str, ...] = (*_RESULTS, "commands", "logs", "config.toml", "demos.safetensors", "initial.safetensors")
 _NAMES += ("starts.jsonl", "status.json", "pictures.safetensors", "translator.safetensors")
@@ -124,6 +124,10 @@ class RunFolder:
     @property
     def pictures(self) -> Storage:
         return self.storage / "pictures.safetensors"
+
+    @property
+    def videos(self) -> Storage:
+        return self.storage / "videos"
 
     @property
     def samples(self) -> Storage:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from volery.common.agent import Explore
 from volery.common.errors import UserError
 from volery.common.spec import MASK_COLUMN, MASK_KEY, Array, Columns, Spec, as_array, empty_mask_parts, get_leaf
 from volery.common.tensor_file import CHECKSUM_KEY
@@ -37,38 +38,49 @@ class _TorchEngine:
         return self._agent.act(stored, is_first, None)
 
 
-class _OnnxEngine:
+class OnnxAgent:
+    """A `volery.common.agent.Controller` that runs an ONNX export. It takes each leaf as the environment returns it."""
+
     def __init__(self, path: Path) -> None:
         runtime = import_module("onnxruntime", "an ONNX policy")
         try:
             self._session = runtime.InferenceSession(model := path.read_bytes(), providers=["CPUExecutionProvider"])
             metadata = self._session.get_modelmeta().custom_metadata_map
-            description = ExportDescription.model_validate_json(metadata[METADATA_KEY])
-            if (description.format > 1 or CHECKSUM_KEY in metadata) and model != with_checksum(model):
+            self.description = ExportDescription.model_validate_json(metadata[METADATA_KEY])
+            if (self.description.format > 1 or CHECKSUM_KEY in metadata) and model != with_checksum(model):
                 raise ValueError("its content does not match its checksum")
         except Exception as error:  # onnxruntime's errors have no other base class
             raise UserError(f"{path} is not an export of this Volery, or is damaged: {error}") from error
-        self.spec, self._inputs = description.spec, {tensor.name: tensor for tensor in description.inputs}
-        self._outputs = [tensor.name for tensor in description.outputs]
+        self._outputs = [tensor.name for tensor in self.description.outputs]
         self._state: Columns = {}
-        self.has_state = any(name.startswith(STATE) for name in self._inputs)
-        repeat = description.outside["action_repeat"]
-        self.action_repeat = repeat if isinstance(repeat, int) else None
 
-    def act(self, observation: Any, stored: Columns, is_first: Array) -> Array:
+    def act(self, obs: Columns, first: Array, explore: Explore | None) -> Array:
         inputs = {}
-        for name, tensor in self._inputs.items():
-            shape = len(is_first), *tensor.shape
-            if leaf := self.spec.observation.get(name):
-                inputs[name] = np.asarray(as_array(get_leaf(observation, leaf.path)), tensor.dtype).reshape(shape)
+        for tensor in self.description.inputs:
+            name, shape = tensor.name, (len(first), *tensor.shape)
+            if name in obs:
+                inputs[name] = np.asarray(obs[name], tensor.dtype).reshape(shape)
             else:
                 is_known = name in self._state and self._state[name].shape == shape
                 inputs[name] = self._state[name] if is_known else np.zeros(shape, tensor.dtype)
-                inputs[name][is_first] = 0
+                inputs[name][first] = 0
         outputs: Columns = dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
         action = outputs.pop(ACTION)
         self._state = {STATE + name.removeprefix(NEXT_STATE): value for name, value in outputs.items()}
         return action
+
+
+class _OnnxEngine:
+    def __init__(self, path: Path) -> None:
+        self._agent = OnnxAgent(path)
+        self.spec, description = self._agent.description.spec, self._agent.description
+        self.has_state = any(tensor.name.startswith(STATE) for tensor in description.inputs)
+        repeat = description.outside["action_repeat"]
+        self.action_repeat = repeat if isinstance(repeat, int) else None
+
+    def act(self, observation: Any, stored: Columns, is_first: Array) -> Array:
+        raw = {name: as_array(get_leaf(observation, leaf.path)) for name, leaf in self.spec.observation.items()}
+        return self._agent.act(raw, is_first, None)
 
 
 class LoadedPolicy:

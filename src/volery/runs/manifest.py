@@ -5,23 +5,22 @@ import io
 import json
 import logging
 import re
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Self, cast
 
-from pydantic import Field, ValidationError
+from pydantic import Field, JsonValue, ValidationError
 
 from volery.common.errors import RunFailed, UserError
+from volery.common.secrets import redacted
 from volery.common.settings import JsonModel
 from volery.common.spec import Spec
 from volery.common.storage import Storage
 from volery.runs.folder import RunFolder
+from volery.runs.status import RunKind
 
 FORMAT = 2
 CHECKPOINT_NAME = r"^[0-9]+-[0-9]+$"
 LEARNER_FILE = "learner.safetensors"
 POLICY_FILE = "policy.safetensors"
-
-RunKind = Literal["policy", "translator"]
-"""What a run trains."""
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +69,10 @@ class Manifest(JsonModel):
     """Steps that were acknowledged once, but that no shard counts any more."""
     checkpoints: tuple[Checkpoint, ...] = ()
     """Oldest first."""
+    env_values: dict[str, JsonValue] = Field(default_factory=dict)
+    """The attributes that a callback has set in the training envs."""
+    scores_since: float = 0.0
+    """The time at which the evaluation's task last changed. Earlier scores decide nothing."""
 
     @classmethod
     def read(cls, folder: RunFolder, kind: RunKind | None = "policy") -> Self:
@@ -95,7 +98,9 @@ class ManifestFile:
 
     def commit(self, **changes: Any) -> None:
         changed = self.current.model_copy(update=changes | {"format": FORMAT})
-        self.folder.manifest.write(changed.model_dump_json(indent=1).encode())
+        self.folder.manifest.write(
+            changed.model_dump_json(indent=1).encode(), private=redacted(dict(changed.env_values)) != changed.env_values
+        )
         self.current = changed
 
     def commit_checkpoint(

@@ -1,10 +1,12 @@
 """Policy files: weights in safetensors, with all that is needed to rebuild the policy in their metadata."""
 
+import bisect
 import contextlib
 import logging
 import os
+import sys
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +25,13 @@ from volery.learner.agent import TorchAgent
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import config_type, find_algorithm
 from volery.learner.migration import WEIGHTS_FORMAT
-from volery.runs.export_format import METADATA_KEY, ExportDescription
+from volery.runs.export_format import METADATA_KEY, ExportDescription, ExportSource
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import POLICY_FILE, Manifest
 from volery.runs.trust import CodeReference, policy_code_references, refuse_untrusted
 
+FIRST_POLICY = "0"
+"""The policy that a run started with."""
 _POLICY_FOLDERS = "policy", "checkpoints"
 
 logger = logging.getLogger(__name__)
@@ -47,6 +51,8 @@ class PolicyInfo(JsonModel):
     updates: int = 0
     mean_return: float | None = None
     """The mean return on the episodes that choose the best policy."""
+    source: ExportSource | None = None
+    """In an export, the run that it came from."""
 
     @field_validator("algo")
     @classmethod
@@ -97,8 +103,8 @@ def read_policy(file: Readable) -> tuple[PolicyInfo, Columns]:
 
 def open_policy(path: str | os.PathLike[str], which: str, trust_code: bool) -> tuple[PolicyInfo, Columns]:
     """Reads the policy of a run folder or a file, and checks that the code `build_agent` will import is trusted."""
-    if which not in ("latest", "best"):
-        raise UserError(f"a run has a latest and a best policy, but none called {which!r}.")
+    if which not in ("latest", "best") and not which.isdecimal():
+        raise UserError(f"a run's policies are latest, best and those kept at some step, and none is {which!r}.")
     source = Path(path).expanduser()
     info, tensors = read_policy(source) if source.is_file() else _read_run_policy(RunFolder.existing(path), which)
     if not trust_code:
@@ -118,6 +124,8 @@ def _read_run_policy(folder: RunFolder, which: str) -> tuple[PolicyInfo, Columns
                 return read_policy(folder.checkpoints / checkpoint.name / POLICY_FILE)
         if folder.policy(which).exists():
             raise
+    if which.isdecimal():
+        raise UserError(f"{folder} kept no policy at step {which}. See its folder policy, and checkpoint.policy_every.")
     when = "each checkpoint" if which == "latest" else "an evaluation"
     raise UserError(f"{folder} has no {which} policy. One is written after {when}.")
 
@@ -141,8 +149,8 @@ def _with_format_1_settings(info: PolicyInfo, path: Path) -> PolicyInfo:
     return PolicyInfo.model_validate(dict(info) | {"observation": observation, "action_repeat": repeat})
 
 
-class BestPolicyFile:
-    """The file of a run's best policy. It implements `volery.actors.evaluator.BestPolicy`."""
+class PolicyFile:
+    """One of a run's policy files. It implements `volery.actors.evaluator.StoredPolicy`."""
 
     def __init__(self, file: Storage, info: PolicyInfo) -> None:
         self._file, self._info = file, info
@@ -160,6 +168,21 @@ class BestPolicyFile:
     def write(self, weights: Weights, mean_return: float | None) -> None:
         info = self._info.model_copy(update={"updates": weights.updates, "mean_return": mean_return})
         self._file.write(encode_policy(info, weights.tensors))
+
+
+class PolicyKeeper:
+    """Writes the policy at every multiple of `every`, as soon as it holds the updates for that many steps."""
+
+    def __init__(self, every: int, has_learned: Callable[[int], bool], write: Callable[[int], None]) -> None:
+        """`has_learned` is about the checkpoint that the learner starts from."""
+        self._every, self._write = every, write
+        multiples = range(every, sys.maxsize, every) if every else range(0)
+        self._next = every * (1 + bisect.bisect_left(multiples, True, key=lambda x: not has_learned(x)))
+
+    def __call__(self, has_learned: Callable[[int], bool]) -> None:
+        while self._every and has_learned(self._next):
+            self._write(self._next)
+            self._next += self._every
 
 
 def algo_config(info: PolicyInfo) -> AlgorithmConfig:

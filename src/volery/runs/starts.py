@@ -31,7 +31,9 @@ def changed_code(folder: RunFolder, code: CodeFingerprint, since_training: bool 
     return [] if before is None else changed_modules(before, code)
 
 
-def record_start(folder: RunFolder, status: Status, code: CodeFingerprint, changed: list[str]) -> None:
+def record_start(
+    folder: RunFolder, status: Status, code: CodeFingerprint, changed: list[str], env_id: str | None = None
+) -> None:
     entry = {
         "format": 2,
         "time": time.time(),
@@ -42,6 +44,7 @@ def record_start(folder: RunFolder, status: Status, code: CodeFingerprint, chang
         "steps": status.steps,
         "updates": status.updates,
         "trains": status.position < status.steps,
+        "env_id": env_id,
         "code": code,
         "changed_code": changed,
     }

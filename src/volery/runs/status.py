@@ -4,13 +4,16 @@ import json
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field, JsonValue
+
 from volery.common.errors import UserError
 from volery.common.metrics import BottleneckPart, ProgressUnit, position_in
 from volery.common.settings import JsonModel
 from volery.runs.folder import RunFolder
 from volery.runs.lease import live_holder
-from volery.runs.manifest import RunKind
 
+RunKind = Literal["policy", "translator"]
+"""What a run trains."""
 RunState = Literal["starting", "running", "stopped", "finished", "failed"]
 CLOSING = "close()"
 """What a role is waiting on while its environments close."""
@@ -29,6 +32,15 @@ class RoleStatus(JsonModel):
     last_fault: str | None = None
 
 
+class Diagnosis(JsonModel):
+    """A sign that a run is not learning."""
+
+    problem: str
+    """One of `volery.telemetry.metrics.PROBLEMS`."""
+    message: str
+    """What was seen, and what to try."""
+
+
 class Status(JsonModel):
     """The progress and health of a run, as stored in status.json."""
 
@@ -39,6 +51,10 @@ class Status(JsonModel):
     env: str
     state: RunState = "starting"
     error: str | None = None
+    stop_reason: str | None = None
+    """What ended the run before its steps: a setting such as stop.return, or callback."""
+    seconds: float = 0.0
+    """The wall time of all its starts."""
     steps: int
     """The env steps at which the run ends, or the updates if it is offline."""
     offline: bool = False
@@ -63,12 +79,20 @@ class Status(JsonModel):
     eval_cut_episodes: int = 0
     """Episodes of the latest evaluation that were truncated at the default step limit."""
     bad_steps: int = 0
+    diagnosis: tuple[Diagnosis, ...] = ()
+    env_values: dict[str, JsonValue] = Field(default_factory=dict)
+    """The attributes that a callback has set in the training envs."""
     metrics_url: str | None = None
     roles: tuple[RoleStatus, ...] = ()
 
     @property
     def is_live(self) -> bool:
         return self.state in ("starting", "running")
+
+    @property
+    def stop_rule(self) -> str | None:
+        """The `stop.*` setting that has ended the training, if any."""
+        return self.stop_reason if (self.stop_reason or "").startswith("stop.") else None
 
     @property
     def unit(self) -> ProgressUnit:

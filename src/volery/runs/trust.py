@@ -12,7 +12,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder
@@ -32,7 +32,7 @@ _BASE_PACKAGES = {"gym", "gymnasium", "volery"}
 class CodeReference:
     """An import path that a setting names, with the arguments that it would be called with."""
 
-    kind: Literal["environment", "wrapper", "algorithm", "network"]
+    kind: Literal["environment", "wrapper", "algorithm", "network", "callback", "tracker"]
     path: str
     arguments: str = ""
 
@@ -52,11 +52,12 @@ def policy_code_references(settings: Mapping[str, Any]) -> set[CodeReference]:
 def env_code_references(settings: Mapping[str, Any]) -> set[CodeReference]:
     from volery.actors.wrappers import Wrappers
 
-    found, arguments = set(), settings.get("env_kwargs") or {}
-    with contextlib.suppress(ValueError, RecursionError):  # validation will refuse it
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if ":" in (env := str(import_path_of(settings.get("env")))):
-        found.add(CodeReference("environment", env, _canonical(arguments)))
+    found, env = set(), str(import_path_of(settings.get("env")))
+    arguments, added = (_table(settings.get(key)) for key in ("env_kwargs", "eval.env_kwargs"))
+    other = str(import_path_of(settings.get("eval.env") or env))
+    for path, kwargs in (env, arguments), (other, arguments | added if other == env else added):
+        if ":" in path:
+            found.add(CodeReference("environment", path, _canonical(kwargs)))
     with contextlib.suppress(ValidationError):
         entries = TypeAdapter(Wrappers).validate_python(settings.get("wrappers", ()))
         found |= {CodeReference("wrapper", str(entry["name"]), _canonical(entry)) for entry in entries}
@@ -64,7 +65,8 @@ def env_code_references(settings: Mapping[str, Any]) -> set[CodeReference]:
 
 
 def code_references(settings: Mapping[str, Any]) -> set[CodeReference]:
-    return policy_code_references(settings) | env_code_references(settings)
+    callback = {CodeReference("callback", str(settings["callback"]))} if settings.get("callback") else set()
+    return policy_code_references(settings) | env_code_references(settings) | callback
 
 
 def refuse_untrusted(source: Path, names: set[CodeReference]) -> None:
@@ -76,6 +78,20 @@ def refuse_untrusted(source: Path, names: set[CodeReference]) -> None:
             raise UserError(
                 f"{source} names {each.path} as its {each.kind}, which would run code that {reason}.\n"
                 "If you trust whoever made it, add --trust-code (in Python, trust_code=True)."
+            )
+
+
+def tracker_references(folder: Path, names: Sequence[str]) -> set[CodeReference]:
+    return {CodeReference("tracker", name, str(folder)) for name in names}
+
+
+def refuse_unnamed_trackers(folder: Path, names: Sequence[str]) -> None:
+    """Somebody else's run must not be uploaded with this user's login."""
+    for each in tracker_references(folder, names):
+        if not os.path.exists(_trust_marker(each, [])):  # noqa: PTH110
+            raise UserError(
+                f"{folder} was tracked in {each.path}, but not by you in this place.\n"
+                f"Add --track {','.join(names)} to go on with that, or --track none."
             )
 
 
@@ -128,7 +144,8 @@ def _reason_not_to_call(reference: CodeReference, specs: list[ModuleSpec]) -> st
     from gymnasium.vector import VectorEnv
 
     found = getattr(import_module(reference.module, reference.path), split_import_path(reference.path)[1], None)
-    if not callable(found) or (isinstance(found, type) and issubclass(found, Env | VectorEnv)):
+    is_env_class = isinstance(found, type) and issubclass(found, Env | VectorEnv) and reference.kind != "callback"
+    if not callable(found) or is_env_class:
         return None
     if inspect.isroutine(found) or isinstance(found, type):  # it may only have been imported there
         specs = _locate(found.__module__ or "builtins")
@@ -179,6 +196,12 @@ def _depends_on_base_package(top: str) -> bool:
     return any(
         re.split(r"[^\w.-]", line)[0].lower() in _BASE_PACKAGES and "extra ==" not in line for line in requirements
     )
+
+
+def _table(value: Any) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):  # validation will refuse it
+        value = json.loads(value) if isinstance(value, str) else value
+    return dict(value) if isinstance(value, Mapping) else {}
 
 
 def _canonical(value: object) -> str:

@@ -2,8 +2,11 @@
 
 import time
 import traceback
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol, Self
+
+from pydantic import JsonValue
 
 from volery.common.errors import RunFailed, UserError, summarize_error
 from volery.common.replay import Shard
@@ -50,6 +53,9 @@ class RoleJob(Job):
 
     experiment: "Experiment"
     checkpoint: Storage | None = None
+    checkpoint_steps: int = 0
+    env_values: Mapping[str, JsonValue] = field(default_factory=dict)
+    """The attributes to set in new training envs."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from volery.actors.env_factory import EnvInfo, close_kept_envs
+from volery.common.python_objects import require_sendable
 from volery.config.probing import PROBE, may_colocate, probe_here, tensor_envs_wanted
 from volery.config.schema import Config
 
@@ -38,8 +39,9 @@ def _build(config: Config, stack: contextlib.ExitStack[Any], for_training: bool)
     factory, count = config.env_factory, tensor_envs_wanted(config)
     if not for_training or config.runtime == "inline":
         return factory.probe_and_keep(count, SIMULATOR_INDEX if for_training else 0)
-    if config.cluster or not factory.name.is_importable or "__main__" in config.modules:
+    if config.cluster:
         return probe_here(config)
+    require_sendable(factory.id, factory)
     from volery.runtime.ray.launcher import ray_session
 
     if not stack.enter_context(ray_session(None)):

@@ -10,6 +10,7 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from volery.actors.actor import Actor, ActorId
+from volery.actors.env_attributes import EnvAttributes
 from volery.actors.envs import as_envs, make_envs
 from volery.actors.evaluator import Evaluation, Evaluator, LatestWeights, published_weights
 from volery.actors.info import InfoReader
@@ -25,6 +26,7 @@ from volery.common.messages import CONTROL_KEY, ControlState
 from volery.common.replay import BatchSource, ConnectToShard
 from volery.common.roles import Clock, Role, seeded_rng
 from volery.common.settings import OBSERVATION_SETTINGS
+from volery.common.storage import Storage
 from volery.common.store import StoreClient
 from volery.config.experiment import Experiment
 from volery.learner.agent import CPU, TensorAgent, TorchAgent
@@ -35,7 +37,7 @@ from volery.learner.prefetcher import Prefetcher
 from volery.learner.trainer import Trainer
 from volery.runs.init_from import read_initial
 from volery.runs.manifest import LEARNER_FILE, POLICY_FILE
-from volery.runs.policies import BestPolicyFile, PolicyInfo, action_repeat_of, encode_policy
+from volery.runs.policies import FIRST_POLICY, PolicyFile, PolicyInfo, PolicyKeeper, action_repeat_of, encode_policy
 from volery.runs.translators import with_translator
 from volery.runtime.base import RoleJob
 from volery.runtime.batch_sources import (
@@ -45,6 +47,7 @@ from volery.runtime.batch_sources import (
     shard_batch_source,
     with_demonstrations,
 )
+from volery.runtime.filming import EvaluationFilmer
 from volery.runtime.simulator import SIMULATOR_INDEX
 
 logger = logging.getLogger(__name__)
@@ -93,9 +96,9 @@ def _translated(job: RoleJob, envs: BatchedEnvs, device: torch.device = CPU) -> 
 
 def _actor(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock: Clock) -> Actor:
     experiment, config = job.experiment, job.experiment.config
-    envs = _translated(
-        job, make_envs(experiment.env_factory, experiment.spec, config.actors.envs, True, _first_env(job))
-    )
+    attributes = EnvAttributes(job.env_values)
+    envs = make_envs(experiment.env_factory, experiment.spec, config.actors.envs, True, _first_env(job), attributes.add)
+    envs = _translated(job, envs)
     return Actor(
         ActorId(config.env, job.index, job.incarnation),
         envs,
@@ -107,6 +110,8 @@ def _actor(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock: Clo
         seeded_rng(config.seed, "actor", job.incarnation),
         clock,
         experiment.stored_window.extras,
+        attributes,
+        experiment.agents,
     )
 
 
@@ -143,14 +148,25 @@ def _learner(
 ) -> Learner:
     experiment = job.experiment
 
+    def write_policy(file: Storage) -> None:
+        file.write(encode_policy(_policy_info(experiment, trainer.updates), trainer.policy_weights()))
+
     def save_checkpoint(name: str) -> None:
         folder = job.folder.checkpoints / name
         (folder / LEARNER_FILE).write(trainer.checkpoint())
-        info = _policy_info(experiment, trainer.updates)
-        (folder / POLICY_FILE).write(encode_policy(info, trainer.policy_weights()))
+        write_policy(folder / POLICY_FILE)
 
+    if not (trainer.updates or (first := job.folder.policy(FIRST_POLICY)).exists()):
+        write_policy(first)
+    keeper = PolicyKeeper(
+        experiment.config.checkpoint.policy_every,
+        lambda position: experiment.regime.has_learned(position, job.checkpoint_steps, trainer.updates),
+        lambda position: write_policy(job.folder.policy(str(position))),
+    )
     prefetcher = Prefetcher(source, experiment.config.algo, trainer.backend.device, batches_per_fetch(experiment))
-    return Learner(job.incarnation, trainer, prefetcher, experiment.regime, store, save_checkpoint, send_weights)
+    return Learner(
+        job.incarnation, trainer, prefetcher, experiment.regime, store, save_checkpoint, send_weights, keeper
+    )
 
 
 def _distributed_learner(job: RoleJob, store: StoreClient, connect: ConnectToShard) -> Learner:
@@ -166,7 +182,8 @@ def _distributed_learner(job: RoleJob, store: StoreClient, connect: ConnectToSha
 def _colocated(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock: Clock) -> ColocatedLearner:
     experiment, config = job.experiment, job.experiment.config
     with contextlib.ExitStack() as opened:
-        envs, evaluation_envs = _colocated_envs(job, resolve_device(config.learner.device))
+        attributes = EnvAttributes(job.env_values)
+        envs, evaluation_envs = _colocated_envs(job, resolve_device(config.learner.device), attributes)
         opened.callback(envs.close)
         trainer = _trainer(job)  # only now, as a simulator may seed torch's generator
         device, regime = trainer.backend.device, experiment.regime
@@ -190,7 +207,9 @@ def _colocated(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock:
             agent.copy_from(trainer.algorithm.policy)
 
         learner = _learner(job, store, trainer, source, send_weights)
-        role = ColocatedLearner(job.incarnation, trainer, learner, collector, experience, regime, store, clock)
+        role = ColocatedLearner(
+            job.incarnation, trainer, learner, collector, experience, regime, store, clock, attributes
+        )
         if config.eval.every:
             shared_steps = experiment.evaluation_settings.max_steps if evaluation_envs else None
             build = partial(_evaluator, job, store, evaluation_envs or _evaluation_envs(job), device)
@@ -199,15 +218,21 @@ def _colocated(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock:
     return role
 
 
-def _colocated_envs(job: RoleJob, device: torch.device) -> tuple[DeviceEnvs, BatchedEnvs | None]:
+def _colocated_envs(
+    job: RoleJob, device: torch.device, attributes: EnvAttributes
+) -> tuple[DeviceEnvs, BatchedEnvs | None]:
     """Returns the training environments and, for a tensor env, the same ones as evaluation uses them."""
     experiment, count = job.experiment, job.experiment.config.actors.envs
     factory, spec = experiment.env_factory, experiment.spec
     if not experiment.is_tensor_env:
-        return UploadedEnvs(_translated(job, make_envs(factory, spec, count, True, 1 + count), device), device), None
+        envs = make_envs(factory, spec, count, True, 1 + count, attributes.add)
+        return UploadedEnvs(_translated(job, envs, device), device), None
     env, info = factory.make(count, index=SIMULATOR_INDEX), InfoReader(factory.info_keys, factory.reward_keys)
     assert isinstance(env, VectorEnv)
-    for_evaluation = _translated(job, as_envs(env, spec, InfoReader(factory.info_keys)), device)
+    attributes.add(env)
+    for_evaluation = None
+    if experiment.evaluates_in_training_envs:
+        for_evaluation = _translated(job, as_envs(env, spec, InfoReader(factory.info_keys)), device)
     if TensorEnvAdapter.supports(env, spec) and not factory.pixels.translator:
         return TensorEnvAdapter(env, spec, info, device), for_evaluation
     return UploadedEnvs(_translated(job, as_envs(env, spec, info), device), device), for_evaluation
@@ -216,7 +241,7 @@ def _colocated_envs(job: RoleJob, device: torch.device) -> tuple[DeviceEnvs, Bat
 def _evaluation_envs(job: RoleJob) -> BatchedEnvs:
     experiment = job.experiment
     count = experiment.evaluation_envs(experiment.config.eval.episodes)
-    return _translated(job, make_envs(experiment.env_factory, experiment.spec, count, False, _first_env(job)))
+    return _translated(job, make_envs(experiment.eval_env_factory, experiment.spec, count, False, _first_env(job)))
 
 
 def _evaluator(
@@ -228,6 +253,7 @@ def _evaluator(
         agent.load(weights.tensors)
         return Evaluation(experiment.evaluation_settings, envs, agent, experiment.config.eval.episodes, seed)
 
-    best = BestPolicyFile(job.folder.policy("best"), _policy_info(experiment))
+    best, first = (PolicyFile(job.folder.policy(which), _policy_info(experiment)) for which in ("best", FIRST_POLICY))
     save_images = partial(job.folder.evaluation_images.write, durable=False)
-    return Evaluator(job.incarnation, envs, new_evaluation, best, store, latest_weights, save_images)
+    film = EvaluationFilmer(job, agent, partial(_translated, job))
+    return Evaluator(job.incarnation, envs, new_evaluation, best, store, latest_weights, save_images, first.read, film)

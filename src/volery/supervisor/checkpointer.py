@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from volery.common.messages import LearnerReport
@@ -21,6 +22,8 @@ from volery.supervisor.shards import ShardBroadcast, ShardMonitor
 class _Pending:
     name: str
     is_final: bool
+    waiting: int
+    """How many calls of `request_soon` it answers."""
     counts: dict[str, int] | None = None
     saving: ShardBroadcast[None] | None = None
 
@@ -48,19 +51,27 @@ class Checkpointer:
         )
         self._saved_steps, self._saved_updates = (last.env_steps, last.updates) if last else (0, 0)
         self._pending: _Pending | None = None
+        self._waiting: list[Callable[[], None]] = []
 
     @property
     def requested(self) -> str | None:
         return self._pending.name if self._pending else None
+
+    def request_soon(self, when_committed: Callable[[], None]) -> None:
+        if self.has_final:
+            when_committed()
+        else:
+            self._waiting.append(when_committed)
 
     def request_if_due(self, env_steps: int, updates: int, is_final: bool, prepared: int = 0) -> None:
         if self.has_final or self._pending:
             return
         is_due = time.monotonic() - self.committed_at >= self._config.every_seconds
         is_due |= env_steps - self._saved_steps >= self._max_steps_between
-        if is_final or (is_due and (env_steps, prepared + updates) != (self._saved_steps, self._saved_updates)):
+        is_due &= (env_steps, prepared + updates) != (self._saved_steps, self._saved_updates)
+        if is_final or is_due or self._waiting:
             self._saved_steps, self._saved_updates = env_steps, prepared + updates
-            self._pending = _Pending(next(self._names), is_final)
+            self._pending = _Pending(next(self._names), is_final, len(self._waiting))
 
     def abandon(self) -> None:
         """The learner has died. Its successor starts from older weights, which must not be saved under this name."""
@@ -80,6 +91,8 @@ class Checkpointer:
         if pending.saving and pending.counts and pending.saving.poll() is not None:
             self._commit(pending.name, pending.counts)
             self._pending, self.has_final, self.committed_at = None, pending.is_final, time.monotonic()
+            for _ in range(len(self._waiting) if pending.is_final else pending.waiting):
+                self._waiting.pop(0)()
 
     def _commit(self, name: str, counts: dict[str, int]) -> None:
         priorities = [priorities_file(i) for i in range(self._manifest.current.shards) if self._with_priorities]

@@ -3,12 +3,14 @@
 import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from statistics import pstdev
 from typing import Any, NamedTuple
 
 from volery.common.messages import ActorReport, EvaluationResult, EvaluatorReport, Heartbeat, LearnerReport
 from volery.common.metrics import EpisodeStats, success_rate
 from volery.config.regimes import SlowPart
+from volery.runs.history import Score
 from volery.supervisor.workers import Worker
 
 _RATE_SECONDS = 10.0
@@ -27,7 +29,7 @@ class Throughput(NamedTuple):
 class Counters:
     """The run's totals and latest results, added up from heartbeats."""
 
-    def __init__(self, updates: int, episodes: int) -> None:
+    def __init__(self, updates: int, episodes: int, scores: Iterable[Score] = ()) -> None:
         self.updates = self.max_updates = updates
         self.episodes = episodes
         self.bad_steps = 0
@@ -36,6 +38,8 @@ class Counters:
         self.recent_episodes: deque[EpisodeStats] = deque(maxlen=100)
         self.success_rate: float | None = None
         self.evaluation: EvaluationResult | None = None
+        self.scores = list(scores)
+        """Of all the run's evaluations, those of earlier starts too."""
         self.learner_metrics: dict[str, float] = {}
         self.seconds: defaultdict[tuple[str, str], float] = defaultdict(float)  # by role and activity
         self.cpu_seconds: defaultdict[str, float] = defaultdict(float)  # by role
@@ -60,12 +64,7 @@ class Counters:
             self.learner_metrics |= report.metrics
             report = report.evaluator
         if isinstance(report, EvaluatorReport):
-            if report.latest and report.latest.faults and report.latest != self.evaluation:
-                logger.warning(
-                    "a NaN or other invalid value cut %d evaluation episodes short, so the evaluation has no score",
-                    report.latest.faults,
-                )
-            self.evaluation = report.latest or self.evaluation
+            self._add_evaluation(report.latest)
 
     def rates(self, env_steps: int) -> Throughput:
         """Steps and updates per second over the last ten seconds, and which part limited them."""
@@ -88,6 +87,18 @@ class Counters:
     def info(self, key: str) -> list[tuple[float, float]]:
         """The mean and last value of this info key, in each recent episode that had it."""
         return [episode.info[key] for episode in self.recent_episodes if key in episode.info]
+
+    def _add_evaluation(self, result: EvaluationResult | None) -> None:
+        """A restarted evaluator repeats the latest request, which must not count twice."""
+        if result is None or (self.evaluation and self.evaluation.request == result.request):
+            return
+        self.evaluation = result
+        if (mean := result.mean_return) is None:
+            message = "a NaN or other invalid value cut %d evaluation episodes short, so the evaluation has no score"
+            logger.warning(message, result.faults)
+        else:
+            spread = pstdev(result.returns), len(result.returns)
+            self.scores.append(Score(result.env_steps, result.updates, mean, *spread, result.success_rate))
 
     def _add_actor(self, index: int, report: ActorReport, previous: ActorReport | None) -> None:
         self.info_keys.update(report.info_keys)

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any, get_args
 
 from volery.common import machine
@@ -13,12 +13,13 @@ from volery.runs.status import Status
 from volery.runtime.base import RestartCause
 from volery.supervisor.supervisor import Supervisor
 from volery.telemetry.collector import state_metric
-from volery.telemetry.metrics import METRICS, MetricValue
+from volery.telemetry.metrics import METRICS, PROBLEMS, MetricValue
 from volery.telemetry.prometheus import PREFIX, read_families
 
 Values = dict[str, float | Mapping[Any, float] | None]
 
 _CHECKPOINTED = ("env_steps", "updates", "episodes")
+_NORM = "gradient_norm/"
 
 
 class MetricCalculator:
@@ -43,7 +44,10 @@ class MetricCalculator:
     def compute(self, status: Status, *, monotonic: bool) -> list[MetricValue]:
         """With `monotonic`, no counter falls, as Prometheus needs. Without it, steps, updates and episodes go back
         to a restored checkpoint's, as a curve's axis should."""
-        learner_metrics = self._supervisor.counters.learner_metrics
+        reported = self._supervisor.counters.learner_metrics
+        norms = {(name.removeprefix(_NORM),): x for name, x in reported.items() if name.startswith(_NORM)}
+        learner_metrics: Values = {name: x for name, x in reported.items() if not name.startswith(_NORM)}
+        learner_metrics |= {"gradient_norm": norms} if norms else {}
         self._max_env_steps = max(self._max_env_steps, status.env_steps)
         values = learner_metrics | self._progress(status) | self._evaluation() | self._replay() | self._processes()
         values |= {"env_steps": self._max_env_steps} if monotonic else {}
@@ -78,6 +82,8 @@ class MetricCalculator:
             "steps_per_second": status.steps_per_second,
             "updates_per_second": status.updates_per_second,
             "bottleneck": {(status.bottleneck, status.advice): 1},
+            "diagnosis": {(name,): any(each.problem == name for each in status.diagnosis) for name in PROBLEMS},
+            "env_value": {(name,): x for name, x in status.env_values.items() if isinstance(x, int | float)},
             "episode_return": status.episode_return,
             "episode_length": fmean(each.length for each in counters.recent_episodes)
             if counters.recent_episodes
@@ -102,6 +108,8 @@ class MetricCalculator:
             return {}
         return {
             "eval_env_steps": evaluation.env_steps,
+            "eval_updates": evaluation.updates,
+            "eval_return_std": None if evaluation.faults else pstdev(evaluation.returns),
             "eval_episodes": len(evaluation.returns),
             "eval_bad_episodes": evaluation.faults,
             "eval_cut_episodes": evaluation.cut_off,

@@ -4,19 +4,22 @@ import contextlib
 import os
 import socket
 import time
+from collections.abc import Sequence
 from statistics import fmean
 
 from volery.common.errors import RunFailed
 from volery.common.metrics import Bottleneck
-from volery.common.secrets import redact_text
+from volery.common.secrets import redact_text, redacted
 from volery.config.regimes import SlowPart
+from volery.runs.history import Row
 from volery.runs.status import CLOSING, RoleStatus, RunState, Status
 from volery.supervisor.counters import Throughput
+from volery.supervisor.diagnosis import Diagnostician
 from volery.supervisor.metrics import MetricCalculator
 from volery.supervisor.supervisor import Supervisor
 from volery.supervisor.watchdog import Watchdog
 from volery.supervisor.workers import Worker
-from volery.telemetry.files import MetricsWriter
+from volery.telemetry.files import MetricsWriter, as_row
 from volery.telemetry.prometheus import PrometheusExporter
 from volery.telemetry.terminal import StatusDisplay
 
@@ -27,7 +30,14 @@ _RECORD_EVERY_SECONDS = 5.0
 class StatusPublisher:
     """Updates the terminal, status.json, Prometheus, metrics.jsonl and TensorBoard from the supervisor."""
 
-    def __init__(self, supervisor: Supervisor, status: Status, exporter: PrometheusExporter, epoch: int) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        status: Status,
+        exporter: PrometheusExporter,
+        epoch: int,
+        earlier_rows: Sequence[Row] = (),
+    ) -> None:
         self.status = status
         self._supervisor = supervisor
         self._exporter = exporter
@@ -39,22 +49,28 @@ class StatusPublisher:
         self._watchdog = Watchdog(supervisor)
         self._shown_at = self._recorded_at = 0.0
         self._evaluation = supervisor.counters.evaluation
-        self._earlier_bad_steps = status.bad_steps
+        self._earlier_bad_steps, self._started_at = status.bad_steps, time.monotonic() - status.seconds
+        self._diagnostician = Diagnostician(supervisor.experiment, earlier_rows)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started_at
+
+    def snapshot(self, state: RunState | None = None) -> tuple[Status, Row]:
+        """The status and the metrics as they are now. Nothing is written."""
+        status = self._current_status(state or self._live_state())
+        return status, as_row(self._metrics.compute(status, monotonic=False))
 
     def update(self) -> None:
         now, counters = time.monotonic(), self._supervisor.counters
         evaluated = counters.evaluation != self._evaluation
+        self._diagnostician.observe(counters.learner_metrics)
         if now - self._shown_at < _SHOW_EVERY_SECONDS and not evaluated:
             return
         self._shown_at = now
-        pool = self._supervisor.pool
-        has_actor = any(worker.location for worker in pool.with_role("actor"))  # the others may be waiting for a node
-        is_up = self.status.state == "running" or all(
-            w.location or (w.role == "actor" and has_actor) for w in pool.workers
-        )
-        self._refresh("running" if is_up and self._supervisor.steps.is_known else "starting")
+        self._refresh(self._live_state())
         self._display.show(self.status)
-        if self._supervisor.steps.is_known and (evaluated or now - self._recorded_at >= _RECORD_EVERY_SECONDS):
+        if evaluated or (self._supervisor.steps.is_known and now - self._recorded_at >= _RECORD_EVERY_SECONDS):
             self._record()
         self._watchdog.check(self.status)
 
@@ -70,7 +86,20 @@ class StatusPublisher:
         self._display.close()
         self._metrics_writer.close()
 
+    def _live_state(self) -> RunState:
+        pool = self._supervisor.pool
+        has_actor = any(worker.location for worker in pool.with_role("actor"))  # the others may be waiting for a node
+        is_up = self.status.state == "running" or all(
+            w.location or (w.role == "actor" and has_actor) for w in pool.workers
+        )
+        return "running" if is_up and self._supervisor.steps.is_known else "starting"
+
     def _refresh(self, state: RunState, error: str | None = None) -> None:
+        self.status = self._current_status(state, error)
+        self._publish()
+        self.status.write(self._supervisor.manifest.folder)
+
+    def _current_status(self, state: RunState, error: str | None = None) -> Status:
         supervisor, counters = self._supervisor, self._supervisor.counters
         live = state in ("starting", "running")
         rates = counters.rates(supervisor.quotas.env_steps) if supervisor.steps.is_known else Throughput()
@@ -87,6 +116,9 @@ class StatusPublisher:
         changes = {
             "state": state,
             "error": error,
+            "stop_reason": supervisor.stop_reason,
+            "seconds": round(self.seconds, 3),
+            "env_values": redacted(dict(supervisor.manifest.current.env_values)),
             "env_steps": supervisor.quotas.env_steps,
             "warmup_steps": supervisor.regime.warmup_steps,
             "updates": counters.updates,
@@ -114,9 +146,11 @@ class StatusPublisher:
             }
         if not supervisor.steps.is_known:  # the figures from before the resume are newer than its checkpoint's
             del changes["env_steps"], changes["replay_steps"]
-        self.status = self.status.model_copy(update=changes | ({} if live else {"metrics_url": None}))
-        self._publish()
-        self.status.write(self._supervisor.manifest.folder)
+        status = self.status.model_copy(update=changes | ({} if live else {"metrics_url": None}))
+        found = self._diagnostician.diagnose(
+            status, counters.learner_metrics, counters.scores, counters.recent_episodes
+        )
+        return status.model_copy(update={"diagnosis": found})
 
     def _describe_preparation(self) -> str:
         needs, learner = self._supervisor.experiment.needs, self._supervisor.learner

@@ -4,12 +4,14 @@ import contextlib
 import json
 import logging
 import secrets
+import time
 
 from volery.actors.config import PixelsConfig
 from volery.common.errors import UserError
 from volery.config.checks import check_machine
 from volery.config.experiment import Experiment
 from volery.config.keys import flatten
+from volery.config.schema import Config
 from volery.config.stored import stored_config
 from volery.demos.file import Demos
 from volery.demos.load import load_demos
@@ -24,11 +26,13 @@ from volery.runs.opening import already_holds, as_bad_input, holding, refuse_una
 from volery.runs.starts import changed_code, record_start
 from volery.runs.status import Status, read_status
 from volery.runs.translators import translator_file
-from volery.runs.trust import code_references, remember_trusted
+from volery.runs.trust import code_references, remember_trusted, tracker_references
+from volery.supervisor.callback import find_callback
 from volery.supervisor.training import log_end, run_training
 from volery.telemetry.files import LogFileHandler, logging_to
 from volery.telemetry.prometheus import PrometheusExporter
 from volery.telemetry.terminal import ConsoleHandler
+from volery.telemetry.tracking.processes import require_trackers, tracking
 
 _UNSCORED = {"eval_return": None, "eval_success_rate": None, "eval_bad_episodes": 0, "eval_cut_episodes": 0}
 
@@ -42,20 +46,24 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
     config, code = experiment.config, fingerprint(experiment)
     with contextlib.ExitStack() as stack:
         stack.enter_context(logging_to(ConsoleHandler()))
+        require_trackers(config.track)
         previous = _previous_status(experiment, folder) if folder and folder.holds_run else None
         changed = changed_code(folder, code, since_training=False) if folder and folder.holds_run else []
-        if folder and previous and previous.state == "finished" and previous.position == config.steps:
+        if folder and previous and previous.stop_rule and stored_config(folder.config).stop != config.stop:
+            previous = previous.model_copy(update={"stop_reason": None})
+        is_trained = previous and (previous.position == config.steps or previous.stop_rule)
+        if folder and previous and previous.state == "finished" and is_trained:
             if not changed and (stored := stored_config(folder.config)).eval == config.eval:
-                if stored.to_toml() != config.to_toml():
-                    with as_bad_input(folder), holding(folder, is_new=False) as run_lease:
-                        write_config(run_lease.folder, config)
-                    logger.info("the changed settings are stored, and apply once the run is given more --steps")
-                log_end(previous)
+                _store_changes(folder, stored, config, previous)
+                with tracking(folder, config.track):  # which sends what it could not before
+                    log_end(previous)
                 return previous
             previous = previous.model_copy(update=_UNSCORED)
+        callback = find_callback(config.callback) if config.callback else None
         refuse_unavailable(folder)
         check_machine(experiment)
         is_new = not (folder and folder.holds_run)
+        has_new_task = folder and not is_new and stored_config(folder.config).eval.task != config.eval.task
         initial = initial_weights(experiment, config.init_from) if config.init_from and is_new else None
         demos = _demonstrations(experiment, config.demos) if config.demos and is_new else None
         translator = _translator(config.pixels, None if is_new else folder)
@@ -73,6 +81,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
             run_lease = stack.enter_context(holding(folder, is_new or not may_resume))
         folder = run_lease.folder
         remember_trusted(code_references(flatten(config.model_dump(mode="json"), "")))
+        remember_trusted(tracker_references(folder.path, config.track))
         stack.enter_context(logging_to(LogFileHandler(folder.log("supervisor"))))
         commands.clear(folder)
 
@@ -83,6 +92,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
             "episode_return",
             "success_rate",
             "bad_steps",
+            "seconds",
             *_UNSCORED,
         }
         status = Status(
@@ -93,10 +103,11 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
             offline=experiment.regime.unit == "updates",
             replay_capacity=config.replay.capacity,
             metrics_url=exporter.url,
+            stop_reason=previous.stop_rule if previous else None,
             **(previous.model_dump(include=kept_fields) if previous else {}),
         )
         status.write(folder)
-        record_start(folder, status, code, changed if status.position else [])
+        record_start(folder, status, code, changed if status.position else [], experiment.registered_env)
         if changed and status.position:
             logger.warning(
                 "the code of %s has changed at step %s, as starts.jsonl records. Replay keeps the earlier steps.",
@@ -116,11 +127,26 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
             logger.info("settings carried over: %s", settings or "none that differ from this run's own")
         if folder.holds_run:
             manifest = ManifestFile(folder, Manifest.read(folder))
+            if config.forget_env_values:
+                manifest.commit(env_values={})
+            if has_new_task:
+                manifest.commit(scores_since=time.time())
         else:
             fresh = Manifest(spec=experiment.spec, shards=config.replay.shards, warmup_steps=config.algo.warmup_steps)
             manifest = ManifestFile(folder, fresh)
             manifest.commit()
-        return run_training(experiment, manifest, run_lease, exporter, status, run_id=secrets.token_hex(8))
+        stack.enter_context(tracking(folder, config.track))
+        return run_training(experiment, manifest, run_lease, exporter, status, secrets.token_hex(8), callback)
+
+
+def _store_changes(folder: RunFolder, stored: Config, config: Config, finished: Status) -> None:
+    if stored.to_toml() != config.to_toml():
+        with as_bad_input(folder), holding(folder, is_new=False) as run_lease:
+            write_config(run_lease.folder, config)
+        when = "trains further" if finished.stop_rule else "is given more --steps"
+        logger.info("the changed settings are stored, and apply once the run %s", when)
+    if finished.stop_rule:
+        logger.info("to train further, change --%s, or set it to none", finished.stop_rule.replace("_", "-"))
 
 
 def _demonstrations(experiment: Experiment, source: str) -> Demos:

@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-import math
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from volery.common.errors import RunFailed
@@ -11,7 +11,6 @@ from volery.common.messages import (
     CONTROL_KEY,
     ActorReport,
     ControlState,
-    EvaluationRequest,
     EvaluatorReport,
     Heartbeat,
     LearnerReport,
@@ -23,11 +22,14 @@ from volery.common.messages import (
 from volery.common.store import StoreClient, StoreUnavailable, marker_key
 from volery.config.experiment import Experiment
 from volery.config.regimes import Regime
-from volery.config.schema import Config
+from volery.runs.history import Score
 from volery.runs.manifest import ManifestFile
+from volery.runs.policies import FIRST_POLICY
 from volery.runtime.base import Runtime
 from volery.supervisor.checkpointer import Checkpointer
 from volery.supervisor.counters import Counters, actor_report
+from volery.supervisor.curriculum import Curriculum, EnvChangeFailed
+from volery.supervisor.evaluations import EvaluationScheduler, latest_position, rules_met
 from volery.supervisor.quotas import (
     ActorQuota,
     CheckpointedStepCounter,
@@ -53,10 +55,19 @@ logger = logging.getLogger(__name__)
 class Supervisor:
     """Keeps a run going: restarts roles, allocates step quotas, and requests checkpoints and evaluations."""
 
-    def __init__(self, experiment: Experiment, manifest: ManifestFile, runtime: Runtime, epoch: int) -> None:
+    def __init__(
+        self, experiment: Experiment, manifest: ManifestFile, runtime: Runtime, epoch: int, scores: Sequence[Score] = ()
+    ) -> None:
+        """`scores` are those of the run's earlier starts."""
         self.experiment = experiment
         self.manifest = manifest
         self.stopping = False
+        self.stop_reason: str | None = None
+        self.ends_early = False
+        """Whether a `stop.*` setting has ended the training."""
+        self.failure: RunFailed | None = None
+        """What the run fails with, once it has stopped in good order."""
+        self.curriculum = Curriculum(manifest)
         self.store_down_seconds = 0.0
 
         config = self._config = experiment.config
@@ -67,7 +78,7 @@ class Supervisor:
         self.shards = ShardMonitor(shards, runtime.connect, self._on_heartbeat)
         last = manifest.newest_intact()
         self.quotas = QuotaAllocator(last.env_steps if last else 0)
-        self.counters = Counters(last.updates if last else 0, last.episodes if last else 0)
+        self.counters = Counters(last.updates if last else 0, last.episodes if last else 0, scores)
         step_counter = StepCounter if experiment.has_replay else CheckpointedStepCounter
         self.steps = step_counter(experiment, manifest, self.shards, self.quotas, is_resumed=epoch > 1)
         self.checkpointer = Checkpointer(experiment, manifest, self.shards, epoch, last)
@@ -75,11 +86,18 @@ class Supervisor:
         self._scale_actors()
         self._learner = self.pool.add("learner")
         self._learner.colocated = ("actor", "evaluator") if config.actors.colocate else ()
-        self._evaluations = EvaluationScheduler(config, self.pool) if config.eval.every else None
+        evaluated_at = latest_position(self.counters.scores, self.regime)
+        has_first = manifest.folder.policy(FIRST_POLICY).exists() and not manifest.current.scores_since
+        if evaluated_at is None and last and last.updates and not has_first:
+            evaluated_at = 0
+        self._evaluations = EvaluationScheduler(config, self.pool, evaluated_at) if config.eval.every else None
+        self._judged_scores = len(scores)
 
         self._store = StoreClient(runtime.store, "supervisor")
         self._store_has_answered = False
         self._max_chunk_steps = max(1, _MAX_CHUNK_BYTES // experiment.row_bytes)
+        if config.callback and config.runtime == "inline":  # where no clock makes an actor send its steps
+            self._max_chunk_steps = min(self._max_chunk_steps, config.steps_per_callback)
         self._recent_steps = StepRate(config.runtime == "ray")
         self._ticked_at = time.monotonic()
 
@@ -89,6 +107,8 @@ class Supervisor:
         self._scale_actors()
         self._restart_workers(self._read_heartbeats())
         self._check_reward_keys()
+        self._follow_curriculum()
+        self._apply_stop_rules()
         self.steps.poll(self.counters.updates)
         allocated = self._allocate()
         self._checkpoint()
@@ -97,6 +117,20 @@ class Supervisor:
             self.pool.request_stop(self._learner)
         self._publish_control_state()
         return allocated or self.quotas.env_steps > env_steps
+
+    def stop(self, reason: str) -> None:
+        """Saves the run and ends it, to be resumed."""
+        if not (self.stopping or self.is_complete):
+            self.stopping, self.stop_reason = True, reason
+
+    def end_early(self, rule: str) -> None:
+        """Finishes the run as if it had taken all its steps."""
+        if not (self.stopping or self.ends_early or self.is_complete):
+            logger.info("%s is reached, so training ends", rule)
+            self.ends_early, self.stop_reason = True, rule
+
+    def fail(self, failure: RunFailed) -> None:
+        self.stopping, self.failure = True, self.failure or failure
 
     def wind_down(self) -> bool:
         """One pass after a failure, so that environments are closed and not killed. Returns False once they are."""
@@ -112,6 +146,10 @@ class Supervisor:
     @property
     def regime(self) -> Regime:
         return self.steps.regime
+
+    @property
+    def position(self) -> int:
+        return self.regime.position(self.quotas.env_steps, self.counters.updates)
 
     @property
     def learner(self) -> LearnerReport | None:
@@ -130,8 +168,9 @@ class Supervisor:
 
     @property
     def is_complete(self) -> bool:
-        """Every step is stored, and the weights hold every update."""
-        return self.steps.is_known and self.regime.is_complete(self.quotas.env_steps, self.counters.updates)
+        """Every step is stored, and the weights hold every update. Or a rule has ended the training."""
+        is_trained = self.ends_early or self.regime.is_complete(self.quotas.env_steps, self.counters.updates)
+        return self.steps.is_known and is_trained
 
     @property
     def is_scored(self) -> bool:
@@ -141,7 +180,7 @@ class Supervisor:
     def _scale_actors(self) -> None:
         if self._config.actors.colocate:
             return
-        collecting = not self.stopping and self.quotas.env_steps < self.regime.total_steps
+        collecting = not (self.stopping or self.ends_early) and self.quotas.env_steps < self.regime.total_steps
         wanted = self.actor_count if collecting else 0
         present = {worker.index: worker for worker in self.pool.with_role("actor")}
         for index in set(range(wanted)) - set(present):
@@ -207,6 +246,19 @@ class Supervisor:
                 f"{self.counters.actor_steps:,} steps.\n`volery check` lists the keys that the environment gives."
             )
 
+    def _follow_curriculum(self) -> None:
+        reports = (actor_report(worker.heartbeat) for worker in self.pool.with_role("actor") if worker.process)
+        try:
+            self.curriculum.poll((report.env_change for report in reports if report), self.quotas.env_steps)
+        except EnvChangeFailed as failure:
+            self.fail(failure)
+
+    def _apply_stop_rules(self) -> None:
+        if len(scores := self.counters.scores) > self._judged_scores:
+            self._judged_scores = len(scores)
+            for rule in rules_met(self._config.stop, scores):
+                self.end_early(rule)
+
     def _allocate(self) -> bool:
         regime, learner = self.regime, self.learner
         allowed = regime.steps_allowed(learner.published if learner else None)
@@ -243,14 +295,15 @@ class Supervisor:
     def _evaluate(self) -> None:
         if (evaluations := self._evaluations) is None:
             return
-        position = self.regime.position(self.quotas.env_steps, self.counters.updates)
-        evaluations.advance(position)
+        evaluations.advance(position := self.position, self.is_complete)
         if self.stopping or self.is_scored:
             evaluations.stop()
+        elif evaluations.is_at_first(self.counters.evaluation):
+            return
         elif self.checkpointer.has_final:
             if self.learner and self.learner.published == self.learner.updates:
                 evaluations.request_final(position)
-        elif self.steps.is_known:
+        elif self.steps.is_known and not self.ends_early:
             evaluations.request_if_due(position)
 
     def _publish_control_state(self) -> None:
@@ -266,6 +319,7 @@ class Supervisor:
             halted=self.stopping or self.is_complete,
             checkpoint=self.checkpointer.requested,
             evaluation=self._evaluations.request if self._evaluations else None,
+            env_change=self.curriculum.change,
         )
         # Or an actor could use a new quota with the weights of an older control state.
         self._store.post(CONTROL_KEY, control, send_with_every_post=True)
@@ -288,35 +342,3 @@ class Supervisor:
             stop_requested=stop_requested,
             stop_now=worker.is_overdue,
         )
-
-
-class EvaluationScheduler:
-    """Decides when the evaluator starts, evaluates and stops. A `position` is in the unit of --steps."""
-
-    def __init__(self, config: Config, pool: WorkerPool) -> None:
-        self.request: EvaluationRequest | None = None
-        self._config = config
-        self._pool = pool
-        self._evaluator = None if config.actors.colocate else pool.add("evaluator")
-        self._position = 0
-        if self._evaluator and not config.cluster:  # it starts after the first steps, which then come sooner
-            self._evaluator.start_at = math.inf
-
-    def advance(self, position: int) -> None:
-        if (evaluator := self._evaluator) is None:
-            return
-        if position and evaluator.start_at == math.inf:
-            evaluator.start_at = 0.0
-        if position > self._position:  # its faults do not end a run that is still training
-            evaluator.excused_failures, self._position = evaluator.consecutive_failures, position
-
-    def request_if_due(self, position: int) -> None:
-        if (every := self._config.eval.every) <= position < self._config.steps:
-            self.request = EvaluationRequest(env_steps=position - position % every)
-
-    def request_final(self, position: int) -> None:
-        self.request = EvaluationRequest(env_steps=position, final=True)
-
-    def stop(self) -> None:
-        if self._evaluator:
-            self._pool.request_stop(self._evaluator)

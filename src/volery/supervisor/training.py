@@ -17,11 +17,13 @@ from volery.config.experiment import Experiment, describe_preprocessing, learner
 from volery.runs import commands
 from volery.runs.experiments import write_config
 from volery.runs.folder import RunFolder
+from volery.runs.history import read_rows, scores_in
 from volery.runs.lease import Lease
 from volery.runs.manifest import ManifestFile
 from volery.runs.status import RunState, Status
 from volery.runs.translators import describe_translation
 from volery.runtime.base import Backoff, Runtime, RuntimeDied
+from volery.supervisor.callback import Callback, CallbackRunner
 from volery.supervisor.publisher import StatusPublisher
 from volery.supervisor.replay_folder import prepare_replay
 from volery.supervisor.supervisor import Supervisor
@@ -41,6 +43,7 @@ def run_training(
     exporter: PrometheusExporter,
     status: Status,
     run_id: str,
+    callback: Callback | None = None,
 ) -> Status:
     """Supervises a run whose folder is open, until it ends. Returns its last status, or raises what ended it."""
     log_start(experiment, status)
@@ -51,10 +54,16 @@ def run_training(
         try:
             prepare_replay(experiment, manifest, lease.epoch)
             with _runtime(experiment, run_id, signals) as runtime:
-                supervisor = Supervisor(experiment, manifest, runtime, lease.epoch)
-                publisher = StatusPublisher(supervisor, status, exporter, lease.epoch)
+                rows = list(read_rows(manifest.folder.metrics))
+                scores = scores_in(row for row in rows if row["time"] >= manifest.current.scores_since)
+                supervisor = Supervisor(experiment, manifest, runtime, lease.epoch, scores)
+                publisher = StatusPublisher(supervisor, status, exporter, lease.epoch, rows)
+                runner = CallbackRunner(callback, supervisor) if callback else None
+                del rows
+                if status.stop_rule:
+                    supervisor.end_early(status.stop_rule)
                 try:
-                    state = _supervise(supervisor, publisher, runtime, lease, signals)
+                    state = _supervise(supervisor, publisher, runner, runtime, lease, signals)
                 except Exception as failure:
                     while not isinstance(failure, RuntimeDied) and supervisor.wind_down():
                         runtime.advance(_MAX_POLL_SECONDS)
@@ -62,12 +71,23 @@ def run_training(
                 finally:
                     supervisor.pool.kill_all()
                     runtime.close()
+                    if runner:
+                        runner.release()
+            if runner and not supervisor.failure:
+                runner.finish(*publisher.snapshot(state))
+            if supervisor.failure:
+                raise supervisor.failure
         except KeyboardInterrupt:
             state = "stopped"
         except Exception as caught:
             state, error = "failed", caught
             if not lease.held:  # that is the real cause of a missing file or a failed role
                 error = ClaimLost(f"{manifest.folder} was taken over by another supervisor, moved or deleted.")
+            elif manifest.current.env_values and isinstance(error, RunFailed):
+                logger.warning(
+                    "a callback has set %s in the envs. If that is the cause, resume with --forget-env-values.",
+                    ", ".join(manifest.current.env_values),
+                )
             logger.error("%s", error, exc_info=not isinstance(error, RunFailed))
 
         message = None if error is None else redact_text(str(error) or repr(error))
@@ -107,7 +127,12 @@ def _runtime(experiment: Experiment, run_id: str, signals: StopSignals) -> Itera
 
 
 def _supervise(
-    supervisor: Supervisor, publisher: StatusPublisher, runtime: Runtime, lease: Lease, signals: StopSignals
+    supervisor: Supervisor,
+    publisher: StatusPublisher,
+    runner: CallbackRunner | None,
+    runtime: Runtime,
+    lease: Lease,
+    signals: StopSignals,
 ) -> RunState:
     folder, backoff = supervisor.manifest.folder, Backoff(_MAX_POLL_SECONDS, supervisor.regime.takes_turns)
     is_colocated = supervisor.experiment.config.actors.colocate  # then no step waits for a tick
@@ -116,7 +141,11 @@ def _supervise(
         lease.check()
         if not supervisor.stopping and (signals.received or commands.take(folder, commands.STOP) is not None):
             logger.info("stopping: waiting for the roles to save and exit (a second Ctrl-C does not wait)")
-            supervisor.stopping, give_up_at = True, time.monotonic() + _STOP_SECONDS
+            supervisor.stopping = True
+        if supervisor.stopping:
+            give_up_at = min(give_up_at, time.monotonic() + _STOP_SECONDS)
+        if publisher.seconds >= (supervisor.experiment.config.stop.seconds or math.inf):
+            supervisor.end_early("stop.seconds")
         if time.monotonic() > give_up_at and not any(worker.is_closing for worker in supervisor.pool.workers):
             logger.warning(
                 "not every role answered within %.0f s; a resume starts from the last checkpoint", _STOP_SECONDS
@@ -128,6 +157,8 @@ def _supervise(
             if supervisor.tick():
                 backoff.reset()
             publisher.update()
+            if runner:
+                runner.poll(publisher.snapshot)
             runtime.advance(_MAX_POLL_SECONDS if is_colocated else backoff.next_delay())
         except RuntimeDied as error:
             if not signals.received:
@@ -156,6 +187,11 @@ def log_start(experiment: Experiment, status: Status) -> None:
     logger.info(
         "  actors   %d x %d envs%s, %s runtime", config.actors.count, config.actors.envs, layout, config.runtime
     )
+    if experiment.agents > 1:
+        logger.info("  agents   up to %d in each env, with one policy; each agent's step counts", experiment.agents)
+    if experiment.elsewhere:
+        kwargs = f", with its own {', '.join(config.eval.env_kwargs)}" * bool(config.eval.env_kwargs)
+        logger.info("  eval     in %s%s", experiment.elsewhere.config.env, kwargs)
     for line in describe_preprocessing(experiment.spec, config.algo.normalize_observations):
         logger.info("  input    %s", line)
     if config.pixels.translator:
@@ -176,6 +212,8 @@ def log_end(status: Status) -> None:
     folder, shown = RunFolder(status.run_dir), status_fields(status)
     steps = f"{status.env_steps:,} steps and " if status.unit == "steps" else ""
     logger.info("%s at %s%s updates", status.state, steps, shown["updates"])
+    if status.stop_reason:
+        logger.info("ended by %s", status.stop_reason)
     if status.bad_steps:
         logger.info("bad steps: %s", shown["bad steps"])
     if status.eval_return is not None or status.eval_bad_episodes:

@@ -53,6 +53,8 @@ class Watchdog:
         counters = self._supervisor.counters
         if self._checks_info and len(counters.recent_episodes) >= _INFO_CHECK_EPISODES:
             self._checks_info = False
+            if self._supervisor.experiment.config.stop.success_rate is not None and counters.success_rate is None:
+                logger.warning("stop.success_rate is set, but no step's info has had is_success yet")
             for key in self._supervisor.experiment.env_factory.info_keys:
                 if key not in counters.info_keys:
                     logger.warning("the settings name %s, but no step's info has had a single number under it yet", key)

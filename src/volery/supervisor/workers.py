@@ -179,7 +179,8 @@ def job_for(worker: Worker, experiment: Experiment, manifest: ManifestFile, epoc
         return shard_job(worker.index, worker.incarnation, experiment, manifest, epoch)
     checkpoint = manifest.newest_intact() if worker.role == "learner" else None
     path = manifest.folder.checkpoints / checkpoint.name if checkpoint else None
-    return RoleJob(worker.role, worker.index, worker.incarnation, manifest.folder, experiment, path)
+    steps, values = checkpoint.env_steps if checkpoint else 0, manifest.current.env_values
+    return RoleJob(worker.role, worker.index, worker.incarnation, manifest.folder, experiment, path, steps, values)
 
 
 def shard_job(index: int, incarnation: int, experiment: Experiment, manifest: ManifestFile, epoch: int) -> ShardJob:

@@ -23,6 +23,12 @@ FORMAT = 2
 _LOGGER = logging.getLogger("volery")
 
 
+def as_row(metric_values: Sequence[MetricValue]) -> dict[str, float]:
+    """A line of metrics.jsonl."""
+    values = {each.metric.name + end: value for each in metric_values for end, value in each.series().items()}
+    return {"format": FORMAT, "time": round(time.time(), 3)} | values
+
+
 class MetricsWriter:
     """Appends to metrics.jsonl and TensorBoard at once, so that a kill loses nothing and a full disk is noticed."""
 
@@ -33,8 +39,7 @@ class MetricsWriter:
 
     def write(self, env_steps: int, metric_values: Sequence[MetricValue], durable: bool = False) -> None:
         known = [(r.metric, suffix, value) for r in metric_values for suffix, value in r.series().items()]
-        row = {"format": FORMAT, "time": round(time.time(), 3)} | {m.name + end: value for m, end, value in known}
-        self._lines.append(json.dumps(row).encode() + b"\n", durable=durable)
+        self._lines.append(json.dumps(as_row(metric_values)).encode() + b"\n", durable=durable)
         scalars = [Summary.Value(tag=m.tag + end, simple_value=value) for m, end, value in known if m.tag]
         self._write_event(Event(wall_time=time.time(), step=env_steps, summary=Summary(value=scalars)))
 

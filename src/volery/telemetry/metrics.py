@@ -11,6 +11,9 @@ _by_key = partial(Metric, labels=("key",), per_label=True)
 
 STATE = _unrecorded("state", "", "1 for the state that the run is in, 0 for the others", labels=("state",))
 
+PROBLEMS = "no_improvement", "exploding_values", "collapsed_entropy", "useless_critic", "saturated_actions"
+"""The signs that a run is not learning."""
+
 METRICS = (
     _unrecorded("info", "", "Always 1", labels=("algorithm", "env")),
     STATE,
@@ -27,10 +30,13 @@ METRICS = (
     _unrecorded(
         "bottleneck", "", "1 for the part that limits the speed, with advice", labels=("part", "advice"), live=True
     ),
+    _unrecorded("diagnosis", "", "1 for each sign that the run is not learning, 0 for the others", labels=("problem",)),
     Metric("episode_return", "reward", "Mean return of the last 100 whole training episodes", "rollout/ep_rew_mean"),
     Metric("episode_length", "steps", "Mean length of the last 100 training episodes", "rollout/ep_len_mean"),
     Metric("eval_return", "reward", "Mean return in the latest evaluation", "eval/mean_reward"),
     Metric("eval_env_steps", "steps", "Env steps when the latest evaluation began"),
+    Metric("eval_updates", "updates", "Updates of the weights in the latest evaluation"),
+    Metric("eval_return_std", "reward", "Standard deviation of the returns in the latest evaluation"),
     Metric("eval_episodes", "episodes", "Episodes in the latest evaluation"),
     Metric(
         "eval_bad_episodes",
@@ -57,6 +63,19 @@ METRICS = (
         "The last value of each of `info_keys` in an episode, averaged over the last 100",
         "info_last",
     ),
+    _by_key("env_value", "", "Each number that a callback has set in the envs", "curriculum"),
+    Metric(
+        "gradient_norm",
+        "",
+        "The norm of each optimiser's latest gradient, before clipping",
+        "train/gradient_norm",
+        labels=("optimizer",),
+        per_label=True,
+    ),
+    Metric(
+        "saturated_actions", "", "Share of the latest batch's continuous actions at a bound", "train/saturated_actions"
+    ),
+    Metric("max_reward", "reward", "The largest absolute reward in the batches measured since the learner started"),
     Metric("update_backlog", "updates", "Updates that are due and not yet done", "train/update_backlog"),
     Metric(
         "weight_lag_updates",

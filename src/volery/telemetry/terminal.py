@@ -39,6 +39,12 @@ def status_fields(status: Status) -> dict[str, str]:
     }
     if status.detail and status.is_live:
         fields["now"] = status.detail
+    if status.stop_reason:
+        fields["ended by"] = status.stop_reason
+    if status.env_values:
+        fields["env"] = ", ".join(f"{name} {value!s:.40}" for name, value in status.env_values.items())
+    if status.diagnosis:
+        fields["diagnosis"] = " ".join(each.message[0].upper() + each.message[1:] for each in status.diagnosis)
     if status.bad_steps:
         fields["bad steps"] = f"{status.bad_steps:,} (their episodes are left out of the return)"
     if status.is_live:
@@ -89,7 +95,10 @@ class StatusDisplay:
                 self._live.update(_panel(status), refresh=True)
         elif time.monotonic() - self._printed_at >= _LINE_EVERY_SECONDS:
             self._printed_at = time.monotonic()
-            print_message(" | ".join(f"{name} {value}" for name, value in status_fields(status).items()))
+            fields = status_fields(status)
+            if status.diagnosis:  # whose messages have been printed as warnings
+                fields["diagnosis"] = ", ".join(each.problem.replace("_", " ") for each in status.diagnosis)
+            print_message(" | ".join(f"{name} {value}" for name, value in fields.items()))
 
     def close(self) -> None:
         if self._live:

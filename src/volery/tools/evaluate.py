@@ -1,96 +1,62 @@
 """Running a stored policy: to score it, or to record its episodes as demonstrations."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, pstdev
-from typing import Any
 
 import numpy as np
-import torch
 
 from volery.actors.envs import as_envs, make_envs
-from volery.actors.evaluator import Evaluation
 from volery.actors.step_result import BatchedEnvs, StepResult
+from volery.actors.video import recording_video
 from volery.actors.writer import RowWriter, select_rows
 from volery.common.chunk import concatenate
 from volery.common.errors import RunFailed, UserError
 from volery.common.files import write_atomically
 from volery.common.metrics import success_rate
+from volery.common.settings import JsonModel
 from volery.common.spec import Array, Columns, Spec
 from volery.demos.file import Demos, schema
-from volery.runs.experiments import stored_experiment
-from volery.runs.fingerprint import fingerprint
-from volery.runs.folder import RunFolder
-from volery.runs.policies import build_agent, open_policy
-from volery.runs.starts import changed_code
-from volery.runs.translators import describe_translation, translator_file, with_translator
-from volery.telemetry.terminal import print_message
-from volery.tools.outputs import output_path
-from volery.tools.video import recording_video
+from volery.learner.backend.hardware import torch_threads
+from volery.runs.outputs import output_path
+from volery.tools.players import Player
 
 
-class PolicyRunner:
-    """A run's stored policy and experiment, ready to play episodes."""
+class Scores(JsonModel):
+    """The result of `volery.evaluate` and `volery eval --json`. After an invalid value there is no score."""
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        which: str,
-        max_episode_steps: int | None = None,
-        trust_code: bool = False,
-        elsewhere: Mapping[str, Any] | None = None,
-    ) -> None:
-        """`elsewhere` are settings that replace the run's environment or its translator."""
-        self.info, tensors = open_policy(folder.path, which, trust_code)
-        limit = {} if max_episode_steps is None else {"eval.max_episode_steps": max_episode_steps}
-        self.experiment = stored_experiment(folder, limit, trust_code, elsewhere)
-        other = self.experiment.config.pixels.translator if "pixels.translator" in (elsewhere or {}) else None
-        self._translator = translator_file(other) if other else folder.translator
-        if "env" not in (elsewhere or {}) and (changed := changed_code(folder, fingerprint(self.experiment))):
-            print_message(
-                f"warning: the code of {', '.join(changed)} has changed since {folder} was trained", is_problem=True
-            )
-        if (pixels := self.experiment.config.pixels).translator and not other:
-            print_message(
-                f"{describe_translation(pixels)} (to leave it out: --pixels.translator none)", is_problem=True
-            )
-        torch.set_num_threads(1)  # beside a live run, more threads would spend their time waiting for one another
-        self._agent = build_agent(self.info, tensors)
-
-    def translated(self, envs: BatchedEnvs) -> BatchedEnvs:
-        return with_translator(envs, self.experiment.spec, self.experiment.config.pixels, self._translator)
-
-    def play(self, envs: BatchedEnvs, episodes: int, seed: int) -> Evaluation:
-        evaluation = Evaluation(self.experiment.evaluation_settings, envs, self._agent, episodes, seed)
-        while not evaluation.finished:
-            evaluation.step()
-        return evaluation
+    mean_return: float | None
+    std_return: float | None
+    success_rate: float | None
+    returns: list[float | None]
+    lengths: list[int | None]
+    faults: list[str]
+    cut_episodes: int
+    updates: int
 
 
-def evaluate(runner: PolicyRunner, episodes: int | None, seed: int, video: Path | None = None) -> dict[str, Any]:
-    """Returns the result that `volery eval --json` prints. After a NaN or other invalid value there is no score."""
-    experiment = runner.experiment
-    env_factory, spec = experiment.env_factory, experiment.spec
-    episodes = episodes or experiment.config.eval.episodes
+def evaluate(player: Player, episodes: int | None, seed: int, video: Path | None = None) -> Scores:
+    episodes = episodes or player.episodes
     with contextlib.ExitStack() as stack:
+        stack.enter_context(torch_threads(1))  # beside a live run, more threads would only wait for one another
         if video:
-            envs = as_envs(stack.enter_context(recording_video(env_factory, spec, video)), spec)
+            envs = as_envs(stack.enter_context(recording_video(player.env_factory, player.spec, video)), player.spec)
         else:
-            envs = make_envs(env_factory, spec, experiment.evaluation_envs(episodes))
-        stack.callback((envs := runner.translated(envs)).close)
-        evaluation = runner.play(envs, episodes, seed)
+            envs = make_envs(player.env_factory, player.spec, player.envs_for(episodes))
+        stack.callback((envs := player.translated(envs)).close)
+        evaluation = player.play(envs, episodes, seed)
     is_scored = not evaluation.faults
-    return {
-        "mean_return": fmean(evaluation.returns) if is_scored else None,
-        "std_return": pstdev(evaluation.returns) if is_scored else None,
-        "success_rate": success_rate(evaluation.episodes) if is_scored else None,
-        "returns": [each.total_reward if each.length else None for each in evaluation.episodes],
-        "lengths": [each.length or None for each in evaluation.episodes],
-        "faults": evaluation.faults,
-        "cut_episodes": evaluation.cut_off,
-        "updates": runner.info.updates,
-    }
+    return Scores(
+        mean_return=fmean(evaluation.returns) if is_scored else None,
+        std_return=pstdev(evaluation.returns) if is_scored else None,
+        success_rate=success_rate(evaluation.episodes) if is_scored else None,
+        returns=[each.total_reward if each.length else None for each in evaluation.episodes],
+        lengths=[each.length or None for each in evaluation.episodes],
+        faults=evaluation.faults,
+        cut_episodes=evaluation.cut_off,
+        updates=player.updates,
+    )
 
 
 class _RecordingEnvs:
@@ -113,7 +79,7 @@ class _RecordingEnvs:
         return result
 
 
-def record(open_runner: Callable[[], PolicyRunner], episodes: int, seed: int, out: str) -> tuple[Demos, float]:
+def record(open_player: Callable[[], Player], episodes: int, seed: int, out: str) -> tuple[Demos, float]:
     """Records the episodes that `volery eval` would play. Returns the demonstrations and their mean return."""
     path = output_path(out)
     if path.suffix.lower() in (".npy", ".npz"):
@@ -122,14 +88,14 @@ def record(open_runner: Callable[[], PolicyRunner], episodes: int, seed: int, ou
         )
     if path.exists() and path.stat().st_size:
         raise UserError(f"{out} exists, and is something else. Choose another --out.")
-    runner = open_runner()
-    spec = runner.experiment.spec
-    with contextlib.closing(
-        envs := _RecordingEnvs(runner.translated(make_envs(runner.experiment.env_factory, spec, 1)), spec)
-    ):
+    spec = (player := open_player()).spec
+    envs = _RecordingEnvs(player.translated(make_envs(player.env_factory, spec, 1)), spec)
+    with contextlib.closing(envs), torch_threads(1):
+        if player.settings.agents > 1:
+            raise UserError("an environment with several agents cannot be recorded.")
         if envs.count > 1:
             raise UserError("recording needs one environment at a time. Give the factory the argument num_envs.")
-        evaluation = runner.play(envs, episodes, seed)
+        evaluation = player.play(envs, episodes, seed)
     if evaluation.faults:
         raise RunFailed(f"nothing was recorded, as a bad step cut an episode short: {evaluation.faults[0]}.")
     rows = concatenate(envs.parts)

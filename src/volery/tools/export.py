@@ -17,7 +17,7 @@ from volery.actors.images import DEFAULT_SIZE
 from volery.actors.native_envs import ale_arguments
 from volery.common.errors import RunFailed, UserError
 from volery.common.files import write_atomically
-from volery.common.secrets import REDACTED, redacted
+from volery.common.secrets import REDACTED, redact_text, redacted
 from volery.common.spec import NO_LIMIT, Array, ArraySpec, Spec
 from volery.common.tensor_file import CHECKSUM_KEY
 from volery.common.user_code import import_module
@@ -34,14 +34,17 @@ from volery.runs.export_format import (
     NEXT_STATE,
     STATE,
     ExportDescription,
+    ExportSource,
     TensorSpec,
     with_checksum,
 )
 from volery.runs.folder import RunFolder
+from volery.runs.history import read_rows, scores_in
 from volery.runs.loaded import LoadedPolicy
+from volery.runs.manifest import Manifest
+from volery.runs.outputs import output_path, refuse_if_irreplaceable
 from volery.runs.policies import PolicyInfo, build_agent, encode_policy, holds_policy, open_policy, write_policy
 from volery.runs.trust import policy_code_references
-from volery.tools.outputs import output_path, refuse_if_irreplaceable
 
 TOLERANCE = 1e-4
 """How far an exported policy's continuous actions may differ, as a share of the action range."""
@@ -59,8 +62,9 @@ def export(folder: RunFolder, which: str, out: str, trust_code: bool = False) ->
     policy = ExportablePolicy(build_agent(info, tensors).policy, info.spec).eval()
     parts = {str(key) for leaf in info.spec.observation.values() for key in leaf.path}
     algo = {key: value if str(value) in parts else redacted(value, key) for key, value in info.algo.items()}
-    redacted_info = info.model_copy(update={"algo": algo})
-    description = _describe(redacted_info, policy, stored_config(folder.config))
+    config = stored_config(folder.config)
+    redacted_info = info.model_copy(update={"algo": algo, "source": _source(folder, config, which, info.updates)})
+    description = _describe(redacted_info, policy, config)
     if path.suffix.lower() == ".safetensors":
         refuse_if_irreplaceable(description_file := path.with_suffix(".json"))
         _refuse_to_overwrite(path, holds_policy)
@@ -110,6 +114,23 @@ def _holds_description(path: Path) -> bool:
         return False
 
 
+def _source(folder: RunFolder, config: Config, which: str, updates: int) -> ExportSource:
+    score = next((x for x in reversed(scores_in(read_rows(folder.metrics))) if x.updates == updates), None)
+    saved = [each.env_steps for each in Manifest.read(folder).checkpoints if each.updates == updates]
+    steps = int(which) if which.isdecimal() else saved[-1] if saved else score.env_steps if score else None
+    mean, episodes = (score.mean, score.episodes) if score else (None, None)
+    own = config.eval.model_dump(mode="json", include={"env", "max_episode_steps", "epsilon"})
+    own["env_kwargs"] = dict.fromkeys(config.eval.env_kwargs, REDACTED)
+    return ExportSource(
+        run=redact_text(folder.path.name),
+        seed=config.seed,
+        env_steps=steps,
+        score=mean,
+        episodes=episodes,
+        evaluation={key: value for key, value in own.items() if value},
+    )
+
+
 def _describe(info: PolicyInfo, policy: ExportablePolicy, config: Config) -> ExportDescription:
     action = info.spec.action
     leaves = [
@@ -129,6 +150,8 @@ def _describe(info: PolicyInfo, policy: ExportablePolicy, config: Config) -> Exp
         outside=_external_preprocessing(config),
         spec=info.spec,
         algo=info.algo,
+        observation=info.observation | {"atari": config.atari.model_dump(mode="json")},
+        source=info.source,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from PIL import Image
 
+from volery.actors.video import open_video, video_file
 from volery.common.errors import UserError
 from volery.common.files import write_atomically
 from volery.common.pictures import PICTURE_SUFFIXES, encode_picture, read_picture
@@ -17,8 +18,7 @@ from volery.painting.composition import MAX_GRID, Stroke, compose
 from volery.painting.drawing import draw_frames, draw_svg
 from volery.painting.strokes import STROKE_NUMBERS
 from volery.runs.loaded import LoadedPolicy
-from volery.tools.outputs import output_path
-from volery.tools.video import open_video, video_file
+from volery.runs.outputs import output_path
 
 _VIDEO_SIDE, _MAX_FRAMES, _MIN_SECONDS, _MAX_FPS, _LAST_FRAME_SECONDS = 512, 200, 4, 25, 2
 

@@ -7,8 +7,8 @@ from volery.common.files import write_atomically
 from volery.common.pictures import PICTURE_SUFFIXES, encode_picture, find_pictures, read_picture
 from volery.learner.backend.hardware import resolve_device
 from volery.learner.translation.translator import Translator
+from volery.runs.outputs import output_path, refuse_if_irreplaceable
 from volery.runs.translators import translator_file
-from volery.tools.outputs import output_path, refuse_if_irreplaceable
 
 
 def apply_translator(run: str, image: str, out: str, reverse: bool) -> tuple[int, list[str]]:

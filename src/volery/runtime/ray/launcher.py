@@ -21,7 +21,7 @@ import psutil
 
 from volery.common import machine
 from volery.common.errors import RunFailed, UserError
-from volery.runtime.ray.reaper import reaper
+from volery.runtime.ray.reaper import new_descendants, reaper
 
 _NO_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -88,7 +88,7 @@ def ray_session(address: str | None, runtime_env: dict[str, Any] | None = None) 
         # Ray would print a paragraph for each dead worker, which the supervisor reports in a line.
         stack.callback(setattr, ray._private.worker, "_worker_logs_enabled", ray._private.worker._worker_logs_enabled)
         ray._private.worker._worker_logs_enabled = False
-        earlier = set(psutil.Process().children(recursive=True))
+        earlier = set(psutil.Process().children())
         if address:
             _refuse_if_unreachable(address)
         try:
@@ -118,7 +118,7 @@ def ray_session(address: str | None, runtime_env: dict[str, Any] | None = None) 
             raise RunFailed(f"Ray could not be started: {error}") from error
         os.environ.update(real_home)
         if scratch:
-            stack.enter_context(reaper(scratch, set(psutil.Process().children(recursive=True)) - earlier))
+            stack.enter_context(reaper(scratch, new_descendants(earlier)))
         stack.callback(ray.shutdown)
         stack.callback(_IS_PRIVATE_OPEN.reset, _IS_PRIVATE_OPEN.set(scratch is not None))
         yield scratch is not None

@@ -14,6 +14,15 @@ from pathlib import Path
 import psutil
 
 
+def new_descendants(earlier_children: set[psutil.Process]) -> list[psutil.Process]:
+    """Leaves out what the earlier children have started meanwhile, such as a tracker's own service."""
+    found = []
+    for child in set(psutil.Process().children()) - earlier_children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += child, *child.children(recursive=True)
+    return found
+
+
 @contextlib.contextmanager
 def reaper(scratch: Path, processes: Iterable[psutil.Process]) -> Iterator[None]:
     """When this block or this process ends, however it does, these processes are killed and the folder is removed."""

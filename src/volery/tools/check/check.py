@@ -57,6 +57,8 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
         for line in describe_preprocessing(spec, first.config.algo.normalize_observations if first else True):
             yield "input", line
         yield "actions", spec.action_space
+        if env_info.agents:
+            yield "agents", f"up to {env_info.agents:,}, which share one policy"
         yield "replay", f"{row_bytes(spec):,} bytes a step"
         yield "algorithms", ", ".join(fitting) or "none"
         rollout = random_rollout(env, spec, env_info.time_limit, env_factory.reward_keys)
@@ -68,7 +70,7 @@ def check(given: Mapping[str, Any], file: str | None) -> Iterator[Line]:
                 *(autoreset_findings(env, spec) if isinstance(env, VectorEnv) else ()),
             ]
         # Gymnasium's checker would repeat a finding without the fix, and takes actions that a mask forbids.
-        if not findings and isinstance(env, gym.Env) and MASK_COLUMN not in spec.observation:
+        if not (findings or env_info.agents) and isinstance(env, gym.Env) and MASK_COLUMN not in spec.observation:
             findings += gymnasium_findings(env)
 
     if FAILED not in rollout.findings and config.runtime == "ray":

@@ -1,9 +1,9 @@
-"""The table of scores as CSV and LaTeX."""
+"""A report's tables as CSV and LaTeX."""
 
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from volery.tools.report.scores import ScoreTable
 
@@ -28,12 +28,51 @@ def to_csv(scores: ScoreTable) -> str:
     return text.getvalue()
 
 
+def seeds_csv(scores: ScoreTable) -> str:
+    rows = (
+        (run.env, label, run.seed, run.final_score, int(run.last("env_steps")), int(run.last("updates")), run.name)
+        for label, runs in scores.runs.items()
+        for run in runs
+    )
+    return _csv("env variant seed score env_steps updates run", rows)
+
+
+def curves_csv(scores: ScoreTable) -> str:
+    rows = (
+        (run.env, label, run.seed, metric, int(steps), int(updates), round(seconds, 3), value)
+        for label, runs in scores.runs.items()
+        for run in runs
+        for metric in ("eval_return", "episode_return")
+        for steps, updates, seconds, value in zip(
+            *(run.curve(axis, metric)[0].tolist() for axis in ("env_steps", "updates")),
+            *(each.tolist() for each in run.curve("seconds", metric)),
+            strict=True,
+        )
+    )
+    return _csv("env variant seed metric env_steps updates seconds value", rows)
+
+
+def differences_csv(scores: ScoreTable) -> str:
+    rows = ((x.env, x.variant, x.other, x.value, *(x.interval or (None, None))) for x in scores.differences)
+    return _csv("env variant other difference low high", rows)
+
+
+def _csv(header: str, rows: Iterable[Sequence[object]]) -> str:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(header.split())
+    writer.writerows([_escape_formula(x) if isinstance(x, str) else x for x in row] for row in rows)
+    return text.getvalue()
+
+
 def to_latex(scores: ScoreTable) -> str:
     def line(cells: Sequence[str]) -> str:
         return " & ".join(f"{{{_latex(cell)}}}" for cell in cells) + r" \\"
 
     table = [
         "% Volery report",
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{_latex(scores.caption)}}}",
         r"\begin{tabular}{l" + "r" * len(scores.variants) + "}",
         r"\hline",
         line(["Environment", *scores.variants]),
@@ -43,7 +82,7 @@ def to_latex(scores: ScoreTable) -> str:
         r"\end{tabular}",
     ]
     notes = [*(f"* {note}" for note in scores.footnotes), *scores.notes]
-    return "\n".join([*table, *(rf"\par{{\footnotesize {_latex(note)}}}" for note in notes)]) + "\n"
+    return "\n".join([*table, *(rf"\par{{\footnotesize {_latex(note)}}}" for note in notes), r"\end{table}"]) + "\n"
 
 
 def _escape_formula(text: str) -> str:

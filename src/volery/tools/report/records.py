@@ -3,26 +3,25 @@
 import bisect
 import contextlib
 import json
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 from pydantic import JsonValue
 
 from volery.common.errors import UserError
+from volery.common.python_objects import UNNAMED
 from volery.common.secrets import REDACTED, is_ambiguous, redact_text, redacted, register_secrets
 from volery.common.spec import Array
-from volery.common.storage import Readable
 from volery.config.keys import FlatSettings, flatten, read_toml
 from volery.runs.folder import RunFolder
+from volery.runs.history import Row, is_number, read_rows
 from volery.runs.status import read_status
 from volery.tools.report.history import RunHistory, SupervisorLog
 from volery.tools.report.values import UNSET, SettingValue
-
-Row = dict[str, Any]
 
 _EVALUATION_KEYS = frozenset({"eval_return", "eval_env_steps", "eval_episodes", "eval_bad_episodes"})
 _EVALUATION_AXES = {"env_steps": "eval_env_steps", "updates": "eval_updates"}
@@ -45,13 +44,18 @@ class ReportedRun:
     bad_steps: int = 0
     has_unmatched_warning: bool = False
     """Whether the log warns of an invalid value in an evaluation that cannot be matched to a row."""
+    path: Path = Path()
+    new_evaluation: Row | None = None
+    """The report's own evaluation of the final policy, which replaces the run's."""
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> Self:
         if (status := read_status(folder)).kind != "policy":
             raise UserError(f"it trains a {status.kind}, which has no return.")
         settings = _settings(folder)
-        starts, rows = list(_lines(folder.starts)), list(_lines(folder.metrics))
+        starts, rows = list(read_rows(folder.starts)), list(read_rows(folder.metrics))
+        if settings["env"] == f"{UNNAMED}env" and starts and starts[-1].get("env_id"):
+            settings["env"] = f"{starts[-1]['env_id']} (made in Python)"
         log = SupervisorLog.read(folder.log("supervisor"))
         warnings = log.bad_evaluations(starts[-1]["time"] if starts else 0, rows[-1]["time"]) if rows else []
         unmatched = _drop_invalid_scores(rows, warnings)
@@ -69,6 +73,7 @@ class ReportedRun:
             _image_keys(folder),
             int(max([status.bad_steps, *(row.get("bad_steps") or 0 for row in rows)])),
             has_unmatched_warning=unmatched > 0,
+            path=folder.path,
         )
 
     @property
@@ -93,6 +98,8 @@ class ReportedRun:
     @cached_property
     def final_evaluation(self) -> Row:
         """The row of the evaluation after the last update. Empty if there is none: no earlier one replaces it."""
+        if self.new_evaluation is not None:
+            return self.new_evaluation
         if self.state != "finished" or not self.settings.get("eval.every"):
             return {}
         return next((row for row in reversed(self.rows) if _is_evaluation(row)), {})
@@ -104,7 +111,7 @@ class ReportedRun:
     def curve(self, axis: str, metric: str) -> tuple[Array, Array]:
         """Returns x and y values. An evaluation is placed at the step of its weights, though it was written later."""
         key = _EVALUATION_AXES.get(axis, axis) if metric == "eval_return" else axis
-        pairs = [(row.get(key, row[axis]), row[metric]) for row in self.rows if metric in row]
+        pairs = [(row.get(key, row.get(axis, 0)), row[metric]) for row in self.rows if metric in row]
         points = np.array(pairs, float).reshape(-1, 2)
         return points[:, 0], points[:, 1]
 
@@ -118,7 +125,7 @@ def _settings(folder: RunFolder) -> FlatSettings:
         raise UserError(f"{folder.config} has no {min(missing)}, so it is not a run's own config.")
     if not isinstance(settings["seed"], int):
         raise UserError(f"{folder.config} has a seed that is not a whole number.")
-    for key in "env_kwargs", "wrappers":  # stored as JSON text
+    for key in "env_kwargs", "eval.env_kwargs", "wrappers":  # stored as JSON text
         with contextlib.suppress(KeyError, TypeError, ValueError):
             settings[key] = json.loads(settings[key])
     register_secrets(settings)
@@ -161,7 +168,7 @@ def _drop_invalid_scores(rows: Sequence[Row], warnings: Sequence[tuple[float, in
         elif "eval_episodes" not in row:
             row["eval_bad_episodes"] = episodes
     for row in evaluations:
-        if row.get("eval_bad_episodes") or not _is_number(row.get("eval_return")):
+        if row.get("eval_bad_episodes") or not is_number(row.get("eval_return")):
             row.pop("eval_return", None)
             row.setdefault("eval_bad_episodes", 0)  # so that the row still counts as an evaluation
     return unmatched
@@ -178,15 +185,3 @@ def _timed_rows(recorded: Sequence[Row], starts: Sequence[float]) -> list[Row]:
             rows.pop()
         rows.append({"env_steps": 0} | row | {"seconds": seconds})
     return rows
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
-def _lines(path: Readable) -> Iterator[Row]:
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        for line in file:
-            with contextlib.suppress(ValueError):  # a kill left the line incomplete
-                if isinstance(row := json.loads(line), dict) and _is_number(row.get("time")):
-                    yield row

@@ -1,6 +1,7 @@
-"""`volery report`: finding the runs, and writing the three files."""
+"""`volery report`: finding the runs, and writing the files."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
@@ -9,10 +10,11 @@ from volery.common.errors import UserError, summarize_error
 from volery.common.files import printable, refuse_special_files, write_atomically
 from volery.common.user_code import import_module
 from volery.runs.folder import RunFolder, run_folders
-from volery.tools.outputs import output_path
-from volery.tools.report.formats import CSV_HEADERS, to_csv, to_latex
+from volery.runs.outputs import output_path
+from volery.runs.trials import TRIALS_FOLDER, SearchRecord
+from volery.tools.report.formats import CSV_HEADERS, curves_csv, differences_csv, seeds_csv, to_csv, to_latex
 from volery.tools.report.records import ReportedRun
-from volery.tools.report.scores import ScoreTable
+from volery.tools.report.scores import BaselineScore, ScoreTable
 from volery.tools.report.settings import comparable, differing_keys, grouped, value_text
 from volery.tools.report.variants import variants, without_duplicates
 
@@ -24,45 +26,69 @@ _NUMBERS = {
 _MAX_COUNT = 1e18
 
 
-def report(roots: Sequence[str], out: str) -> tuple[list[Path], list[str]]:
+def report(
+    roots: Sequence[str], out: str, episodes: int | None = None, baselines: Sequence[str] = (), trust_code: bool = False
+) -> tuple[list[Path], list[str]]:
     """Returns the files that it wrote, and the marks and notes in them."""
-    for name in "matplotlib", "jinja2":
+    for name in "matplotlib", "jinja2", "scipy":
         import_module(name, "a report")
-    runs, unread = _read(roots)
-    page = output_path(out, ".html", ".htm")
+    runs, unread, searches = _read(roots)
+    page, fixed = output_path(out, ".html", ".htm"), list[BaselineScore]()
+    if episodes or baselines:
+        from volery.tools.report import playing
+
+        controllers = playing.find_baselines(baselines)
+        runs = [playing.scored_again(run, episodes, trust_code) for run in runs] if episodes else runs
+        fixed = list(playing.baseline_scores(controllers, comparable(runs), trust_code))
     counted = without_duplicates(comparable(runs))
-    by_label = variants(list(counted))
-    scores = ScoreTable(by_label, counted, unread)
-    files = {
-        page: _page(by_label, scores),
-        page.with_suffix(".csv"): to_csv(scores),
-        page.with_suffix(".tex"): to_latex(scores),
-    }
-    for path, text in files.items():
-        if path.is_file() and not _is_report_file(path, text):
+    scores = ScoreTable(variants(list(counted)), counted, unread, fixed)
+    html, figures = _page(scores, searches)
+    texts = {page.name: html, f"{page.stem}.csv": to_csv(scores), f"{page.stem}.tex": to_latex(scores)}
+    tables = {"seeds": seeds_csv, "curves": curves_csv, "differences": differences_csv}
+    texts |= {f"{page.stem}-{name}.csv": table(scores) for name, table in tables.items()}
+    files = {page.with_name(name): text.encode(errors="replace") for name, text in texts.items()}
+    for env, pdf in figures.items():
+        stem = f"{page.stem}-{re.sub(r'[^A-Za-z0-9_-]+', '-', env).strip('-')[:80]}"
+        names = (page.with_name(f"{stem}{f'-{count}' * (count > 1)}.pdf") for count in itertools.count(1))
+        files[next(name for name in names if name not in files)] = pdf
+    for path, data in files.items():
+        if path.is_file() and not _is_report_file(path, data):
             raise UserError(f"the report would overwrite {path}, which is something else. Choose another --out.")
-    for path, text in files.items():
-        write_atomically(path, text.encode(errors="replace"))
+    for path, data in files.items():
+        write_atomically(path, data)
     return list(files), scores.footnotes + scores.notes
 
 
-def _is_report_file(path: Path, text: str) -> bool:
+def _is_report_file(path: Path, data: bytes) -> bool:
     """Whether an earlier report wrote the file. A paper's own report.tex may well lie where the table would go."""
-    openings = CSV_HEADERS if path.suffix == ".csv" else text.splitlines()[:1]
+    from volery.tools.report.charts import PDF_CREATOR
+
+    if path.suffix == ".pdf":
+        return f"/Creator ({PDF_CREATOR})".encode() in path.read_bytes()
+    openings = [data.splitlines()[0].decode(), *(CSV_HEADERS if path.suffix == ".csv" else ())]
     with path.open("rb") as file:
         line = file.readline(max(map(len, openings)) + len("\r\n"))
     return not line or line.decode(errors="replace").rstrip("\r\n") in openings
 
 
-def _read(roots: Sequence[str]) -> tuple[list[ReportedRun], list[str]]:
+def _read(roots: Sequence[str]) -> tuple[list[ReportedRun], list[str], dict[str, SearchRecord]]:
+    """A search's trials get a table of their own, and count as runs only if there are no others."""
     folders: dict[Path, str] = {}
+    trials, searches, unread = set[Path](), dict[str, SearchRecord](), list[str]()
     for root in roots:
         base = RunFolder.at(root).path
         if not (found := list(run_folders(base))):
             raise UserError(f"{root} {'holds no run folder' if base.exists() else 'does not exist'}.")
         folders |= {folder.path: printable(root / folder.path.relative_to(base)) for folder in found}
-    runs, unread = [], []
-    for path, name in folders.items():
+        for parent in dict.fromkeys(each.path.parent for each in found if each.path.parent.name == TRIALS_FOLDER):
+            try:
+                if parent.parent.is_relative_to(base) and (record := SearchRecord.read(parent.parent)):
+                    searches[printable(root / parent.parent.relative_to(base))] = record
+                    trials |= {each.path for each in found if each.path.parent == parent}
+            except UserError as error:
+                unread.append(printable(str(error).partition("\n")[0]))
+    runs = []
+    for path, name in ({path: x for path, x in folders.items() if path not in trials} or folders).items():
         try:
             runs.append(_checked_run(path, name))
         except (UserError, OSError) as error:
@@ -71,7 +97,7 @@ def _read(roots: Sequence[str]) -> tuple[list[ReportedRun], list[str]]:
             unread.append(printable(f"{name} is left out: its files are damaged. {summarize_error(error)}"))
     if not runs:
         raise UserError("\n".join(unread))
-    return runs, unread
+    return runs, unread, searches
 
 
 def _checked_run(path: Path, name: str) -> ReportedRun:
@@ -91,30 +117,36 @@ def _is_usable(key: str, value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value < _MAX_COUNT
 
 
-def _page(by_label: dict[str, list[ReportedRun]], scores: ScoreTable) -> str:
+def _page(scores: ScoreTable, searches: dict[str, SearchRecord]) -> tuple[str, dict[str, bytes]]:
+    """Returns the page, and each environment's figure as a PDF."""
     import jinja2
 
-    from volery.tools.report.charts import curves
+    from volery.tools.report.charts import Line, as_pdf, as_svg, curves
 
-    colours = dict(zip(by_label, itertools.cycle(_COLOURS.split())))
+    colours = dict(zip(scores.variants, itertools.cycle(_COLOURS.split())))
     envs: dict[str, dict[str, list[ReportedRun]]] = {}
-    for label, runs in by_label.items():
+    for label, runs in scores.runs.items():
         for env, same in grouped(runs, lambda run: run.env).items():
             envs.setdefault(env, {})[label] = same
-    sections = [
-        {
-            "env": env,
-            "chart": curves([(colours[label], runs) for label, runs in groups.items()]),
-            "groups": groups,
-            "speeds": {label: _speeds(runs) for label, runs in groups.items()},
-            "settings": _settings(groups),
-        }
-        for env, groups in sorted(envs.items())
-    ]
+    sections, figures, differences = [], {}, scores.differences
+    for env, groups in sorted(envs.items()):
+        lines = [Line(label, colours[label], runs) for label, runs in groups.items()]
+        lines += [Line(x.name, colours[x.name], level=x.value) for x in scores.baselines if x.env == env]
+        sections.append(
+            {
+                "env": env,
+                "chart": as_svg(figure := curves(lines)),
+                "groups": groups,
+                "differences": [each for each in differences if each.env == env],
+                "speeds": {label: _speeds(runs) for label, runs in groups.items()},
+                "settings": _settings(groups),
+            }
+        )
+        figures[env] = as_pdf(figure, env, lines)
     template = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).from_string(
         Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     )
-    return template.render(scores=scores, sections=sections, colours=colours)
+    return template.render(scores=scores, sections=sections, colours=colours, searches=searches), figures
 
 
 def _speeds(runs: Sequence[ReportedRun]) -> list[str]:

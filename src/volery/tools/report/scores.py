@@ -1,7 +1,7 @@
 """The table of final scores, with its marks and notes."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +9,10 @@ import numpy as np
 from volery.tools.report.marks import EVERY_SEED, first_few, marks, missing
 from volery.tools.report.records import ReportedRun
 from volery.tools.report.settings import grouped, task_differences
-from volery.tools.report.statistics import RANDOM_AND_HUMAN, interquartile_mean, interval
+from volery.tools.report.statistics import RANDOM_AND_HUMAN, difference_interval, interquartile_mean, interval
 from volery.tools.report.variants import between_environments
+
+_MAX_PAIRED = 6
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,28 @@ class ScoreCell:
         return text + (f" [{self.interval[0]:.3f}, {self.interval[1]:.3f}]" if self.interval else "")
 
 
+@dataclass(frozen=True)
+class BaselineScore:
+    """The mean return of a controller that does not learn."""
+
+    env: str
+    name: str
+    value: float | None
+    episodes: int
+    marks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How much higher one variant's mean score is than another's, or than a baseline's."""
+
+    env: str
+    variant: str
+    other: str
+    value: float
+    interval: tuple[float, float] | None
+
+
 class ScoreTable:
     """The final scores, with a row for each environment and a column for each variant."""
 
@@ -49,18 +73,25 @@ class ScoreTable:
         variants: dict[str, list[ReportedRun]],
         duplicates: Mapping[ReportedRun, Sequence[str]],
         unread: Sequence[str],
+        baselines: Sequence[BaselineScore] = (),
     ) -> None:
         runs = [run for same in variants.values() for run in same]
         by_env = grouped(runs, lambda run: run.env)
         self._envs, self._seeds = sorted(by_env), sorted({run.seed for run in runs})
         self._task_keys = {env: task_differences(same) for env, same in by_env.items()}
         self._duplicates = duplicates
-        self.variants = list(variants)
+        self.runs, self.baselines = variants, baselines
         columns = {label: list(self._column(label, same)) for label, same in variants.items()}
+        for each in baselines:
+            columns.setdefault(each.name, []).append(ScoreCell(each.env, each.name, 0, each.value, marks=each.marks))
+        self.variants, columns = (
+            list(columns),
+            {label: sorted(x, key=lambda cell: cell.row) for label, x in columns.items()},
+        )
         self.cells = [cell for row in zip(*columns.values(), strict=True) for cell in row]
-        self.cells += [
-            cell for label, same in variants.items() for cell in self._atari_aggregates(label, same, columns[label])
-        ]
+        scores = {label: grouped(same, lambda run: run.env) for label, same in variants.items()}
+        self._scores = {label: {env: _final_scores(x) for env, x in by_env.items()} for label, by_env in scores.items()}
+        self.cells += [cell for label, cells in columns.items() for cell in self._atari_aggregates(label, cells)]
         self.footnotes = [note for label, cells in columns.items() for note in _footnotes(label, cells)]
         """What the stars in the table stand for."""
         self.general_notes = list(unread)
@@ -77,6 +108,35 @@ class ScoreTable:
     @property
     def notes(self) -> list[str]:
         return [*dict.fromkeys(note for cell in self.cells for note in cell.notes), *self.general_notes]
+
+    @property
+    def differences(self) -> list[Difference]:
+        """Of each pair in a row, the better one first. In a long row, only the best is compared with the others."""
+        found = []
+        for env in self._envs:
+            seeds = {label: by_env[env] for label, by_env in self._scores.items() if by_env.get(env)}
+            ranked = sorted(seeds, key=lambda label: -np.mean(seeds[label]))
+            fixed = {each.name: each.value for each in self.baselines if each.env == env and each.value is not None}
+            for place, label in enumerate(ranked if len(ranked) <= _MAX_PAIRED else ranked[:1]):
+                others: dict[str, list[float] | float] = {**{x: seeds[x] for x in ranked[place + 1 :]}, **fixed}
+                for other, theirs in others.items():
+                    value = float(np.mean(seeds[label]) - np.mean(theirs))
+                    found.append(Difference(env, label, other, value, difference_interval(seeds[label], theirs)))
+        return found
+
+    @property
+    def caption(self) -> str:
+        scored = [run for same in self.runs.values() for run in same if run.final_score is not None]
+        seeds = _span(len(each) for by_env in self._scores.values() for each in by_env.values() if each)
+        steps = _span(int(run.last("env_steps") or run.last("updates")) for run in scored)
+        unit = "environment steps" if any(run.last("env_steps") for run in scored) else "updates"
+        episodes = _span(int(run.settings.get("eval.episodes", 0)) for run in scored)
+        return (
+            f"Return of the final policy after {steps} {unit}: mean ± sample standard deviation over {seeds} "
+            f"seed{'s' * (seeds != '1')}. Each seed's score is the mean of {episodes} evaluation episodes."
+            + " A baseline is played once on the same episodes."
+            * bool(self.baselines)
+        )
 
     def _column(self, label: str, runs: list[ReportedRun]) -> Iterator[ScoreCell]:
         keys = between_environments(runs)
@@ -96,13 +156,14 @@ class ScoreTable:
                 notes=(*(note for run in here for note in self._duplicates[run]), *(uneven if here else ())),
             )
 
-    def _atari_aggregates(self, label: str, runs: list[ReportedRun], cells: Sequence[ScoreCell]) -> Iterator[ScoreCell]:
+    def _atari_aggregates(self, label: str, cells: Sequence[ScoreCell]) -> Iterator[ScoreCell]:
         """The mean and the median are taken over each game's mean, and the interquartile mean over all runs."""
         wanted = [env for env in self._envs if env in RANDOM_AND_HUMAN]
         games = []
         for env in wanted:
             random, human = RANDOM_AND_HUMAN[env]
-            if scores := _final_scores([run for run in runs if run.env == env]):
+            fixed = [each.value for each in self.baselines if (each.env, each.name) == (env, label)]
+            if scores := self._scores.get(label, {}).get(env) or [x for x in fixed if x is not None]:
                 games.append((np.array(scores) - random) / (human - random))
         lacking = ", ".join(cell.row for cell in cells if cell.row in wanted and cell.missing)
         marked = ", ".join(cell.row for cell in cells if cell.row in wanted and cell.marks)
@@ -120,6 +181,11 @@ class ScoreTable:
                 marks=(f"see the marks of {marked}",) if marked else (),
                 is_normalised=True,
             )
+
+
+def _span(numbers: Iterable[int]) -> str:
+    ordered = sorted(numbers) or [0]
+    return f"{ordered[0]:,}" + (f" to {ordered[-1]:,}" if ordered[-1] != ordered[0] else "")
 
 
 def _final_scores(runs: Sequence[ReportedRun]) -> list[float]:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from volery.config.keys import FlatSettings
 from volery.config.schema import is_changeable
+from volery.config.stop import StopConfig
 from volery.tools.report.records import ReportedRun
 from volery.tools.report.values import SettingValue
 
@@ -16,7 +17,8 @@ STREAMS, CODE = "streams", "code."
 """Settings that the report adds: actors.count × actors.envs for an on-policy run, and each module's hash."""
 UNKNOWN_CODE = "unknown"
 
-_SCORE_KEYS = "steps", "eval.epsilon", "eval.max_episode_steps"
+_SCORE_KEYS: tuple[str, ...] = "steps", "eval.epsilon", "eval.max_episode_steps", "eval.env", "eval.env_kwargs"
+_SCORE_KEYS += tuple(f"stop.{name}" for name in StopConfig.model_fields)
 _TASK_KEYS = *_SCORE_KEYS, "eval.episodes", "env_kwargs", "wrappers", "action_mask", "init_from", "demos"
 SMALLEST_IMAGE = "pixels.smallest_image"
 _NORMALIZE_REWARDS = "algo.normalize_rewards"
@@ -84,7 +86,7 @@ def _is_defining(run: ReportedRun, key: str) -> bool:
         return run.settings.get("algo.exploration") == "ladder"
     if key == "actors.envs":
         return STREAMS not in run.settings
-    return key in _SCORE_KEYS or not (key in ("seed", "presets") or is_changeable(key))
+    return key in (*_SCORE_KEYS, "callback") or not (key in ("seed", "presets") or is_changeable(key))
 
 
 def _is_task_key(run: ReportedRun, key: str) -> bool:
@@ -102,6 +104,10 @@ def _effective_settings(run: ReportedRun, can_normalize_rewards: bool) -> FlatSe
         settings.setdefault(SMALLEST_IMAGE, 8)
         if can_normalize_rewards:
             settings.setdefault(_NORMALIZE_REWARDS, False)
+    for key in "eval.env_kwargs", "track", "checkpoint.policy_every":  # which earlier releases did not write
+        if not settings.get(key):
+            settings.pop(key, None)
+    settings.pop("eval.video", None)
     if not settings.get("algo.categorical"):
         settings.pop("algo.value_min", None)
         settings.pop("algo.value_max", None)

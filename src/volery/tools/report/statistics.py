@@ -29,6 +29,24 @@ def interval(strata: Sequence[Array]) -> Array:
     return np.percentile(np.concatenate(means), [2.5, 97.5], axis=0)
 
 
+def difference_interval(scores: Sequence[float], others: Sequence[float] | float) -> tuple[float, float] | None:
+    """The 95% interval of the difference of the means, by Welch's t-test. None with fewer than two seeds of a variant.
+
+    A bootstrap would be far too narrow for a few seeds. `others` is one number for a baseline, which has no seeds.
+    """
+    from scipy import stats
+
+    samples = [scores] if isinstance(others, float) else [scores, others]
+    if min(map(len, samples)) < 2:
+        return None
+    variances = [float(np.var(each, ddof=1)) / len(each) for each in samples]
+    difference, margin = float(np.mean(scores) - np.mean(others)), 0.0
+    if total := sum(variances):
+        freedom = 1 / sum((x / total) ** 2 / (len(each) - 1) for x, each in zip(variances, samples, strict=True))
+        margin = float(stats.t.ppf(0.975, freedom)) * total**0.5
+    return difference - margin, difference + margin
+
+
 RANDOM_AND_HUMAN = {
     "ALE/Alien-v5": (227.8, 7127.7),
     "ALE/Amidar-v5": (5.8, 1719.5),

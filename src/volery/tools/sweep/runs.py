@@ -1,4 +1,4 @@
-"""`volery sweep`: training every combination of a grid. The run folders are the only record of its progress."""
+"""The runs of a sweep, and training a list of them. The run folders are the only record of their progress."""
 
 import contextlib
 import json
@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,31 +18,29 @@ from volery.common.files import printable, refuse_special_files, write_atomicall
 from volery.common.secrets import redacted
 from volery.common.signals import StopSignals
 from volery.config.experiment import Experiment
-from volery.config.grid import read_grid
 from volery.config.keys import FlatSettings, read_toml
-from volery.config.layers import given_layers, validate, with_presets
+from volery.config.layers import validate, with_presets
 from volery.config.memory.estimate import MemoryEstimator
 from volery.config.memory.limits import check_memory, check_memory_together
-from volery.config.resolve import experiment_for
 from volery.config.stored import stored_config
 from volery.runs.experiments import new_experiment, repeated_experiment
-from volery.runs.folder import RunFolder, refuse_unusable_path, runs_root
+from volery.runs.folder import RunFolder
 from volery.runs.lease import live_holder
 from volery.runs.manifest import Manifest
 from volery.runs.status import Status, read_status
 from volery.telemetry.terminal import print_message, status_fields
 
-_POLL_SECONDS = 0.2
+POLL_SECONDS = 0.2
 _USER_ERROR_STATUS = 2
 
 
 @dataclass
-class _Run:
+class SweepRun:
     folder: RunFolder
     settings: FlatSettings
     steps: int
     needs_evaluation: bool = False
-    """Whether the stored run has other evaluation settings, and so must be evaluated again."""
+    """Whether the stored run has other `eval` or `stop` settings, and so must be started again."""
     process: subprocess.Popen[bytes] | None = None
     folder_error: str | None = None
     """Why its folder cannot be used. The run counts as failed, and the others continue."""
@@ -60,7 +58,11 @@ class _Run:
 
     @property
     def is_finished(self) -> bool:
-        is_trained = (status := self.status) and status.state == "finished" and status.position >= self.steps
+        is_trained = (
+            (status := self.status)
+            and status.state == "finished"
+            and (status.position >= self.steps or status.stop_rule)
+        )
         return bool(is_trained) and not (
             self.needs_evaluation and (self.process is None or self.process.returncode != 0)
         )
@@ -104,15 +106,15 @@ class _Run:
         return next((line.removeprefix("error: ") for line in reversed(lines) if line.startswith("error: ")), "")
 
 
-def sweep(file: Path, folder: str | None, parallel: int) -> None:
-    """Trains the unfinished runs, and then raises RunFailed if any failed. A signal stops them, and starts no more."""
-    root = RunFolder.at(folder).path if folder else runs_root() / file.stem
-    refuse_unusable_path(root)
-    runs = _checked_runs(file, root, parallel)
+def train_all(runs: list[SweepRun], root: Path, parallel: int) -> bool:
+    """Trains the unfinished runs, and then raises RunFailed if any failed. A signal stops them, and starts no more.
+
+    Returns whether all have finished.
+    """
     queue = deque(sorted((run for run in runs if not run.is_finished), key=lambda run: not run.is_busy))
     counts = f"{len(runs) - len(queue):,} finished, {len(queue):,} to do, {parallel} at a time"
     print_message(f"{len(runs):,} runs in {printable(root)}: {counts}")
-    results, active = Counter(finished=len(runs) - len(queue)), list[_Run]()
+    results, active = Counter(finished=len(runs) - len(queue)), list[SweepRun]()
     with StopSignals() as signals:
         while (queue or active) and not signals.received:
             while queue and len(active) < parallel:
@@ -123,60 +125,36 @@ def sweep(file: Path, folder: str | None, parallel: int) -> None:
             for run in [run for run in active if not run.is_busy]:
                 if run.process or run.folder_error or run.is_finished:
                     active.remove(run)
-                    results[_report_end(run)] += 1
+                    results[report_end(run)] += 1
                 else:
                     run.start()
-            time.sleep(_POLL_SECONDS)
-        results.update(_stop([run for run in active if run.process]))
+            time.sleep(POLL_SECONDS)
+        results.update(stop_all([run for run in active if run.process]))
 
     left = len(runs) - results["finished"] - results["failed"]
     summary = f"{results['finished']:,} finished, {results['failed']:,} failed, {left:,} left"
     if results["failed"]:
         raise RunFailed(f"{summary}.\nRepeat the command to try those again.")
     print_message(f"{summary}. Repeat the command to continue." if left else summary)
-
-
-def submit_sweep(address: str, file: Path, folder: str | None, parallel: int) -> int:
-    """Checks the grid here, and runs the sweep on the cluster as one detached job."""
-    from volery.tools.submit import submit
-
-    if not file.resolve().is_relative_to(Path.cwd()):
-        raise UserError(f"{file} must be inside the working directory, which is what the cluster gets.")
-    with caching_probes():
-        for name, settings in read_grid(file).items():
-            with _naming_run(name):
-                _check_for_cluster(settings)
-    arguments = ["sweep", f"./{file.resolve().relative_to(Path.cwd())}", f"--parallel={parallel}"]
-    return submit(address, [*arguments, f"--dir={folder}"] if folder else arguments, detach=True)
-
-
-def _check_for_cluster(settings: FlatSettings) -> None:
-    """The environment may exist only on the cluster, so it is made here only if settings fail without its spaces."""
-    try:
-        validate(with_presets(settings))
-    except UserError as error:
-        try:
-            env_info = validate(with_presets(settings), skip_algo=True).env_factory.probe()
-        except UserError:
-            raise error from None
-        experiment_for(given_layers(settings), env_info)
+    return not left
 
 
 @caching_probes()
-def _checked_runs(file: Path, root: Path, parallel: int) -> list[_Run]:
+def checked_runs(named: Mapping[str, FlatSettings], root: Path, parallel: int) -> list[SweepRun]:
     """Checks every run, so that a mistake in the last is found before the first starts."""
     runs, to_start, estimator = [], [], MemoryEstimator()
     new_experiments: dict[str, Experiment] = {}
-    for name, settings in read_grid(file).items():
-        with _naming_run(name):
+    for name, settings in named.items():
+        with naming_run(name):
             config = validate(with_presets(settings), skip_algo=True)
             if "redis" in settings:
                 raise UserError("its Redis URL would be stored with the run. Give it in VOLERY_REDIS instead.")
             folder = RunFolder(root / name)
-            runs.append(run := _Run(folder, settings, config.steps, folder_error=_folder_error(folder)))
+            runs.append(run := SweepRun(folder, settings, config.steps, folder_error=folder_error_of(folder)))
             if not run.folder_error and folder.holds_run:
                 experiment = repeated_experiment(settings, None, folder)
-                run.needs_evaluation = experiment.config.eval != stored_config(folder.config).eval
+                config, stored = experiment.config, stored_config(folder.config)
+                run.needs_evaluation = (config.eval, config.stop) != (stored.eval, stored.stop)
             else:
                 if (unseeded := json.dumps(settings | {"seed": 0}, default=str)) not in new_experiments:
                     new_experiments[unseeded] = new_experiment({"actors.count": 1} | settings)  # which needs no timing
@@ -188,7 +166,7 @@ def _checked_runs(file: Path, root: Path, parallel: int) -> list[_Run]:
     return runs
 
 
-def _folder_error(folder: RunFolder) -> str | None:
+def folder_error_of(folder: RunFolder) -> str | None:
     try:
         refuse_special_files(folder.path, folder.path / "leases")
         live_holder(folder)
@@ -201,23 +179,23 @@ def _folder_error(folder: RunFolder) -> str | None:
 
 
 @contextlib.contextmanager
-def _naming_run(name: str) -> Iterator[None]:
+def naming_run(name: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
         raise UserError(f"in the run {name}: {error}") from error
 
 
-def _stop(runs: list[_Run]) -> list[str]:
+def stop_all(runs: list[SweepRun]) -> list[str]:
     processes = [run.process for run in runs if run.process]
     for process in processes:
         process.terminate()
     for process in processes:
         process.wait()
-    return [_report_end(run, interrupted=True) for run in runs]
+    return [report_end(run, interrupted=True) for run in runs]
 
 
-def _report_end(run: _Run, interrupted: bool = False) -> str:
+def report_end(run: SweepRun, interrupted: bool = False) -> str:
     """Prints how the run ended, and returns "finished", "failed" or "stopped"."""
     if run.is_finished and (status := run.status):
         print_message(

@@ -1,6 +1,7 @@
 """Recording evaluation episodes as a video."""
 
 import contextlib
+import logging
 import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -17,11 +18,12 @@ from volery.common.files import write_atomically
 from volery.common.image import SMALLEST_IMAGE
 from volery.common.spec import Array, Spec
 from volery.common.user_code import import_module
-from volery.telemetry.terminal import print_message
 
 VIDEO_EPISODES = 3
 SUFFIXES = ".mp4", ".gif"
 _DEFAULT_FPS, _MIN_SIDE = 30, 256
+
+logger = logging.getLogger(__name__)
 
 
 class _VideoRecorder:
@@ -49,9 +51,7 @@ class _VideoRecorder:
         if frame is None:
             frame = self._observed(observation)
             if self._writer is None:
-                print_message(
-                    "the environment renders nothing, so the video shows what the policy sees", is_problem=True
-                )
+                logger.warning("the environment renders nothing, so the video shows what the policy sees")
         if self._writer is None:
             fps = 60 if self._env_factory.name.is_atari else self._env.metadata.get("render_fps") or _DEFAULT_FPS
             height, width = frame.shape[:2]
