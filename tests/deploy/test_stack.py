@@ -166,7 +166,8 @@ def every_panel_has_data(stack, run):
     panels = json.loads((ROOT / "deploy/grafana/dashboards/volery.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]
     assert len(queries) > 25
-    for query in queries:
+    of_other_runs = "success_rate", "env_info", "env_value", "approximate_kl", "explained_variance"
+    for query in (query for query in queries if not any(name in query for name in of_other_runs)):
         query = query.replace("$run", run.name).replace("$__rate_interval", "20s")
         found = wait_until(lambda query=query: stack.query(query), f"there is data for {query}", 60, pause=1)
         assert all(each["metric"]["run"] == run.name and math.isfinite(float(each["value"][1])) for each in found), (

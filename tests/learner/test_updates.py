@@ -119,5 +119,6 @@ def test_a_linear_learning_rate_reaches_zero(name):
     trainer = make_trainer(name, learning_rate_schedule="linear", **unscaled)
     before = train(trainer, range(2))
     after = train(trainer, [100, 100])
-    learned = [key for key, p in trainer.algorithm.named_parameters() if p.requires_grad and "discriminator" not in key]
+    learned = [key for key, p in trainer.algorithm.named_parameters() if p.requires_grad]
+    learned = [key for key in learned if "discriminator" not in key and "renderer" not in key]  # which have their own
     assert all(torch.equal(before[key], after[key]) for key in learned)

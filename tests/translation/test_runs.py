@@ -95,6 +95,7 @@ def test_it_is_watched_killed_resumed_and_stopped_like_any_run(tmp_path, start, 
     run.process.send_signal(signal.SIGKILL)
     run.process.wait()
     saved = volery.load_translator(folder).info.updates
+    (folder / "status.json").unlink()  # or the killed run's would pass for the new one's
     run = start(folder, "resume", folder)
     run.wait_for(lambda status: status.state == "running" and status.updates > saved, "progress")
     assert (main(["stop", str(folder)]), main(["status", str(folder)])) == (0, 0)

@@ -96,7 +96,7 @@ def _background(pictures: Array) -> Array:
     """
 
     def bins(images: Array) -> Array:
-        return np.ravel_multi_index(tuple(np.moveaxis(images >> 5, -3, 0)), (8, 8, 8))
+        return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(images >> 5, -3, 0)), (8, 8, 8)))
 
     plain = np.median(pictures, axis=0).astype(np.uint8)
     weights = (1 + np.bincount(bins(plain).ravel(), minlength=8**3).astype(np.float32))[bins(pictures)]

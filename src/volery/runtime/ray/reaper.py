@@ -16,7 +16,7 @@ import psutil
 
 def new_descendants(earlier_children: set[psutil.Process]) -> list[psutil.Process]:
     """Leaves out what the earlier children have started meanwhile, such as a tracker's own service."""
-    found = []
+    found: list[psutil.Process] = []
     for child in set(psutil.Process().children()) - earlier_children:
         with contextlib.suppress(psutil.NoSuchProcess):
             found += child, *child.children(recursive=True)
