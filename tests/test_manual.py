@@ -173,3 +173,9 @@ def test_the_readme_s_commands_run(tmp_path, monkeypatch):
     assert all((tmp_path / name).stat().st_size for name in ("first.mp4", "first.onnx", "report.html"))
     exec(*blocks(ROOT / "README.md", "python"), names := {})
     assert names["action"].shape == (1,)
+
+
+def test_every_metric_on_the_dashboard_exists():
+    metrics = re.findall(r"(?m)^\| `(\w+)`", (ROOT / "docs" / "metrics.md").read_text())
+    shown = re.findall(r"volery_(\w+?)(?:_total)?\{", (ROOT / "deploy/grafana/dashboards/volery.json").read_text())
+    assert {"approximate_kl", "explained_variance", "success_rate", "env_info_mean"} <= set(shown) <= set(metrics)

@@ -121,7 +121,8 @@ def test_a_supervisor_that_wakes_in_a_write_after_another_host_has_resumed_chang
             monkeypatch.setattr(socket, "gethostname", lambda: "another")
             monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0)
             with (folder / "metrics.jsonl").open("ab", buffering=0) as was_open:
-                assert volery.resume(folder, steps=json.loads((folder / "status.json").read_text())["env_steps"] + 100)
+                saved = json.loads((folder / "manifest.json").read_text())["checkpoints"][-1]  # newer than the status
+                assert volery.resume(folder, steps=saved["env_steps"] + 200)
                 left.update(contents(folder))
                 was_open.write(b"late")
         return replace(source, target)
