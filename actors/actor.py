@@ -8,8 +8,9 @@ import numpy as np
 from volery.actors.env_attributes import EnvAttributes
 from volery.actors.episodes import TrainingEpisodes
 from volery.actors.step_result import BatchedEnvs, StepResult
-from volery.actors.writer import ChunkSender, Router, RowWriter, as_context, select_rows
+from volery.actors.writer import ChunkSender, Router, RowWriter, as_context
 from volery.common.agent import Agent, Explore, Weights
+from volery.common.chunk import select_rows
 from volery.common.messages import CONTROL_KEY, ActorReport, ControlState, StepQuota, Version, quota_key
 from volery.common.roles import Clock, RoleFinished, Waiting
 from volery.common.spec import Array, ArraySpec, Columns, random_actions

@@ -16,10 +16,10 @@ EnvKwargs = Annotated[dict[str, JsonValue], FromJson]
 class ActorsConfig(ResourceConfig):
     """The `actors.*` settings."""
 
-    count: Annotated[PositiveCount, Field(le=MAX_ACTORS)] = 2
+    count: Annotated[Count, Field(le=MAX_ACTORS)] = 2
     """Number of actor processes, which step the environments. By default, on Ray, a short trial of the environment
     picks enough to keep the learner busy, within the cores and memory; but 2 where the number changes what is learned,
-    as in on-policy algorithms. Raise it if the actors are the bottleneck."""
+    as in on-policy algorithms. Raise it if the actors are the bottleneck. With --listen it may be 0."""
     envs: Annotated[PositiveCount, Field(le=MAX_ENVS)] = 1
     """Number of environments in each actor (n_envs per process); they share one batched policy call. By default 1, or 8
     for on-policy algorithms; for a colocated tensor env, its own default or else 8. Raise it if an env step costs less

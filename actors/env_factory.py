@@ -98,6 +98,8 @@ class EnvFactory:
     """Where the user's own modules are imported from, in every process."""
     reward_keys: tuple[str, ...] = ()
     """The `info_keys` that the algorithm learns from as rewards."""
+    intervention_key: str | None = None
+    """The info key that holds the executed action, in steps where that was not the policy's."""
     may_be_tensor_env: bool = True
     """False once a probe has shown that it is not, as finding out takes a reset."""
     for_evaluation: bool = False
@@ -183,7 +185,7 @@ class EnvFactory:
         except (UserError, UserCodeExited):
             raise
         except Exception as error:
-            raise UserError(f"{self.id} cannot be made: {summarize_error(error)}") from error
+            raise UserError(f"{self.id} cannot be made: {self.name.explain(error)}") from error
         with contextlib.ExitStack() as opened:
             opened.callback(env.close)
             frames = FRAMES_PER_GAME if self.name.is_atari else time_limit(env)

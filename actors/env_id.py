@@ -10,10 +10,20 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from volery.actors.native_envs import ENVPOOL_PREFIX
-from volery.common.errors import UserError
+from volery.common.errors import UserError, summarize_error
 from volery.common.python_objects import find_object
 from volery.common.user_code import IMPORT_DIRECTORIES, import_module
 
+_ROBOTICS_PREFIXES: tuple[str, ...] = (
+    "FetchReach",
+    "FetchPush",
+    "FetchSlide",
+    "FetchPickAndPlace",
+    "PointMaze_",
+    "AntMaze_",
+)
+_ROBOTICS_PREFIXES += ("HandReach", "HandManipulate", "AdroitHand", "FrankaKitchen")
+_LIBRARY_PREFIXES = "gymnasium.", "gymnasium_robotics.", "ale_py.", "volery."
 _GYMNASIUM_EXTRAS = {"gymnasium.envs.mujoco": "gymnasium[mujoco]", "gymnasium.envs.box2d": "gymnasium[box2d]"}
 
 
@@ -29,6 +39,8 @@ class EnvId:
     def module(self) -> ModuleType | None:
         """Imports and returns the module that defines or registers the environment, if the id names one."""
         name = self.id.rpartition(":")[0] or ("ale_py" if self.id.startswith("ALE/") else None)
+        if not name and self.id.startswith(_ROBOTICS_PREFIXES) and self.id not in gym.registry:
+            name = "gymnasium_robotics"
         return import_module(name, self.id, self.directory) if name and not self.is_object else None
 
     @property
@@ -71,7 +83,7 @@ class EnvId:
     def local_spec(self) -> EnvSpec | None:
         """The id's registration, if the running script made it, so that another process would not know it."""
         is_known = ":" in self.id and not self.id.startswith("__main__:")
-        if is_known or not self.registered or self._entry_point.startswith(("gymnasium.", "ale_py.", "volery.")):
+        if is_known or not self.registered or self._entry_point.startswith(_LIBRARY_PREFIXES):
             return None
         spec = copy.copy(gym.registry[self.registered])
         for name in "entry_point", "vector_entry_point":
@@ -84,7 +96,9 @@ class EnvId:
         for package, requirement in _GYMNASIUM_EXTRAS.items():
             if self._entry_point.startswith(package) and isinstance(error, gym.error.DependencyNotInstalled):
                 return f'its simulator is not installed.\nInstall it with: pip install "{requirement}"'
-        return str(error)
+        if self._entry_point.startswith("gymnasium_robotics.") and isinstance(error, AssertionError):
+            return f'{summarize_error(error)}\nIt may need an older MuJoCo: pip install "mujoco<3.12"'
+        return summarize_error(error) if not isinstance(error, gym.error.Error | ImportError) else str(error)
 
     @property
     def _entry_point(self) -> str:

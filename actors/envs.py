@@ -12,6 +12,7 @@ from gymnasium.vector import VectorEnv
 
 from volery.actors.env_factory import AnyVectorEnv, Env, EnvFactory
 from volery.actors.info import InfoReader
+from volery.actors.interventions import InterventionKey
 from volery.actors.masks import check_masks, with_final_mask
 from volery.actors.multi_agent import MultiAgentEnvs, agent_count
 from volery.actors.step_result import (
@@ -165,7 +166,8 @@ def make_envs(
 ) -> BatchedEnvs:
     """`on_made` is called with each environment or vector env."""
     factory = replace(factory, for_evaluation=not training)
-    info = InfoReader(factory.info_keys, factory.reward_keys if training else ())
+    interventions = InterventionKey(key, spec.action) if training and (key := factory.intervention_key) else None
+    info = InfoReader(factory.info_keys, factory.reward_keys if training else (), interventions)
     with contextlib.ExitStack() as opened:
 
         def make(index: int) -> Any:

@@ -4,6 +4,7 @@ from collections import deque
 
 import numpy as np
 
+from volery.actors.interventions import IS_INTERVENTION
 from volery.actors.step_result import StepResult
 from volery.common.errors import RunFailed
 from volery.common.messages import ActorReport, EnvChangeResult
@@ -104,11 +105,14 @@ class TrainingEpisodes(EpisodeTracker):
     def __init__(self, env_id: str, count: int) -> None:
         super().__init__(env_id, count)
         self._recent: deque[EpisodeStats] = deque(maxlen=self._KEPT)
-        self._steps_unstored = 0
+        self._steps_unstored = self._steps = self._interventions = 0
         self._has_ended, self._steps_not_reset = np.zeros(count, bool), 0
         self._had_long_first = self._is_seen_to_reset = False
 
     def record(self, result: StepResult) -> None:
+        self._steps += len(result.stepped) if result.is_uneventful else int(np.count_nonzero(result.stepped))
+        if IS_INTERVENTION in result.info:
+            self._interventions += int(np.count_nonzero(result.stepped & np.isfinite(result.info[IS_INTERVENTION])))
         result = result.per_env or result
         if not self._is_seen_to_reset:
             self._refuse_missing_resets(result)
@@ -143,6 +147,8 @@ class TrainingEpisodes(EpisodeTracker):
             progress=acknowledged // RECOVERED_AFTER_STEPS,
             acknowledged=acknowledged,
             acting_updates=acting_updates,
+            steps=self._steps,
+            interventions=self._interventions,
             episodes=self.episodes,
             recent_episodes=tuple(self._recent),
             bad_steps=self.bad_steps,

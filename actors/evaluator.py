@@ -10,8 +10,8 @@ import numpy as np
 
 from volery.actors.episodes import EpisodeTracker
 from volery.actors.step_result import BatchedEnvs, StepResult
-from volery.actors.writer import select_rows
 from volery.common.agent import Controller, Explore, Weights
+from volery.common.chunk import select_rows
 from volery.common.messages import (
     CONTROL_KEY,
     ControlState,

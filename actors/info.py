@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from volery.actors.interventions import InterventionKey
 from volery.common.errors import UserError
 from volery.common.metrics import SUCCESS_KEY
 from volery.common.spec import Array, Columns, as_array
@@ -21,7 +22,10 @@ class InfoReader:
     A value that is not a finite number counts as missing. Under a key in `rewards`, it makes the step invalid.
     """
 
-    def __init__(self, keys: Collection[str] = (), rewards: Collection[str] = ()) -> None:
+    def __init__(
+        self, keys: Collection[str] = (), rewards: Collection[str] = (), interventions: InterventionKey | None = None
+    ) -> None:
+        self._interventions = interventions
         self.reward_keys = rewards
         self._keys = tuple({SUCCESS_KEY, *keys, *rewards})
         self._unseen, self._seen, self._calls = set(rewards), set[Any](), 0
@@ -32,8 +36,8 @@ class InfoReader:
         return [key for key in self._keys if key in info] if isinstance(info, Mapping) else []
 
     def read(self, info: Any) -> dict[str, float]:
-        """Reads one environment's info. Raises ValueError for an invalid reward."""
-        numbers = {}
+        """Reads one environment's info. Raises ValueError for an invalid reward or executed action."""
+        numbers = self._interventions.read(info) if self._interventions else {}
         for key in self.keys_in(info):
             number = as_number(info[key])
             if key in self.reward_keys and (number is None or abs(number) > MAX_REWARD):
@@ -47,7 +51,7 @@ class InfoReader:
 
         A missing number is NaN, and an invalid reward is infinite.
         """
-        columns = {}
+        columns = self._interventions.read_vector(info, envs) if self._interventions else {}
         for key in self.keys_in(info):
             numbers = as_numbers(info[key], len(envs))
             is_reward = key in self.reward_keys

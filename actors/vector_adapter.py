@@ -15,6 +15,7 @@ from volery.actors.autoreset import (
 )
 from volery.actors.env_factory import AnyVectorEnv
 from volery.actors.info import InfoReader
+from volery.actors.interventions import IS_INTERVENTION
 from volery.actors.masks import check_masks, with_final_mask
 from volery.actors.step_result import (
     InvalidStep,
@@ -121,9 +122,11 @@ class VectorEnvAdapter:
                 result.info[key] = np.where(ended, values, result.info.get(key, np.nan))
         else:
             result.info = self._info.read_vector(info, ~self._resetting)
+        causes = {key: f"the reward info[{key!r}] is not a finite number" for key in self._info.reward_keys}
+        causes[IS_INTERVENTION] = "the executed action in its info is outside the action space"
         return {
-            env: f"the reward info[{key!r}] is not a finite number"
-            for key in result.info.keys() & self._info.reward_keys
+            env: causes[key]
+            for key in result.info.keys() & causes.keys()
             for env in np.flatnonzero(np.isinf(result.info[key])).tolist()
         }
 

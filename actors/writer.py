@@ -8,14 +8,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from volery.actors.interventions import executed_actions
 from volery.actors.step_result import StepResult
 from volery.common.chunk import MAX_ENVS, Chunk, concatenate
-from volery.common.replay import INFO_PREFIX, POSITION, STREAM, TOO_EARLY, ConnectToShard, SampleWindow, ShardDirectory
+from volery.common.replay import (
+    INFO_PREFIX,
+    INTERVENED,
+    POSITION,
+    STREAM,
+    TOO_EARLY,
+    ConnectToShard,
+    SampleWindow,
+    ShardDirectory,
+)
 from volery.common.roles import Waiting
 from volery.common.spec import Array, ArraySpec, Columns
 
 _MIN_ENVS_PER_SHARD = 16
 _MAX_IN_FLIGHT = 8
+_SHARD = "shard"
 
 
 class RowWriter:
@@ -48,6 +59,8 @@ class RowWriter:
         }
         if self._extras:
             steps |= self._extra_columns(result, from_policy or {})
+        if INTERVENED in self._extras:
+            steps["action"], steps[INTERVENED] = executed_actions(result.info, actions)
         self._index = self._index + stored
         if result.is_uneventful or (stored.all() and not result.is_first.any()):
             return steps
@@ -70,10 +83,6 @@ class RowWriter:
             if INFO_PREFIX + key in columns:
                 np.copyto(columns[INFO_PREFIX + key], values, "same_kind", where=np.isfinite(values))
         return columns
-
-
-def select_rows(rows: Columns, selection: Array | slice) -> Columns:
-    return {name: column[selection] for name, column in rows.items()}
 
 
 def as_context(rows: Columns) -> Columns:
@@ -149,19 +158,48 @@ class EnvRouter:
         if not self._pending:
             return []
         rows, self._pending = concatenate(self._pending), []
-        shards = (rows["env"].astype(np.int32) + self._first_shard) % self._shard_count
-        parts = ((shard, np.flatnonzero(shards == shard)) for shard in range(self._shard_count))
-        return [(shard, {name: x.take(at, 0) for name, x in rows.items()}) for shard, at in parts if len(at)]
+        return _by_shard(rows, (rows["env"].astype(np.int32) + self._first_shard) % self._shard_count)
 
 
-Router = ShardRouter | EnvRouter
+class EpisodeRouter:
+    """Routes each episode to one shard, and an environment's next episode to the next shard."""
+
+    def __init__(self, shard_count: int, first_shard: int, envs: int) -> None:
+        self._shard_count = shard_count
+        self._shards = (first_shard + np.arange(envs)) % shard_count
+        self._pending: list[Columns] = []
+
+    def add(self, rows: Columns, completes_step: bool) -> None:
+        shards, began = self._shards[rows["env"]], rows["env"][rows["first"]]
+        shards[rows["first"]] = self._shards[began] = (self._shards[began] + 1) % self._shard_count
+        self._pending.append(rows | {_SHARD: shards})
+
+    def drain(self) -> list[tuple[int, Columns]]:
+        if not self._pending:
+            return []
+        rows, self._pending = concatenate(self._pending), []
+        return _by_shard(rows, rows.pop(_SHARD))
+
+
+def _by_shard(rows: Columns, shards: Array) -> list[tuple[int, Columns]]:
+    parts = ((shard, np.flatnonzero(shards == shard)) for shard in np.unique(shards).tolist())
+    return [(shard, {name: x.take(at, 0) for name, x in rows.items()}) for shard, at in parts]
+
+
+Router = ShardRouter | EnvRouter | EpisodeRouter
 
 
 def make_router(shard_count: int, slot: int, window: SampleWindow, capacity: int, envs: int) -> Router:
     """With few environments for each shard, dividing them would fill the shards unevenly."""
+    if window.hindsight:
+        return EpisodeRouter(shard_count, slot, envs)
     if shard_count > 1 and envs >= _MIN_ENVS_PER_SHARD * shard_count:
         return EnvRouter(shard_count, slot)
     return ShardRouter(shard_count, slot, window, steps_per_shard_visit(window, capacity // shard_count, envs))
+
+
+class ChunkRefused(RuntimeError):
+    """A shard will not store a chunk, however often it is sent."""
 
 
 @dataclass
@@ -193,7 +231,9 @@ class ChunkSender:
         self._sequence = 0
         self._queue: deque[_Delivery] = deque()
 
-    def put(self, shard: int, rows: Columns) -> None:
+    def put(self, shard: int, rows: Columns, sequence: int | None = None) -> None:
+        """By default, chunks are numbered from 0."""
+        self._sequence = self._sequence if sequence is None else sequence
         chunk = Chunk(self._slot, self._incarnation, self._sequence, rows)
         self._queue.append(_Delivery(shard, self._sequence, chunk.encode(), chunk.steps))
         self._sequence += 1
@@ -231,6 +271,6 @@ class ChunkSender:
             delivery.attempt = delivery.attempt if after is not None else None
             return False
         if refusal := reply.result():
-            raise RuntimeError(f"shard {delivery.shard} refused a chunk: {refusal}")
+            raise ChunkRefused(f"shard {delivery.shard} refused a chunk: {refusal}")
         delivery.is_stored = True
         return True

@@ -37,6 +37,9 @@ class Agent(Controller, Protocol):
 
     def load(self, tensors: Columns) -> None: ...
 
+    def with_own_state(self) -> Self:
+        """Returns an agent for other environments, which shares this one's weights."""
+
     def observe(self, obs: Columns, first: Array) -> None:
         """Updates the state without acting. Call it instead of `act` when the action is chosen elsewhere."""
 

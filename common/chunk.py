@@ -5,15 +5,17 @@ observation that it *led to*, so the observation that a step acted on is the pre
 An episode opens with a `first` row, which carries the reset observation and is not a step.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from volery.common import wire
-from volery.common.spec import ArraySpec, Columns, Spec
+from volery.common.spec import Array, ArraySpec, Columns, Spec
 
 MAX_ENVS = 65_536
+FIRST_CLIENT_SLOT = 1 << 32
+"""An outside client's slot is this plus its id. It has one stream, and its chunks have the incarnation 0."""
 
 Schema = dict[str, ArraySpec]
 
@@ -42,9 +44,17 @@ def concatenate(parts: list[Columns]) -> Columns:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
+def select_rows(rows: Columns, selection: Array | slice) -> Columns:
+    return {name: column[selection] for name, column in rows.items()}
+
+
 @dataclass(frozen=True)
 class Chunk:
-    """Rows from one actor. Its slot, incarnation and sequence number identify the chunk, so it is stored only once."""
+    """Rows from one actor. Its slot, incarnation and sequence number identify the chunk, so it is stored only once.
+
+    A client's rows may be cut into other chunks when they are sent again. So each row's index identifies it, and the
+    sequence number is that of the last row.
+    """
 
     slot: int
     incarnation: int
@@ -54,6 +64,14 @@ class Chunk:
     @property
     def steps(self) -> int:
         return int(np.count_nonzero(self.rows["counted"]))
+
+    @property
+    def is_from_client(self) -> bool:
+        return self.slot >= FIRST_CLIENT_SLOT
+
+    def after(self, index: int) -> Self:
+        """A client's chunk without the rows up to this index."""
+        return replace(self, rows=select_rows(self.rows, self.rows["index"] > index))
 
     def encode(self) -> bytes:
         return wire.encode((self.slot, self.incarnation, self.sequence), self.rows)

@@ -21,6 +21,10 @@ class RunFailed(_RedactedError):
     """The run cannot go on, and restarting the role that raised this would not help."""
 
 
+class BufferFull(RunFailed):
+    """A client holds as many undelivered steps as it may. None of them is lost."""
+
+
 def summarize_error(error: BaseException) -> str:
     """The error's type and message, with the file and line where it was raised."""
     frame = traceback.extract_tb(error.__traceback__)[-1]

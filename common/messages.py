@@ -86,6 +86,8 @@ class ControlState(JsonModel):
     required_weights: VersionRange = VersionRange()
     halted: bool = False
     """True when the learner must stop updating."""
+    has_ended: bool = False
+    """True once the run wants no more steps. A run that has failed does, when it is resumed."""
     checkpoint: str | None = None
     evaluation: EvaluationRequest | None = None
     env_change: EnvChange = EnvChange()
@@ -118,6 +120,9 @@ class ActorReport(RoleReport):
     """The steps that replay has stored."""
     acting_updates: int | None
     """The update count of the weights that took its latest step. None while it acts at random."""
+    steps: int = 0
+    interventions: int = 0
+    """The steps that it has taken, and how many of them were interventions."""
     episodes: int
     recent_episodes: tuple[EpisodeStats, ...]
     bad_steps: int
@@ -125,6 +130,23 @@ class ActorReport(RoleReport):
     info_keys: tuple[str, ...] = ()
     """The info keys that are read and have held a number so far."""
     env_change: EnvChangeResult = EnvChangeResult()
+
+
+class ClientStatus(JsonModel):
+    """An outside client that is connected."""
+
+    id: int
+    address: str
+    steps: int
+    """Its steps that have been acknowledged since it last connected."""
+
+
+class GatewayReport(ActorReport):
+    """The steps and episodes of all outside clients, and those clients that are connected now."""
+
+    clients: tuple[ClientStatus, ...]
+    refusals: int
+    last_refusal: str | None
 
 
 class EvaluationResult(JsonModel):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from volery.common.messages import Heartbeat, RoleReport
 from volery.common.roles import Waiting
@@ -14,7 +14,21 @@ INFO_PREFIX = "info/"
 """An extra column named `info/KEY` holds that key of each step's info, or zero where it is missing."""
 STREAM, POSITION = "stream", "position"
 """The extra columns that put a rollout's steps in order: the environment, and the row's index in its stream."""
+INTERVENED = "intervened"
+"""The extra column that is true where somebody other than the policy chose the action."""
+ACHIEVED_GOAL, DESIRED_GOAL = "obs/achieved_goal", "obs/desired_goal"
+ORIGINAL_GOAL, RELABELLED = "original_goal", "relabelled"
+"""The columns that hindsight adds to a sample: the goal that its reward was given for, and whether it has a new one."""
+GoalStrategy = Literal["future", "final", "episode"]
 TOO_EARLY = "it has overtaken the chunk before it"
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    """How sampled steps get new goals (Andrychowicz et al., 2017)."""
+
+    strategy: GoalStrategy = "future"
+    share: float = 0.8
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,8 @@ class SampleWindow:
     """A constant that replaces every sampled reward, if it is set."""
     extras: Mapping[str, ArraySpec] = field(default_factory=dict)
     """Further columns of each step. Shards store and gather them without knowing their meaning."""
+    hindsight: Hindsight | None = None
+    """If set, samples get new goals, and keep their old rewards until `HindsightRewards` has computed the new ones."""
 
     @property
     def horizon(self) -> int:
@@ -55,6 +71,8 @@ class ShardStats:
     bytes: int
     damaged: bool
     """True if steps in the middle of the shard's log could not be read. They still count as inserted."""
+    from_clients: int = 0
+    """How many of the inserted steps outside clients took."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +84,8 @@ class SampleRequest:
     """The highest priority over all shards, so that new steps get the same priority on every shard."""
     version: int | None = None
     """If set, the shard does not sample, but returns every step taken by the weights with this many updates."""
+    only_interventions: bool = False
+    """Whether to sample uniformly among the interventions. The reply's `total_priority` is then their number."""
 
 
 @dataclass(frozen=True)

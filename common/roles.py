@@ -10,7 +10,7 @@ import numpy as np
 
 from volery.common.messages import RoleReport
 
-RoleName = Literal["learner", "shard", "actor", "evaluator"]
+RoleName = Literal["learner", "shard", "actor", "evaluator", "gateway"]
 Clock = Callable[[], float]
 
 INCARNATIONS_PER_EPOCH = 1_000_000
@@ -21,7 +21,7 @@ INCARNATIONS_PER_EPOCH = 1_000_000
 class Waiting:
     """What a role's `step` returns when it has no work to do yet."""
 
-    on: Literal["actors", "learner", "replay", "supervisor"]
+    on: Literal["actors", "learner", "replay", "supervisor", "clients"]
     until: Future[Any] | None = None
     """The reply that the role is waiting for. None if it is waiting for a change in the store."""
 

@@ -15,6 +15,7 @@ from volery.common.settings import JsonModel
 
 NO_LIMIT = 1e30
 """A bound beyond this counts as infinite, as some environments use the largest float32 to mean that."""
+_ACTION_TOLERANCE = 1e-3  # as a fraction of the range
 MASK_KEY = "action_mask"
 MASK_COLUMN = f"obs/{MASK_KEY}"
 """The column of the action mask: for each part of the action in turn, a flag for each of its choices."""
@@ -142,6 +143,19 @@ class Spec(JsonModel):
         )
         return (mine, self.action, self.stack) == (theirs, other.action, other.stack)
 
+    def can_play_in(self, env: "Spec") -> bool:
+        """Whether it reads observations of the env's shapes, and chooses only actions that the env has.
+
+        That is all that can be asked of spaces which were taken from data.
+        """
+        mine, theirs = ({name: leaf.raw_shape for name, leaf in spec.observation.items()} for spec in (self, env))
+        action, (low, high) = self.action, action_limits(env.action)
+        is_alike = mine.items() <= theirs.items() and (action.shape, action.discrete) == (
+            env.action.shape,
+            env.action.discrete,
+        )
+        return is_alike and bool((low <= action.low).all() and (high >= action.high).all())
+
     def ordered_like(self, other: "Spec") -> Self:
         """Puts the leaves in `other`'s order, and then the rest. Networks depend on it, and a Dict space built from a
         set has no fixed one."""
@@ -179,6 +193,29 @@ def as_array(value: Any) -> Array:
     if isinstance(value, list | tuple) and any(hasattr(part, "detach") for part in value):
         return np.asarray([as_array(part) for part in value])
     return np.asarray(value)
+
+
+def action_limits(action: ArraySpec) -> tuple[Array, Array]:
+    """An action's bounds, flattened, and widened by what a rounding error may add."""
+    low, high = np.array(action.low), np.array(action.high)
+    slack = _ACTION_TOLERANCE * np.minimum(high - low, 1e3 * np.maximum(1, np.minimum(abs(low), abs(high))))
+    return (low, high) if action.discrete else (low - slack, high + slack)
+
+
+def validate_action(action: ArraySpec, raw: Any, name: str) -> Array:
+    """Returns a copy of an action that somebody else chose, as it is stored. Raises ValueError if it is invalid."""
+    try:
+        given = as_array(raw)
+        if given.dtype == bool and not action.discrete:
+            raise ValueError("it holds true or false")
+        value = action.stored(given).reshape(action.shape)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ValueError(f"{name} is not an action of the shape {action.shape}: {error}") from error
+    flat, (low, high) = value.ravel(), action_limits(action)
+    if len(invalid := np.flatnonzero(~((low <= flat) & (flat <= high) & np.isfinite(flat)))):
+        bounds = f"{action.low[invalid[0]]:g} to {action.high[invalid[0]]:g}"
+        raise ValueError(f"{name} holds {flat[invalid[0]]:g}, but actions go from {bounds}")
+    return value
 
 
 def normalize_dict_key(key: Any) -> str | int | None:

@@ -13,7 +13,13 @@ _dependencies: set[str] = set()
 
 EXTRAS = {"ale_py": "atari", "envpool": "envpool", "imageio_ffmpeg": "video", "jinja2": "report", "minari": "minari"}
 EXTRAS |= {"matplotlib": "report", "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx"}
-EXTRAS |= {"mlflow": "mlflow", "optuna": "search", "scipy": "report", "wandb": "wandb"}
+EXTRAS |= {
+    "gymnasium_robotics": "robotics",
+    "mlflow": "mlflow",
+    "optuna": "search",
+    "scipy": "report",
+    "wandb": "wandb",
+}
 """For each optional module, the extra that installs it."""
 
 

@@ -1,7 +1,9 @@
 """Running a policy: on NumPy arrays, as actors, evaluation and `load_policy` do, or on the learner's tensors."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -128,6 +130,13 @@ class TorchAgent(_PolicyCopy):
     def load(self, tensors: Columns, version: int = WEIGHTS_FORMAT) -> None:
         state = {name: torch.tensor(array) for name, array in tensors.items()}
         self.policy.load_state_dict(migrate_weights(state, version, self.policy))
+
+    def with_own_state(self) -> Self:
+        """Returns an agent for other environments, which shares this one's weights."""
+        other = copy.copy(self)
+        other._call = other._views = None
+        other._capture = False  # a recording for each of many callers would cost more memory than it saves time
+        return other
 
     def observe(self, obs: Columns, first: Array) -> None:
         """Stacks frames as replay does: oldest first, with zeros before an episode's start."""

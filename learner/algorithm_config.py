@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 from torch import nn
 
-from volery.common.replay import SampleWindow
+from volery.common.replay import GoalStrategy, Hindsight, SampleWindow
 from volery.common.settings import Count, Positive, PositiveCount, PositiveFraction, UnitInterval
 from volery.common.spec import Spec
 from volery.learner.backend.backend import Backend, Schedule
@@ -63,8 +63,18 @@ class AlgorithmConfig(EncoderConfig):
     new_priority: Positive | None = None
     """In prioritised replay, the priority of a step until it is first sampled. By default, the highest so far."""
     demo_share: PositiveFraction | None = None
-    """The fraction of every batch that is drawn from --demos. By default, demonstrations are sampled like steps in
-    replay, and are never evicted."""
+    """The fraction of every batch that is drawn from --demos and interventions. By default it is half if the run has
+    pretraining or may have interventions. Otherwise demonstrations are sampled like steps in replay."""
+    pretrain_updates: Count = 0
+    """Updates on --demos alone, before the first env step (offline-to-online). The run then goes on online for --steps
+    steps, and its warm-up uses the pretrained policy."""
+    her: bool = False
+    """Use hindsight experience replay: give most sampled steps a goal that their episode did reach. It needs a goal
+    env, with achieved_goal, desired_goal and compute_reward."""
+    her_strategy: GoalStrategy = "future"
+    """Which achieved goal of the episode becomes a step's new goal: one at or after the step, the last, or any."""
+    her_goals: Annotated[PositiveCount, Field(le=1_000)] = 4
+    """HER's k (n_sampled_goal): the number of relabelled samples for each one that keeps its goal."""
     learning_rate_schedule: Literal["constant", "linear", "cooldown"] = "constant"
     """How learning rates change over the run. linear lowers them to zero over the whole run, and cooldown over its last
     third. For sqil, the default is linear."""
@@ -105,22 +115,24 @@ class AlgorithmConfig(EncoderConfig):
         return []
 
     def window(self, spec: Spec, sequence: int = 0) -> SampleWindow:
-        return SampleWindow(self.n_step, self.discount, spec.stack, sequence, self.clip_rewards)
+        hindsight = Hindsight(self.her_strategy, self.her_goals / (self.her_goals + 1)) if self.her else None
+        return SampleWindow(self.n_step, self.discount, spec.stack, sequence, self.clip_rewards, hindsight=hindsight)
 
     def env_steps(self, updates: int) -> float:
         """Returns the number of env steps that correspond to this many updates."""
-        return self.warmup_steps + updates / self.updates_per_step
+        return self.warmup_steps + max(0, updates - self.pretrain_updates) / self.updates_per_step
 
 
 REPLAY_SETTINGS = (
-    *("updates_per_step", "warmup_steps", "n_step", "demo_share"),
+    *("updates_per_step", "warmup_steps", "n_step", "demo_share", "pretrain_updates"),
+    *("her", "her_strategy", "her_goals"),
     *("prioritized", "priority_exponent", "importance_exponent", "new_priority"),
 )
 """The settings that apply only to off-policy algorithms, which sample their own earlier steps."""
 
 
 class OfflineConfig(AlgorithmConfig):
-    """The base class of the settings of offline algorithms, which collect no steps and learn only from --demos."""
+    """The base class of the settings of offline algorithms. Without `pretrain_updates`, they collect no steps."""
 
 
 class ValueLearningConfig(AlgorithmConfig):

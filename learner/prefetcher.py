@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from volery.common.errors import UserError
-from volery.common.replay import BatchGroup, BatchSource, ShardDirectory
+from volery.common.replay import INTERVENED, BatchGroup, BatchSource, ShardDirectory
 from volery.common.roles import Waiting
 from volery.common.spec import Array
 from volery.learner.algorithm_config import AlgorithmConfig
@@ -75,7 +75,7 @@ class Prefetcher:
     def _unpack(self, group: BatchGroup, progress: float) -> None:
         columns, start = group.columns, self._config.importance_exponent
         self.mean_version = float(columns["version"].mean())
-        unused = ("priority", "version", "demo_priority", "demo_version")
+        unused = ("priority", "version", "demo_priority", "demo_version", INTERVENED)
         tensors = {name: upload(values, self._device) for name, values in columns.items() if name not in unused}
         if self._config.prioritized:
             weights = importance_weights(columns["priority"], start + (1 - start) * progress)

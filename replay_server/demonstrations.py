@@ -1,4 +1,4 @@
-"""Demonstrations as read-only batch sources: alone, paired with the run's own steps, or mixed into them."""
+"""Demonstrations as read-only batch sources: alone, before the run's own steps, or paired or mixed with them."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -56,35 +56,80 @@ class PairedSampler:
 
 
 @dataclass
-class MixedSampler:
-    """Replaces some steps of each batch with demonstrated ones, which get an importance weight of 1.
+class PretrainingSampler:
+    """Gives `batches` batches of demonstrations, and from then on those of `source`."""
 
-    Without a fixed `share`, they are drawn as often as if replay had been filled with them first and never evicted
-    them.
-    """
-
-    source: ReplayBuffer
     demonstrations: DemoSampler
-    share: float | None
-    rng: np.random.Generator
+    batches: int
+    source: BatchSource
     starved: bool = False
 
     def poll(self, batches: int, shards: ShardDirectory) -> BatchGroup | Waiting:
+        if (count := min(batches, self.batches)) > 0:
+            self.batches -= count
+            return self.demonstrations.poll(count, shards)
         group, self.starved = self.source.poll(batches, shards), self.source.starved
-        if isinstance(group, Waiting):
-            return group
-        priority, steps = group.columns["priority"], self.demonstrations.steps
-        if self.share is None:
-            replaced = self.rng.random(priority.shape) < steps / (steps + self.source.held)
-        else:
-            size = priority.shape[1]
-            replaced = np.broadcast_to(np.arange(size) < max(1, round(self.share * size)), priority.shape)
-        if count := int(np.count_nonzero(replaced)):
-            lowest = np.broadcast_to(priority.min(axis=1, keepdims=True), priority.shape)[replaced]
-            for name, column in (self.demonstrations.draw(count) | {"priority": lowest}).items():
-                target = group.columns[name]
-                target[replaced] = column if isinstance(target, np.ndarray) else target.new_tensor(column)
+        return group
+
+
+@dataclass
+class MixedSampler:
+    """Replaces some steps of each batch with demonstrations and interventions, which get an importance weight of 1.
+
+    The two are sampled as one set of steps. Without a fixed `share`, they are drawn as often as if replay had been
+    filled with them first and never evicted them.
+    """
+
+    source: ReplayBuffer
+    demonstrations: DemoSampler | None
+    share: float | None
+    rng: np.random.Generator
+    interventions: ReplayBuffer | None = None
+    """Its batches must be large enough to fill all the places that are replaced."""
+    starved: bool = False
+    _own_steps: BatchGroup | None = None
+
+    def poll(self, batches: int, shards: ShardDirectory) -> BatchGroup | Waiting:
+        if (group := self._own_steps) is None:
+            polled, self.starved = self.source.poll(batches, shards), self.source.starved
+            if isinstance(polled, Waiting):
+                return polled
+            group = self._own_steps = polled
+        intervened, intervened_steps = None, 0
+        if self.interventions:
+            intervened = self.interventions.poll(len(group.columns["priority"]), shards)
+            if isinstance(intervened, Waiting) and intervened.on == "replay":
+                return intervened
+            intervened_steps = self.interventions.held if isinstance(intervened, BatchGroup) else 0
+        self._own_steps = None
+
+        steps = intervened_steps + (self.demonstrations.steps if self.demonstrations else 0)
+        from_demos = replaced = self._places(group.columns["priority"].shape, steps)
+        if isinstance(intervened, BatchGroup):
+            from_demos = replaced & (self.rng.random(replaced.shape) >= intervened_steps / steps)
+            count = np.count_nonzero(places := replaced & ~from_demos)
+            _replace(
+                group, places, {name: x.reshape(-1, *x.shape[2:])[:count] for name, x in intervened.columns.items()}
+            )
+        if self.demonstrations and (count := np.count_nonzero(from_demos)):
+            _replace(group, from_demos, self.demonstrations.draw(int(count)))
         return BatchGroup(group.columns, partial(_update_replay_priorities, group, replaced))
+
+    def _places(self, shape: tuple[int, int], steps: int) -> Array:
+        if self.share is None:
+            return self.rng.random(shape) < steps / (steps + self.source.held)
+        places = max(1, round(self.share * shape[1]))
+        if not self.demonstrations:  # or the first intervention alone would fill half of every batch
+            places = min(places, steps)
+        return np.broadcast_to(np.arange(shape[1]) < places, shape)
+
+
+def _replace(group: BatchGroup, places: Array, samples: Columns) -> None:
+    priority = group.columns["priority"]
+    lowest = np.broadcast_to(priority.min(axis=1, keepdims=True), priority.shape)[places]
+    for name, column in (samples | {"priority": lowest}).items():
+        target = group.columns[name]
+        target[places] = column if isinstance(target, np.ndarray) else target.new_tensor(column)
 
 
 def _update_replay_priorities(group: BatchGroup, replaced: Array, errors: Array) -> None:

@@ -5,6 +5,7 @@ from numba import njit
 
 from volery.common.spec import Array, Columns
 from volery.replay_server import episode_links
+from volery.replay_server.hindsight import relabel
 from volery.replay_server.ring import RingBuffer
 
 _END_FLAGS = ("terminated", "truncated")
@@ -50,9 +51,12 @@ def gather(ring: RingBuffer, rows: Array) -> Columns:
     return samples
 
 
-def gather_with_keys(ring: RingBuffer, rows: Array) -> Columns:
-    """Adds each step's priority, and the key by which that is updated."""
-    return gather(ring, rows) | {"key": ring.serials(rows), "priority": ring.tree.leaves[rows].astype(np.float32)}
+def gather_with_keys(ring: RingBuffer, rows: Array, rng: np.random.Generator) -> Columns:
+    """Adds each step's priority, the key by which that is updated, and any new goals."""
+    samples = gather(ring, rows)
+    if hindsight := ring.layout.window.hindsight:
+        relabel(ring, rows, samples, hindsight, rng)
+    return samples | {"key": ring.serials(rows), "priority": ring.tree.leaves[rows].astype(np.float32)}
 
 
 @njit(cache=True)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from volery.common.chunk import Chunk
+from volery.common.chunk import FIRST_CLIENT_SLOT, Chunk
 from volery.common.spec import Array
 from volery.replay_server.ring import RingBuffer
 
@@ -34,6 +34,12 @@ class IngestState:
 
     inserted: int = 0
     offsets: dict[int, WriterOffset] = field(default_factory=dict)
+    from_clients: int = 0
+    """How many of the inserted steps are in the clients' offsets."""
+
+    @property
+    def clients(self) -> dict[int, WriterOffset]:
+        return {slot: offset for slot, offset in self.offsets.items() if slot >= FIRST_CLIENT_SLOT}
 
     def to_dict(self) -> dict[str, Any]:
         """The keys are stored in the log, so they must not change."""
@@ -50,4 +56,5 @@ class IngestState:
             ingest.offsets[offset["slot"]] = WriterOffset(
                 offset["incarnation"], offset["sequence"], offset["steps"], offset["retired"], tails
             )
+        ingest.from_clients = sum(each.steps for each in ingest.clients.values())
         return ingest

@@ -127,7 +127,8 @@ class Mirror:
             return Waiting("actors")
         counts = self._rng.multinomial(batches * self._batch_size, totals / totals.sum())
         drawn = zip(self.rings, counts, strict=True)
-        parts = [gather_with_keys(ring, ring.tree.find(self._rng.random(count))) for ring, count in drawn if count]
+        rng = self._rng
+        parts = [gather_with_keys(ring, ring.tree.find(rng.random(count)), rng) for ring, count in drawn if count]
         columns: dict[str, Any] = parts[0]
         owners = np.repeat(np.arange(len(counts)), counts)
         if len(parts) > 1:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from volery.common.replay import DeviceMemory
+from volery.common.replay import INTERVENED, DeviceMemory
 from volery.common.spec import Array, ArraySpec, Columns
 from volery.replay_server import episode_links
 from volery.replay_server.compression import CompressedFrames
@@ -27,6 +27,7 @@ class RingBuffer:
         self.oldest = self.end = first_serial
         self.held = 0
         self.max_priority = 1.0
+        self._interventions = np.zeros(0, np.int64)  # their serials, in order
         self._unpacked_row_bytes = layout.unpacked_row_bytes
         self._allocate(layout.rows)
 
@@ -48,6 +49,8 @@ class RingBuffer:
         """Add one actor's rows. `tails` is where its streams left off; see `episode_links.append`."""
         window, count = self.layout.window, len(rows["env"])
         self.write_after_end(rows, count)
+        if INTERVENED in rows and len(intervened := np.flatnonzero(rows[INTERVENED] & rows["counted"])):
+            self._interventions = np.append(self._held_interventions(), self.end + intervened)
         ends = rows["terminated"] | rows["truncated"]
         positions = np.array([rows["env"], rows["index"], rows["first"], rows["counted"], ends], np.int64)
         changed = np.empty(count + len(tails) * window.horizon + window.stack, np.int64)
@@ -109,6 +112,14 @@ class RingBuffer:
         rows = np.arange(start, self.end) % self.size
         is_wanted: Array = self.columns["version"].take(rows, 0) == version
         return rows.compress(is_wanted & (self.links.state[rows] == episode_links.READY))
+
+    def ready_interventions(self) -> Array:
+        """The rows of the interventions that can be sampled."""
+        rows = self._held_interventions() % self.size
+        return rows.compress(self.links.state[rows] == episode_links.READY)
+
+    def _held_interventions(self) -> Array:
+        return self._interventions[np.searchsorted(self._interventions, self.oldest) :]
 
     def _allocate(self, size: int) -> None:
         self.size = size

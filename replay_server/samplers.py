@@ -37,7 +37,15 @@ class _ShardRequest:
 class ReplaySampler:
     """A `BatchSource` that draws each sample's shard in proportion to the total priority that it last reported."""
 
-    def __init__(self, connect: ConnectToShard, shard_count: int, batch_size: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        connect: ConnectToShard,
+        shard_count: int,
+        batch_size: int,
+        rng: np.random.Generator,
+        only_interventions: bool = False,
+    ) -> None:
+        self._only_interventions = only_interventions
         self.starved = False
         self.held = 0
         self._connect = connect
@@ -67,7 +75,8 @@ class ReplaySampler:
         replies = [part.reply.result() for part in parts]
         self._total_priorities[:] = [reply.stats.total_priority for reply in replies]
         self._max_priority = max(reply.stats.max_priority for reply in replies)
-        self.held = sum(reply.stats.held for reply in replies)
+        held = sum(reply.stats.held for reply in replies)
+        self.held = int(self._total_priorities.sum()) if self._only_interventions else held
         self.starved = not self._total_priorities.any()
         if self.starved:
             return Waiting("actors")
@@ -85,9 +94,8 @@ class ReplaySampler:
         shuffled = np.split(self._rng.permutation(counts.sum()), np.cumsum(counts)[:-1])
         for index, (incarnation, positions) in enumerate(zip(incarnations, shuffled, strict=True)):
             shard = self._connect(index, incarnation)
-            self._requests.append(
-                _ShardRequest(shard, shard.sample(SampleRequest(len(positions), self._max_priority)), positions)
-            )
+            request = SampleRequest(len(positions), self._max_priority, only_interventions=self._only_interventions)
+            self._requests.append(_ShardRequest(shard, shard.sample(request), positions))
 
     def _assemble(self, parts: list[_ShardRequest], max_batches: int) -> BatchGroup:
         count = sum(len(part.positions) for part in parts)

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from volery.common import tensor_file
-from volery.common.chunk import POSITION_COLUMNS, Chunk
+from volery.common.chunk import FIRST_CLIENT_SLOT, POSITION_COLUMNS, Chunk
 from volery.common.replay import TOO_EARLY, RowsReply, RowsRequest, SampleReply, SampleRequest, ShardStats
 from volery.common.spec import Array
 from volery.common.storage import Storage
@@ -38,7 +38,7 @@ class ReplayShard:
     def __init__(
         self, layout: ShardLayout, rng: np.random.Generator, log: WriteAheadLog | None = None, min_incarnation: int = 0
     ):
-        """Actors below `min_incarnation` belong to an earlier supervisor, and are retired."""
+        """Actors below `min_incarnation` belong to an earlier supervisor, and are retired. Clients outlast it."""
         self.ring = RingBuffer(layout)
         self.ingest = IngestState()
         self._schema = layout.schema
@@ -53,7 +53,7 @@ class ReplayShard:
             self._reload(log)
             self._start_segment(log)
         for slot, offset in list(self.ingest.offsets.items()):
-            if offset.incarnation < min_incarnation:
+            if offset.incarnation < min_incarnation and slot < FIRST_CLIENT_SLOT:
                 self.retire(slot, offset.incarnation)
         self.sync()
 
@@ -73,11 +73,14 @@ class ReplayShard:
             chunk.validate(self._schema)
         except WireError as error:
             return str(error)
-        offset = self.ingest.offsets.get(chunk.slot, WriterOffset(self._min_incarnation))
+        min_incarnation = 0 if chunk.is_from_client else self._min_incarnation
+        offset = self.ingest.offsets.get(chunk.slot, WriterOffset(min_incarnation))
         if chunk.incarnation == offset.incarnation and chunk.sequence <= offset.sequence:
             return None
-        if chunk.incarnation < max(offset.incarnation + offset.retired, self._min_incarnation):
-            return f"actor {chunk.slot} has been replaced"
+        if chunk.incarnation < max(offset.incarnation + offset.retired, min_incarnation):
+            return "it has said goodbye already" if chunk.is_from_client else f"actor {chunk.slot} has been replaced"
+        if chunk.is_from_client and (chunk.rows["index"] <= offset.sequence).any():
+            data = (chunk := chunk.after(offset.sequence)).encode()
         if after is not None and (offset.incarnation, offset.sequence) < (chunk.incarnation, after):
             return TOO_EARLY
         if self._log and (columns := self.ring.layout.deduplicated):
@@ -93,14 +96,16 @@ class ReplayShard:
     def sample(self, request: SampleRequest) -> SampleReply:
         ring = self.ring
         ring.max_priority = max(ring.max_priority, request.max_priority)
+        stats = self.stats()
         if request.version is not None:
             rows = ring.ready_rows(request.version)
+        elif request.only_interventions:
+            stats = replace(stats, total_priority=len(rows := ring.ready_interventions()))
+            rows = self._rng.choice(rows, request.count) if len(rows) else rows
         else:
             rows = ring.tree.find(self._rng.random(request.count if ring.tree.total else 0))
-        if not len(rows):
-            return SampleReply({}, self.stats())
         self._served += len(rows)
-        return SampleReply(gather_with_keys(ring, rows), self.stats())
+        return SampleReply(gather_with_keys(ring, rows, self._rng) if len(rows) else {}, stats)
 
     def read_rows(self, request: RowsRequest) -> RowsReply:
         ring = self.ring
@@ -153,7 +158,14 @@ class ReplayShard:
     def stats(self) -> ShardStats:
         ring = self.ring
         return ShardStats(
-            self.ingest.inserted, ring.held, self._served, ring.tree.total, ring.max_priority, ring.bytes, self._damaged
+            self.ingest.inserted,
+            ring.held,
+            self._served,
+            ring.tree.total,
+            ring.max_priority,
+            ring.bytes,
+            self._damaged,
+            self.ingest.from_clients,
         )
 
     def sync(self) -> None:
@@ -178,7 +190,8 @@ class ReplayShard:
         offset = self._offset(chunk.slot, chunk.incarnation)
         offset.advance(chunk)
         self.ring.append(chunk.rows, offset.tails)
-        self.ingest.inserted += chunk.steps
+        self.ingest.inserted += (steps := chunk.steps)
+        self.ingest.from_clients += steps * chunk.is_from_client
 
     def _retire(self, slot: int, incarnation: int) -> WriterOffset:
         offset = self._offset(slot, incarnation)

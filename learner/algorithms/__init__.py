@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 ALGORITHMS = {"sac": "SAC", "ddpg": "DDPG", "td3": "TD3", "drqv2": "DrQv2", "dqn": "DQN", "spr": "SPR"}
 ALGORITHMS |= {"ppo": "PPO", "reinforce": "REINFORCE", "gail": "GAIL", "airl": "AIRL", "sqil": "SQIL", "bc": "BC"}
-ALGORITHMS |= {"paint": "volery.painting.algorithm:Paint"}
+ALGORITHMS |= {"iql": "IQL", "td3bc": "TD3BC", "paint": "volery.painting.algorithm:Paint"}
 """Maps each name to its class, which is in the module of that name unless another is given. They are imported on
 demand, because torch is slow to import."""
 

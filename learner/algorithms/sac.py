@@ -1,11 +1,15 @@
-"""Soft actor-critic (Haarnoja et al., 2018, "Soft Actor-Critic Algorithms and Applications")."""
+"""Soft actor-critic (Haarnoja et al., 2018, "Soft Actor-Critic Algorithms and Applications").
 
+With more than two critics it is RLPD's ensemble (Ball et al., 2023, "Efficient Online RL with Offline Data").
+"""
+
+import functools
 import math
 from collections.abc import Collection, Iterator
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from volery.common.metrics import Metric
@@ -24,7 +28,7 @@ class SACConfig(ActorCriticNetworkConfig, TwinCriticConfig):
     """The settings of SAC."""
 
     policy_settings: ClassVar[Collection[str]] = ("state_independent_std",)
-    critic_settings: ClassVar[Collection[str]] = ("temperature",)
+    critic_settings: ClassVar[Collection[str]] = ("temperature", "critics")
 
     temperature: Positive | None = None
     """The entropy coefficient alpha, in the reward's units: its initial value, or its fixed one without
@@ -34,10 +38,25 @@ class SACConfig(ActorCriticNetworkConfig, TwinCriticConfig):
     target_entropy: float | None = None
     """The entropy that learn_temperature aims for, in nats, for actions scaled to [-1, 1]. By default, minus the number
     of action dimensions. Raise it to explore more."""
+    target_entropy_scale: Positive = 1.0
+    """The factor on the default of target_entropy. Lower it to explore more."""
+    backup_entropy: bool = True
+    """Add the next step's entropy bonus to the critics' target. Turn it off if a success ends the episode, and with it
+    the bonus."""
+    critics: Annotated[PositiveCount, Field(le=64)] = 2
+    """The number of critics in the ensemble. With more than target_critics, the policy maximises their mean value."""
+    target_critics: PositiveCount = 2
+    """How many critics, drawn at random for each update, give the minimum that the target bootstraps from."""
     policy_delay: Annotated[PositiveCount, Field(le=1_000)] = 1
     """Critic updates for each update of the policy and the temperature."""
     state_independent_std: bool = False
     """Learn one standard deviation for each action dimension, the same in every state."""
+
+    @model_validator(mode="after")
+    def _check_critics(self) -> Self:
+        if self.target_critics > self.critics:
+            raise ValueError(f"algo.target_critics is {self.target_critics}, but algo.critics only {self.critics}")
+        return self
 
 
 class Temperature(nn.Module):
@@ -52,7 +71,7 @@ class Temperature(nn.Module):
 
 
 class SAC(Algorithm):
-    """SAC: a squashed Gaussian policy, two critics with target networks, and a learned temperature."""
+    """SAC: a squashed Gaussian policy, critics with target networks, and a learned temperature."""
 
     Config = SACConfig
     capturable = True
@@ -74,10 +93,12 @@ class SAC(Algorithm):
     def __init__(self, config: SACConfig, spec: Spec, backend: Backend) -> None:
         super().__init__(config, spec, backend)
         self.config = config
-        self.target_entropy = -spec.action.size if config.target_entropy is None else config.target_entropy
+        usual_entropy = -config.target_entropy_scale * spec.action.size
+        self.target_entropy = usual_entropy if config.target_entropy is None else config.target_entropy
+        self.has_ensemble = config.critics > config.target_critics
         self.policy = backend.place(self.make_policy(config, spec))
         self.values = backend.place(config.critic_values())
-        self.critics = backend.place(Critics(spec, self.policy.encoder, config, count=2, atoms=self.values.atoms))
+        self.critics = backend.place(Critics(spec, self.policy.encoder, config, config.critics, self.values.atoms))
         self.temperature = backend.place(Temperature(config.temperature or (0.1 if config.normalize_rewards else 1)))
         self.target_critics = backend.target(self.critics)
         self.reward_scale = backend.place(config.reward_scale(self.critics, self.target_critics))
@@ -96,7 +117,7 @@ class SAC(Algorithm):
         self.policy.encoder.observe(batch.obs)
         target = self.soft_target(batch, self.reward_scale(batch.reward))
         features = self.policy.encoder.encode_once(batch)
-        outputs = self.critics(features, self.policy.actions.to_unit(batch.action), batch.obs)  # [2, B]
+        outputs = self.critics(features, self.policy.actions.to_unit(batch.action), batch.obs)  # [critics, B]
         loss, errors = self.values.loss(outputs, target, batch.weight)
         minimize(loss, self.critic_optimizer, self.encoder_optimizer)
         self.target_critics.follow(self.config.tau)
@@ -110,18 +131,24 @@ class SAC(Algorithm):
 
     @torch.no_grad()
     def soft_target(self, batch: Batch, reward: Tensor) -> Tensor:
-        """Equation 3, using the lower of the two target critics. The next step's entropy bonus joins the reward."""
+        """Equation 3, using the lowest of the target critics. The next step's entropy bonus joins the reward."""
         features = self.policy.encoder(batch.next_obs)
         action, log_density = self.policy.head.sample(features)
-        soft_reward = reward - batch.discount * self.alpha() * log_density
-        return self.values.target(self.target_critics(features, action, batch.next_obs), soft_reward, batch.discount)
+        if self.config.backup_entropy:
+            reward = reward - batch.discount * self.alpha() * log_density
+        outputs = self.target_critics(features, action, batch.next_obs)
+        if self.has_ensemble:
+            shuffled = torch.rand(self.config.critics, device=outputs.device).argsort()
+            outputs = outputs.index_select(0, shuffled[: self.config.target_critics])
+        return self.values.target(outputs, reward, batch.discount)
 
     def update_policy(self, batch: Batch) -> Update:
         """Equations 9 and 18. The temperature's loss is taken on its logarithm, which keeps it positive."""
         features, temperature = self.policy.encoder.reuse(batch), self.alpha()
         action, log_density = self.policy.head.sample(features)
         values = self.values.mean(self.critics(features, action, batch.obs))
-        loss = (temperature * log_density - torch.minimum(*values)).mean()
+        value = values.mean(0) if self.has_ensemble else functools.reduce(torch.minimum, values)
+        loss = (temperature * log_density - value).mean()
         self.policy_optimizer.minimize(loss)
         entropy = -log_density.detach().mean()
         if self.config.learn_temperature:

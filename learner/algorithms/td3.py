@@ -85,9 +85,13 @@ class TD3(Algorithm):
 
     def update_policy(self, batch: Batch) -> Update:
         features = self.policy.encoder.reuse(batch)
-        outputs = self.critics(features, self.policy.head(features), batch.obs)
-        loss = -self.values.mean(outputs[0]).mean()  # only the first critic is used
+        outputs = self.critics(features, action := self.policy.head(features), batch.obs)
+        loss, reported = self.policy_loss(batch, action, self.values.mean(outputs[0]))  # only the first critic is used
         self.policy_optimizer.minimize(loss)
         self.target_head.follow(self.config.tau)
         self.target_critics.follow(self.config.tau)
-        return Update({"policy_loss": self.reward_scale.unscaled(loss)})
+        return Update({"policy_loss": reported})
+
+    def policy_loss(self, batch: Batch, action: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the loss of the policy's actions, which have these values, and that loss as a metric."""
+        return (loss := -value.mean()), self.reward_scale.unscaled(loss)

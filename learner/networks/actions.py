@@ -25,7 +25,7 @@ def _is_bounded(action: ArraySpec) -> bool:
     return all(abs(bound) < NO_LIMIT for bound in (*action.low, *action.high))
 
 
-def _require_bounded_actions(spec: Spec) -> None:
+def require_bounded_actions(spec: Spec) -> None:
     if spec.action.discrete:
         counts = {"dqn": math.prod(spec.action.choices), "ppo": sum(spec.action.choices)}
         fitting = " or ".join(name for name, count in counts.items() if count <= MAX_ACTIONS)
@@ -118,7 +118,7 @@ class ActionScale(nn.Module):
         return self._scale(action.reshape(len(action), -1)).float()
 
     def _register_bounds(self, spec: Spec, dtype: torch.dtype) -> None:
-        _require_bounded_actions(spec)
+        require_bounded_actions(spec)
         self.register_buffer("low", torch.tensor(spec.action.low, dtype=dtype))
         self.register_buffer("high", torch.tensor(spec.action.high, dtype=dtype))
 

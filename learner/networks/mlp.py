@@ -81,21 +81,29 @@ class MLP(FusableMLP):
 
 
 class Critics(nn.Module):
-    """An ensemble of `count` Q-functions for continuous actions."""
+    """An ensemble of `count` Q-functions for continuous actions, or without `takes_action` of state values."""
 
     def __init__(
-        self, spec: Spec, encoder: Encoder, config: ActorCriticNetworkConfig, count: int, atoms: int = 1
+        self,
+        spec: Spec,
+        encoder: Encoder,
+        config: ActorCriticNetworkConfig,
+        count: int,
+        atoms: int = 1,
+        takes_action: bool = True,
     ) -> None:
         super().__init__()
         self.trunk = Trunk(encoder, config.image_features)
         self.privileged = PrivilegedFeatures(spec, config, config.image_features)
-        self.layers = MLP(self.trunk.size + spec.action.size + self.privileged.size, atoms, config, members=count)
+        inputs = self.trunk.size + takes_action * spec.action.size + self.privileged.size
+        self.layers = MLP(inputs, atoms, config, members=count)
 
-    def forward(self, features: Tensor, action: Tensor, obs: TensorDict) -> Tensor:
+    def forward(self, features: Tensor, action: Tensor | None, obs: TensorDict) -> Tensor:
         """Maps features, [B, features], and actions in [-1, 1], [B, actions], to values, [critics, B].
 
         With more than one atom, it returns logits: [critics, B, atoms]. Only the privileged parts of `obs` are read.
         """
-        inputs = torch.cat([self.trunk.forward(features), action], dim=1)
+        inputs = self.trunk.forward(features)
+        inputs = inputs if action is None else torch.cat([inputs, action], dim=1)
         values: Tensor = self.layers(self.privileged.forward(inputs, obs))
         return values.squeeze(-1)

@@ -11,11 +11,11 @@ restrict_imports_from_cwd()
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from volery.common.errors import RunFailed, UserError
+from volery.common.errors import BufferFull, RunFailed, UserError
 from volery.common.registration import register_envs
 
 if TYPE_CHECKING:
-    from volery.api import evaluate, load_policy, load_translator, resume, train, translate
+    from volery.api import connect, evaluate, load_policy, load_translator, resume, train, translate
     from volery.extension import (
         ActionIndex,
         ActionScale,
@@ -43,10 +43,11 @@ if TYPE_CHECKING:
 
 register_envs()
 
-_RUNNING = ["evaluate", "load_policy", "load_translator", "resume", "train", "translate"]
+_RUNNING = ["connect", "evaluate", "load_policy", "load_translator", "resume", "train", "translate"]
 __all__ = ["RunFailed", "UserError", "evaluate", "load_policy", "load_translator", "resume", "train", "translate"]
 __all__ += ["ActionIndex", "ActionScale", "Algorithm", "AlgorithmConfig", "Backend", "Batch", "Encoder", "Explore"]
 __all__ += ["Metric", "Policy", "Requirements", "RewardScale", "Settings", "Spec", "UnsupportedSpace", "Update"]
+__all__ += ["BufferFull", "connect"]
 __all__ += ["Count", "find_pictures", "picture_size", "read_picture", "with_defaults", "without_settings"]
 
 

@@ -12,6 +12,9 @@ from volery.runs.manifest import Manifest
 from volery.runs.status import Status
 
 if TYPE_CHECKING:
+    from gymnasium import Space
+
+    from volery.client.client import Client
     from volery.learner.translation.translator import Translator
     from volery.runs.loaded import LoadedPolicy
     from volery.tools.evaluate import Scores
@@ -40,7 +43,7 @@ def train(
 
     Raises UserError for wrong input, before anything starts, and RunFailed if the run cannot go on.
     """
-    from volery.runs.experiments import job_name, new_experiment, repeated_experiment
+    from volery.runs.experiments import job_name, new_experiment, repeated_experiment, without_spaces
     from volery.runtime.simulator import building_once
     from volery.supervisor.start import start_run
 
@@ -52,7 +55,15 @@ def train(
             folder = RunFolder.named(job_name(settings, config, trust_code))
         if resume_if_present and folder and folder.holds_run:
             return start_run(repeated_experiment(settings, config, folder, trust_code), folder, may_resume=True)
-        return start_run(new_experiment(settings, config, trust_code), folder, may_resume=resume_if_present)
+        if (draft := without_spaces(settings, config)) and draft.listen:
+            from volery.supervisor.first_client import wait_for_first_client
+
+            experiment, folder = wait_for_first_client(
+                draft, folder, lambda spaces: new_experiment(settings | {"spaces": spaces}, config, trust_code)
+            )
+        else:
+            experiment = new_experiment(settings, config, trust_code)
+        return start_run(experiment, folder, may_resume=resume_if_present)
 
 
 def resume(run_dir: PathLike, *, trust_code: bool = False, **settings: Any) -> Status:
@@ -125,6 +136,27 @@ def load_policy(
     from volery.runs.loaded import LoadedPolicy
 
     return LoadedPolicy(Path(path).expanduser(), str(which), trust_code)
+
+
+def connect(
+    address: str,
+    token: str,
+    observation_space: "Space[Any]",
+    action_space: "Space[Any]",
+    *,
+    buffer_bytes: int = 256_000_000,
+    timeout_seconds: float = 300.0,
+    trust_code: bool = False,
+) -> "Client":
+    """Join the run that listens at `address`, and return once its policy has arrived. Use it in a `with` block.
+
+    `token` is the text of the file token in the run's folder. `buffer_bytes` bounds the steps that are held until the
+    run acknowledges them. `timeout_seconds` is how long connecting and closing wait for a run that does not answer.
+    `trust_code` lets the run's policy use any algorithm or network that it names.
+    """
+    from volery.client.client import Client
+
+    return Client(address, token, observation_space, action_space, buffer_bytes, timeout_seconds, trust_code)
 
 
 def translate(source: PathLike, target: PathLike, *, run_dir: PathLike | None = None, **settings: Any) -> Status:

@@ -78,6 +78,8 @@ def status(options: Options, _: Settings) -> None:
         process = f"pid {role.pid} on {role.host}" if role.pid else "no process"
         faults = f", restarts {role.restarts}, last {role.last_fault}" if role.last_fault else ""
         print(f"  {role.role + ' ' + str(role.index):<13} {process}{faults}")
+    for client in current.clients:
+        print(f"  {'client':<13} {client.id} at {client.address}, {client.steps:,} steps since it connected")
     if current.state in ("stopped", "failed"):
         print(f"next: volery resume {folder}")
 
@@ -88,7 +90,9 @@ def scale(options: Options, _: Settings) -> None:
     from volery.runs.manifest import Manifest
 
     Manifest.read(folder := RunFolder.existing(options.dir))  # which refuses a translator's run
-    if read_toml(folder.config).get("actors", {}).get("colocate"):
+    if (stored := read_toml(folder.config)).get("spaces"):
+        raise UserError(f"{folder} has no environment, so it has no actors to scale.")
+    if stored.get("actors", {}).get("colocate"):
         raise UserError(f"{folder} is colocated, so it has one actor and cannot be scaled.")
     scale_run(folder, options.count)
     print(f"{folder} is scaling to {options.count} actors")

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from volery.actors.step_result import StepResult
-from volery.actors.writer import ChunkSender, Router, RowWriter, select_rows
+from volery.actors.writer import ChunkSender, Router, RowWriter
 from volery.colocated.envs import Observed
+from volery.common.chunk import select_rows
 from volery.common.replay import INFO_PREFIX, BatchGroup, SampleWindow, ShardDirectory
 from volery.common.roles import Waiting
 from volery.common.spec import Array, ArraySpec, Spec

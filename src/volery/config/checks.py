@@ -16,8 +16,8 @@ from volery.config.experiment import Experiment
 from volery.config.memory.allocations import NetworkTooLarge, dry_build
 from volery.config.memory.limits import check_memory
 from volery.config.probing import PROBE, probe_here
-from volery.config.regimes import regime_for
 from volery.config.schema import Config
+from volery.config.sources import check_hindsight, check_sources
 from volery.learner.algorithms import find_algorithm
 from volery.learner.algorithms.base import Requirements
 from volery.learner.backend.hardware import resolve_device, with_torch_defaults
@@ -35,7 +35,8 @@ def build_experiment(config: Config, env_info: EnvInfo | None = None) -> Experim
     needs = _requirements(config, env_info.spec)
     if config.atari != AtariConfig() and not env_factory.name.is_atari:
         raise UserError(f"atari settings were given or set by a preset, but {config.env} is not an ALE game.")
-    _check_demos_and_regime(config, needs)
+    check_sources(config, needs)
+    check_hindsight(config, needs.window, env_info)
     env_factory = _with_rewards_from_info(env_factory, needs)
     _check_capacity(config, needs)
     _check_keys(config, env_info.spec)
@@ -64,7 +65,7 @@ def _in_evaluation_env(config: Config, spec: Spec) -> Experiment | None:
         return None
     env_info = probe_here(there)
     if not env_info.spec.ordered_like(spec).matches(spec):
-        raise UserError(f"the evaluation's environment, {there.env}, does not have the spaces of {config.env}.")
+        raise UserError(f"the evaluation's environment, {there.env}, does not have the spaces of {config.task_name}.")
     return build_experiment(there, replace(env_info, spec=spec))
 
 
@@ -84,7 +85,7 @@ def _requirements(config: Config, spec: Spec) -> Requirements:
     except UnsupportedSpace as error:
         needed, found, fix = error.args
         name = config.algorithm + (f" over {learner}" if (learner := getattr(config.algo, "learner", None)) else "")
-        raise UserError(f"{name} needs {needed}, but {config.env} has {found}.\n{fix}") from None
+        raise UserError(f"{name} needs {needed}, but {config.task_name} has {found}.\n{fix}") from None
     return needs
 
 
@@ -104,15 +105,6 @@ def _check_policy(config: Config, spec: Spec) -> None:
         raise UserError(
             f"make_policy of {config.algorithm} must return a volery.Policy whose encoder is a volery.Encoder."
         )
-
-
-def _check_demos_and_regime(config: Config, needs: Requirements) -> None:
-    name = config.algorithm
-    if needs.demonstrations and not config.demos:
-        raise UserError(f"{name} learns from demonstrations.\nGive them with --demos; `volery record` makes some.")
-    if config.algo.demo_share and not config.demos:
-        raise UserError("algo.demo_share is set, but there are no --demos.")
-    regime_for(config).check(config, needs)
 
 
 def _with_rewards_from_info(env_factory: EnvFactory, needs: Requirements) -> EnvFactory:
@@ -164,6 +156,8 @@ def _check_colocation(config: Config) -> None:
 def _check_agents(config: Config, agents: int | None) -> None:
     if agents and config.actors.colocate:
         raise UserError(f"{config.env} has several agents, so it cannot be colocated. Leave out actors.colocate.")
+    if agents and config.may_have_interventions:
+        raise UserError(f"{config.env} has several agents, so it takes neither --listen nor --intervention-key.")
     if agents and agents * config.actors.envs > MAX_ENVS:
         raise UserError(f"an actor can have {MAX_ENVS:,} agents in all its environments. Lower actors.envs.")
 
@@ -191,7 +185,7 @@ def experiment_warnings(experiment: Experiment) -> list[str]:
 
 def _length_warnings(experiment: Experiment) -> Iterator[str]:
     config, envs, regime = experiment.config, experiment.total_envs, experiment.regime
-    if regime.collects_steps and config.steps / envs < (experiment.time_limit or 100):
+    if regime.collects_steps and envs and config.steps / envs < (experiment.time_limit or 100):
         yield (
             f"{config.steps:,} steps over {envs:,} environments is {config.steps // envs:,} "
             "each, which may be too few for episodes to finish. Use more steps, or fewer actors or envs."

@@ -8,7 +8,7 @@ from volery.actors.env_factory import EnvFactory
 from volery.actors.evaluator import EvaluationSettings
 from volery.common import machine
 from volery.common.metrics import DEFAULT_MAX_EPISODE_STEPS
-from volery.common.replay import SampleWindow
+from volery.common.replay import INTERVENED, SampleWindow
 from volery.common.spec import MASK_COLUMN, ArraySpec, Spec, keys_to_columns
 from volery.config.keys import FlatSettings
 from volery.config.regimes import DEFAULT_MAX_LAG, Regime, regime_for
@@ -63,8 +63,20 @@ class Experiment:
 
     @property
     def stored_window(self) -> SampleWindow:
-        """The algorithm's window, with the columns that the regime adds."""
-        return replace(self.needs.window, extras={**self.needs.window.extras, **self.regime.stored_columns})
+        """The algorithm's window, with the columns that the regime and interventions add."""
+        extras = {**self.needs.window.extras, **self.regime.stored_columns}
+        extras |= {INTERVENED: ArraySpec(dtype="bool")} if self.config.may_have_interventions else {}
+        return replace(self.needs.window, extras=extras)
+
+    @property
+    def random_steps(self) -> int:
+        """How many of the run's first steps have random actions."""
+        return self.config.algo.warmup_steps if self.regime.has_random_warmup and not self.config.init_from else 0
+
+    @property
+    def goal_env_factory(self) -> EnvFactory:
+        """Makes the environment that computes the rewards of relabelled goals."""
+        return self.env_factory if self.config.has_env else self.config.for_evaluation.env_factory
 
     @property
     def has_replay(self) -> bool:

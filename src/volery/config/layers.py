@@ -16,7 +16,7 @@ from volery.common.user_code import import_path_of
 from volery.config import preset
 from volery.config.keys import FlatSettings, fields, flatten, nest, read_toml, section
 from volery.config.other_names import OTHER_NAMES, answer_to
-from volery.config.schema import Config
+from volery.config.schema import NO_ENV, NO_ENV_GIVEN, Config
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import ALGORITHMS, config_type, find_algorithm, normalize_algorithm_name
 
@@ -79,7 +79,9 @@ def merged(layers: SettingLayers) -> FlatSettings:
     return {key: value for layer in layers for key, value in layer.values.items()}
 
 
-def preset_layers(given: SettingLayers, learner: str | None = None, envs: int | None = None) -> SettingLayers:
+def preset_layers(
+    given: SettingLayers, learner: str | None = None, envs: int | None = None, has_images: bool = False
+) -> SettingLayers:
     """The layers of the presets that match the environment, that the user named, or that those bring along.
 
     For an imitation algorithm whose `learner` is not known yet, they hold only what is true for every learner.
@@ -93,7 +95,7 @@ def preset_layers(given: SettingLayers, learner: str | None = None, envs: int | 
     learners = [learner] if learner else find_algorithm(draft.algorithm).learners()
     return [
         SettingsLayer(
-            preset.settings(name, draft.algorithm, learners, names, envs),
+            preset.settings(name, draft.algorithm, learners, names, envs, has_images),
             f"the preset {name}",
             is_builtin=True,
             preset=name,
@@ -119,8 +121,9 @@ def validate(layers: SettingLayers, *, skip_algo: bool = False) -> Config:
     origins = {key: f" in {layer.origin}" if layer.origin else "" for layer in layers for key in layer.values}
     if "algorithm" not in values:
         raise UserError(f"no algorithm was given. Choose {', '.join(ALGORITHMS)}.")
-    if "env" not in values:
-        raise UserError("no environment was given. Add --env ID, such as --env Pendulum-v1.")
+    if "env" not in values and not values.keys() & {"listen", "demos"}:
+        raise UserError(NO_ENV_GIVEN)
+    values.setdefault("env", NO_ENV)
     values |= {key: import_path_of(values[key]) for key in ("algorithm", "env", "algo.network") if key in values}
     values["algorithm"] = name = normalize_algorithm_name(str(values["algorithm"]))
     values = {key: value for key, value in values.items() if not (skip_algo and key.startswith("algo."))}

@@ -8,6 +8,7 @@ only_for     the algorithms that may use it (default: all)
 brings       the presets that it adds, if their `envs` match
 algorithms   a table of `algo` settings for each algorithm that needs its own
 with_preset  a table of `algo` settings for each other preset, applied when that one is in use too
+with_images  the `algo` settings that are applied if the observation has an image
 per_env      for each algorithm, the settings that are multiplied by the run's number of environments
 over_envs    for each algorithm, the settings that are divided by that number
 
@@ -24,7 +25,8 @@ from volery.common.errors import UserError, did_you_mean
 from volery.config.keys import FlatSettings, flatten, read_toml
 
 _FILES = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
-_PRESET_KEYS = "envs", "default_for", "only_for", "brings", "algorithms", "with_preset", "per_env", "over_envs"
+_PRESET_KEYS = {"envs", "default_for", "only_for", "brings", "algorithms", "with_preset", "with_images"}
+_PRESET_KEYS |= {"per_env", "over_envs"}
 
 
 def summaries() -> dict[str, str]:
@@ -51,7 +53,12 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 
 def settings(
-    name: str, algorithm: str, learners: Sequence[str], in_use: Collection[str], envs: int | None = None
+    name: str,
+    algorithm: str,
+    learners: Sequence[str],
+    in_use: Collection[str],
+    envs: int | None = None,
+    has_images: bool = False,
 ) -> FlatSettings:
     """The preset's settings for this algorithm.
 
@@ -65,6 +72,7 @@ def settings(
     names = [*learners, algorithm] if len(learners) == 1 else [algorithm]
     algo_tables = [table.get("algorithms", {}).get(each, {}) for each in names]
     algo_tables += [values for other, values in table.get("with_preset", {}).items() if other in in_use]
+    algo_tables += [table.get("with_images", {})] * has_images
     shared = flatten({key: value for key, value in table.items() if key not in _PRESET_KEYS}, name)
     for each in names if envs else ():
         per_env, over_envs = (flatten(table.get(kind, {}).get(each, {}), name) for kind in ("per_env", "over_envs"))

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 from volery.actors.env_factory import EnvInfo
+from volery.actors.space_descriptions import spaces_from_json
+from volery.actors.spaces import spec_from_spaces
 from volery.common.errors import UserError
 from volery.config.keys import FlatSettings
 from volery.config.regimes import regime_for
@@ -14,7 +16,13 @@ _EPISODES_PER_EVALUATION, _ASSUMED_EPISODE_STEPS = 10, 1_000
 
 
 def probe_here(config: Config) -> EnvInfo:
-    return config.env_factory.probe()
+    if config.has_env:
+        return config.env_factory.probe()
+    if config.spaces is None:
+        source = "the first client brings the spaces" if config.listen else "there is no environment"
+        raise UserError(f"{source}, so they are not known here.\nGive --env or --spaces.")
+    spaces = spaces_from_json(config.spaces)
+    return EnvInfo(spec_from_spaces(*spaces, config.pixels), None, spaces)
 
 
 PROBE: ContextVar[Callable[[Config], EnvInfo]] = ContextVar("probe", default=probe_here)
@@ -26,6 +34,8 @@ def may_colocate(config: Config) -> bool:
     actors, given = config.actors, config.actors.model_fields_set
     if "colocate" in given:
         return actors.colocate
+    if config.may_have_interventions:
+        return False
     return regime_for(config).can_colocate and ("count" not in given or actors.count == 1)
 
 
@@ -52,3 +62,9 @@ def colocated_settings(config: Config, env_info: EnvInfo, given: set[str]) -> tu
     # An evaluation steps all of the simulator's envs, so it costs as much as an episode in each of them.
     every = _EPISODES_PER_EVALUATION * envs * (env_info.time_limit or _ASSUMED_EPISODE_STEPS)
     return {"actors.colocate": True, "eval.every": every}, fixed | {"actors.envs": envs}
+
+
+def settings_without_env(config: Config, given: set[str]) -> FlatSettings:
+    """What follows from having no environment, whatever a preset says."""
+    settings = {"actors.count": 0, "pixels.action_repeat": 1} | ({} if config.eval.env else {"eval.every": 0})
+    return {} if config.has_env else {key: value for key, value in settings.items() if key not in given}

@@ -46,6 +46,8 @@ class Regime(ABC):
     """Whether the learner is idle while the actors collect, and the actors while it learns."""
     can_colocate: ClassVar[bool] = True
     """Whether its actor may wait for the learner, as it must in the learner's process."""
+    has_random_warmup: ClassVar[bool] = True
+    """Whether the warm-up's actions are random, unless the run starts from another's policy."""
     default_settings: ClassVar[Mapping[str, Any]] = {}
     """By dotted key."""
     stored_columns: ClassVar[Mapping[str, ArraySpec]] = {}
@@ -96,7 +98,8 @@ class Regime(ABC):
     # While it runs.
 
     def updates_due(self, env_steps: int) -> int:
-        return max(0, math.floor(self.updates_per_step * (env_steps - self.warmup_steps)))
+        """Outside clients never wait, so they may deliver more than `total_steps`. Those steps earn no updates."""
+        return max(0, math.floor(self.updates_per_step * (min(env_steps, self.total_steps) - self.warmup_steps)))
 
     def steps_allowed(self, published_updates: int | None) -> int:
         """The last step that the published weights may take: before it, at most `max_lag` more updates are due.
@@ -126,6 +129,14 @@ class Regime(ABC):
 
     def max_steps_between_checkpoints(self, capacity: int) -> float:
         return math.inf
+
+    def latest_evaluation_due(self, position: int, every: int) -> int:
+        return position - position % every
+
+    @property
+    def pretrain_updates(self) -> int:
+        """How many of the first updates learn from demonstrations alone."""
+        return 0
 
     @property
     def slack_steps(self) -> int:
@@ -201,6 +212,52 @@ class FreeRunning(FixedRatio):
         return self.total_steps
 
 
+@dataclass(frozen=True)
+class OfflineThenOnline(FixedRatio):
+    """First `algo.pretrain_updates` updates on demonstrations, for which the actors wait, and then a fixed ratio."""
+
+    offline_updates: int = 0
+    has_random_warmup = False
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self | None:
+        online, updates = super().from_config(config), config.algo.pretrain_updates
+        return replace(online, offline_updates=updates) if online and updates else None
+
+    def check(self, config: Config, needs: Requirements) -> None:
+        if not config.demos:
+            raise UserError("algo.pretrain_updates is set, but there are no --demos to pretrain on.")
+        if needs.demonstrations:
+            raise UserError(
+                f"{config.algorithm} needs its own steps in every update, so it cannot pretrain.\n"
+                "Train bc first, and give that run with --init-from."
+            )
+        if config.actors.free_running:
+            raise UserError("actors wait for the pretraining. Leave out actors.free_running or algo.pretrain_updates.")
+
+    @property
+    def pretrain_updates(self) -> int:
+        return self.offline_updates
+
+    def updates_due(self, env_steps: int) -> int:
+        return self.offline_updates + super().updates_due(env_steps)
+
+    def steps_allowed(self, published_updates: int | None) -> int:
+        if published_updates is None or published_updates < self.offline_updates:
+            return 0
+        return super().steps_allowed(published_updates - self.offline_updates)
+
+    def required_weights(self, env_steps: int, published: Version | None) -> VersionRange:
+        return VersionRange(oldest=published and (published[0], max(published[1], self.offline_updates)))
+
+    def after_replay_loss(self, env_steps: int, updates: int, missing_steps: int) -> Self:
+        return super().after_replay_loss(env_steps, max(0, updates - self.offline_updates), missing_steps)
+
+    def latest_evaluation_due(self, position: int, every: int) -> int:
+        """The pretrained policy is evaluated too, during the warm-up."""
+        return super().latest_evaluation_due(position, every) or min(position, 1)
+
+
 class OnPolicy(Regime):
     """Each update learns from one rollout: all the steps that the previous update's weights took, and no others."""
 
@@ -231,6 +288,12 @@ class OnPolicy(Regime):
             raise UserError(
                 f"{config.algorithm} learns only from its own fresh steps.\n"
                 "For --demos, use gail or airl with --algo.learner ppo."
+            )
+        if config.may_have_interventions:
+            raise UserError(
+                f"{config.algorithm} learns only from actions that its newest weights chose, so it cannot take "
+                f"{'outside clients' if config.listen else 'interventions'}.\n"
+                "Use an off-policy algorithm, such as sac or dqn."
             )
         if config.actors.free_running or config.actors.max_lag:
             raise UserError(
@@ -285,6 +348,23 @@ class Offline(Regime):
             return None
         return cls(0, warmup_steps=0, updates_per_step=Fraction(1), max_lag=DEFAULT_MAX_LAG, updates=config.steps)
 
+    def check(self, config: Config, needs: Requirements) -> None:
+        if not config.demos:
+            raise UserError(
+                f"{config.algorithm} learns from logged data.\nGive it with --demos; `volery record` makes some."
+            )
+        if config.may_have_interventions:
+            raise UserError(
+                f"{config.algorithm} collects no steps, so it takes neither --listen nor --intervention-key.\n"
+                "To go on online after learning from --demos, use iql, td3bc or sac with --algo.pretrain-updates N."
+            )
+        if config.algo.prioritized:
+            raise UserError("--demos are sampled uniformly. Leave out algo.prioritized.")
+
+    @property
+    def pretrain_updates(self) -> int:
+        return self.updates
+
     def updates_due(self, env_steps: int) -> int:
         return self.updates
 
@@ -295,7 +375,7 @@ class Offline(Regime):
         return self
 
 
-REGIMES: list[type[Regime]] = [OnPolicy, Offline, FreeRunning, FixedRatio]
+REGIMES: list[type[Regime]] = [OnPolicy, OfflineThenOnline, Offline, FreeRunning, FixedRatio]
 """A run gets the first that its config asks for."""
 
 

@@ -31,7 +31,7 @@ from volery.config.layers import (
     preset_names,
     validate,
 )
-from volery.config.probing import PROBE, colocated_settings
+from volery.config.probing import PROBE, colocated_settings, settings_without_env
 from volery.config.regimes import regime_for
 from volery.config.schema import Config
 from volery.config.stored import kept_settings
@@ -94,7 +94,7 @@ def experiment_for(
     config = validate(draft.layers, skip_algo=True)
     env_info = env_info or PROBE.get()(config)
     layout_defaults, draft.fixed = colocated_settings(config, env_info, given_keys(given))
-    draft.fixed |= _absolute_paths(config, env_info.registered)
+    draft.fixed |= _absolute_paths(config, env_info.registered) | settings_without_env(config, given_keys(given))
     learner = _inner_learner(config.algorithm, draft, env_info.spec)
     draft.presets = preset_layers(given, learner)
     actors = validate(draft.layers, skip_algo=True).actors
@@ -109,9 +109,10 @@ def experiment_for(
     draft.defaults |= {"eval.video": "final"} if config.track and not env_info.is_tensor_env else {}
     spec = spec_from_spaces(*env_info.spaces, validate(draft.layers, skip_algo=True).pixels)
     spec = spec.ordered_like(pretrained.spec) if pretrained else spec
+    draft.presets = preset_layers(given, learner, actors.count * actors.envs, bool(spec.images))
     algo_type, algo_defaults = _algo_defaults(config.algorithm, draft.layers, spec)
     draft.defaults |= algo_defaults
-    draft.defaults |= _regime_defaults(validate(draft.layers), spec)
+    draft.defaults |= _dependent_defaults(validate(draft.layers), spec)
     return replace(
         build_experiment(validate(draft.layers), replace(env_info, spec=spec)),
         carried=draft.changed_by_init_from(algo_type),
@@ -166,9 +167,13 @@ def _inner_learner(algorithm: str, draft: _Draft, spec: Spec) -> str | None:
     return str((_algo_defaults(algorithm, draft.layers, spec)[1] | merged(draft.layers))["algo.learner"]).lower()
 
 
-def _regime_defaults(config: Config, spec: Spec) -> FlatSettings:
-    regime = regime_for(config)
-    return {"replay.capacity": regime.default_capacity(default_capacity(spec)), **regime.default_settings}
+def _dependent_defaults(config: Config, spec: Spec) -> FlatSettings:
+    """The defaults that follow from other settings."""
+    regime, algo = regime_for(config), config.algo
+    defaults = {"replay.capacity": regime.default_capacity(default_capacity(spec)), **regime.default_settings}
+    if (config.may_have_interventions or algo.pretrain_updates) and "algo.demo_share" in fields(type(algo)):
+        defaults["algo.demo_share"] = 0.5
+    return defaults | ({"algo.n_step": 1} if algo.her else {})
 
 
 def _algo_defaults(algorithm: str, layers: SettingLayers, spec: Spec) -> tuple[type[AlgorithmConfig], FlatSettings]:

@@ -5,11 +5,13 @@ import os
 from typing import Annotated, Literal, Self
 
 import tomli_w
-from pydantic import BeforeValidator, Field, SerializeAsAny
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny
 
 from volery.actors.config import ActorsConfig, AtariConfig, EnvKwargs, EvalConfig, PixelsConfig
 from volery.actors.env_factory import EnvFactory
+from volery.actors.space_descriptions import spaces_from_json, spaces_to_json
 from volery.actors.wrappers import Wrappers
+from volery.common.address import Address
 from volery.common.cluster import ResourceConfig
 from volery.common.ray_job import job_address
 from volery.common.settings import Count, Names, PathText, Positive, PositiveCount, Settings, as_list
@@ -20,7 +22,17 @@ from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.trainer import LearnerConfig
 from volery.replay_server.config import ReplayConfig
 
+NO_ENV = "none"
+"""The `env` of a run whose steps all come from outside clients or from --demos."""
+NO_ENV_GIVEN = "no environment was given. Add --env ID, such as --env Pendulum-v1."
 TrackerName = Literal["wandb", "mlflow"]
+
+
+def _checked_spaces(text: str) -> str:
+    try:
+        return spaces_to_json(*spaces_from_json(text))
+    except ValueError as error:
+        raise ValueError(f"cannot be used, as {error}") from None
 
 
 class CheckpointConfig(Settings):
@@ -65,7 +77,7 @@ class Config(Settings):
     """The algorithm: a built-in name such as sac, or your own as module:Class."""
     env: Annotated[str, Field(min_length=1)]
     """The environment: a Gymnasium id, module:Id or module:factory. Modules in the working directory can be imported.
-    """
+    A run with --listen, and an offline one, need none."""
     env_kwargs: EnvKwargs = Field(default_factory=dict)
     """Keyword arguments for the environment, as JSON or a TOML table."""
     wrappers: Wrappers = ()
@@ -78,6 +90,15 @@ class Config(Settings):
     """Where to find the mask of allowed actions: auto calls the environment's action_masks() if it has that method,
     info reads info["action_mask"], and none does neither. An action_mask in the observation is always used.
     """
+    intervention_key: Annotated[str, Field(min_length=1)] | None = None
+    """The key of the environment's info that holds the executed action, in steps where somebody took over. That action
+    is stored, and such steps are sampled with the demonstrations."""
+    listen: Annotated[str, AfterValidator(lambda text: str(Address.parse(text)))] | None = None
+    """HOST:PORT at which to take steps from outside clients, which use volery.connect and the token in the run
+    folder."""
+    spaces: Annotated[str, AfterValidator(_checked_spaces)] | None = None
+    """For a run without an environment: its observation_space and action_space, as JSON text. By default those of the
+    first client, or of --demos in an offline run."""
     demos: PathText | None = None
     """Demonstrations to learn from: a file written by `volery record`, a .npz or .npy file, a folder of such files, or
     a Minari dataset.
@@ -98,8 +119,8 @@ class Config(Settings):
     """Send the config, the metrics and videos to wandb, mlflow or both. Each takes its server from its usual
     environment variables."""
     steps: PositiveCount = 100_000
-    """Total environment steps to train for, summed over all actors. For bc, which collects none, it is the number of
-    updates.
+    """Total environment steps to train for, summed over all actors. For an offline run, which collects none, it is the
+    number of updates.
     """
     seed: Count = 0
     """Random seed, from which all of the run's random numbers are derived."""
@@ -139,8 +160,33 @@ class Config(Settings):
     @property
     def env_factory(self) -> EnvFactory:
         return EnvFactory(
-            self.env, self.env_kwargs, self.pixels, self.atari, self.wrappers, self.info_keys, self.action_mask
+            self.env,
+            self.env_kwargs,
+            self.pixels,
+            self.atari,
+            self.wrappers,
+            self.info_keys,
+            self.action_mask,
+            intervention_key=self.intervention_key,
         ).with_objects()
+
+    @property
+    def has_env(self) -> bool:
+        return self.env != NO_ENV
+
+    @property
+    def task_name(self) -> str:
+        """The environment, or what takes its place, for messages."""
+        return self.env if self.has_env else "the client" if self.listen else "the data"
+
+    @property
+    def env_label(self) -> str:
+        """The same, for the status and for the names of folders."""
+        return self.env if self.has_env else "clients" if self.listen else "data"
+
+    @property
+    def may_have_interventions(self) -> bool:
+        return bool(self.listen or self.intervention_key)
 
     @property
     def for_evaluation(self) -> Self:
@@ -184,7 +230,7 @@ class Config(Settings):
 
 _CHANGEABLE_KEYS = (
     *("steps", "runtime", "address", "autoscaling", "redis", "metrics_host", "metrics_port", "info_keys"),
-    *("callback", "track", "forget_env_values"),
+    *("callback", "track", "listen", "forget_env_values"),
     *("actors.count", "replay.shards", "replay.compress", "replay.deduplicate", "replay.mirror"),
     *(f"{section}.{key}" for section in ("actors", "replay") for key in ResourceConfig.model_fields),
     *("learner.", "eval.", "stop.", "checkpoint.", "recovery."),

@@ -13,7 +13,7 @@ from volery.config.regimes import regime_for
 from volery.config.schema import Config, is_changeable
 
 _NOT_STORED = {name for name, field in Config.model_fields.items() if field.exclude}
-_ALWAYS_KEPT = "format", "actors.count", "actors.colocate", "replay.capacity"
+_ALWAYS_KEPT = "format", "actors.count", "actors.colocate", "replay.capacity", "spaces"
 _NEW_DEFAULTS_IN_FORMAT_2 = (
     *("algo.normalize_observations", "algo.normalize_rewards", "algo.temperature", "algo.value_min", "algo.value_max"),
     *("algo.learning_rate_schedule", "algo.noise_std", "pixels.smallest_image"),
@@ -76,7 +76,8 @@ def refuse_contradictions(stored: Config, wanted: Config) -> None:
     """Raises UserError if `wanted` differs in a setting that cannot change on a resume."""
     old, new = flatten(stored.model_dump(), ""), flatten(wanted.model_dump(), "")
     for key, value in old.items():
-        if value != new.get(key) and not is_changeable(key) and key != "presets":
+        is_fixed = not is_changeable(key) or (key == "listen" and None in (value, new[key]))  # only its address may
+        if value != new.get(key) and is_fixed and key != "presets":
             raise UserError(
                 f"the stored run has {key} = {value}, which cannot become {new.get(key)} when it is resumed.\n"
                 "Give the stored value, or start a new run in another folder."

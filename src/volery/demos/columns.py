@@ -3,9 +3,7 @@
 import numpy as np
 
 from volery.common.errors import UserError
-from volery.common.spec import Array, ArraySpec
-
-_ACTION_TOLERANCE = 1e-3  # as a fraction of the range, for rounding errors
+from volery.common.spec import Array, ArraySpec, action_limits
 
 
 def convert_column(name: str, field: ArraySpec, raw: Array) -> Array:
@@ -48,8 +46,8 @@ def require_valid(name: str, field: ArraySpec, column: Array) -> Array:
 def clip_to_bounds(action: ArraySpec, column: Array) -> Array:
     """Clips actions that are outside the bounds by a rounding error. Raises UserError for any that are further out."""
     flat, low, high = column.reshape(len(column), action.size), np.array(action.low), np.array(action.high)
-    slack = _ACTION_TOLERANCE * np.minimum(high - low, 1e3 * np.maximum(1, np.minimum(abs(low), abs(high))))
-    if len(outside := np.argwhere((flat < low - slack) | (flat > high + slack))):
+    lowest, highest = action_limits(action)
+    if len(outside := np.argwhere((flat < lowest) | (flat > highest))):
         step, part = outside[0]
         raise UserError(
             f"the action of step {step:,} is {flat[step, part]:g}, "

@@ -1,6 +1,8 @@
 """Loading what `--demos` names, in any format, as rows that fit the run's environment."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,22 +19,40 @@ from volery.demos.layouts import read_steps
 def load_demos(source: str, spec: Spec, time_limit: int | None, env_id: str | None = None) -> Demos:
     """`env_id` is the Gymnasium id of the run's environment, if it has one."""
     path = Path(source).expanduser()
-    try:
+    with naming_source(source):
         if folder := minari.data_folder(source):
             raw = minari.read_minari(folder, spec, env_id)
             demos = read_steps(raw, spec, time_limit, whole_episodes=True).demos(spec)
-        elif not path.exists():
-            raise UserError("it does not exist. For a Minari dataset by its id, write minari:ID.")
-        elif path.is_dir() or path.suffix.lower() in (".npy", ".npz"):
+        elif holds_arrays(path):
             demos = read_steps(read_arrays(path), spec, time_limit).demos(spec)
         else:
             demos = fit_to_spec(Demos.read(path), spec)
         if not demos.steps:
             raise UserError("it holds no step whose next observation is known.")
         _refuse_masked_actions(demos)
+    return demos
+
+
+def require_source(source: str) -> None:
+    """Checks only that it exists."""
+    with naming_source(source):
+        if not minari.data_folder(source):
+            holds_arrays(Path(source).expanduser())
+
+
+@contextlib.contextmanager
+def naming_source(source: str) -> Iterator[None]:
+    try:
+        yield
     except UserError as error:
         raise UserError(f"--demos {source}: {error}") from error
-    return demos
+
+
+def holds_arrays(path: Path) -> bool:
+    """Whether it is NumPy's files, and not a recording."""
+    if not path.exists():
+        raise UserError("it does not exist. For a Minari dataset by its id, write minari:ID.")
+    return path.is_dir() or path.suffix.lower() in (".npy", ".npz")
 
 
 def _refuse_masked_actions(demos: Demos) -> None:

@@ -1,8 +1,9 @@
 """Reading a local Minari dataset, after checking that it was recorded in the run's environment."""
 
+import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +35,16 @@ def data_folder(source: str) -> Path | None:
     return next((folder for folder in (path / "data", path) if (folder / "metadata.json").is_file()), None)
 
 
+def stated_spaces(folder: Path) -> tuple[Any, Any]:
+    with _opening(folder) as (minari, _):
+        dataset = minari.MinariDataset(folder)
+        return dataset.observation_space, dataset.action_space
+
+
 def read_minari(folder: Path, spec: Spec, env_id: str | None) -> Columns:
-    minari, episodes = import_module("minari", "a Minari dataset"), []
-    try:
-        metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
-        # Without its spaces, Minari would make the environment that the dataset names, and so run its code.
-        if not {"observation_space", "action_space"} <= metadata.keys():
-            raise ValueError("it does not state its spaces")
+    with _opening(folder) as (minari, metadata):
         check_same_env(metadata, spec, env_id)
+        episodes = []
         for episode in minari.MinariDataset(folder).iterate_episodes():
             columns = {"action": episode.actions, "reward": episode.rewards, "terminated": episode.terminations}
             columns["truncated"] = np.append(episode.truncations[:-1], not episode.terminations[-1])
@@ -50,6 +53,18 @@ def read_minari(folder: Path, spec: Spec, env_id: str | None) -> Columns:
                 columns |= {name: observed[:-1], f"next_{name}": observed[1:]}
             episodes.append(columns)
         return concatenate(episodes)
+
+
+@contextlib.contextmanager
+def _opening(folder: Path) -> Iterator[tuple[Any, Mapping[str, Any]]]:
+    """Yields the library and the dataset's metadata."""
+    minari = import_module("minari", "a Minari dataset")
+    try:
+        metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
+        # Without its spaces, Minari would make the environment that the dataset names, and so run its code.
+        if not {"observation_space", "action_space"} <= metadata.keys():
+            raise ValueError("it does not state its spaces")
+        yield minari, metadata
     except UserError:
         raise
     except Exception as error:  # each of its storages fails in its own way

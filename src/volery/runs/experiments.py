@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from volery.actors.env_id import EnvId
+from volery.actors.space_descriptions import spaces_to_json
 from volery.common.errors import UserError
 from volery.common.python_objects import UNNAMED
 from volery.common.secrets import redacted
@@ -16,17 +17,26 @@ from volery.config import preset
 from volery.config.checks import build_experiment
 from volery.config.experiment import Experiment
 from volery.config.keys import flatten, read_toml
-from volery.config.layers import given_keys, given_layers, merged, validate
+from volery.config.layers import SettingsLayer, given_keys, given_layers, merged, validate, with_presets
+from volery.config.probing import probe_here, settings_without_env
+from volery.config.regimes import regime_for
 from volery.config.resolve import experiment_for, resolve
-from volery.config.schema import Config, is_changeable
+from volery.config.schema import NO_ENV_GIVEN, Config, is_changeable
 from volery.config.stored import moved, refuse_contradictions, stored_config
+from volery.demos.spaces import spaces_of
 from volery.runs.fingerprint import fingerprint
 from volery.runs.folder import RunFolder
 from volery.runs.init_from import read_pretrained
 from volery.runs.manifest import Manifest
 from volery.runs.starts import changed_code
 from volery.runs.status import read_status
-from volery.runs.trust import CodeReference, code_references, refuse_unnamed_trackers, refuse_untrusted
+from volery.runs.trust import (
+    CodeReference,
+    code_references,
+    refuse_unnamed_address,
+    refuse_unnamed_trackers,
+    refuse_untrusted,
+)
 
 ConfigPath = str | os.PathLike[str] | None
 
@@ -49,7 +59,26 @@ def refuse_untrusted_config(
     refuse_untrusted(folder.path, find_references(merged(given_layers({}, folder.config))) - find_references(given))
 
 
+def without_spaces(settings: Mapping[str, Any], file: ConfigPath = None) -> Config | None:
+    """If neither an environment nor a setting gives the run's spaces: its config, as far as that can be known."""
+    draft = validate(given := given_layers(settings, file), skip_algo=True)
+    if draft.has_env or draft.spaces:
+        return None
+    return validate([*with_presets(settings, file), SettingsLayer(settings_without_env(draft, given_keys(given)))])
+
+
+def _offline_spaces(config: Config, source: str) -> str:
+    try:
+        return spaces_to_json(*(probe_here(config.for_evaluation).spaces if config.eval.env else spaces_of(source)))
+    except ValueError as error:
+        raise UserError(f"--demos {source}: its spaces cannot be used: {error}.") from error
+
+
 def new_experiment(settings: Mapping[str, Any], file: ConfigPath = None, trust_code: bool = False) -> Experiment:
+    if (draft := without_spaces(settings, file)) and draft.demos and not draft.listen:
+        if regime_for(draft).collects_steps:
+            raise UserError(NO_ENV_GIVEN)
+        settings = {**settings, "spaces": _offline_spaces(draft, draft.demos)}
     source = validate(given := given_layers(settings, file), skip_algo=True).init_from
     return resolve(settings, file, pretrained=read_pretrained(source, merged(given), trust_code) if source else None)
 
@@ -95,9 +124,11 @@ def stored_experiment(
     config = stored_config(folder.config, changes)
     if not (trust_code or elsewhere is not None or "track" in (changes or {})):
         refuse_unnamed_trackers(folder.path, config.track)
-    return _with_stored_spaces(
-        build_experiment(config if elsewhere is None else moved(config, elsewhere)), folder, manifest
-    )
+    if config.listen and not (trust_code or elsewhere is not None or "listen" in (changes or {})):
+        refuse_unnamed_address(folder.path, config.listen)
+    if elsewhere is not None and not (config := moved(config, elsewhere)).has_env:
+        raise UserError(f"{folder} has no environment to play in. Add --env ID.")
+    return _with_stored_spaces(build_experiment(config), folder, manifest)
 
 
 def script_env(folder: RunFolder) -> str | None:
@@ -117,12 +148,12 @@ def job_name(settings: Mapping[str, Any], file: ConfigPath = None, trust_code: b
         raise UserError("an env that has no name cannot name the run's folder. With resume_if_present, give run_dir.")
     source = draft.init_from if draft.init_from and Path(draft.init_from).expanduser().exists() else None
     pretrained = read_pretrained(source, merged(given), trust_code) if source else None
-    config = experiment_for(given, pretrained=pretrained).config
+    config = without_spaces(settings, file) or experiment_for(given, pretrained=pretrained).config
     values = flatten(config.model_dump(mode="json"), "")
     named = [*preset.matching(config.env, config.algorithm), *(name.lower() for name in draft.presets)]
     defining = {key: values[key] for key in given_keys(given) if key == "steps" or not is_changeable(key)}
     digest = hashlib.sha256(json.dumps(defining | {"presets": preset.in_order(named)}, sort_keys=True).encode())
-    return f"{config.algorithm}-{config.env.rpartition(':')[2]}-{digest.hexdigest()[:8]}"
+    return f"{config.algorithm}-{config.env_label.rpartition(':')[2]}-{digest.hexdigest()[:8]}"
 
 
 def _has_stored_steps(folder: RunFolder) -> bool:
@@ -133,6 +164,8 @@ def _has_stored_steps(folder: RunFolder) -> bool:
 
 
 def _with_stored_spaces(experiment: Experiment, folder: RunFolder, manifest: Manifest) -> Experiment:
+    if experiment.config.has_env and experiment.config.spaces and manifest.spec.can_play_in(experiment.spec):
+        return replace(experiment, spec=manifest.spec)
     if not (spec := experiment.spec.stored_like(manifest.spec)).matches(manifest.spec):
         if experiment.config.env != read_toml(folder.config)["env"]:
             raise UserError(f"{experiment.config.env} does not have the spaces that {folder} was trained on.")

@@ -17,7 +17,7 @@ from volery.config.experiment import Experiment
 CodeFingerprint = dict[str, str]
 """A hash for each module. Comments, docstrings and layout do not change it."""
 
-_LIBRARIES = {"volery", "gymnasium", "ale_py", "envpool", "torch", "kornia"}
+_LIBRARIES = {"volery", "gymnasium", "gymnasium_robotics", "ale_py", "envpool", "torch", "kornia"}
 _MAIN = "__main__"
 _TRAINING_CALLS = {"train", "resume", "volery.train", "volery.resume"}
 _REGISTER_CALLS = {"register", "gym.register", "gymnasium.register"}

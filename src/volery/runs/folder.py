@@ -21,7 +21,7 @@ _RESULTS += ("augmentation.png", "evaluation.png", "samples", "videos", "wandb")
 """The entries that are written only after the manifest."""
 _NAMES: tuple[str, ...] = (*_RESULTS, "commands", "logs", "config.toml", "demos.safetensors", "initial.safetensors")
 _NAMES += ("starts.jsonl", "status.json", "pictures.safetensors", "translator.safetensors")
-RESERVED_NAMES = frozenset({*_NAMES, "leases", "manifest.json", "output.log", "sweep.toml"})
+RESERVED_NAMES = frozenset({*_NAMES, "leases", "manifest.json", "output.log", "sweep.toml", "token", "gateway.pem"})
 """Every name that Volery uses at the top of a run folder."""
 
 
@@ -67,6 +67,8 @@ class RunFolder:
         folder = cls.at(path)
         if not folder.holds_run:
             folder.refuse_if_manifest_is_lost()
+            if folder.token.exists():
+                raise UserError(f"{path} holds no run yet. The run begins when its first client connects.")
             cause = "has no manifest.json" if folder.path.exists() else "does not exist"
             raise UserError(f"{path} is not a run folder: it {cause}.")
         return folder
@@ -136,6 +138,14 @@ class RunFolder:
     @property
     def config(self) -> Storage:
         return self.storage / "config.toml"
+
+    @property
+    def token(self) -> Storage:
+        return self.storage / "token"
+
+    @property
+    def certificate(self) -> Storage:
+        return self.storage / "gateway.pem"
 
     @property
     def demos(self) -> Storage:

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from volery.common.errors import UserError
+from volery.common.messages import ClientStatus
 from volery.common.metrics import BottleneckPart, ProgressUnit, position_in
 from volery.common.settings import JsonModel
 from volery.runs.folder import RunFolder
@@ -22,7 +23,7 @@ CLOSING = "close()"
 class RoleStatus(JsonModel):
     """The state of one worker, or of the supervisor."""
 
-    role: Literal["supervisor", "learner", "shard", "actor", "evaluator"]
+    role: Literal["supervisor", "learner", "shard", "actor", "evaluator", "gateway"]
     index: int = 0
     host: str | None = None
     pid: int | None = None
@@ -82,6 +83,10 @@ class Status(JsonModel):
     diagnosis: tuple[Diagnosis, ...] = ()
     env_values: dict[str, JsonValue] = Field(default_factory=dict)
     """The attributes that a callback has set in the training envs."""
+    listen: str | None = None
+    """The address at which outside clients connect."""
+    clients: tuple[ClientStatus, ...] = ()
+    intervention_rate: float | None = None
     metrics_url: str | None = None
     roles: tuple[RoleStatus, ...] = ()
 

@@ -32,7 +32,7 @@ _BASE_PACKAGES = {"gym", "gymnasium", "volery"}
 class CodeReference:
     """An import path that a setting names, with the arguments that it would be called with."""
 
-    kind: Literal["environment", "wrapper", "algorithm", "network", "callback", "tracker"]
+    kind: Literal["environment", "wrapper", "algorithm", "network", "callback", "tracker", "address"]
     path: str
     arguments: str = ""
 
@@ -93,6 +93,19 @@ def refuse_unnamed_trackers(folder: Path, names: Sequence[str]) -> None:
                 f"{folder} was tracked in {each.path}, but not by you in this place.\n"
                 f"Add --track {','.join(names)} to go on with that, or --track none."
             )
+
+
+def address_reference(folder: Path, address: str) -> CodeReference:
+    return CodeReference("address", "", f"{address} {folder}")
+
+
+def refuse_unnamed_address(folder: Path, address: str) -> None:
+    """Somebody else's run must not open a port on this machine, as they have its token."""
+    if not os.path.exists(_trust_marker(address_reference(folder, address), [])):  # noqa: PTH110
+        raise UserError(
+            f"{folder} listened on {address}, but not for you in this place.\n"
+            f"Add --listen {address} to go on with that. If somebody else has its file token, delete that first."
+        )
 
 
 def remember_trusted(names: set[CodeReference]) -> None:

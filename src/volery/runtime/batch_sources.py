@@ -1,12 +1,15 @@
 """Choosing where the learner gets its batches: from the shards or a mirror of them, and from demonstrations."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
+from volery.actors.goals import GoalEnv
 from volery.common.errors import RunFailed, UserError
 from volery.common.replay import BatchSource, ConnectToShard, ReplayBuffer
 from volery.common.roles import seeded_rng
@@ -17,6 +20,7 @@ from volery.replay_server.samplers import ReplaySampler
 from volery.runtime.base import RoleJob
 
 if TYPE_CHECKING:
+    from volery.replay_server.demonstrations import DemoSampler
     from volery.replay_server.mirror import Mirror
 
 _FETCH_BYTES = 4 << 20
@@ -65,34 +69,61 @@ def shard_batch_source(
     else:
         rng = seeded_rng(config.seed, "learner", job.incarnation)
         replay = ReplaySampler(connect, config.replay.shards, config.algo.batch_size, rng)
-    return with_demonstrations(job, job.experiment.regime.batch_source(replay, connect, updates), replay)
+    return with_other_sources(
+        job, job.experiment.regime.batch_source(replay, connect, updates), replay, connect, updates
+    )
 
 
-def with_demonstrations(job: RoleJob, own_steps: BatchSource, replay: ReplayBuffer | None) -> BatchSource:
+def with_other_sources(
+    job: RoleJob, own_steps: BatchSource, replay: ReplayBuffer | None, connect: ConnectToShard, updates: int
+) -> BatchSource:
+    """Adds demonstrations, interventions and the rewards of relabelled goals to the run's own steps."""
+    source, window = _with_demonstrations(job, own_steps, replay, connect, updates), job.experiment.needs.window
+    if not window.hindsight:
+        return source
+    from volery.replay_server.hindsight import HindsightRewards
+
+    return HindsightRewards(source, GoalEnv(job.experiment.goal_env_factory), window)
+
+
+def _with_demonstrations(
+    job: RoleJob, own_steps: BatchSource, replay: ReplayBuffer | None, connect: ConnectToShard, updates: int
+) -> BatchSource:
     """The algorithm decides how demonstrations join the run's own steps."""
-    config, needs = job.experiment.config, job.experiment.needs
-    if not config.demos:
+    config, needs, regime = job.experiment.config, job.experiment.needs, job.experiment.regime
+    if not (config.demos or config.may_have_interventions):
         return own_steps
-    from volery.demos.file import Demos
     from volery.replay_server.demonstrations import (  # here, as they need a whole shard
-        DemoSampler,
         MixedSampler,
         PairedSampler,
+        PretrainingSampler,
     )
+
+    rng = seeded_rng(config.seed, "demonstrations", job.incarnation)
+    demonstrations = _demo_sampler(job, rng) if config.demos else None
+    if demonstrations and (needs.demonstrations == "only" or not regime.collects_steps):
+        return demonstrations
+    if demonstrations and needs.demonstrations == "paired":
+        return PairedSampler(own_steps, demonstrations)
+    assert replay is not None, "an on-policy run refuses to mix demonstrations into its rollouts"
+    interventions = None
+    if config.may_have_interventions and not needs.demonstrations:  # imitation would give them its own steps' reward
+        places = math.ceil((config.algo.demo_share or 1) * config.algo.batch_size)
+        interventions = ReplaySampler(connect, config.replay.shards, places, rng, only_interventions=True)
+    mixed = MixedSampler(replay, demonstrations, config.algo.demo_share, rng, interventions)
+    return PretrainingSampler(demonstrations, regime.pretrain_updates - updates, mixed) if demonstrations else mixed
+
+
+def _demo_sampler(job: RoleJob, rng: np.random.Generator) -> "DemoSampler":
+    from volery.demos.file import Demos
+    from volery.replay_server.demonstrations import DemoSampler
 
     try:
         demos = Demos.read(job.folder.demos)
     except UserError as error:
         raise RunFailed(f"{job.folder.demos}: {str(error).splitlines()[0]}\nRestore it from a copy.") from error
     # Where the environment's reward is not learned from, a demonstrated step is worth 1.
-    window = replace(needs.window, extras={}, reward=None if needs.window.reward is None else 1.0)
-    rng = seeded_rng(config.seed, "demonstrations", job.incarnation)
-    demonstrations = DemoSampler(ShardLayout(demos.spec, window, demos.steps), demos.rows, config.algo.batch_size, rng)
-    match needs.demonstrations:
-        case "only":
-            return demonstrations
-        case "paired":
-            return PairedSampler(own_steps, demonstrations)
-        case _:
-            assert replay is not None, "an on-policy run refuses to mix demonstrations into its rollouts"
-            return MixedSampler(replay, demonstrations, config.algo.demo_share, rng)
+    window = job.experiment.needs.window
+    window = replace(window, extras={}, reward=None if window.reward is None else 1.0)
+    layout = ShardLayout(demos.spec, window, demos.steps)
+    return DemoSampler(layout, demos.rows, job.experiment.config.algo.batch_size, rng)

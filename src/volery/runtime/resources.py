@@ -111,9 +111,8 @@ def actors_to_preempt(placement: Placement, others: Sequence[Placement], nodes: 
 def needed_roles(experiment: Experiment) -> list[RoleName]:
     """The smallest set of roles that a run can work with."""
     config = experiment.config
-    others: list[RoleName] = (
-        [] if config.actors.colocate else ["actor", "evaluator"] if config.eval.every else ["actor"]
-    )
+    wanted: dict[RoleName, int] = {"actor": config.actors.count, "evaluator": config.eval.every}
+    others = [role for role, is_wanted in wanted.items() if is_wanted and not config.actors.colocate]
     shards: list[RoleName] = ["shard" for _ in experiment.layouts()]
     return ["learner", *others, *shards]
 
@@ -166,7 +165,7 @@ def check_cluster_capacity(experiment: Experiment, nodes: Nodes) -> str | None:
             f"the roles do not fit on the nodes together. They need: {wanted}.\n"
             f"The cluster has {_describe_nodes(nodes, needed)}. Lower their cpus, gpus or resources, or add nodes."
         )
-    if config.actors.colocate:
+    if "actor" not in requests:
         return None
     max_actors = min(
         1 + times_it_fits(requests["actor"], left_after(total, [needed])),

@@ -25,7 +25,7 @@ def building_once(for_training: bool = True) -> Iterator[None]:
 
         def probe(config: Config) -> EnvInfo:
             factory = config.env_factory
-            if not (config.actors.colocate or (may_colocate(config) and factory.looks_batched)):
+            if not config.has_env or not (config.actors.colocate or (may_colocate(config) and factory.looks_batched)):
                 return probe_here(config)
             if factory.cache_key not in known:
                 known[factory.cache_key] = _build(config, stack, for_training)

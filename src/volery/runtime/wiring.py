@@ -21,6 +21,7 @@ from volery.colocated.envs import DeviceEnvs, TensorEnvAdapter, UploadedEnvs
 from volery.colocated.experience import DenseRollouts, Experience, LocalReplay
 from volery.colocated.role import ColocatedLearner
 from volery.common import machine
+from volery.common.address import Address
 from volery.common.agent import Weights
 from volery.common.messages import CONTROL_KEY, ControlState
 from volery.common.replay import BatchSource, ConnectToShard
@@ -45,7 +46,7 @@ from volery.runtime.batch_sources import (
     mirror_device,
     new_mirror,
     shard_batch_source,
-    with_demonstrations,
+    with_other_sources,
 )
 from volery.runtime.filming import EvaluationFilmer
 from volery.runtime.simulator import SIMULATOR_INDEX
@@ -58,6 +59,8 @@ def build_role(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock:
     match job.role:
         case "actor":
             return _actor(job, store, connect, clock)
+        case "gateway":
+            return _gateway(job, store, connect)
         case "learner" if job.experiment.config.actors.colocate:
             return _colocated(job, store, connect, clock)
         case "learner":
@@ -113,6 +116,19 @@ def _actor(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock: Clo
         attributes,
         experiment.agents,
     )
+
+
+def _gateway(job: RoleJob, store: StoreClient, connect: ConnectToShard) -> Role:
+    from volery.gateway.credentials import Credentials
+    from volery.gateway.gateway import Gateway, RunTerms
+    from volery.gateway.server import Server
+
+    experiment, config = job.experiment, job.experiment.config
+    policy = _policy_info(experiment).model_dump(mode="json", exclude={"observation"})
+    terms = RunTerms(experiment.spec, config.pixels, policy, experiment.random_steps, config.replay.shards)
+    agent, rng = _agent(experiment), seeded_rng(config.seed, "gateway", job.incarnation)
+    server = Server(Address.parse(str(config.listen)), Credentials.read(job.folder.token, job.folder.certificate))
+    return Gateway(job.incarnation, server, terms, agent, connect, store, rng)
 
 
 def _router(job: RoleJob, envs: int) -> Router:
@@ -195,12 +211,12 @@ def _colocated(job: RoleJob, store: StoreClient, connect: ConnectToShard, clock:
             mirror = new_mirror(job, connect, mirror_device(experiment, device) or CPU)
             sender = ChunkSender(job.index, job.incarnation, connect)
             experience = LocalReplay(mirror, _router(job, envs.count), sender, envs.count, regime.slack_steps // 2)
-            source = with_demonstrations(job, mirror, mirror)
+            source = with_other_sources(job, mirror, mirror, connect, trainer.updates)
         else:
             experience = rollouts = DenseRollouts(
                 experiment.spec, experiment.needs.window, regime.rollout_steps, envs.count
             )
-            source = with_demonstrations(job, rollouts, None)
+            source = with_other_sources(job, rollouts, None, connect, trainer.updates)
 
         def send_weights() -> None:
             trainer.require_finite_policy()

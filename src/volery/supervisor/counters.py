@@ -7,13 +7,21 @@ from collections.abc import Iterable, Mapping
 from statistics import pstdev
 from typing import Any, NamedTuple
 
-from volery.common.messages import ActorReport, EvaluationResult, EvaluatorReport, Heartbeat, LearnerReport
+from volery.common.messages import (
+    ActorReport,
+    EvaluationResult,
+    EvaluatorReport,
+    GatewayReport,
+    Heartbeat,
+    LearnerReport,
+)
 from volery.common.metrics import EpisodeStats, success_rate
 from volery.config.regimes import SlowPart
 from volery.runs.history import Score
 from volery.supervisor.workers import Worker
 
 _RATE_SECONDS = 10.0
+_INTERVENTION_RATE_STEPS = 1_000
 _BUSY_SHARE = 0.75
 _WARN_EVERY_SECONDS = 10.0
 
@@ -32,7 +40,9 @@ class Counters:
     def __init__(self, updates: int, episodes: int, scores: Iterable[Score] = ()) -> None:
         self.updates = self.max_updates = updates
         self.episodes = episodes
-        self.bad_steps = 0
+        self.bad_steps = self.interventions = self.refusals = self.client_steps = 0
+        self._steps_taken = 0
+        self._intervention_history = deque([(0, 0)])  # the steps and the interventions so far
         self.info_keys: set[str] = set()
         self.actor_steps = 0  # acknowledged under this supervisor
         self.recent_episodes: deque[EpisodeStats] = deque(maxlen=100)
@@ -58,6 +68,8 @@ class Counters:
             logger.log(level, "%s", message)
         if actor := actor_report(heartbeat):
             self._add_actor(worker.index, actor, actor_report(previous))
+        if isinstance(heartbeat.report, GatewayReport):
+            self._add_gateway(heartbeat.report, previous.report if previous else None)
         if isinstance(report := heartbeat.report, LearnerReport):
             self._updates_done += report.updates - previous.report.updates if previous else 0
             self.updates, self.max_updates = report.updates, max(self.max_updates, report.updates)
@@ -84,6 +96,12 @@ class Counters:
             find_slow_part(learner, actors, self.updates > 0),
         )
 
+    @property
+    def intervention_rate(self) -> float | None:
+        """The share of interventions among the last thousand steps or so."""
+        steps, interventions = self._intervention_history[0]
+        return (self.interventions - interventions) / (self._steps_taken - steps) if self._steps_taken else None
+
     def info(self, key: str) -> list[tuple[float, float]]:
         """The mean and last value of this info key, in each recent episode that had it."""
         return [episode.info[key] for episode in self.recent_episodes if key in episode.info]
@@ -100,8 +118,28 @@ class Counters:
             spread = pstdev(result.returns), len(result.returns)
             self.scores.append(Score(result.env_steps, result.updates, mean, *spread, result.success_rate))
 
+    def _add_gateway(self, report: GatewayReport, previous: GatewayReport | None) -> None:
+        self.client_steps += report.steps - (previous.steps if previous else 0)
+        if refusals := report.refusals - (previous.refusals if previous else 0):
+            self.refusals += refusals
+            self._warn("a client was refused: %s (refusals so far: %d)", report.last_refusal, self.refusals)
+
+    def _add_interventions(self, report: ActorReport, previous: ActorReport | None) -> None:
+        self.interventions += report.interventions - (previous.interventions if previous else 0)
+        if steps := report.steps - (previous.steps if previous else 0):
+            self._steps_taken += steps
+            (history := self._intervention_history).append((self._steps_taken, self.interventions))
+            while history[1][0] <= self._steps_taken - _INTERVENTION_RATE_STEPS:
+                history.popleft()
+
+    def _warn(self, message: str, *arguments: object) -> None:
+        if time.monotonic() - self._warned_at >= _WARN_EVERY_SECONDS:
+            self._warned_at = time.monotonic()
+            logger.warning(message, *arguments)
+
     def _add_actor(self, index: int, report: ActorReport, previous: ActorReport | None) -> None:
         self.info_keys.update(report.info_keys)
+        self._add_interventions(report, previous)
         self.actor_steps += report.acknowledged - (previous.acknowledged if previous else 0)
         if report.acting_updates is not None and report.acknowledged > (previous.acknowledged if previous else 0):
             self.weight_lags[index] = max(0, self.updates - report.acting_updates)
@@ -112,11 +150,7 @@ class Counters:
                 self.success_rate = rate or 0.0
         if bad_steps := report.bad_steps - (previous.bad_steps if previous else 0):
             self.bad_steps += bad_steps
-            if time.monotonic() - self._warned_at >= _WARN_EVERY_SECONDS:
-                self._warned_at = time.monotonic()
-                logger.warning(
-                    "%s. The episode was cut there (bad steps so far: %d).", report.last_bad_step, self.bad_steps
-                )
+            self._warn("%s. The episode was cut there (bad steps so far: %d).", report.last_bad_step, self.bad_steps)
 
 
 def actor_report(heartbeat: Heartbeat[Any] | None) -> ActorReport | None:

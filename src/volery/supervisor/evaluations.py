@@ -14,10 +14,10 @@ from volery.supervisor.workers import WorkerPool
 class EvaluationScheduler:
     """Decides when the evaluator starts, evaluates and stops. A `position` is in the unit of --steps."""
 
-    def __init__(self, config: Config, pool: WorkerPool, evaluated_at: int | None) -> None:
+    def __init__(self, config: Config, regime: Regime, pool: WorkerPool, evaluated_at: int | None) -> None:
         """`evaluated_at` is the position of the run's latest score. Without one, its first policy is evaluated."""
         self.request = EvaluationRequest(env_steps=0) if evaluated_at is None else None
-        self._config = config
+        self._config, self._regime = config, regime
         self._pool = pool
         self._evaluator = None if config.actors.colocate else pool.add("evaluator")
         self._position, self._evaluated_at = 0, evaluated_at or 0
@@ -37,10 +37,8 @@ class EvaluationScheduler:
         return bool(self.request and self.request.is_first and latest is None)
 
     def request_if_due(self, position: int) -> None:
-        if (
-            self._evaluated_at < (due := position - position % self._config.eval.every)
-            and position < self._config.steps
-        ):
+        due = self._regime.latest_evaluation_due(position, self._config.eval.every)
+        if self._evaluated_at < due and position < self._config.steps:
             self.request = EvaluationRequest(env_steps=due)
 
     def request_final(self, position: int) -> None:

@@ -50,6 +50,7 @@ class MetricCalculator:
         learner_metrics |= {"gradient_norm": norms} if norms else {}
         self._max_env_steps = max(self._max_env_steps, status.env_steps)
         values = learner_metrics | self._progress(status) | self._evaluation() | self._replay() | self._processes()
+        values |= self._outside(status)
         values |= {"env_steps": self._max_env_steps} if monotonic else {}
         for name in learner_metrics.keys() - self._table.keys():  # a user's algorithm need not declare its own
             self._table[name] = Metric(name, "", "From the algorithm's latest update", f"train/{name}")
@@ -102,6 +103,16 @@ class MetricCalculator:
             "checkpoint_age_seconds": time.monotonic() - supervisor.checkpointer.committed_at,
             "checkpoint_interval_seconds": supervisor.experiment.config.checkpoint.every_seconds,
         }
+
+    def _outside(self, status: Status) -> Values:
+        config, counters = self._supervisor.experiment.config, self._supervisor.counters
+        values: Values = {}
+        if config.may_have_interventions:
+            values |= {"interventions": counters.interventions, "intervention_rate": status.intervention_rate}
+        if config.listen:
+            values |= {"clients": len(status.clients), "client_steps": counters.client_steps}
+            values |= {"client_refusals": counters.refusals}
+        return values
 
     def _evaluation(self) -> Values:
         if (evaluation := self._supervisor.counters.evaluation) is None:

@@ -129,11 +129,14 @@ class StatusPublisher:
             "advice": bottleneck.advice,
             "detail": self._describe_preparation(),
             "bad_steps": self._earlier_bad_steps + counters.bad_steps,
+            "clients": supervisor.gateway.clients if live and supervisor.gateway else (),
             "roles": (
                 supervisor_status,
                 *(_role_status(worker, live) for worker in sorted(workers, key=lambda w: (w.role, w.index))),
             ),
         }
+        if supervisor.experiment.config.may_have_interventions:
+            changes["intervention_rate"] = counters.intervention_rate
         if counters.recent_episodes:
             changes["episode_return"] = fmean(episode.total_reward for episode in counters.recent_episodes)
             changes["success_rate"] = counters.success_rate
@@ -154,6 +157,9 @@ class StatusPublisher:
 
     def _describe_preparation(self) -> str:
         needs, learner = self._supervisor.experiment.needs, self._supervisor.learner
+        regime = self._supervisor.regime
+        if learner and regime.collects_steps and learner.updates < regime.pretrain_updates:
+            return f"pretraining: {learner.updates:,}/{regime.pretrain_updates:,} updates"
         if not learner or learner.prepared >= needs.preparation_updates:
             return ""
         losses = "".join(f", {name} {value:.3g}" for name, value in learner.metrics.items() if name.endswith("loss"))
@@ -178,6 +184,8 @@ class StatusPublisher:
         if is_due and learner.starved_at is None and not learner.has_updated:
             return Bottleneck("learner", "it is compiling its first update")
         measured = supervisor.regime.bottlenecks[slow_part]
+        if measured.part == "actors" and config.listen and not supervisor.actor_count:
+            return Bottleneck("actors", "the clients set the pace" if self.status.clients else "no client is connected")
         if measured.part == "actors" and config.runtime == "inline":
             return Bottleneck(
                 "actors", "inline they take turns with the learner: use --runtime ray, or raise --actors.envs"

@@ -38,7 +38,7 @@ class QuotaAllocator:
 
     def __init__(self, stored_steps: int = 0) -> None:
         self.settled = stored_steps
-        """The steps that were stored by actors that have ended."""
+        """The steps that were stored by actors that have ended, and by outside clients."""
         self.by_incarnation: dict[int, ActorQuota] = {}  # by incarnation
 
     @property
@@ -117,6 +117,7 @@ class StepCounter:
         self._shards = shards
         self._quotas = quotas
         self._settling: dict[int, ShardBroadcast[int]] = {}
+        self._from_clients: dict[int, int] = {}  # by shard, as last counted
         self._start(is_resumed)
 
     def _start(self, is_resumed: bool) -> None:
@@ -140,15 +141,24 @@ class StepCounter:
                 self._refill(missing, updates, f"{worker} came back without some of its steps")
         if not self.is_known and None not in self._shards.directory:
             self._count_stored_steps(updates)
+        self.count_client_steps()
         for incarnation, broadcast in list(self._settling.items()):
             if (counts := broadcast.poll()) is not None:
                 self._quotas.settle(incarnation, sum(counts))
                 del self._settling[incarnation]
 
+    def count_client_steps(self) -> None:
+        """Only the shards know which of a client's steps were repeats."""
+        for index, stats in enumerate(self._shards.stats):
+            if stats and self.is_known:
+                self._quotas.settled += max(0, stats.from_clients - self._from_clients.get(index, 0))
+                self._from_clients[index] = stats.from_clients
+
     def _count_stored_steps(self, updates: int) -> None:
         """The logs go further than the last checkpoint, unless they have been lost."""
         known = self._shards.inserted + self._manifest.current.lost_steps
-        if known > self.regime.total_steps:
+        self._from_clients = {index: stats.from_clients for index, stats in enumerate(self._shards.stats) if stats}
+        if known > self.regime.total_steps and not self._config.listen:
             raise UserError(f"{self._manifest.folder} has {known:,} steps already, so --steps cannot be fewer.")
         missing = max(0, self._quotas.settled - known)
         self._quotas.settled, self.is_known = known + missing, True

@@ -33,6 +33,9 @@ def _reshard(experiment: Experiment, manifest: ManifestFile, epoch: int) -> None
     incarnation = epoch * INCARNATIONS_PER_EPOCH
     jobs = [shard_job(index, incarnation, experiment, manifest, epoch) for index in range(manifest.current.shards)]
     sources = [ShardServer(job).shard for job in jobs]
+    for source in sources:  # the actors have been retired already
+        for offset in source.ingest.clients.values():
+            source.ring.truncate(offset.tails)
     evicted = sum(source.ingest.inserted - source.ring.held for source in sources)
     for index, layout in enumerate(layouts := experiment.layouts()):
         path = manifest.folder.shard_log(manifest.current.replay_generation + 1, index)

@@ -6,8 +6,13 @@ import logging
 import secrets
 import time
 
+import numpy as np
+
 from volery.actors.config import PixelsConfig
+from volery.actors.goals import GoalEnv
+from volery.common.address import Address
 from volery.common.errors import UserError
+from volery.common.replay import DESIRED_GOAL
 from volery.config.checks import check_machine
 from volery.config.experiment import Experiment
 from volery.config.keys import flatten
@@ -15,6 +20,8 @@ from volery.config.schema import Config
 from volery.config.stored import stored_config
 from volery.demos.file import Demos
 from volery.demos.load import load_demos
+from volery.gateway.credentials import Credentials
+from volery.gateway.listening import require_free
 from volery.learner.translation.translator import Translator
 from volery.runs import commands
 from volery.runs.experiments import write_config
@@ -26,7 +33,7 @@ from volery.runs.opening import already_holds, as_bad_input, holding, refuse_una
 from volery.runs.starts import changed_code, record_start
 from volery.runs.status import Status, read_status
 from volery.runs.translators import translator_file
-from volery.runs.trust import code_references, remember_trusted, tracker_references
+from volery.runs.trust import address_reference, code_references, remember_trusted, tracker_references
 from volery.supervisor.callback import find_callback
 from volery.supervisor.training import log_end, run_training
 from volery.telemetry.files import LogFileHandler, logging_to
@@ -51,7 +58,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
         changed = changed_code(folder, code, since_training=False) if folder and folder.holds_run else []
         if folder and previous and previous.stop_rule and stored_config(folder.config).stop != config.stop:
             previous = previous.model_copy(update={"stop_reason": None})
-        is_trained = previous and (previous.position == config.steps or previous.stop_rule)
+        is_trained = previous and (previous.position >= config.steps or previous.stop_rule)
         if folder and previous and previous.state == "finished" and is_trained:
             if not changed and (stored := stored_config(folder.config)).eval == config.eval:
                 _store_changes(folder, stored, config, previous)
@@ -66,6 +73,10 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
         has_new_task = folder and not is_new and stored_config(folder.config).eval.task != config.eval.task
         initial = initial_weights(experiment, config.init_from) if config.init_from and is_new else None
         demos = _demonstrations(experiment, config.demos) if config.demos and is_new else None
+        if experiment.needs.window.hindsight and is_new:
+            _try_goal_env(experiment)
+        if config.listen:
+            require_free(Address.parse(config.listen))
         translator = _translator(config.pixels, None if is_new else folder)
         if config.redis:
             from volery.runtime.redis_store import RedisStore
@@ -77,11 +88,14 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
                 from volery.runtime.ray.cluster import joined_cluster
 
                 stack.enter_context(joined_cluster(experiment, folder.path if folder else runs_root()))
-            folder = folder or RunFolder.fresh(config.algorithm, config.env)
+            folder = folder or RunFolder.fresh(config.algorithm, config.env_label)
             run_lease = stack.enter_context(holding(folder, is_new or not may_resume))
         folder = run_lease.folder
         remember_trusted(code_references(flatten(config.model_dump(mode="json"), "")))
         remember_trusted(tracker_references(folder.path, config.track))
+        if config.listen:
+            Credentials.ensure(folder.token, folder.certificate, Address.parse(config.listen))
+            remember_trusted({address_reference(folder.path, config.listen)})
         stack.enter_context(logging_to(LogFileHandler(folder.log("supervisor"))))
         commands.clear(folder)
 
@@ -98,7 +112,8 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
         status = Status(
             run_dir=folder.path,
             algorithm=config.algorithm,
-            env=config.env,
+            env=config.env_label,
+            listen=config.listen,
             steps=config.steps,
             offline=experiment.regime.unit == "updates",
             replay_capacity=config.replay.capacity,
@@ -156,12 +171,26 @@ def _demonstrations(experiment: Experiment, source: str) -> Demos:
             f"--demos {source} has no rewards, which {experiment.config.algorithm} needs.\n"
             "Add an array named rewards, or use sqil, gail, airl or bc."
         )
+    has_own_rewards = experiment.needs.demonstrations or experiment.needs.window.hindsight
+    if experiment.regime.pretrain_updates and not (has_own_rewards or demos.rows["reward"].any()):
+        raise UserError(
+            f"--demos {source} has no rewards other than 0, so {experiment.config.algorithm} cannot tell good actions "
+            "from bad.\nAdd the rewards, or use bc."
+        )
     if 2 * demos.episodes > demos.steps:
         logger.warning(
             "most episodes in --demos have one step. If they should not, check that the end flags are true only at an "
             "end, and that each next state is the following step's state."
         )
     return demos
+
+
+def _try_goal_env(experiment: Experiment) -> None:
+    goal = experiment.spec.observation[DESIRED_GOAL]
+    goals = goal.zeros(1) + np.array(goal.low or 1, goal.dtype).reshape(goal.shape if goal.low else ())
+    with contextlib.closing(GoalEnv(experiment.goal_env_factory)) as env:
+        env.rewards(goals, goals)
+        env.terminations(goals, goals)
 
 
 def _translator(pixels: PixelsConfig, resumed: RunFolder | None) -> bytes | None:
@@ -178,6 +207,6 @@ def _previous_status(experiment: Experiment, folder: RunFolder) -> Status | None
         status = read_status(folder)
     except UserError:
         return None
-    if experiment.config.steps < status.position:
+    if experiment.config.steps < status.position and not experiment.config.listen:  # clients may deliver more
         raise UserError(f"{folder} has {status.position:,} steps already, so --steps cannot be fewer.")
     return status

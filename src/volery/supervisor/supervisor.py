@@ -12,6 +12,7 @@ from volery.common.messages import (
     ActorReport,
     ControlState,
     EvaluatorReport,
+    GatewayReport,
     Heartbeat,
     LearnerReport,
     StepQuota,
@@ -39,15 +40,19 @@ from volery.supervisor.quotas import (
     quota_size,
 )
 from volery.supervisor.shards import ShardMonitor
-from volery.supervisor.workers import Worker, WorkerPool, job_for
+from volery.supervisor.workers import ROLES_WITH_ENVS, Worker, WorkerPool, job_for
 
 _HEARTBEATS: dict[str, type[Heartbeat[Any]]] = {
     "actor": Heartbeat[ActorReport],
+    "gateway": Heartbeat[GatewayReport],
     "learner": Heartbeat[LearnerReport],
     "evaluator": Heartbeat[EvaluatorReport],
 }
 _MAX_TICK_SECONDS = 1.0  # a longer gap is the supervisor's own, as when a laptop sleeps, and no role's hang
 _MAX_CHUNK_BYTES = 4 << 20
+_MIN_GATEWAY_SECONDS = (
+    2.0  # so that clients which are reconnecting deliver their steps, and hear that the run has ended
+)
 
 logger = logging.getLogger(__name__)
 
@@ -86,12 +91,15 @@ class Supervisor:
         self._scale_actors()
         self._learner = self.pool.add("learner")
         self._learner.colocated = ("actor", "evaluator") if config.actors.colocate else ()
+        self._gateway = self.pool.add("gateway") if config.listen else None
         evaluated_at = latest_position(self.counters.scores, self.regime)
         has_first = manifest.folder.policy(FIRST_POLICY).exists() and not manifest.current.scores_since
         if evaluated_at is None and last and last.updates and not has_first:
             evaluated_at = 0
-        self._evaluations = EvaluationScheduler(config, self.pool, evaluated_at) if config.eval.every else None
-        self._judged_scores = len(scores)
+        self._evaluations = (
+            EvaluationScheduler(config, self.regime, self.pool, evaluated_at) if config.eval.every else None
+        )
+        self._judged_scores, self._random_steps = len(scores), experiment.random_steps
 
         self._store = StoreClient(runtime.store, "supervisor")
         self._store_has_answered = False
@@ -113,8 +121,8 @@ class Supervisor:
         allocated = self._allocate()
         self._checkpoint()
         self._evaluate()
-        if self._learner.colocated and self._is_saved and (self.stopping or self.is_scored):
-            self.pool.request_stop(self._learner)
+        if self._is_saved and (self.stopping or self.is_scored):
+            self._stop_last_roles()
         self._publish_control_state()
         return allocated or self.quotas.env_steps > env_steps
 
@@ -158,7 +166,7 @@ class Supervisor:
     @property
     def is_over(self) -> bool:
         """The run is saved, and the roles that have environments have exited."""
-        has_envs = self.pool.with_role("actor") or self.pool.with_role("evaluator")
+        has_envs = any(self.pool.with_role(role) for role in ROLES_WITH_ENVS)
         return self._is_saved and self.steps.is_settled and not has_envs
 
     @property
@@ -177,11 +185,27 @@ class Supervisor:
         """The final evaluation is done, or none is wanted."""
         return self._evaluations is None or bool(self.counters.evaluation and self.counters.evaluation.request.final)
 
+    @property
+    def gateway(self) -> GatewayReport | None:
+        worker = self._gateway
+        return worker.heartbeat.report if worker and worker.process and worker.heartbeat else None
+
+    @property
+    def _is_collecting(self) -> bool:
+        return not (self.stopping or self.ends_early) and self.quotas.env_steps < self.regime.total_steps
+
+    def _stop_last_roles(self) -> None:
+        if self._learner.colocated:
+            self.pool.request_stop(self._learner)
+        if gateway := self._gateway:
+            seconds = sum(gateway.heartbeat.seconds.values()) if gateway.heartbeat else 0
+            if self.stopping or seconds >= _MIN_GATEWAY_SECONDS:
+                self.pool.request_stop(gateway)
+
     def _scale_actors(self) -> None:
         if self._config.actors.colocate:
             return
-        collecting = not (self.stopping or self.ends_early) and self.quotas.env_steps < self.regime.total_steps
-        wanted = self.actor_count if collecting else 0
+        wanted = self.actor_count if self._is_collecting else 0
         present = {worker.index: worker for worker in self.pool.with_role("actor")}
         for index in set(range(wanted)) - set(present):
             self.pool.add("actor", index)
@@ -206,7 +230,7 @@ class Supervisor:
         previous = worker.heartbeat
         if heartbeat and worker.receive_heartbeat(heartbeat):
             self.counters.add(worker, previous, heartbeat)
-            if report := actor_report(heartbeat):
+            if worker.runs("actor") and (report := actor_report(heartbeat)):
                 self.quotas.by_incarnation[worker.incarnation].acknowledged = report.acknowledged
 
     def _sync(self) -> bool:
@@ -271,9 +295,8 @@ class Supervisor:
             for w in self.pool.with_role("actor")
             if w.process and w.location and w.stop_requested_at is None
         }
-        random_steps = 0 if self._config.init_from else self._config.algo.warmup_steps
         return self.steps.is_known and self.quotas.allocate(
-            placed, min(allowed, regime.total_steps), self._quota_size, random_steps
+            placed, min(allowed, regime.total_steps), self._quota_size, self._random_steps
         )
 
     @property
@@ -317,6 +340,7 @@ class Supervisor:
             weights=weights,
             required_weights=self.regime.required_weights(self.quotas.env_steps, weights),
             halted=self.stopping or self.is_complete,
+            has_ended=self.steps.is_known and not (self._is_collecting or self.failure),
             checkpoint=self.checkpointer.requested,
             evaluation=self._evaluations.request if self._evaluations else None,
             env_change=self.curriculum.change,

@@ -166,6 +166,7 @@ def _supervise(
             logger.warning("%s", error)  # a job system's SIGTERM goes to Ray's processes too
             return "stopped"
     supervisor.shards.refresh()
+    supervisor.steps.count_client_steps()
     is_finished = supervisor.is_complete and supervisor.checkpointer.has_final and supervisor.is_scored
     return "finished" if is_finished else "stopped"
 
@@ -174,6 +175,9 @@ def _scale(supervisor: Supervisor, count: int) -> None:
     if supervisor.experiment.config.actors.colocate:
         logger.warning("a colocated run has one actor, so it cannot be scaled to %d", count)
         return
+    if not supervisor.experiment.config.has_env:
+        logger.warning("a run without an environment has no actors, so it cannot be scaled to %d", count)
+        return
     logger.info("scaling from %d actors to %d", supervisor.actor_count, count)
     supervisor.actor_count, scaled = count, supervisor.experiment.config.with_actors(count)
     write_config(supervisor.manifest.folder, scaled)
@@ -181,12 +185,15 @@ def _scale(supervisor: Supervisor, count: int) -> None:
 
 def log_start(experiment: Experiment, status: Status) -> None:
     config, replay = experiment.config, experiment.config.replay
-    logger.info("%s on %s for %s steps, seed %d", config.algorithm, config.env, f"{config.steps:,}", config.seed)
+    logger.info("%s on %s for %s steps, seed %d", config.algorithm, status.env, f"{config.steps:,}", config.seed)
     logger.info("  presets  %s", ", ".join(config.presets) or "none")
     layout = ", colocated with the learner" * config.actors.colocate
-    logger.info(
-        "  actors   %d x %d envs%s, %s runtime", config.actors.count, config.actors.envs, layout, config.runtime
-    )
+    actors = f"{config.actors.count} x {config.actors.envs} envs{layout}" if config.actors.count else "none"
+    logger.info("  actors   %s, %s runtime", actors, config.runtime)
+    if config.listen:
+        logger.info("  clients  at %s, with the token in %s/token", config.listen, RunFolder(status.run_dir))
+    if not config.has_env:
+        logger.info("  actions  %s", experiment.spec.action_space)
     if experiment.agents > 1:
         logger.info("  agents   up to %d in each env, with one policy; each agent's step counts", experiment.agents)
     if experiment.elsewhere:

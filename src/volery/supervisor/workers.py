@@ -17,6 +17,8 @@ from volery.config.schema import RecoveryConfig
 from volery.runs.manifest import ManifestFile, priorities_file
 from volery.runtime.base import ExitStatus, Process, ProcessLocation, RoleJob, ShardJob
 
+ROLES_WITH_ENVS: tuple[RoleName, ...] = ("actor", "evaluator", "gateway")
+"""The gateway's are its clients."""
 _FIRST_BACKOFF_SECONDS = 0.5
 _MAX_BACKOFF_SECONDS = 30.0
 _DELIVERING_SECONDS = 5.0
@@ -57,7 +59,7 @@ class Worker:
     @property
     def has_envs(self) -> bool:
         """Such a process is asked to stop, and not killed, so that it can close them."""
-        return self.runs("actor", "evaluator")
+        return self.runs(*ROLES_WITH_ENVS)
 
     @property
     def is_overdue(self) -> bool:

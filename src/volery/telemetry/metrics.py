@@ -97,6 +97,15 @@ METRICS = (
         live=True,
     ),
     _counter("bad_steps", "steps", "Steps dropped for a NaN, an infinity, or a value that its space cannot hold"),
+    Metric("clients", "clients", "Outside clients that are connected", "clients/connected", live=True),
+    _counter(
+        "client_steps", "steps", "Steps acknowledged to outside clients. One that is sent again may count twice here"
+    ),
+    _counter(
+        "client_refusals", "refusals", "Connections refused for a wrong token, wrong spaces or an invalid message"
+    ),
+    _counter("interventions", "steps", "Steps whose action somebody other than the policy chose"),
+    Metric("intervention_rate", "", "Share of interventions among the last 1,000 steps", "rollout/intervention_rate"),
     _counter("restarts", "restarts", "Restarts of roles", labels=("role", "cause")),
     _counter(
         "role_seconds",

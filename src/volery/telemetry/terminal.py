@@ -37,6 +37,10 @@ def status_fields(status: Status) -> dict[str, str]:
         "eval": _evaluation(status),
         "replay": f"{status.replay_steps:,} ({status.replay_steps / status.replay_capacity:.0%})",
     }
+    if status.listen and status.is_live:
+        fields["clients"] = f"{len(status.clients)} at {status.listen}"
+    if status.intervention_rate:
+        fields["intervened"] = f"{status.intervention_rate:.1%} of recent steps"
     if status.detail and status.is_live:
         fields["now"] = status.detail
     if status.stop_reason:
@@ -62,7 +66,7 @@ def status_fields(status: Status) -> dict[str, str]:
 
 def _time_left(status: Status) -> dict[str, str]:
     rate = {"steps": status.steps_per_second, "updates": status.updates_per_second}[status.unit]
-    left, is_preparing = status.steps - status.position, status.kind == "policy" and bool(status.detail)
+    left, is_preparing = max(0, status.steps - status.position), status.kind == "policy" and bool(status.detail)
     return {"time left": str(timedelta(seconds=round(min(left / rate, 1e9)))) if rate > 0 and not is_preparing else "-"}
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from volery.actors.envs import as_envs, make_envs
 from volery.actors.step_result import BatchedEnvs, StepResult
 from volery.actors.video import recording_video
-from volery.actors.writer import RowWriter, select_rows
-from volery.common.chunk import concatenate
+from volery.actors.writer import RowWriter
+from volery.common.chunk import concatenate, select_rows
 from volery.common.errors import RunFailed, UserError
 from volery.common.files import write_atomically
 from volery.common.metrics import success_rate

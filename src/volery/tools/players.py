@@ -19,6 +19,7 @@ from volery.common.spec import Spec
 from volery.common.storage import Readable
 from volery.config.keys import flatten, read_toml
 from volery.config.layers import SettingsLayer, validate
+from volery.config.schema import NO_ENV
 from volery.runs.experiments import stored_experiment
 from volery.runs.export_format import ExportDescription
 from volery.runs.fingerprint import fingerprint
@@ -134,7 +135,7 @@ def _of_export(file: Path, trust_code: bool, changes: Mapping[str, Any]) -> Play
     config = validate([SettingsLayer({"algorithm": "sac"} | stored), SettingsLayer(dict(changes))], skip_algo=True)
     env_info = (factory := config.env_factory).probe()
     found = env_info.spec.without(env_info.spec.observation.keys() - spec.observation.keys())  # the privileged parts
-    if not found.stored_like(spec).matches(spec):
+    if not (spec.can_play_in(found) if stored.get("env") == NO_ENV else found.stored_like(spec).matches(spec)):
         raise UserError(f"{config.env} does not have the spaces that {file} was trained on.")
     limit = config.eval.max_episode_steps or env_info.time_limit
     settings = EvaluationSettings(
@@ -149,9 +150,9 @@ def _of_export(file: Path, trust_code: bool, changes: Mapping[str, Any]) -> Play
 
 
 def _env_settings(file: Path, description: ExportDescription | None, changes: Mapping[str, Any]) -> dict[str, Any]:
+    if "env" not in changes and (description is None or description.outside.get("env") == NO_ENV):
+        raise UserError(f"{file} does not name an environment. Add --env ID.")
     if description is None:
-        if "env" not in changes:
-            raise UserError(f"{file} does not name an environment. Add --env ID.")
         return {}
     outside = description.outside
     if "env" not in changes and "env_kwargs" not in changes and (names := outside.get("env_kwargs")):

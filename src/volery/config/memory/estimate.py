@@ -84,7 +84,8 @@ class MemoryEstimator:
 
     def footprint(self, experiment: Experiment) -> EnvFootprint:
         key = experiment.env_factory.cache_key, experiment.config.actors.envs, experiment.total_envs
-        if experiment.evaluates_in_training_envs:  # it is built once, and has taken its memory already
+        # A simulator is built once, and has taken its memory already.
+        if experiment.evaluates_in_training_envs or not experiment.config.has_env:
             return EnvFootprint()
         if key not in self._footprints:
             self._footprints[key] = measure_footprint(experiment.env_factory, *key[1:])
@@ -138,6 +139,9 @@ def _estimate(
     store, loading = BytesByPart(networks=networks.policy_bytes), BytesByPart(networks=2 * networks.policy_bytes)
     acting_roles = [(actor, config.actors.count if collects else 0), (evaluator, int(bool(config.eval.every)))]
 
+    acting_roles.append(
+        (_actor_bytes(experiment, networks, EnvFootprint(), 1), int(bool(config.listen)))
+    )  # the gateway
     reserved = config.actors.envs * footprint.reserved_bytes
 
     if config.actors.colocate:  # a simulator serves evaluation too
@@ -208,7 +212,9 @@ def _actor_bytes(experiment: Experiment, networks: NetworkSizes, footprint: EnvF
     spec, is_inline = experiment.spec, experiment.config.runtime == "inline"
     frames = spec.stack * sum(leaf.nbytes for leaf in spec.observation.values())
     rows = _OBSERVATION_COPIES * experiment.row_bytes
-    acting = networks.acting_bytes // (experiment.config.actors.count if is_inline else 1)  # there, they take turns
+    acting = networks.acting_bytes // (
+        max(1, experiment.config.actors.count) if is_inline else 1
+    )  # there, they take turns
     return BytesByPart(
         networks=networks.policy_bytes + networks.policy_modules * _MODULE_BYTES,
         environments=envs * (footprint.env_bytes + frames + rows + acting),

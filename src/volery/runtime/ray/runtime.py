@@ -31,16 +31,17 @@ class RayRuntime:
         self._head = HeadMonitor(is_private)
         self._worker, self._shard_worker = ray.remote(RayWorker), ray.remote(RayShardWorker)
         self._scheduler = Scheduler(experiment, self._start)
-        self._scheduled_at = 0.0
+        self._scheduled_at, self._own_node = 0.0, ray.get_runtime_context().get_node_id()
         store = experiment.config.redis or self._head.call(self._start_store)
         self._for_workers = Connections(run_id, store)
         self._connections = Connections(run_id, store)
         self.store = self._connections.open_store(is_owner=True)
 
     def launch(self, job: RoleJob | ShardJob) -> RayProcess:
-        request = {} if self._is_private else resource_request(job.role, self._experiment, live_nodes())
+        starts_here = self._is_private or job.role == "gateway"  # --listen names an address of the supervisor's machine
+        request = {} if starts_here else resource_request(job.role, self._experiment, live_nodes())
         process = RayProcess(job, Placement(job.role, request), self._head)
-        if self._is_private:
+        if starts_here:
             self._start(process)
         else:
             self._scheduler.add(process)
@@ -65,14 +66,16 @@ class RayRuntime:
 
     def _start_store(self) -> Any:
         """Beside the supervisor, so that losing any other node does not take it away."""
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        here = NodeAffinitySchedulingStrategy(self._own_node, soft=True)
         return ray.remote(MemoryStoreActor).options(num_cpus=0, max_restarts=-1, scheduling_strategy=here).remote()
 
     def _start(self, process: RayProcess) -> None:
         job, placement, custom = process.job, process.placement, dict(process.placement.request)
         options: dict[str, Any] = {"num_cpus": custom.pop("CPU", 0), "num_gpus": custom.pop("GPU", 0)}
         options |= {"memory": custom.pop("memory", None), "resources": custom}
-        if placement.node:
+        if job.role == "gateway":
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(self._own_node, soft=False)
+        elif placement.node:
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(
                 placement.node, soft=True, _spill_on_unavailable=True
             )

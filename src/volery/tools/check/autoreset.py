@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from volery.actors.autoreset import declared_mode, how_to_declare
 from volery.actors.env_factory import AnyVectorEnv
 from volery.actors.step_result import InvalidStep, validate_obs
-from volery.actors.writer import select_rows
+from volery.common.chunk import select_rows
 from volery.common.spec import Array, Columns, Spec, as_array, random_actions
 from volery.tools.check.findings import Finding, action_stream
 

@@ -1,0 +1,1 @@
+"""The gateway, through which outside clients send steps and get weights."""
