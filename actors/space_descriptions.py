@@ -166,7 +166,7 @@ class _Parser:
             return np.reshape(values, shape) if isinstance(values, list) else values
 
         if isinstance(given, _MultiBinary):
-            return spaces.MultiBinary(shape)
+            return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
         dtype: Any = np.dtype(given.dtype).type
         if isinstance(given, _Box):
             low, high = (shaped(x) for x in (given.low, given.high))

@@ -29,8 +29,8 @@ def volery(*arguments: object) -> str:
     return result.stdout
 
 
-def mean_return(folder: Path, episodes: int = 100) -> float:
-    return float(json.loads(volery("eval", folder, "--episodes", episodes, "--json"))["mean_return"])
+def mean_return(folder: Path, episodes: int = 100, *flags: object) -> float:
+    return float(json.loads(volery("eval", folder, "--episodes", episodes, "--json", *flags))["mean_return"])
 
 
 class Service:

@@ -4,7 +4,6 @@ A run's settings hold only a name for each. The objects travel to Ray's workers 
 """
 
 import contextlib
-import inspect
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
@@ -79,16 +78,17 @@ def describe_object(value: Any, depth: int = 4) -> object:
         case CodeType() if depth:
             return [value.co_code.hex(), value.co_names, inner(value.co_consts)]
         case FunctionType() if depth and not has_import_path(value):
-            used = inspect.getclosurevars(value)
-            return [
-                inner(each)
-                for each in (
-                    value.__code__,
-                    value.__defaults__,
-                    dict(sorted({**used.globals, **used.nonlocals}.items())),
-                )
-            ]
+            return [inner(each) for each in (value.__code__, value.__defaults__, _used_variables(value))]
     return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def _used_variables(function: FunctionType) -> dict[str, Any]:
+    code = function.__code__
+    used = {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it has not been assigned yet
+            used[name] = cell.cell_contents
+    return dict(sorted(used.items()))
 
 
 class Objects(dict[str, Any]):

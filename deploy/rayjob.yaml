@@ -22,6 +22,8 @@ spec:
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
+        metadata:
+          labels: {app: volery-head}
         spec:
           securityContext: &security {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
           terminationGracePeriodSeconds: 60

@@ -28,7 +28,7 @@ SPACES = {
 RECORDS_PER_MESSAGE = 10
 
 
-def open_websocket(address: str, token: str) -> ClientConnection:
+def open_websocket(address: str, token: str) -> contextlib.AbstractContextManager[ClientConnection]:
     host, _, port = address.rpartition(":")
     secret, _, fingerprint = token.strip().partition(".")
     link = socket.create_connection((host, int(port)), timeout=5)
@@ -48,6 +48,7 @@ class Client:
     def __init__(self, address: str, token: str) -> None:
         self.address, self.token = address, token
         self.websocket: ClientConnection | None = None
+        self.opened = contextlib.ExitStack()
         self.id: int | None = None
         self.finished = False
         self.held: list[tuple[int, dict]] = []  # the records that have no ack yet, each with its episode
@@ -64,14 +65,14 @@ class Client:
         while self.held:
             self.exchange(None)
         self.websocket.send(msgpack.packb({"type": "bye"}))
-        self.websocket.close()
+        self.opened.close()
 
     def exchange(self, request: dict | None) -> dict:
         """Sends held records. Then it waits for the request's action or, without a request, for an ack."""
         while True:
             with contextlib.suppress(OSError, ConnectionClosed, InvalidMessage):
                 if self.websocket is None:
-                    self.websocket, self.sent = open_websocket(self.address, self.token), 0
+                    self.websocket, self.sent = self.opened.enter_context(open_websocket(self.address, self.token)), 0
                     self.send({"type": "hello", "protocol": 1, "client": self.id, "weights": False, **SPACES})
                     self.id = self.receive("welcome")["client"]
                 if len(unsent := self.held[self.sent : self.sent + 1000]) >= (RECORDS_PER_MESSAGE if request else 1):
@@ -81,6 +82,7 @@ class Client:
                 if request:
                     self.send(request)
                 return self.receive("action" if request else "ack")
+            self.opened.close()
             self.websocket = None  # connect again, and send again all that has no ack
             time.sleep(0.5)
 

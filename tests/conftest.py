@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 import torch
 
-pytest.register_assert_rewrite("audit", "image", "processes", "stack", "streams")
+pytest.register_assert_rewrite("audit", "clients", "image", "processes", "stack", "streams")
 
 from fork_server import RAY_SETTINGS, shared_server  # noqa: E402
 from processes import CAN_FORK, RedisServer, Run  # noqa: E402

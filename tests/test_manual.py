@@ -11,10 +11,12 @@ from pathlib import Path
 
 import generate
 import pytest
+from gymnasium.spaces import Box
 from pictures import plain_colours
 
 import volery
 from volery import api
+from volery.actors.space_descriptions import spaces_to_json
 from volery.cli.commands import COMMANDS
 from volery.cli.main import main
 from volery.learner.algorithms import ALGORITHMS
@@ -75,6 +77,8 @@ def without_running(tmp_path, monkeypatch):
         settings = {key: value for key, value in settings.items() if key != "init_from"}
         if settings.get("env") == "arm:make" or settings.get("pixels.render"):
             settings["env"] = "turret:Turret"
+        if "env" not in settings and settings.keys() & {"listen", "demos"}:
+            settings["spaces"] = spaces_to_json(*[Box(-1, 1)] * 2)
         if settings.get("env") == "volery:Paint-v0":
             settings["env_kwargs"] = {"images": str(plain_colours(tmp_path, 2))}
         options.from_zoo = None

@@ -213,6 +213,26 @@ ROWS = {
             {"shard {{shard}}": "volery_replay_latency_seconds"},
         ),
     ],
+    "Clients and interventions": [
+        graph(
+            "Clients",
+            "Outside clients that are connected, and the connections refused so far.",
+            "none",
+            {"connected": "volery_clients", "refused": "volery_client_refusals_total"},
+        ),
+        graph(
+            "Client steps",
+            "Steps that outside clients deliver.",
+            "ops",
+            {"steps": "rate(volery_client_steps_total[$__rate_interval])"},
+        ),
+        graph(
+            "Intervention rate",
+            "The share of recent steps in which somebody took over. It falls as the policy learns.",
+            "percentunit",
+            {"share": "volery_intervention_rate"},
+        ),
+    ],
     "Health": [
         graph(
             "Restarts",

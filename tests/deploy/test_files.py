@@ -86,6 +86,13 @@ def test_the_gpu_file_gives_workers_a_gpu_and_the_roles_shares_of_it():
     assert 0 < config.learner.gpus + 16 * config.actors.gpus + config.eval.gpus <= 1
 
 
+def test_the_port_of_clients_can_be_published():
+    (port,) = compose_config("deploy/clients.yml")["services"]["job"]["ports"]
+    assert (port["host_ip"], port["published"], port["target"]) == ("127.0.0.1", "7400", 7400)
+    service, head = load("rayjob-clients.yaml")["spec"], load("rayjob.yaml")["spec"]["rayClusterSpec"]["headGroupSpec"]
+    assert (service["selector"], service["ports"][0]["targetPort"]) == (head["template"]["metadata"]["labels"], 7400)
+
+
 def test_prometheus_can_be_pointed_elsewhere():
     content = compose_config(VOLERY_METRICS="cluster.example:9464")["configs"]["targets"]["content"]
     assert yaml.safe_load(content) == [{"targets": ["cluster.example:9464"]}]

@@ -50,6 +50,12 @@ def test_the_same_weights_count_once_towards_patience():
     assert [list(rules_met(StopConfig(patience=count), scores)) for count in (1, 2)] == [["stop.patience"], []]
 
 
+def test_a_lambda_may_use_a_variable_that_is_assigned_later():
+    before = describe_object(make := lambda: Dial(level))
+    level = 3
+    assert describe_object(make) != before
+
+
 def test_lambdas_are_told_apart_by_their_code_and_their_values():
     def made(level):
         return lambda: Dial(level)

@@ -1,6 +1,7 @@
 """Small inline runs."""
 
 import volery
+from volery.learner.trainer import Trainer
 
 TINY = {"width": 16, "depth": 1, "batch_size": 8, "warmup_steps": 20}
 BATCHED = {"count": 1, "envs": 4}
@@ -10,6 +11,18 @@ BATCHED = {"count": 1, "envs": 4}
 def train_counting(folder, steps, algorithm="ddpg", env="toy_envs:Counting-v0", algo=None, **settings):
     defaults = {"runtime": "inline", "eval": {"every": 0}, "learner": {"precision": "fp32", "device": "cpu"}}
     return volery.train(algorithm, env, run_dir=folder, steps=steps, algo=TINY | (algo or {}), **defaults | settings)
+
+
+def recording_batches(monkeypatch):
+    """Gives a list that gets the columns of each batch that an algorithm is given."""
+    batches, update = [], Trainer.update
+
+    def record(self, batch, *rest):
+        batches.append({name: column.numpy().copy() for name, column in batch.columns.items()})
+        return update(self, batch, *rest)
+
+    monkeypatch.setattr(Trainer, "update", record)
+    return batches
 
 
 def train_briefly(folder, algorithm, env, steps=None, algo=None, **settings):

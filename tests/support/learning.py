@@ -47,6 +47,7 @@ CASES = {name: (name, SPEC, {}) for name in ALGORITHMS} | {
     ),
     "sac-pixels": ("sac", spec_of(_CAMERA_AND_VECTOR, LEVERS, stack=2), {}),
     "sac-privileged": ("sac", spec_of(_CAMERA_AND_VECTOR, LEVERS), {"privileged": "camera,gear"}),
+    "sac-ensemble": ("sac", SPEC, {"critics": 4, "layer_norm": True}),
     "td3-atoms": ("td3", SPEC, {"critic_atoms": 11}),
     "ppo-privileged": (
         "ppo",

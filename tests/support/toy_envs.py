@@ -208,3 +208,20 @@ class Wordy(Target):
 
 
 gym.register("Counting-v0", Counting)
+
+
+class Helped(gym.Wrapper):
+    """The counting env, in which somebody takes over in every `every`th step, and says so in the info."""
+
+    def __init__(self, every=5, executed=HIGH):
+        super().__init__(Counting())
+        self.every, self.executed = every, np.array(executed, np.float32)
+
+    def step(self, action):
+        if self.env.total % self.every:
+            return self.env.step(action)
+        return *self.env.step(HIGH.copy())[:4], {"executed": self.executed}
+
+
+def helped_vector(num_envs, mode):
+    return gym.vector.SyncVectorEnv([Helped] * num_envs, autoreset_mode=gym.vector.AutoresetMode[mode])

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import threading
 import time
 from typing import Any
@@ -76,7 +77,7 @@ class Link:
                         await self._exchange(websocket)
                     self.problem = "it closed the connection"
                 except (aiohttp.ClientError, OSError) as error:
-                    self.problem = str(error) or type(error).__name__
+                    self.problem = _describe(error)
                 if self._buffer.is_closed and not self._buffer:
                     return
                 if self.is_connected:
@@ -153,3 +154,11 @@ class Link:
             await websocket.send_bytes(protocol.encode("bye"))
             await asyncio.sleep(_CONNECT_SECONDS)  # the gateway closes the connection
             await websocket.close()
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, aiohttp.WSServerHandshakeError | aiohttp.ServerFingerprintMismatch):
+        return "it is full" if getattr(error, "status", None) == 503 else "something else listens there"
+    if isinstance(error, aiohttp.ClientConnectorError) and error.errno and error.errno > 0:
+        return os.strerror(error.errno).lower()
+    return str(error) or "no answer"

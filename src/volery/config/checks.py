@@ -42,7 +42,6 @@ def build_experiment(config: Config, env_info: EnvInfo | None = None) -> Experim
     _check_keys(config, env_info.spec)
     _check_colocation(config)
     _check_agents(config, env_info.agents)
-    _check_stop_rules(config)
     _check_runtime(config, env_factory)
     return Experiment(
         config,
@@ -160,11 +159,6 @@ def _check_agents(config: Config, agents: int | None) -> None:
         raise UserError(f"{config.env} has several agents, so it takes neither --listen nor --intervention-key.")
     if agents and agents * config.actors.envs > MAX_ENVS:
         raise UserError(f"an actor can have {MAX_ENVS:,} agents in all its environments. Lower actors.envs.")
-
-
-def _check_stop_rules(config: Config) -> None:
-    if not config.eval.every and (rules := sorted(config.stop.rules.keys() - {"seconds"})):
-        raise UserError(f"stop.{rules[0]} is decided by evaluations, but eval.every is 0.")
 
 
 def _check_runtime(config: Config, env_factory: EnvFactory) -> None:

@@ -154,7 +154,8 @@ class Experiment:
         """How many environments evaluate at once. `volery eval` uses as many as the run, to get the same rounding."""
         if self.evaluates_in_training_envs:
             return self.config.actors.envs
-        return min(self.config.actors.envs, episodes) if self.eval_env_factory.makes_identical_copies else 1
+        are_alike = self.config.for_evaluation.has_env and self.eval_env_factory.makes_identical_copies
+        return min(self.config.actors.envs, episodes) if are_alike else 1
 
 
 def actors_needed(experiment: Experiment, step_seconds: float) -> int:

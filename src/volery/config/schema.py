@@ -24,6 +24,7 @@ from volery.replay_server.config import ReplayConfig
 
 NO_ENV = "none"
 """The `env` of a run whose steps all come from outside clients or from --demos."""
+NO_ENV_LABELS = "data", "clients"
 NO_ENV_GIVEN = "no environment was given. Add --env ID, such as --env Pendulum-v1."
 TrackerName = Literal["wandb", "mlflow"]
 
@@ -182,7 +183,7 @@ class Config(Settings):
     @property
     def env_label(self) -> str:
         """The same, for the status and for the names of folders."""
-        return self.env if self.has_env else "clients" if self.listen else "data"
+        return self.env if self.has_env else NO_ENV_LABELS[bool(self.listen)]
 
     @property
     def may_have_interventions(self) -> bool:

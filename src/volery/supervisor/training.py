@@ -14,6 +14,7 @@ from volery.common.storage import ClaimLost
 from volery.common.store import MemoryStore
 from volery.config.checks import experiment_warnings
 from volery.config.experiment import Experiment, describe_preprocessing, learner_threads
+from volery.config.schema import NO_ENV_LABELS
 from volery.runs import commands
 from volery.runs.experiments import write_config
 from volery.runs.folder import RunFolder
@@ -227,4 +228,5 @@ def log_end(status: Status) -> None:
         logger.info("%s evaluation: mean return %s", "final" if status.state == "finished" else "last", shown["eval"])
     elif status.episode_return is not None:
         logger.info("last training episodes: mean return %s", shown["return"])
-    logger.info("next: volery %s %s", "eval" if status.state == "finished" else "resume", folder)
+    command = "resume" if status.state != "finished" else "eval" if status.env not in NO_ENV_LABELS else "export"
+    logger.info("next: volery %s %s%s", command, folder, " --out policy.onnx" * (command == "export"))
