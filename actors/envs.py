@@ -166,7 +166,7 @@ def make_envs(
 ) -> BatchedEnvs:
     """`on_made` is called with each environment or vector env."""
     factory = replace(factory, for_evaluation=not training)
-    interventions = InterventionKey(key, spec.action) if training and (key := factory.intervention_key) else None
+    interventions = InterventionKey(key, spec.action) if (key := factory.intervention_key) else None
     info = InfoReader(factory.info_keys, factory.reward_keys if training else (), interventions)
     with contextlib.ExitStack() as opened:
 

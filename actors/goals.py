@@ -1,6 +1,7 @@
 """A goal env's `compute_reward` and `compute_terminated`, as gymnasium-robotics defines them, for batches of goals."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from volery.common.errors import UserError, summarize_error
 from volery.common.spec import Array, as_array
 
 _MIN_MISMATCHES, _MAX_MISMATCHED_SHARE = 20, 1e-3  # rounding may move a stored goal across a threshold
+_MIN_TERMINAL_SUCCESSES = 5  # fewer may have coincided with a fall
 
 
 class _GoalFunction:
@@ -29,6 +31,8 @@ class _GoalFunction:
             values = np.array(
                 [as_array(self._function(*pair, {})).item() for pair in zip(achieved, desired, strict=True)]
             )
+        except NotImplementedError:  # which is what gymnasium-robotics' base class does
+            raise
         except Exception as error:
             raise UserError(
                 f"{self._name}(achieved_goal, desired_goal, {{}}) fails: {summarize_error(error)}\n"
@@ -55,7 +59,8 @@ class GoalEnv:
 
     def __init__(self, factory: EnvFactory) -> None:
         self._id, self._env = factory.id, replace(factory, for_evaluation=False).make(1)
-        self._checked = self._mismatched = 0
+        self._checked, self._mismatches = 0, Counter[str]()
+        self._terminal_successes: set[bytes] | None = set()
         self._terminated = self._function("compute_terminated")
         if (reward := self._function("compute_reward")) is None:
             self.close()
@@ -65,22 +70,50 @@ class GoalEnv:
         self.rewards = reward
 
     def terminations(self, achieved: Array, desired: Array) -> Array:
-        return self._terminated(achieved, desired) != 0 if self._terminated else np.zeros(len(achieved), bool)
+        try:
+            if self._terminated:
+                return self._terminated(achieved, desired).astype(bool)
+        except NotImplementedError:
+            self._terminated = None
+        return np.zeros(len(achieved), bool)
 
-    def verify(self, rewards: Array, stored_rewards: Array, has_terminals: bool) -> None:
-        if has_terminals and not self._terminated:
+    def verify(self, achieved: Array, desired: Array, rewards: Array, terminated: Array, reward_limit: float) -> None:
+        computed, ends = self.rewards(achieved, desired), self.terminations(achieved, desired)
+        if terminated.any() and not self._terminated:
             raise UserError(
                 f"episodes of {self._id} terminate, so algo.her must know whether they would with another goal.\n"
                 "Add compute_terminated(achieved_goal, desired_goal, info). Return False if the goal never ends one."
             )
-        differs = ~np.isclose(rewards, stored_rewards, rtol=1e-3, atol=1e-3 * abs(stored_rewards).max())
-        self._checked, self._mismatched = self._checked + len(differs), self._mismatched + int(differs.sum())
-        if differs.any() and self._mismatched >= max(_MIN_MISMATCHES, _MAX_MISMATCHED_SHARE * self._checked):
+        self._checked += len(rewards)
+        clipped = computed.clip(-reward_limit, reward_limit)
+        if self._is_frequent("rewards", differs := abs(clipped - rewards) > 1e-3 * abs(rewards).max()):
             raise UserError(
-                f"a step earned {stored_rewards[differs][0]:g}, but compute_reward of {self._id} gives "
-                f"{rewards[differs][0]:g} for its goals.\nalgo.her needs the whole reward to come from compute_reward. "
-                "No wrapper, action cost or callback may change it."
+                f"a step earned {rewards[differs][0]:g}, but compute_reward of {self._id} gives "
+                f"{computed[differs][0]:g} for its goals.\nalgo.her needs the whole reward to come from "
+                "compute_reward, in any --demos too. No wrapper, action cost or callback may change it."
             )
+        if self._is_frequent("ends", ends & ~terminated) or self._ends_on_success(
+            achieved, computed, terminated & ~ends
+        ):
+            raise UserError(
+                f"compute_terminated of {self._id} does not say when a goal ends its episodes.\n"
+                "algo.her needs it to agree with the steps, so a wrapper that changes termination must define it too."
+            )
+
+    def _is_frequent(self, kind: str, differs: Array) -> bool:
+        self._mismatches[kind] += (count := int(differs.sum()))
+        return count > 0 and self._mismatches[kind] >= max(_MIN_MISMATCHES, _MAX_MISMATCHED_SHARE * self._checked)
+
+    def _ends_on_success(self, achieved: Array, rewards: Array, is_unexplained_end: Array) -> bool:
+        """Whether several steps have met their goal, and each ended its episode though compute_terminated did not."""
+        if self._terminal_successes is None:
+            return False
+        is_success = rewards == self.rewards(achieved, achieved)
+        if (is_success & ~is_unexplained_end).any():
+            self._terminal_successes = None
+            return False
+        self._terminal_successes.update(goal.tobytes() for goal in achieved[is_success])
+        return len(self._terminal_successes) >= _MIN_TERMINAL_SUCCESSES
 
     def close(self) -> None:
         self._env.close()

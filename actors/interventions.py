@@ -47,8 +47,6 @@ class InterventionKey:
 
 def executed_actions(info: Columns, chosen: Array) -> tuple[Array, Array]:
     """The actions that the envs took, and where those are not the `chosen` ones."""
-    if IS_INTERVENTION not in info:
-        return chosen, np.zeros(len(chosen), bool)
     actions, intervened = chosen.copy(), np.isfinite(info[IS_INTERVENTION])
     elements = [info[_ELEMENT.format(index)][intervened] for index in range(chosen[0].size)]
     actions[intervened] = np.stack(elements, axis=1).reshape(-1, *chosen.shape[1:])

@@ -98,6 +98,10 @@ def parse_spaces(observation_space: Any, action_space: Any) -> Spaces:
     )
 
 
+def integer_range(dtype: Any) -> tuple[int, int]:
+    return (0, 1) if np.dtype(dtype).kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def _describe(space: Space[Any]) -> dict[str, Any]:
     def bound(values: Any) -> Any:
         flat = np.ravel(values).astype(int) if space.dtype == bool else np.ravel(values)
@@ -170,7 +174,10 @@ class _Parser:
         dtype: Any = np.dtype(given.dtype).type
         if isinstance(given, _Box):
             low, high = (shaped(x) for x in (given.low, given.high))
-            if np.dtype(dtype).kind == "f":  # or Gymnasium would warn that their precision is lowered
+            if np.dtype(dtype).kind != "f":
+                lowest, highest = integer_range(dtype)
+                low, high = (low if given.low != -math.inf else lowest), (high if given.high != math.inf else highest)
+            else:  # or Gymnasium would warn that their precision is lowered
                 low, high = (np.full(shape, x, dtype) for x in (low, high))
             return spaces.Box(low, high, shape, dtype)
         if isinstance(given, _Discrete):

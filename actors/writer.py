@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from volery.actors.interventions import executed_actions
+from volery.actors.interventions import IS_INTERVENTION, executed_actions
 from volery.actors.step_result import StepResult
 from volery.common.chunk import MAX_ENVS, Chunk, concatenate
 from volery.common.replay import (
@@ -59,8 +59,9 @@ class RowWriter:
         }
         if self._extras:
             steps |= self._extra_columns(result, from_policy or {})
-        if INTERVENED in self._extras:
-            steps["action"], steps[INTERVENED] = executed_actions(result.info, actions)
+        if IS_INTERVENTION in result.info:
+            steps["action"], intervened = executed_actions(result.info, actions)
+            steps |= {INTERVENED: intervened} if INTERVENED in steps else {}
         self._index = self._index + stored
         if result.is_uneventful or (stored.all() and not result.is_first.any()):
             return steps

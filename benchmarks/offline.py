@@ -4,18 +4,18 @@ python benchmarks/offline.py DIR [bc] [iql] [td3bc] [iql-online] [td3bc-online] 
 
 SAC trains for 100,000 steps. Its policy at every 10,000th plays 10 episodes with action noise of 0.1, which gives
 100,000 steps. Each algorithm learns from them for 30,000 updates, without the environment, and plays 20 episodes. The
-online ones go on for 10,000 steps, and print each evaluation. What DIR holds already is not made again.
+online ones go on for 10,000 steps, and play 10 episodes at every 1,000th. The first of those policies is the
+pretrained one. What DIR holds already is not made again.
 """
 
 import argparse
-import json
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 from commands import volery
 
-from volery import load_policy
+from volery import evaluate, load_policy
 
 ENV, UPDATES = "HalfCheetah-v5", 30_000
 BEHAVIOUR = f"sac --env {ENV} --preset fast --steps 100000 --checkpoint.policy-every 10000 --eval.every 0"
@@ -43,15 +43,14 @@ def record(run: Path, file: Path) -> None:
 
 def measure(name: str, seed: int, data: Path) -> str:
     algorithm, is_online, _ = name.partition("-online")
-    run, shared = data.with_name(f"{name}-{seed}"), (algorithm, "--demos", data, "--seed", seed)
+    run = data.with_name(f"{name}-{seed}")
+    shared = algorithm, "--demos", data, "--seed", seed, "--eval.every", 0
     if not is_online:
         train(run, *shared, "--steps", UPDATES)
-        return f"{json.loads(volery('eval', run, '--env', ENV, '--episodes', 20, '--json'))['mean_return']:,.0f}"
-    train(run, *shared, "--env", ENV, "--algo.pretrain-updates", UPDATES, "--steps", 10_000, "--eval.every", 1_000)
-    rows = (row for row in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if "eval_return" in row)
-    return ", ".join(
-        f"{row['eval_return']:,.0f} at {row['eval_env_steps']:,.0f}" for row in rows if row["eval_updates"]
-    )
+        return f"{evaluate(run, ENV, 20).mean_return:,.0f}"
+    online = "--env", ENV, "--algo.pretrain-updates", UPDATES, "--steps", 10_000, "--checkpoint.policy-every", 1_000
+    train(run, *shared, *online)
+    return ", ".join(f"{evaluate(run, policy=steps).mean_return:,.0f}" for steps in range(1_000, 10_001, 1_000))
 
 
 def main() -> None:

@@ -1,59 +1,74 @@
 """Learning from sparse rewards: with hindsight, with demonstrations, and with interventions.
 
-python benchmarks/sparse_rewards.py [her] [plain] [sac] [rlpd] [interventions] [--seeds 0 1 2]
+python benchmarks/sparse_rewards.py [her] [plain] [sac] [rlpd] [interventions] [--seeds 0 1 2] [--axes 1] [--width 256]
 
-her and plain train SAC on FetchReach for 20,000 steps, with and without --algo.her, and print the success rate over 100
-episodes. They need the extra robotics. The others train on examples/peg.py, and print the steps after which the policy
-first succeeds in 90 of 100 episodes. rlpd has 20 demonstrations, and interventions has the scripted helper too.
+her and plain train SAC on FetchReach for 10,000 steps, with and without --algo.her. They need the extra robotics. The
+others train on examples/peg.py until a kept policy succeeds in 90 of 100 episodes. rlpd has 20 demonstrations, and
+interventions has the scripted helper too. The last policy then plays 100 other episodes.
 """
 
 import argparse
-import json
-import os
+import contextlib
+import io
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from commands import volery
+import volery
 
-EXAMPLES = str(Path(__file__).parents[1] / "examples")
-sys.path.append(EXAMPLES)
-os.environ["PYTHONPATH"] = os.pathsep.join([EXAMPLES, os.environ.get("PYTHONPATH", "")])
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
-from peg import demonstrate  # noqa: E402
+from peg import demonstrate
 
-FETCH = "sac --env FetchReach-v4 --steps 20000 --eval.every 0"
-# With a lag of 20 updates, no run collects steps ahead of the updates for them.
-PEG = "sac --env peg:Peg --eval.episodes 100 --stop.success-rate 0.9 --actors.count 1 --actors.max-lag 20"
-RLPD = f"{PEG} --preset rlpd --demos {{demos}} --steps 5000 --eval.every 50"
-RUNS = {
-    "her": f"{FETCH} --algo.her",
+FETCH = {"env": "FetchReach-v4", "steps": 10_000}
+PEG = {"env": "peg:Peg", "actors.count": 1, "actors.max_lag": 20}  # so that no steps are taken ahead of their updates
+RLPD = PEG | {"preset": "rlpd", "steps": 5_000, "checkpoint.policy_every": 50}
+RUNS: dict[str, dict[str, Any]] = {
+    "her": FETCH | {"algo.her": True},
     "plain": FETCH,
-    "sac": f"{PEG} --steps 30000 --eval.every 500",
+    "sac": PEG | {"steps": 40_000, "checkpoint.policy_every": 500},
     "rlpd": RLPD,
-    "interventions": RLPD + ' --intervention-key executed --env-kwargs {{"helper":true}}',
+    "interventions": RLPD | {"intervention_key": "executed"},
 }
 
 
-def measure(name: str, seed: int, scratch: Path) -> str:
-    demonstrate(demos := str(scratch / "demos.npz"), seed=seed)
-    run = scratch / "run"
-    volery("train", *RUNS[name].format(demos=demos).split(), "--seed", seed, "--runtime", "inline", "--run-dir", run)
-    final = json.loads(volery("eval", run, "--episodes", 100, "--json"))["success_rate"]
-    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    reached = next((row["eval_env_steps"] for row in rows if row.get("eval_success_rate", 0) >= 0.9), None)
-    return f"{final:.0%} at the end" + (f", 90% after {reached:,.0f} steps" if reached else "")
+def measure(name: str, seed: int, axes: int, width: int, scratch: Path) -> str:
+    settings, run, rates = RUNS[name] | {"seed": seed, "runtime": "inline", "eval.every": 0}, scratch / "run", {}
+    settings["algo.width"] = width
+    if settings["env"] == PEG["env"]:
+        settings["env_kwargs"] = {"axes": axes, "helper": "intervention_key" in settings}
+    if "preset" in settings:
+        demonstrate(demos := str(scratch / "demos.npz"), seed=seed, axes=axes)
+        settings["demos"] = demos
+
+    def score_kept_policies(handle: Any) -> None:
+        for steps in sorted({int(file.stem) for file in run.glob("policy/[1-9]*.safetensors")} - rates.keys()):
+            rates[steps] = volery.evaluate(run, episodes=100, seed=10**6, policy=steps).success_rate
+            print(f"{name}, seed {seed}: {rates[steps]:.0%} at {steps:,}", file=sys.stderr)
+            if rates[steps] >= 0.9:
+                handle.stop()
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        volery.train("sac", run_dir=run, callback=score_kept_policies, **settings)
+    reached = "".join(f"90% after {steps:,} steps, " for steps in [x for x, rate in rates.items() if rate >= 0.9][:1])
+    return f"{reached}{volery.evaluate(run, episodes=100).success_rate:.0%} at the end"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(RUNS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--axes", type=int, default=1, help="of the peg's table")
+    parser.add_argument("--width", type=int, default=256, help="of the networks")
     options = parser.parse_args()
     for seed in options.seeds:
         for name in options.names:
             with tempfile.TemporaryDirectory() as scratch:
-                print(f"{name}, seed {seed}: {measure(name, seed, Path(scratch))}", flush=True)
+                print(
+                    f"{name}, seed {seed}: {measure(name, seed, options.axes, options.width, Path(scratch))}",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

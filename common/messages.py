@@ -87,7 +87,7 @@ class ControlState(JsonModel):
     halted: bool = False
     """True when the learner must stop updating."""
     has_ended: bool = False
-    """True once the run wants no more steps. A run that has failed does, when it is resumed."""
+    """True once the run wants no more steps. One that has failed or got SIGTERM does, when it is resumed."""
     checkpoint: str | None = None
     evaluation: EvaluationRequest | None = None
     env_change: EnvChange = EnvChange()

@@ -16,6 +16,8 @@ class StopSignals:
         """With `interrupting`, any signal raises KeyboardInterrupt at once."""
         self._interrupting = interrupting
         self.received = False
+        self.is_from_system = False
+        """Whether it was SIGTERM or SIGHUP, which job systems send before they start a job again."""
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
@@ -45,7 +47,7 @@ class StopSignals:
             leave_closed_terminal()
         if self._interrupting or (self.received and number == signal.SIGINT):
             raise KeyboardInterrupt
-        self.received = True
+        self.received, self.is_from_system = True, number != signal.SIGINT
 
 
 def leave_closed_terminal() -> None:

@@ -131,6 +131,11 @@ class Spec(JsonModel):
         leaves = {name: leaf.model_copy(update=changes[name]) for name, leaf in self.observation.items()}
         return self.model_copy(update={"observation": leaves})
 
+    @property
+    def summary(self) -> str:
+        leaves = (f"{name} as {leaf.dtype} {leaf.shape}" for name, leaf in self.raw.observation.items())
+        return f"{', '.join(leaves)}, and the actions {self.action_space}"
+
     def without(self, columns: Collection[str]) -> Self:
         kept = {name: leaf for name, leaf in self.observation.items() if name not in columns}
         return self.model_copy(update={"observation": kept})
@@ -206,7 +211,7 @@ def validate_action(action: ArraySpec, raw: Any, name: str) -> Array:
     """Returns a copy of an action that somebody else chose, as it is stored. Raises ValueError if it is invalid."""
     try:
         given = as_array(raw)
-        if given.dtype == bool and not action.discrete:
+        if given.dtype == bool and not (action.discrete and given.shape and given.shape == action.shape):
             raise ValueError("it holds true or false")
         value = action.stored(given).reshape(action.shape)
     except (ValueError, TypeError, OverflowError) as error:

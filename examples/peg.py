@@ -16,23 +16,26 @@ SPEED, HALF_WIDTH, DEPTH, MAX_STEPS = 0.05, 0.04, 0.2, 60
 
 def expert(observation: np.ndarray) -> np.ndarray:
     """Moves over the hole, and then down."""
-    x, y, hole = observation
-    height = -1 if abs(hole - x) < HALF_WIDTH else SPEED
-    return np.clip([(hole - x) / SPEED, (height - y) / SPEED], -1, 1).astype(np.float32)
+    (height,), (peg, hole) = observation[:1], np.split(observation[1:], 2)
+    wanted_height = -1 if (abs(hole - peg) < HALF_WIDTH).all() else SPEED
+    return np.clip(np.append(wanted_height - height, hole - peg) / SPEED, -1, 1).astype(np.float32)
 
 
 class Peg(gym.Env):
-    """The table is at y = 0. With `helper`, a scripted person takes over for a few steps when the peg makes no way."""
+    """The table is at height 0, and has 1 or 2 `axes`. It observes the peg's height and place, and the hole's place.
 
-    observation_space = gym.spaces.Box(-1, 1, (3,))
-    action_space = gym.spaces.Box(-1, 1, (2,))
+    With `helper`, a scripted person takes over for a few steps whenever the peg makes no way.
+    """
 
-    def __init__(self, helper: bool = False, for_evaluation: bool = False) -> None:
-        self.has_helper = helper and not for_evaluation
+    def __init__(self, axes: int = 1, helper: bool = False, for_evaluation: bool = False) -> None:
+        self.observation_space = gym.spaces.Box(-1, 1, (1 + 2 * axes,))
+        self.action_space = gym.spaces.Box(-1, 1, (1 + axes,))
+        self.axes, self.has_helper = axes, helper and not for_evaluation
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self.x, self.y, self.hole = self.np_random.uniform([-0.6, 0.3, -0.4], [0.6, 0.6, 0.4])
+        self.height = self.np_random.uniform(0.3, 0.6)
+        self.peg, self.hole = (self.np_random.uniform(-reach, reach, self.axes) for reach in (0.6, 0.4))
         self.steps, self.nearest, self.stalled, self.helping = 0, np.inf, 0, 0
         return self.observe(), {}
 
@@ -41,31 +44,32 @@ class Peg(gym.Env):
         if self.helping:
             self.helping -= 1
             action = info["executed"] = expert(self.observe())
-        x, y = np.clip([self.x, self.y] + SPEED * np.clip(action, -1, 1), -1, 1)
-        if self.y < 0:  # between the hole's walls
-            x = np.clip(x, self.hole - HALF_WIDTH, self.hole + HALF_WIDTH)
-        elif abs(x - self.hole) > HALF_WIDTH:
-            y = max(y, 0.0)
-        self.x, self.y, self.steps = x, y, self.steps + 1
+        moved = np.clip(np.append(self.height, self.peg) + SPEED * np.clip(action, -1, 1), -1, 1)
+        height, peg = moved[0], moved[1:]
+        if self.height < 0:  # between the hole's walls
+            peg = np.clip(peg, self.hole - HALF_WIDTH, self.hole + HALF_WIDTH)
+        elif (abs(peg - self.hole) > HALF_WIDTH).any():
+            height = max(height, 0.0)
+        self.height, self.peg, self.steps = height, peg, self.steps + 1
 
-        distance = abs(x - self.hole) + y
+        distance = abs(peg - self.hole).sum() + height
         self.nearest, self.stalled = min(distance, self.nearest), (self.stalled + 1) * (distance > self.nearest - 0.01)
         if self.has_helper and self.stalled >= 3:
             self.helping, self.stalled = 5, 0
-        success = bool(y < -DEPTH)
+        success = bool(height < -DEPTH)
         return self.observe(), float(success), success, self.steps >= MAX_STEPS, info | {"is_success": success}
 
     def observe(self) -> np.ndarray:
-        return np.array([self.x, self.y, self.hole], np.float32)
+        return np.hstack([self.height, self.peg, self.hole]).astype(np.float32)
 
 
-def demonstrate(file: str, episodes: int = 20, seed: int = 0) -> None:
+def demonstrate(file: str, episodes: int = 20, seed: int = 0, axes: int = 1) -> None:
     """Saves episodes of the expert, with a shaky hand."""
-    env, rng, steps = Peg(), np.random.default_rng(seed), []
+    env, rng, steps = Peg(axes), np.random.default_rng(seed), []
     for _ in range(episodes):
         observation, ended = env.reset(seed=int(rng.integers(2**31)))[0], False
         while not ended:
-            action = np.clip(expert(observation) + rng.normal(0, 0.3, 2), -1, 1).astype(np.float32)
+            action = np.clip(expert(observation) + rng.normal(0, 0.3, 1 + axes), -1, 1).astype(np.float32)
             following, reward, terminated, truncated, _ = env.step(action)
             steps.append((observation, action, reward, following, terminated, truncated))
             observation, ended = following, terminated or truncated

@@ -71,7 +71,7 @@ class Goals(Protocol):
 
     def terminations(self, achieved: Array, desired: Array) -> Array: ...
 
-    def verify(self, rewards: Array, stored_rewards: Array, has_terminals: bool) -> None:
+    def verify(self, achieved: Array, desired: Array, rewards: Array, terminated: Array, reward_limit: float) -> None:
         """Raises UserError if these rules are not the ones that the stored steps followed."""
 
 
@@ -94,11 +94,11 @@ class HindsightRewards:
         achieved, desired = (as_array(columns[f"next_{name}"]) for name in (ACHIEVED_GOAL, DESIRED_GOAL))
         if self.window.stack > 1:
             achieved, desired = achieved[:, :, -1], desired[:, :, -1]
-        is_terminal = relabelled & (discount == 0) & (self.window.discount > 0)
-        computed = self.goals.rewards(achieved[0], original[0]).clip(-limit, limit)
-        self.goals.verify(computed, reward[0], bool(is_terminal.any()))
+        was_terminal = discount == 0
+        self.goals.verify(achieved[0], original[0], reward[0], was_terminal[0], limit)
 
         # An episode that ended for another reason than its goal, such as a fall, ends with any goal.
+        is_terminal = relabelled & was_terminal
         is_terminal[is_terminal] = ~self.goals.terminations(achieved[is_terminal], original[is_terminal])
         is_terminal[relabelled] |= self.goals.terminations(achieved[relabelled], desired[relabelled])
         reward[relabelled] = self.goals.rewards(achieved[relabelled], desired[relabelled]).clip(-limit, limit)

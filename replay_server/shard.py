@@ -75,10 +75,12 @@ class ReplayShard:
             return str(error)
         min_incarnation = 0 if chunk.is_from_client else self._min_incarnation
         offset = self.ingest.offsets.get(chunk.slot, WriterOffset(min_incarnation))
+        if chunk.is_from_client and offset.retired:
+            return "this client has said bye, so its id cannot be used again"
         if chunk.incarnation == offset.incarnation and chunk.sequence <= offset.sequence:
             return None
         if chunk.incarnation < max(offset.incarnation + offset.retired, min_incarnation):
-            return "it has said goodbye already" if chunk.is_from_client else f"actor {chunk.slot} has been replaced"
+            return f"actor {chunk.slot} has been replaced"
         if chunk.is_from_client and (chunk.rows["index"] <= offset.sequence).any():
             data = (chunk := chunk.after(offset.sequence)).encode()
         if after is not None and (offset.incarnation, offset.sequence) < (chunk.incarnation, after):

@@ -1,4 +1,4 @@
-"""Implicit Q-learning (Kostrikov et al., 2022, "Offline Reinforcement Learning with Implicit Q-Learning")."""
+"""Implicit Q-learning (Kostrikov et al., 2022)."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -14,7 +14,7 @@ from volery.learner.algorithms.base import ACTOR_CRITIC_METRICS, VALUE_LOSS, Alg
 from volery.learner.backend.backend import Backend
 from volery.learner.backend.optimizer import minimize
 from volery.learner.batch import Batch, Update, UpdateStep
-from volery.learner.losses.offline import advantage_weights, expectile_loss
+from volery.learner.losses.offline_rl import advantage_weights, expectile_loss
 from volery.learner.losses.td import td_loss, td_target
 from volery.learner.networks.actions import require_bounded_actions
 from volery.learner.networks.mlp import Critics

@@ -1,6 +1,6 @@
 """Soft actor-critic (Haarnoja et al., 2018, "Soft Actor-Critic Algorithms and Applications").
 
-With more than two critics it is RLPD's ensemble (Ball et al., 2023, "Efficient Online RL with Offline Data").
+With more than two critics it is RLPD's ensemble (Ball et al., 2023).
 """
 
 import functools
@@ -32,7 +32,10 @@ class SACConfig(ActorCriticNetworkConfig, TwinCriticConfig):
 
     temperature: Positive | None = None
     """The entropy coefficient alpha, in the reward's units: its initial value, or its fixed one without
-    learn_temperature. By default, a tenth of the rewards' root mean square, or 1 without normalize_rewards."""
+    learn_temperature. By default, temperature_scale times the rewards' root mean square, or 1 without
+    normalize_rewards."""
+    temperature_scale: Positive = 0.1
+    """The factor in the default of temperature. Lower it if rewards are rare, and so values differ little."""
     learn_temperature: bool = True
     """Tune the temperature automatically, at the critics' learning rate, to hold the policy at target_entropy."""
     target_entropy: float | None = None
@@ -99,7 +102,8 @@ class SAC(Algorithm):
         self.policy = backend.place(self.make_policy(config, spec))
         self.values = backend.place(config.critic_values())
         self.critics = backend.place(Critics(spec, self.policy.encoder, config, config.critics, self.values.atoms))
-        self.temperature = backend.place(Temperature(config.temperature or (0.1 if config.normalize_rewards else 1)))
+        usual_temperature = config.temperature_scale if config.normalize_rewards else 1
+        self.temperature = backend.place(Temperature(config.temperature or usual_temperature))
         self.target_critics = backend.target(self.critics)
         self.reward_scale = backend.place(config.reward_scale(self.critics, self.target_critics))
         self.encoder_optimizer = backend.optimizer(self.policy.encoder, config.scheduled(config.critic_learning_rate))

@@ -1,4 +1,4 @@
-"""TD3+BC (Fujimoto and Gu, 2021, "A Minimalist Approach to Offline Reinforcement Learning")."""
+"""TD3+BC (Fujimoto and Gu, 2021)."""
 
 from torch import Tensor
 
@@ -6,7 +6,7 @@ from volery.common.settings import NonNegative, with_defaults
 from volery.learner.algorithm_config import OfflineConfig
 from volery.learner.algorithms.td3 import TD3, TD3Config
 from volery.learner.batch import Batch
-from volery.learner.losses.offline import cloning_regularized_loss
+from volery.learner.losses.offline_rl import cloning_regularized_loss
 
 
 @with_defaults(policy_learning_rate=3e-4, critic_learning_rate=3e-4, noise_std=0.1, learning_rate_schedule="constant")

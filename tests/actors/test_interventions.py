@@ -3,11 +3,16 @@
 import numpy as np
 import pytest
 from audit import all_samples, assert_exact, stored_shards
+from gymnasium import spaces
 from inline import recording_batches, train_counting
 from toy_envs import LOW
 
 import volery
+from volery.actors.interventions import InterventionKey
+from volery.actors.spaces import action_spec
+from volery.cli.main import main
 from volery.common.chunk import concatenate
+from volery.demos.file import Demos
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +66,25 @@ def test_a_few_interventions_do_not_fill_half_of_a_batch(tmp_path, monkeypatch):
     is_first = np.array([batch["obs"][:, 3] == 0 for batch in batches])
     assert is_first[:, :2].all(), "each of the two actors has one"
     assert is_first[:, 2:].mean() < 0.05
+
+
+def test_a_recording_holds_the_executed_actions(tmp_path):
+    train_helped(tmp_path / "run", 5)
+    assert main(["record", str(tmp_path / "run"), "--out", str(tmp_path / "demos")]) == 0
+    rows = Demos.read(tmp_path / "demos").rows
+    assert (rows["obs"][~rows["first"], 4] == 500).any()
+    np.testing.assert_array_equal(rows["action"], rows["obs"][:, 4:])
+
+
+def test_a_key_that_never_appears_is_named(tmp_path, capsys):
+    train_counting(tmp_path, 30, intervention_key="human")
+    assert "intervention_key is human, but no step's info" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("space", [spaces.Discrete(2), spaces.MultiBinary(1), spaces.Box(0, 1)])
+def test_a_flag_is_no_action(space):
+    with pytest.raises(ValueError, match="true or false"):
+        InterventionKey("human", action_spec(space)).read({"human": False})
 
 
 @pytest.mark.parametrize("executed", [[600, 0], [400], ["nan", 0]])

@@ -8,10 +8,11 @@ import tomllib
 from pathlib import Path
 
 import gymnasium as gym
+import msgpack
 import numpy as np
 import pytest
 from audit import all_samples, assert_each_step_once, assert_exact, stored_shards
-from clients import HELLO, SPACES, Robot, answer_to, record, start_listening, step, steps
+from clients import HELLO, SPACES, Robot, answer_to, open_raw, record, start_listening, step, steps
 from inline import train_counting
 from processes import free_port, wait_until
 from relay import Relay
@@ -61,7 +62,13 @@ def test_wrong_clients_are_refused_and_harm_no_other(start, tmp_path):
     assert "binary frames" in answer_to(address, token, "hello")
     assert "NaN" in answer_to(address, token, HELLO, steps(record(), step(), step(np.nan)))
     assert answer_to(address, token, HELLO, bytes(MAX_MESSAGE_BYTES + 1)) in (1009, 1006)
-    wait_until(lambda: run.scrape().get(("volery_client_refusals_total",)) == 7, "the refusals are counted")
+    with open_raw(address, token) as websocket:
+        for message in HELLO, steps(record()), {"type": "bye"}:
+            websocket.send(msgpack.packb(message))
+        retired = msgpack.unpackb(next(iter(list(websocket))))["client"]
+    robot.wait_for_delivery(1)  # by when the shard has heard of the bye too
+    assert "said bye" in answer_to(address, token, HELLO | {"client": retired}, steps(record(), step()))
+    wait_until(lambda: run.scrape().get(("volery_client_refusals_total",)) == 8, "the refusals are counted")
 
     with volery.connect(address, token, *SPACES) as agent:
         env = Counting(endless=True)
@@ -173,6 +180,8 @@ def test_a_copied_run_does_not_listen_unasked(tmp_path):
         ("ppo", {}, "cannot take outside clients"),
         ("iql", {"demos": "none.npz"}, "pretrain-updates"),
         ("sac", {"demos": "none.npz"}, "does not exist"),
+        ("sac", {"init_from": "none.safetensors"}, "is not a run folder"),
+        ("sac", {"callback": "none:watch"}, "none"),
         ("sac", {"listen": "7400"}, "must be HOST:PORT"),
         ("sac", {"algo": {"batch_sise": 3}}, "Did you mean algo.batch_size"),
         ("sac", {"actors": {"count": 2}}, "the run has no environment"),

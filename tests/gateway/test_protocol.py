@@ -128,6 +128,8 @@ def test_what_would_take_much_memory_is_refused_at_once(data):
         (steps(record(), step(action=bytes(16))), "action has 16 bytes, but float32 of the shape"),
         (steps({"obs": {"state": b""}}), "exactly the keys obs"),
         (steps(record(done=True)), "records.0.done"),
+        (steps(record(-3.4e38)), "counts as an infinity"),
+        (HELLO | {"client": 0}, "no welcome gave the id 0"),
         (HELLO | {"protocol": 2, "news": 1}, "speaks protocol 2, and this run speaks 1"),
     ],
 )
@@ -143,6 +145,19 @@ def test_records_become_rows_and_episodes():
     assert (first.ended, second.ended) == ([], [(3.0, 2, {"is_success": (1.0, 1.0)})])
     assert (list(second.episodes), list(second.rows["index"])) == ([0, 1, 2, 2], [2, 3, 4, 5])
     assert (list(second.rows["obs"][:, 0]), list(second.rows["counted"])) == ([3, 4, 5, 6], [True, False, False, True])
+
+
+def test_a_mask_may_be_empty_only_at_an_episode_s_end():
+    spec = spec_from_spaces(spaces.Dict(action_mask=spaces.MultiBinary(2)), spaces.Discrete(2), PixelsConfig())
+    empty = [{"obs/action_mask": bytes(2)}]
+    assert read_observations(spec, empty, is_final=True)["obs/action_mask"].tolist() == [[1, 1]]
+    with pytest.raises(Refused, match="allows no action"):
+        read_observations(spec, empty)
+
+
+def test_an_integer_box_has_its_dtype_s_bounds_by_default():
+    camera = {"type": "Box", "shape": [48, 64, 3], "dtype": "uint8"}
+    assert parse_spaces(camera, HELLO["action_space"])[0] == NESTED["camera"]
 
 
 def test_a_raw_image_is_stored_as_an_actor_stores_it():

@@ -16,7 +16,7 @@ import volery
 from volery.actors.space_descriptions import spaces_to_json
 from volery.cli.main import main
 from volery.config.resolve import resolve
-from volery.learner.losses.offline import advantage_weights, cloning_regularized_loss, expectile_loss
+from volery.learner.losses.offline_rl import advantage_weights, cloning_regularized_loss, expectile_loss
 
 SMALL = {"width": 32, "batch_size": 64, "tau": 0.05, "policy_learning_rate": 3e-3, "critic_learning_rate": 3e-3}
 
@@ -143,6 +143,22 @@ def test_going_on_online(random_data, tmp_path, monkeypatch):
     ]
     assert [row["eval_updates"] for row in rows[:2]] == [0, 300]
     assert min(row["eval_return"] for row in rows[1:]) > -0.1
+
+
+@pytest.mark.slow
+def test_bounds_from_data_are_never_stretched(tmp_path):
+    rng, flags = np.random.default_rng(0), np.ones(50, bool)
+    np.savez(
+        tmp_path / "data.npz", states=rng.random((50, 3)), actions=rng.random(50), rewards=flags * 1.0, terminals=flags
+    )
+    (tmp_path / "sweep.toml").write_text(
+        f'demos = "{tmp_path}/data.npz"\nsteps = 2\nruntime = "inline"\nalgorithm = "td3bc"\n[grid]\nseed = [0]'
+    )
+    assert main(["sweep", str(tmp_path / "sweep.toml"), "--dir", str(tmp_path / "sweep")]) == 0
+    (run,) = (file.parent for file in tmp_path.glob("sweep/**/manifest.json"))
+    assert volery.evaluate(run, "Pendulum-v1", 1).lengths == [200]
+    with pytest.raises(volery.UserError, match="would be stretched"):
+        volery.train("td3", "Pendulum-v1", init_from=run, runtime="inline", run_dir=tmp_path / "online")
 
 
 @pytest.mark.slow

@@ -49,6 +49,10 @@ def test_every_step_is_stored_once_across_kills_cuts_and_a_change_of_shards(star
         relay.restore()
         run = start(folder, "resume", folder, "--replay.shards", 3, "--runtime", "inline")
         robot.wait_for_delivery()
+        run.process.terminate()  # as a job system does before it starts the job again
+        assert (run.finish().state, robot.agent.finished) == ("stopped", False)
+        run = start(folder, "resume", folder)
+        robot.wait_for_delivery()
         assert volery("stop", folder).returncode == 0
         wait_until(lambda: not robot.is_alive(), "the client hears of the end")
         status = run.finish()

@@ -80,6 +80,16 @@ def test_demonstrations_are_relabelled_too(tmp_path, monkeypatch):
     assert np.isnan(assert_relabelled(concatenate(batches))).mean() == pytest.approx(0.2, abs=0.08)
 
 
+def test_demonstrations_without_their_last_goals_are_refused(tmp_path):
+    states = {
+        f"states/{key}": np.arange(12.0).reshape(6, 2) for key in ("observation", "achieved_goal", "desired_goal")
+    }
+    ends = np.arange(6) % 3 == 2
+    np.savez(tmp_path / "demos.npz", **states, actions=np.zeros((6, 1)), rewards=ends - 1.0, terminals=ends)
+    with pytest.raises(volery.UserError, match="lacks the goals that its terminal steps achieved"):
+        train_on_trail(tmp_path / "run", demos=tmp_path / "demos.npz")
+
+
 def test_it_learns_what_chance_seldom_finds(tmp_path):
     algo = {"her": True, "warmup_steps": 200, "width": 64, "batch_size": 64, "updates_per_step": 1, "discount": 0.9}
     algo |= {"learning_rate": 3e-3, "epsilon_steps": 1000}
@@ -107,6 +117,9 @@ def test_a_maze_of_gymnasium_robotics(tmp_path, monkeypatch):
         ({"env": "Pendulum-v1"}, "needs a goal env"),
         ({"env": "goal_envs:NeedsInfo"}, "KeyError.*distance"),
         ({"env": "goal_envs:NoTermination"}, "Add compute_terminated"),
+        ({"env": "goal_envs:NotImplementedTermination"}, "Add compute_terminated"),
+        ({"env": "goal_envs:EndsOnSuccessUnsaid"}, "does not say when a goal ends"),
+        ({"env": "goal_envs:GoesOnAfterSuccess"}, "does not say when a goal ends"),
         ({"env_kwargs": {"cost": 0.1}}, "whole reward to come from compute_reward"),
         ({"algorithm": "sqil", "demos": "any"}, "does not learn from"),
         ({"algorithm": "ppo"}, "ppo has no setting algo"),

@@ -63,6 +63,25 @@ class NoTermination(Trail):
         return self.observe(), -1.0, self.steps == 3, False, {}
 
 
+class NotImplementedTermination(NoTermination):
+    def compute_terminated(self, achieved, desired, info):
+        raise NotImplementedError
+
+
+class EndsOnSuccessUnsaid(gym.Wrapper):
+    def __init__(self):
+        super().__init__(Trail())
+
+    def compute_terminated(self, achieved, desired, info):
+        return False
+
+
+class GoesOnAfterSuccess(Trail):
+    def step(self, action):
+        obs, reward, _, truncated, info = super().step(action)
+        return obs, reward, False, truncated, info
+
+
 class NeedsInfo(Trail):
     def compute_reward(self, achieved, desired, info):
         return info["distance"]

@@ -28,7 +28,7 @@ OBSERVED = {
     "reinforce": ["clock"],
 }
 """An export takes a second or more for each part. benchmarks/exports.py gives every algorithm all of them."""
-WITH_ANOTHER_S_POLICY = "gail", "airl", "sqil", "bc"
+WITH_ANOTHER_S_POLICY = "gail", "airl", "sqil", "bc", "iql", "td3bc"
 
 
 def test_every_algorithm_is_covered_here():

@@ -19,8 +19,9 @@ from volery.client.link import Link
 from volery.common.address import Address
 from volery.common.agent import Explore
 from volery.common.errors import BufferFull, RunFailed, UserError
-from volery.common.spec import MASK_COLUMN, MASK_KEY, Columns, Spec, empty_mask_parts, random_actions, validate_action
+from volery.common.spec import MASK_COLUMN, Columns, Spec, random_actions, validate_action
 from volery.gateway.protocol import MAX_MESSAGE_BYTES, Record, Token, array_bytes
+from volery.gateway.records import checked_observations
 from volery.learner.backend.hardware import torch_threads
 from volery.runs.policies import PolicyInfo, build_agent
 from volery.runs.trust import refuse_untrusted
@@ -133,7 +134,7 @@ class Client:
             elif time.monotonic() - max(began_at, self._link.contact_at) > self._timeout_seconds:
                 raise RunFailed(
                     f"{self.held_steps:,} steps are not delivered to {self._address}, as {self._delay}.\n"
-                    "Resume the run, and call close() again."
+                    "Resume the run, with more --steps if it has finished, and call close() again."
                 )
             elif time.monotonic() - reminded_at > _REMIND_SECONDS:
                 reminded_at = time.monotonic()
@@ -208,11 +209,7 @@ class Client:
         except InvalidStep as problem:
             raise ValueError(str(problem)) from None
         self._precision_check.add(observation)
-        obs = {name: value[None] for name, value in obs.items()}
-        has_mask = spec.action.discrete and MASK_COLUMN in obs and not is_final
-        if has_mask and empty_mask_parts(obs[MASK_COLUMN], spec.action).any():
-            raise ValueError(f"the {MASK_KEY} allows no action")
-        return obs
+        return checked_observations(spec, {name: value[None] for name, value in obs.items()}, is_final)
 
     def _record(self, record: dict[str, Any], is_step: bool) -> None:
         self.steps += self._buffer.append(msgpack.packb(record), is_step) and is_step
@@ -228,6 +225,8 @@ class Client:
                 actions = random_actions(self._spec.action, obs, self._rng)
             else:
                 actions = self._agent.act(obs, first, Explore(self._rng, env_steps, 0))
+        if problem := self._spec.action.problem(actions):
+            raise ValueError(f"the policy's action for this observation {problem}")
         self._action = array_bytes(actions)
         return actions[0] if self._spec.action_space.startswith("Discrete(") else actions[0, ...]
 

@@ -16,6 +16,7 @@ from volery.config.experiment import Experiment
 from volery.config.memory.allocations import NetworkTooLarge, dry_build
 from volery.config.memory.limits import check_memory
 from volery.config.probing import PROBE, probe_here
+from volery.config.regimes import regime_for
 from volery.config.schema import Config
 from volery.config.sources import check_hindsight, check_sources
 from volery.learner.algorithms import find_algorithm
@@ -84,6 +85,10 @@ def _requirements(config: Config, spec: Spec) -> Requirements:
     except UnsupportedSpace as error:
         needed, found, fix = error.args
         name = config.algorithm + (f" over {learner}" if (learner := getattr(config.algo, "learner", None)) else "")
+        if not regime_for(config).collects_steps:
+            fix += " Of the algorithms that need no environment, bc takes any action space."
+        elif config.listen:
+            fix += " On-policy algorithms cannot take clients, though."
         raise UserError(f"{name} needs {needed}, but {config.task_name} has {found}.\n{fix}") from None
     return needs
 

@@ -26,7 +26,8 @@ def check_sources(config: Config, needs: Requirements) -> None:
     if not config.has_env:
         _check_without_env(config)
     if not config.eval.every and (rules := sorted(config.stop.rules.keys() - {"seconds"})):
-        raise UserError(f"stop.{rules[0]} is decided by evaluations, but eval.every is 0.")
+        cause = "eval.every is 0." if config.for_evaluation.has_env else "there is no environment. Give --eval.env ID."
+        raise UserError(f"stop.{rules[0]} is decided by evaluations, but {cause}")
     if config.algo.her and not config.for_evaluation.has_env:
         raise UserError("algo.her needs an environment's compute_reward. Give --env or --eval.env.")
     if config.may_have_interventions:
@@ -85,6 +86,7 @@ def check_hindsight(config: Config, window: SampleWindow, env_info: EnvInfo) -> 
         f"recomputes the environment's reward, which {config.algorithm} does not learn from": window.reward is not None,
         "recomputes the reward of one env step. Set --pixels.action-repeat 1": config.pixels.action_repeat > 1,
         "would have to build the simulator a second time, so it cannot take a tensor env": env_info.is_tensor_env,
+        "has no use with a discount of 0": not window.discount,
         "cannot take several agents": env_info.agents,
     }
     if reason := next((reason for reason, applies in refusals.items() if applies), None):

@@ -41,6 +41,13 @@ class Demos:
     def steps(self) -> int:
         return len(self.rows["first"]) - self.episodes
 
+    @property
+    def lacks_terminal_observations(self) -> bool:
+        """Whether each terminal step repeats the observation before it, as in data that had no next states."""
+        ends = np.flatnonzero(self.rows["terminated"])
+        repeats = (np.array_equal(self.rows[name][ends], self.rows[name][ends - 1]) for name in self.spec.observation)
+        return len(ends) > 0 and all(repeats)
+
     def encode(self) -> bytes:
         header = _Header(spec=self.spec, has_rewards=self.has_rewards).model_dump_json()
         return tensor_file.encode(self.rows, {_METADATA_KEY: header})

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from volery.actors.space_descriptions import Spaces
+from volery.actors.space_descriptions import Spaces, integer_range
 from volery.common.errors import UserError
 from volery.common.spec import MASK_KEY, Array, ArraySpec, Columns, Spec
 from volery.demos import minari
@@ -54,6 +54,7 @@ def _of_arrays(arrays: Columns) -> Spaces:
         if column.dtype.kind not in "biuf" or not np.isfinite(column).all():
             raise UserError(f"its {name} must hold numbers, with no NaN or infinity.")
     action = action.astype(np.float32 if action.dtype.kind == "f" else np.int64)
+    action = action[:, None] if action.ndim == 1 and action.dtype.kind == "f" else action
     low, high = (tuple(bound.ravel().tolist()) for bound in (action.min(axis=0), action.max(axis=0)))
     leaf = ArraySpec(
         shape=action.shape[1:], dtype=action.dtype.name, discrete=action.dtype.kind != "f", low=low, high=high
@@ -69,9 +70,8 @@ def _of_column(column: Array) -> Space[Any]:
 
 def _unbounded(shape: tuple[int, ...], dtype: Any) -> Space[Any]:
     """For bytes that is 0 to 255, which makes a large enough grid of them an image."""
-    if (kind := np.dtype(dtype).kind) in "iu":
-        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
-    return spaces.Box(0, 1, shape, dtype) if kind == "b" else spaces.Box(-np.inf, np.inf, shape, dtype)
+    low, high = (-np.inf, np.inf) if np.dtype(dtype).kind == "f" else integer_range(dtype)
+    return spaces.Box(low, high, shape, dtype)
 
 
 def _nested(leaves: dict[_Path, Space[Any]]) -> Space[Any]:

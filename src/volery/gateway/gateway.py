@@ -4,7 +4,6 @@ It keeps nothing that a restart could lose. A client holds each record until it 
 repeats.
 """
 
-import secrets
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -66,6 +65,8 @@ class _Session:
 def read_hello(message: ClientMessage) -> tuple[Hello, Spaces]:
     if not isinstance(message, Hello):
         raise Refused("the first message must be a hello")
+    if message.client is not None and not protocol.is_issued(message.client):
+        raise Refused(f"no welcome gave the id {message.client}. Leave out client, except when reconnecting")
     try:
         return message, parse_spaces(message.observation_space, message.action_space)
     except ValueError as error:
@@ -99,7 +100,8 @@ class Gateway:
         quota = self._store.watch(quota_key(self._incarnation), StepQuota)
         if control is None or quota is None:
             return Waiting("supervisor")
-        if quota.stop_now or (quota.stop_requested and not self._sessions):
+        # Unless the run has ended, clients keep what is not acknowledged for its resume.
+        if quota.stop_now or (quota.stop_requested and not (control.has_ended and self._sessions)):
             raise RoleFinished
         self._follow_weights(control)
         has_worked = False
@@ -178,11 +180,12 @@ class Gateway:
         except UserError as error:
             raise Refused(f"the client's spaces do not fit this run: {error!s:.500}") from None
         if not spec.matches(terms.spec):
-            raise Refused(f"the client has {_summary(spec)!r:.500}, but this run has {_summary(terms.spec)!r:.500}")
-        client = secrets.randbelow(protocol.MAX_CLIENT_ID) if hello.client is None else hello.client
+            raise Refused(f"the client has {spec.summary!r:.500}, but this run has {terms.spec.summary!r:.500}")
+        client = protocol.new_client_id() if hello.client is None else hello.client
         for other in list(self._sessions.values()):
-            if other.id == client:  # its link was cut, and this end has not noticed yet
+            if other.id == client:  # its link was cut, and it will send again what is not stored yet
                 self._close(other.connection)
+                del self._sessions[other.connection]
         delivery = ClientDelivery(client, terms.shards, self._connect)
         reader = RecordReader(terms.spec, is_new_client=hello.client is None)
         self._sessions[connection] = _Session(client, connection, reader, delivery, hello.weights)
@@ -204,7 +207,8 @@ class Gateway:
                     raise Refused("an act was sent before the previous one was answered")
                 session.request = read_observations(self._terms.spec, [message.obs]), message.reset
             case Bye():
-                session.delivery.retire()
+                if not session.reader.is_at_start:
+                    session.delivery.retire()
                 self._close(session.connection)
             case _:
                 raise Refused("only the first message may be a hello")
@@ -242,13 +246,11 @@ class Gateway:
             action = session.agent.act(obs, np.array([is_first]), Explore(self._rng, control.env_steps, 0))
             if control.env_steps < self._terms.random_steps:
                 action = random_actions(self._terms.spec.action, obs, self._rng)
+            if problem := self._terms.spec.action.problem(action):
+                self._close(session.connection, f"the policy's action for this observation {problem}")
+                return
             message = protocol.encode("action", action=protocol.array_bytes(action), updates=self._version[1])
             session.connection.send("action", message)
         if control.has_ended and not session.knows_of_end:
             session.knows_of_end = True
             session.connection.send("finished", protocol.encode("finished"))
-
-
-def _summary(spec: Spec) -> str:
-    leaves = (f"{name} as {leaf.dtype} {leaf.shape}" for name, leaf in spec.raw.observation.items())
-    return f"{', '.join(leaves)}, and the actions {spec.action_space}"

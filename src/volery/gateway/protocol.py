@@ -1,6 +1,7 @@
 """The messages between a client and the gateway: msgpack maps in WebSocket frames. docs/protocol.md describes them."""
 
 import re
+import secrets
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 import msgpack
@@ -21,6 +22,7 @@ MAX_CLIENT_ID = (1 << 53) - 1  # so that a language with only doubles can hold i
 MAX_VALUES = 1 << 18
 """The most values in one message. A byte of msgpack can become a Python object of 60."""
 
+_ID_MODULUS, _ID_REMAINDER = 1021, 613
 _TOKEN = re.compile(r"([0-9a-f]{64})(?:\.([0-9a-f]{64}))?")
 _Natural = Annotated[int, Field(ge=0, le=MAX_CLIENT_ID)]
 T = TypeVar("T", list[Any], dict[Any, Any])
@@ -43,6 +45,9 @@ class Token(NamedTuple):
         if not (found := _TOKEN.fullmatch(text.removeprefix("\ufeff").strip())):
             raise ValueError("it is not the whole text of a run folder's file token")
         return cls(found[1], found[2])
+
+    def __repr__(self) -> str:
+        return "Token(***)"
 
     @property
     def text(self) -> str:
@@ -110,6 +115,15 @@ class Bye(_Message):
 
 ClientMessage = Hello | Steps | Act | Bye
 _CLIENT_MESSAGE: TypeAdapter[ClientMessage] = TypeAdapter(Annotated[ClientMessage, Field(discriminator="type")])
+
+
+def new_client_id() -> int:
+    return secrets.randbelow(MAX_CLIENT_ID // _ID_MODULUS) * _ID_MODULUS + _ID_REMAINDER
+
+
+def is_issued(client: int) -> bool:
+    """Clients that made up an id, such as 0, would share it, and their steps would be taken for repeats."""
+    return client % _ID_MODULUS == _ID_REMAINDER
 
 
 def parse(data: bytes) -> ClientMessage:

@@ -8,8 +8,10 @@ import numpy as np
 from volery.actors.info import MAX_REWARD
 from volery.common.metrics import SUCCESS_KEY, EpisodeStats
 from volery.common.replay import INTERVENED
-from volery.common.spec import Array, ArraySpec, Columns, Spec, action_limits
+from volery.common.spec import MASK_COLUMN, MASK_KEY, Array, ArraySpec, Columns, Spec, action_limits, empty_mask_parts
 from volery.gateway.protocol import Record, Refused, Steps, bytes_array
+
+_FLOAT_MAX_SENTINEL = 1e38  # sensors report "no reading" as the largest float32
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class RecordReader:
         self._success: float | None = None
         self._has_seen_reset = False
 
+    @property
+    def is_at_start(self) -> bool:
+        """Whether the client has never sent a record."""
+        return self._next is not None and self._next[0] == 0
+
     def read(self, message: Steps) -> Received:
         """Raises Refused, and then nothing in the message counts."""
         records = message.records
@@ -42,7 +49,9 @@ class RecordReader:
         self._check_order(message, first, terminated | truncated)
         for index, record in enumerate(records, message.index):
             _check_record(index, record)
-        rows = read_observations(self._spec, [record.obs for record in records], message.prepared) | {
+        rows = read_observations(
+            self._spec, [record.obs for record in records], message.prepared, terminated | truncated
+        ) | {
             "action": self._actions(records, first),
             "reward": np.array([record.reward or 0.0 for record in records], np.float32),
             "terminated": terminated,
@@ -98,7 +107,9 @@ def _check_record(index: int, record: Record) -> None:
         raise Refused(f"the reward of record {index} is {record.reward}")
 
 
-def read_observations(spec: Spec, observations: list[dict[str, bytes]], is_prepared: bool = False) -> Columns:
+def read_observations(
+    spec: Spec, observations: list[dict[str, bytes]], is_prepared: bool = False, is_final: Array | bool = False
+) -> Columns:
     """Returns the columns as they are stored, or raises Refused."""
     if any(each.keys() != spec.observation.keys() for each in observations):
         raise Refused(f"each obs must have exactly the keys {', '.join(spec.observation)}")
@@ -112,7 +123,21 @@ def read_observations(spec: Spec, observations: list[dict[str, bytes]], is_prepa
             raise Refused(f"{name} cannot be used: {error}") from None
         if problem := leaf.problem(columns[name]):
             raise Refused(f"{name} {problem}")
-    return columns
+    return checked_observations(spec, columns, is_final)
+
+
+def checked_observations(spec: Spec, columns: Columns, is_final: Array | bool) -> Columns:
+    """Raises Refused for finite values that are unfit all the same. A final mask that allows nothing allows all."""
+    for name, column in columns.items():
+        # It would swamp the statistics by which all clients' observations are standardised.
+        if column.dtype.kind == "f" and column.itemsize > 2 and abs(column).max() >= _FLOAT_MAX_SENTINEL:
+            raise Refused(f"{name} holds {abs(column).max():g}, which counts as an infinity")
+    if not (spec.action.discrete and MASK_COLUMN in columns):
+        return columns
+    masks, is_empty = columns[MASK_COLUMN], empty_mask_parts(columns[MASK_COLUMN], spec.action)
+    if (is_empty.any(axis=1) & ~np.asarray(is_final)).any():
+        raise Refused(f"the {MASK_KEY} allows no action, but the episode has not ended")
+    return columns | {MASK_COLUMN: np.where(is_empty.reshape(masks.shape), masks.dtype.type(1), masks)}
 
 
 def _column(name: str, field: ArraySpec, values: list[bytes]) -> Array:

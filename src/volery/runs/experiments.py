@@ -168,7 +168,10 @@ def _with_stored_spaces(experiment: Experiment, folder: RunFolder, manifest: Man
         return replace(experiment, spec=manifest.spec)
     if not (spec := experiment.spec.stored_like(manifest.spec)).matches(manifest.spec):
         if experiment.config.env != read_toml(folder.config)["env"]:
-            raise UserError(f"{experiment.config.env} does not have the spaces that {folder} was trained on.")
+            raise UserError(
+                f"{experiment.config.env} does not have the spaces that {folder} was trained on.\n"
+                f"It has {spec.summary}. The run has {manifest.spec.summary}."
+            )
         raise UserError(
             f"{experiment.config.env} no longer has the spaces that {folder} was trained on.\n"
             "Put the environment back as it was, or start a new run."

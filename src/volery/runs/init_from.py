@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from volery.common import tensor_file
@@ -25,6 +26,7 @@ from volery.runs.manifest import LEARNER_FILE, Manifest
 from volery.runs.policies import PolicyInfo, algo_config, build_agent, open_policy
 from volery.runs.trust import env_code_references, policy_code_references, refuse_untrusted
 
+_BOUNDS_TOLERANCE = 0.01  # as a fraction of the range
 _MUST_MATCH = (
     "activation",
     "network",
@@ -68,7 +70,15 @@ def initial_weights(experiment: Experiment, source: str) -> tuple[bytes, str]:
     observation = _observation_settings(info, source)
     pretrained = PretrainedSettings(info.algorithm, algo_config(info), info.spec, observation, checkpoint is not None)
     if difference := _space_difference(pretrained.spec, config.algo.policy_spec(experiment.spec)):
-        raise UserError(f"--init-from {source} does not fit {config.env}: {difference}.\nThe spaces must be the same.")
+        raise UserError(
+            f"--init-from {source} does not fit {config.task_name}: {difference}.\nThe spaces must be the same."
+        )
+    if info.has_bounds_of_data and not _has_similar_bounds(info.spec.action, experiment.spec.action):
+        raise UserError(
+            f"--init-from {source} took its actions, {info.spec.action_space}, from its data. They would be stretched "
+            f"to {experiment.spec.action_space}.\nPretrain in this run with --algo.pretrain-updates, or train that one "
+            "again with --env or --spaces."
+        )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)
         algorithm = experiment.algorithm(config.algo, experiment.spec, Backend(torch.device("cpu"), torch.float32))
@@ -132,6 +142,11 @@ def _space_difference(source_spec: Spec, run_spec: Spec) -> str | None:
         if _describe_array(theirs[name]) != _describe_array(ours[name]):
             return f"{name} is {_describe_array(theirs[name])} there, and {_describe_array(ours[name])} here"
     return None
+
+
+def _has_similar_bounds(source: ArraySpec, run: ArraySpec) -> bool:
+    differences = np.abs(np.array([source.low, source.high]) - [run.low, run.high])
+    return bool((differences <= _BOUNDS_TOLERANCE * np.subtract(source.high, source.low)).all())
 
 
 def _describe_array(field: ArraySpec) -> str:

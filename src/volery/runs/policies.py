@@ -48,6 +48,8 @@ class PolicyInfo(JsonModel):
     """The config's keys and tables that decide what the policy sees."""
     action_repeat: int | None = None
     """How many times the caller must apply each action."""
+    has_bounds_of_data: bool = False
+    """Whether it was trained offline without an environment, so that its actions' bounds may be those of its data."""
     updates: int = 0
     mean_return: float | None = None
     """The mean return on the episodes that choose the best policy."""

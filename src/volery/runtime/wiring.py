@@ -84,6 +84,7 @@ def _policy_info(experiment: Experiment, updates: int = 0) -> PolicyInfo:
             mode="json", include=set(OBSERVATION_SETTINGS), exclude={"pixels": {"translator", "reverse_translator"}}
         ),
         action_repeat=action_repeat_of(config.env, config.pixels.action_repeat),
+        has_bounds_of_data=not (config.has_env or config.listen),
         updates=updates,
     )
 

@@ -24,10 +24,10 @@ class EvaluationScheduler:
         if self._evaluator and not config.cluster:  # it starts after the first steps, which then come sooner
             self._evaluator.start_at = math.inf
 
-    def advance(self, position: int, is_ending: bool) -> None:
+    def advance(self, position: int, is_under_way: bool) -> None:
         if (evaluator := self._evaluator) is None:
             return
-        if (position or is_ending) and evaluator.start_at == math.inf:
+        if (position or is_under_way) and evaluator.start_at == math.inf:
             evaluator.start_at = 0.0
         if position > self._position:  # its faults do not end a run that is still training
             evaluator.excused_failures, self._position = evaluator.consecutive_failures, position

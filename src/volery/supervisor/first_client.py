@@ -11,6 +11,7 @@ from volery.common.errors import UserError
 from volery.common.replay import SampleWindow
 from volery.config.checks import check_machine
 from volery.config.experiment import Experiment
+from volery.config.probing import probe_here
 from volery.config.schema import Config
 from volery.config.sources import check_sources
 from volery.demos.load import load_demos, require_source
@@ -20,10 +21,14 @@ from volery.gateway.gateway import read_hello
 from volery.gateway.listening import require_free
 from volery.gateway.server import Server
 from volery.learner.algorithms.base import Requirements
+from volery.learner.backend.hardware import resolve_device
 from volery.runs.folder import RunFolder
 from volery.runs.opening import already_holds, as_bad_input, refuse_unavailable
+from volery.runs.policies import open_policy
+from volery.supervisor.callback import find_callback
 from volery.telemetry.files import logging_to
 from volery.telemetry.terminal import ConsoleHandler
+from volery.telemetry.tracking.processes import require_trackers
 
 _POLL_SECONDS = 0.5
 
@@ -38,9 +43,7 @@ def wait_for_first_client(
     The client that is accepted is then disconnected, and connects again once the gateway has started.
     """
     address = Address.parse(str(config.listen))
-    check_sources(config, Requirements(SampleWindow()))
-    if config.demos:
-        require_source(config.demos)
+    _check_without_spaces(config)
     if folder and folder.holds_run:
         raise already_holds(folder)
     refuse_unavailable(folder)
@@ -63,6 +66,22 @@ def wait_for_first_client(
             if server.last_refusal != last_refusal:
                 logger.warning("a client was refused: %s", last_refusal := server.last_refusal)
             futures.wait([server.wakeup], _POLL_SECONDS)
+
+
+def _check_without_spaces(config: Config) -> None:
+    """So that a mistake in the settings ends the command, and is not blamed on a client."""
+    check_sources(config, Requirements(SampleWindow()))
+    require_trackers(config.track)
+    if not config.cluster:
+        resolve_device(config.learner.device)
+    if config.demos:
+        require_source(config.demos)
+    if config.init_from:
+        open_policy(config.init_from, "latest", trust_code=True)  # which imports nothing
+    if config.callback:
+        find_callback(config.callback)
+    if config.eval.env:
+        probe_here(config.for_evaluation)
 
 
 def _experiment_for(hello: bytes, build: Callable[[str], Experiment]) -> Experiment:

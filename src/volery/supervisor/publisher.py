@@ -77,6 +77,7 @@ class StatusPublisher:
     def finish(self, state: RunState, error: str | None = None) -> Status:
         self._display.close()
         self._watchdog.check_info_keys()
+        self._watchdog.check_intervention_key()
         with contextlib.suppress(RunFailed) if error else contextlib.nullcontext():  # the disk may be the error
             self._refresh(state, error)
             self._record()

@@ -158,7 +158,7 @@ def _store_changes(folder: RunFolder, stored: Config, config: Config, finished: 
     if stored.to_toml() != config.to_toml():
         with as_bad_input(folder), holding(folder, is_new=False) as run_lease:
             write_config(run_lease.folder, config)
-        when = "trains further" if finished.stop_rule else "is given more --steps"
+        when = "trains further" if finished.stop_rule else f"is given more --steps than {finished.position:,}"
         logger.info("the changed settings are stored, and apply once the run %s", when)
     if finished.stop_rule:
         logger.info("to train further, change --%s, or set it to none", finished.stop_rule.replace("_", "-"))
@@ -176,6 +176,11 @@ def _demonstrations(experiment: Experiment, source: str) -> Demos:
         raise UserError(
             f"--demos {source} has no rewards other than 0, so {experiment.config.algorithm} cannot tell good actions "
             "from bad.\nAdd the rewards, or use bc."
+        )
+    if experiment.needs.window.hindsight and demos.lacks_terminal_observations:
+        raise UserError(
+            f"--demos {source} lacks the goals that its terminal steps achieved, which algo.her needs.\n"
+            "Add the next states that the environment returned."
         )
     if 2 * demos.episodes > demos.steps:
         logger.warning(

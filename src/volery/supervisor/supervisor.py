@@ -67,6 +67,8 @@ class Supervisor:
         self.experiment = experiment
         self.manifest = manifest
         self.stopping = False
+        self.expects_resume = False
+        """Whether it stops for a failure or a signal, and not because the user wants no more steps."""
         self.stop_reason: str | None = None
         self.ends_early = False
         """Whether a `stop.*` setting has ended the training."""
@@ -138,7 +140,7 @@ class Supervisor:
             self.ends_early, self.stop_reason = True, rule
 
     def fail(self, failure: RunFailed) -> None:
-        self.stopping, self.failure = True, self.failure or failure
+        self.stopping, self.expects_resume, self.failure = True, True, self.failure or failure
 
     def wind_down(self) -> bool:
         """One pass after a failure, so that environments are closed and not killed. Returns False once they are."""
@@ -191,8 +193,8 @@ class Supervisor:
         return worker.heartbeat.report if worker and worker.process and worker.heartbeat else None
 
     @property
-    def _is_collecting(self) -> bool:
-        return not (self.stopping or self.ends_early) and self.quotas.env_steps < self.regime.total_steps
+    def _has_all_steps(self) -> bool:
+        return self.ends_early or self.quotas.env_steps >= self.regime.total_steps
 
     def _stop_last_roles(self) -> None:
         if self._learner.colocated:
@@ -205,7 +207,7 @@ class Supervisor:
     def _scale_actors(self) -> None:
         if self._config.actors.colocate:
             return
-        wanted = self.actor_count if self._is_collecting else 0
+        wanted = 0 if self.stopping or self._has_all_steps else self.actor_count
         present = {worker.index: worker for worker in self.pool.with_role("actor")}
         for index in set(range(wanted)) - set(present):
             self.pool.add("actor", index)
@@ -318,7 +320,7 @@ class Supervisor:
     def _evaluate(self) -> None:
         if (evaluations := self._evaluations) is None:
             return
-        evaluations.advance(position := self.position, self.is_complete)
+        evaluations.advance(position := self.position, self.is_complete or self.counters.updates > 0)
         if self.stopping or self.is_scored:
             evaluations.stop()
         elif evaluations.is_at_first(self.counters.evaluation):
@@ -340,7 +342,7 @@ class Supervisor:
             weights=weights,
             required_weights=self.regime.required_weights(self.quotas.env_steps, weights),
             halted=self.stopping or self.is_complete,
-            has_ended=self.steps.is_known and not (self._is_collecting or self.failure),
+            has_ended=self._has_all_steps or (self.stopping and not self.expects_resume),
             checkpoint=self.checkpointer.requested,
             evaluation=self._evaluations.request if self._evaluations else None,
             env_change=self.curriculum.change,

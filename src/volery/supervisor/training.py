@@ -142,7 +142,7 @@ def _supervise(
         lease.check()
         if not supervisor.stopping and (signals.received or commands.take(folder, commands.STOP) is not None):
             logger.info("stopping: waiting for the roles to save and exit (a second Ctrl-C does not wait)")
-            supervisor.stopping = True
+            supervisor.stopping, supervisor.expects_resume = True, signals.is_from_system
         if supervisor.stopping:
             give_up_at = min(give_up_at, time.monotonic() + _STOP_SECONDS)
         if publisher.seconds >= (supervisor.experiment.config.stop.seconds or math.inf):
@@ -186,10 +186,13 @@ def _scale(supervisor: Supervisor, count: int) -> None:
 
 def log_start(experiment: Experiment, status: Status) -> None:
     config, replay = experiment.config, experiment.config.replay
-    logger.info("%s on %s for %s steps, seed %d", config.algorithm, status.env, f"{config.steps:,}", config.seed)
+    logger.info(
+        "%s on %s for %s %s, seed %d", config.algorithm, status.env, f"{config.steps:,}", status.unit, config.seed
+    )
     logger.info("  presets  %s", ", ".join(config.presets) or "none")
     layout = ", colocated with the learner" * config.actors.colocate
-    actors = f"{config.actors.count} x {config.actors.envs} envs{layout}" if config.actors.count else "none"
+    has_actors = config.actors.count and experiment.regime.collects_steps
+    actors = f"{config.actors.count} x {config.actors.envs} envs{layout}" if has_actors else "none"
     logger.info("  actors   %s, %s runtime", actors, config.runtime)
     if config.listen:
         logger.info("  clients  at %s, with the token in %s/token", config.listen, RunFolder(status.run_dir))

@@ -10,7 +10,7 @@ from volery.supervisor.supervisor import Supervisor
 from volery.telemetry.terminal import status_fields
 
 _FIRST_SIZE_CHECK_STEPS = 2_000
-_INFO_CHECK_EPISODES = 5
+_INFO_CHECK_EPISODES, _INTERVENTION_CHECK_STEPS = 5, 1_000
 
 logger = logging.getLogger(__name__)
 
@@ -21,12 +21,15 @@ class Watchdog:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._next_size_check_steps, self._checks_info = _FIRST_SIZE_CHECK_STEPS, True
+        self._checks_interventions = True
         self._progress, self._stalled_since = (-1, 0.0), time.monotonic()
 
     def check(self, status: Status) -> None:
         self._check_for_stall(status)
         self._check_replay_size()
         self.check_info_keys()
+        if status.env_steps >= _INTERVENTION_CHECK_STEPS:
+            self.check_intervention_key()
 
     def _check_replay_size(self) -> None:
         """Its size was only estimated: episodes may be shorter than they seemed, and images may compress less."""
@@ -58,6 +61,12 @@ class Watchdog:
             for key in self._supervisor.experiment.env_factory.info_keys:
                 if key not in counters.info_keys:
                     logger.warning("the settings name %s, but no step's info has had a single number under it yet", key)
+
+    def check_intervention_key(self) -> None:
+        key, counters = self._supervisor.experiment.config.intervention_key, self._supervisor.counters
+        if key and self._checks_interventions and counters.actor_steps and not counters.interventions:
+            logger.warning("intervention_key is %s, but no step's info has had an action under it yet", key)
+            self._checks_interventions = False
 
     def _check_for_stall(self, status: Status) -> None:
         now, learner = time.monotonic(), self._supervisor.learner

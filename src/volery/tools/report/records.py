@@ -56,6 +56,8 @@ class ReportedRun:
         starts, rows = list(read_rows(folder.starts)), list(read_rows(folder.metrics))
         if settings["env"] == f"{UNNAMED}env" and starts and starts[-1].get("env_id"):
             settings["env"] = f"{starts[-1]['env_id']} (made in Python)"
+        elif settings.get("spaces"):
+            settings["env"] = status.env
         log = SupervisorLog.read(folder.log("supervisor"))
         warnings = log.bad_evaluations(starts[-1]["time"] if starts else 0, rows[-1]["time"]) if rows else []
         unmatched = _drop_invalid_scores(rows, warnings)

@@ -157,7 +157,8 @@ def checked_runs(named: Mapping[str, FlatSettings], root: Path, parallel: int) -
                 run.needs_evaluation = (config.eval, config.stop) != (stored.eval, stored.stop)
             else:
                 if (unseeded := json.dumps(settings | {"seed": 0}, default=str)) not in new_experiments:
-                    new_experiments[unseeded] = new_experiment({"actors.count": 1} | settings)  # which needs no timing
+                    untimed = {"actors.count": 1} if config.has_env else {}
+                    new_experiments[unseeded] = new_experiment(untimed | settings)
                 experiment = new_experiments[unseeded]
             if not (experiment.config.cluster or run.folder_error or run.is_finished or run.is_busy):
                 check_memory(experiment, estimator)
