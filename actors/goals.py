@@ -11,7 +11,7 @@ import numpy as np
 from volery.actors.env_factory import EnvFactory
 from volery.actors.wrappers import wrapper_chain
 from volery.common.errors import UserError, summarize_error
-from volery.common.spec import Array, as_array
+from volery.common.spec import Array, ArraySpec, as_array
 
 _MIN_MISMATCHES, _MAX_MISMATCHED_SHARE = 20, 1e-3  # rounding may move a stored goal across a threshold
 _MIN_TERMINAL_SUCCESSES = 5  # fewer may have coincided with a fall
@@ -55,15 +55,18 @@ class _GoalFunction:
 
 
 class GoalEnv:
-    """A `volery.replay_server.hindsight.Goals`. It makes one environment, which is never reset or stepped."""
+    """A `volery.replay_server.hindsight.Goals`.
+
+    It makes one environment and closes it at once, so that the learner holds no robot or simulator.
+    """
 
     def __init__(self, factory: EnvFactory) -> None:
         self._id, self._env = factory.id, replace(factory, for_evaluation=False).make(1)
+        self._env.close()
         self._checked, self._mismatches = 0, Counter[str]()
         self._terminal_successes: set[bytes] | None = set()
         self._terminated = self._function("compute_terminated")
         if (reward := self._function("compute_reward")) is None:
-            self.close()
             raise UserError(
                 f"algo.her needs compute_reward(achieved_goal, desired_goal, info), which {self._id} lacks."
             )
@@ -115,8 +118,11 @@ class GoalEnv:
         self._terminal_successes.update(goal.tobytes() for goal in achieved[is_success])
         return len(self._terminal_successes) >= _MIN_TERMINAL_SUCCESSES
 
-    def close(self) -> None:
-        self._env.close()
+    def try_out(self, goal: ArraySpec) -> None:
+        """Raises UserError if its functions cannot be called with goals alone."""
+        goals = goal.draw(1, np.random.default_rng(0)) if goal.discrete else np.ones_like(goal.zeros(1))
+        self.rewards(goals, goals)
+        self.terminations(goals, goals)
 
     def _function(self, name: str) -> _GoalFunction | None:
         """The outermost one, as a wrapper may be what makes it a goal env."""

@@ -50,6 +50,9 @@ TASKS: dict[str, tuple[int, float, dict[str, Any]]] = {
     **dict.fromkeys(["sac", "ddpg", "td3"], (1500, -0.06, {"algo": _ACTOR_CRITIC})),
     **dict.fromkeys(["gail", "airl", "sqil"], (1500, -0.1, {"algo": _ACTOR_CRITIC | {"temperature": 0.1}})),
     "bc": (500, -0.06, {"algo": {"width": 64, "batch_size": 64}}),
+    "iql": (1500, -0.06, {"algo": {"width": 64, "batch_size": 64}}),
+    # The expert's rewards are nearly 0, and TD3+BC divides by the values' size.
+    "td3bc": (1500, -0.06, {"algo": {"width": 64, "batch_size": 64, "value_weight": 0.01}}),
     "ppo": (4000, -0.06, {"algo": _ON_POLICY}),
     "reinforce": (10_000, -0.1, {"algo": _ON_POLICY}),
     "dqn": (1500, -0.1, {"env": "toy_envs:Choice", "algo": _SMALL | {"learning_rate": 1e-3, "target_interval": 20}}),
@@ -133,7 +136,9 @@ def learning(name: str, device: str) -> str:
     steps, bar, settings = TASKS[name]
     with tempfile.TemporaryDirectory() as scratch:
         demos = (
-            {"demos": expert(Target(), Path(scratch, "demos.npz"))} if name in ("gail", "airl", "sqil", "bc") else {}
+            {"demos": expert(Target(), Path(scratch, "demos.npz"))}
+            if name in ("gail", "airl", "sqil", "bc", "iql", "td3bc")
+            else {}
         )
         if name == "paint":
             settings = painting_settings(plain_colours(Path(scratch, "pictures")))

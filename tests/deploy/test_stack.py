@@ -100,6 +100,24 @@ def test_the_stack(stack):
     no_secret_was_shown(stack)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not SOAK, reason="only in the long form")
+def test_a_client_on_another_host_joins_the_job(stack):
+    stack.configure(VOLERY_JOB=shlex.join(map(str, ("sac", "--listen", "0.0.0.0:7400", "--steps", 600, *SMALL))))
+    stack.up("prometheus", "job")
+    (token,) = wait_until(lambda: list(stack.runs.glob("*/token")), "the job has a token")
+    assert "." in token.read_text(), "the link is encrypted"
+    laptop, run = stack.create("volery"), token.parent
+    shutil.copy(ROOT / "examples" / "robot_loop.py", laptop.tmp)
+    done = laptop.run("/usr/bin/env", "python3", "/tmp/robot_loop.py", "job:7400", f"/runs/{run.name}/token")
+    assert done.returncode == 0, done.stderr
+    ended = wait_for(run, lambda now: not now.is_live, "it has ended")
+    assert (ended.state, ended.env_steps) == ("finished", int(re.findall(r"step (\d+)", done.stdout)[-1]))
+    hosts = {role.role: role.host for role in ended.roles}
+    assert hosts["gateway"] == hosts["supervisor"] != hosts["learner"]
+    wait_until(lambda: values(stack, "volery_client_steps_total") == {run.name: ended.env_steps}, "Prometheus has it")
+
+
 def it_trains_on_both_workers(stack, run):
     now, workers = wait_for_progress(run), {worker.name for worker in stack.of("worker")}
     assert {role.host for role in now.roles[1:]} == workers
@@ -167,6 +185,7 @@ def every_panel_has_data(stack, run):
     queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]
     assert len(queries) > 25
     of_other_runs = "success_rate", "env_info", "env_value", "approximate_kl", "explained_variance"
+    of_other_runs += "volery_client", "intervention_rate"
     for query in (query for query in queries if not any(name in query for name in of_other_runs)):
         query = query.replace("$run", run.name).replace("$__rate_interval", "20s")
         found = wait_until(lambda query=query: stack.query(query), f"there is data for {query}", 60, pause=1)

@@ -119,7 +119,7 @@ def test_a_maze_of_gymnasium_robotics(tmp_path, monkeypatch):
         ({"env": "goal_envs:NoTermination"}, "Add compute_terminated"),
         ({"env": "goal_envs:NotImplementedTermination"}, "Add compute_terminated"),
         ({"env": "goal_envs:EndsOnSuccessUnsaid"}, "does not say when a goal ends"),
-        ({"env": "goal_envs:GoesOnAfterSuccess"}, "does not say when a goal ends"),
+        ({"env": "goal_envs:GoesOnAfterSuccess", "algo": {"batch_size": 1024}}, "does not say when a goal ends"),
         ({"env_kwargs": {"cost": 0.1}}, "whole reward to come from compute_reward"),
         ({"algorithm": "sqil", "demos": "any"}, "does not learn from"),
         ({"algorithm": "ppo"}, "ppo has no setting algo"),

@@ -6,8 +6,6 @@ import logging
 import secrets
 import time
 
-import numpy as np
-
 from volery.actors.config import PixelsConfig
 from volery.actors.goals import GoalEnv
 from volery.common.address import Address
@@ -18,8 +16,6 @@ from volery.config.experiment import Experiment
 from volery.config.keys import flatten
 from volery.config.schema import Config
 from volery.config.stored import stored_config
-from volery.demos.file import Demos
-from volery.demos.load import load_demos
 from volery.gateway.credentials import Credentials
 from volery.gateway.listening import require_free
 from volery.learner.translation.translator import Translator
@@ -35,6 +31,7 @@ from volery.runs.status import Status, read_status
 from volery.runs.translators import translator_file
 from volery.runs.trust import address_reference, code_references, remember_trusted, tracker_references
 from volery.supervisor.callback import find_callback
+from volery.supervisor.demonstrations import checked_demos
 from volery.supervisor.training import log_end, run_training
 from volery.telemetry.files import LogFileHandler, logging_to
 from volery.telemetry.prometheus import PrometheusExporter
@@ -72,9 +69,9 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
         is_new = not (folder and folder.holds_run)
         has_new_task = folder and not is_new and stored_config(folder.config).eval.task != config.eval.task
         initial = initial_weights(experiment, config.init_from) if config.init_from and is_new else None
-        demos = _demonstrations(experiment, config.demos) if config.demos and is_new else None
+        demos = checked_demos(experiment, config.demos) if config.demos and is_new else None
         if experiment.needs.window.hindsight and is_new:
-            _try_goal_env(experiment)
+            GoalEnv(experiment.goal_env_factory).try_out(experiment.spec.observation[DESIRED_GOAL])
         if config.listen:
             require_free(Address.parse(config.listen))
         translator = _translator(config.pixels, None if is_new else folder)
@@ -162,40 +159,6 @@ def _store_changes(folder: RunFolder, stored: Config, config: Config, finished: 
         logger.info("the changed settings are stored, and apply once the run %s", when)
     if finished.stop_rule:
         logger.info("to train further, change --%s, or set it to none", finished.stop_rule.replace("_", "-"))
-
-
-def _demonstrations(experiment: Experiment, source: str) -> Demos:
-    demos = load_demos(source, experiment.spec, experiment.time_limit, experiment.registered_env)
-    if not (demos.has_rewards or experiment.needs.demonstrations):
-        raise UserError(
-            f"--demos {source} has no rewards, which {experiment.config.algorithm} needs.\n"
-            "Add an array named rewards, or use sqil, gail, airl or bc."
-        )
-    has_own_rewards = experiment.needs.demonstrations or experiment.needs.window.hindsight
-    if experiment.regime.pretrain_updates and not (has_own_rewards or demos.rows["reward"].any()):
-        raise UserError(
-            f"--demos {source} has no rewards other than 0, so {experiment.config.algorithm} cannot tell good actions "
-            "from bad.\nAdd the rewards, or use bc."
-        )
-    if experiment.needs.window.hindsight and demos.lacks_terminal_observations:
-        raise UserError(
-            f"--demos {source} lacks the goals that its terminal steps achieved, which algo.her needs.\n"
-            "Add the next states that the environment returned."
-        )
-    if 2 * demos.episodes > demos.steps:
-        logger.warning(
-            "most episodes in --demos have one step. If they should not, check that the end flags are true only at an "
-            "end, and that each next state is the following step's state."
-        )
-    return demos
-
-
-def _try_goal_env(experiment: Experiment) -> None:
-    goal = experiment.spec.observation[DESIRED_GOAL]
-    goals = goal.zeros(1) + np.array(goal.low or 1, goal.dtype).reshape(goal.shape if goal.low else ())
-    with contextlib.closing(GoalEnv(experiment.goal_env_factory)) as env:
-        env.rewards(goals, goals)
-        env.terminations(goals, goals)
 
 
 def _translator(pixels: PixelsConfig, resumed: RunFolder | None) -> bytes | None:
