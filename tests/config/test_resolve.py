@@ -184,3 +184,15 @@ def test_advice_names_only_an_algorithm_that_fits(choices, other):
             resolve(settings | {"algorithm": algorithm})
         way_out = str(caught.value).partition("\n")[2]
         assert ("dqn" in way_out, way_out.startswith(("Use ppo", "Offer fewer, or use ppo"))) == (False, bool(other))
+
+
+def test_spaces_may_be_a_table_or_json(tmp_path):
+    (tmp_path / "run.toml").write_text(
+        '[spaces]\nobservation_space = {type = "Box", shape = [3], low = -inf}\n'
+        'action_space = {type = "Discrete", n = 4}\n'
+    )
+    text = '{"observation_space": {"type": "Box", "shape": [3]}, "action_space": {"type": "Discrete", "n": 4}}'
+    flags = {"algorithm": "dqn", "listen": "localhost:1"}
+    assert resolve(flags, tmp_path / "run.toml").config.spaces == resolve(flags | {"spaces": text}).config.spaces
+    with pytest.raises(UserError, match="with an observation_space and an action_space"):
+        resolve(flags | {"spaces": {"observation_space": {"type": "Box", "shape": [3]}}})

@@ -16,6 +16,7 @@ from volery.learner.algorithm_config import AlgorithmConfig
 FlatSettings = dict[str, Any]
 
 _MAX_FILE_BYTES = 1 << 20
+_TABLES = "env_kwargs", "spaces"  # single settings, though they look like sections
 
 
 def fields(algo: type[AlgorithmConfig], root: type[BaseModel] = Config) -> dict[str, FieldInfo]:
@@ -34,7 +35,7 @@ def flatten(nested: Mapping[str, Any], origin: str) -> FlatSettings:
     """Turns sections into dotted keys, which may use - or _ and either case. `origin` is for error messages."""
     flat: FlatSettings = {}
     for name, value in nested.items():
-        is_section = isinstance(value, Mapping) and normalize_key(name) != "env_kwargs" and "." not in name
+        is_section = isinstance(value, Mapping) and normalize_key(name) not in _TABLES and "." not in name
         for key, inner in [(f"{name}.{key}", inner) for key, inner in value.items()] if is_section else [(name, value)]:
             if (normalized := _normalize_dotted(key)) in flat:
                 raise UserError(f"{origin} sets {normalized} twice.")

@@ -29,7 +29,8 @@ NO_ENV_GIVEN = "no environment was given. Add --env ID, such as --env Pendulum-v
 TrackerName = Literal["wandb", "mlflow"]
 
 
-def _checked_spaces(text: str) -> str:
+def _checked_spaces(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, default=repr)
     try:
         return spaces_to_json(*spaces_from_json(text))
     except ValueError as error:
@@ -97,9 +98,9 @@ class Config(Settings):
     listen: Annotated[str, AfterValidator(lambda text: str(Address.parse(text)))] | None = None
     """HOST:PORT at which to take steps from outside clients, which use volery.connect and the token in the run
     folder."""
-    spaces: Annotated[str, AfterValidator(_checked_spaces)] | None = None
-    """For a run without an environment: its observation_space and action_space, as JSON text. By default those of the
-    first client, or of --demos in an offline run."""
+    spaces: Annotated[str, BeforeValidator(_checked_spaces)] | None = None
+    """For a run without an environment: its observation_space and action_space, as JSON or a TOML table. By default
+    those of the first client, or of --demos in an offline run."""
     demos: PathText | None = None
     """Demonstrations to learn from: a file written by `volery record`, a .npz or .npy file, a folder of such files, or
     a Minari dataset.

@@ -51,7 +51,7 @@ class Wandb:
             console="off", disable_git=True, save_code=False, silent=True, init_timeout=15, symlink=False,
             x_disable_meta=True, x_disable_stats=True, x_save_requirements=False,
         )  # fmt: skip
-        self._video_type, self._step_key = wandb.Video, run.step_key
+        self._video_type = wandb.Video
         self._run = wandb.init(
             id=run.id,
             name=os.environ.get("WANDB_NAME", run.folder.name),

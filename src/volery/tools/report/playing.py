@@ -57,7 +57,7 @@ def baseline_scores(
                 agent = _RandomController(spec) if own is None else _UserController(name, own, spec)
                 baseline = replace(player, agent=agent, spec=spec, settings=settings, translator=None)
                 scores = evaluate(baseline, int(run.settings.get("eval.episodes", 0)), TEST_SEED)
-                yield BaselineScore(env, name, scores.mean_return, len(scores.returns), marks + _marks(scores))
+                yield BaselineScore(env, name, scores.mean_return, marks + _marks(scores))
 
 
 def _marks(scores: Scores) -> tuple[str, ...]:

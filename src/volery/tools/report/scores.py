@@ -50,7 +50,6 @@ class BaselineScore:
     env: str
     name: str
     value: float | None
-    episodes: int
     marks: tuple[str, ...] = ()
 
 
