@@ -14,17 +14,18 @@ import numpy as np
 SPEED, HALF_WIDTH, DEPTH, MAX_STEPS = 0.05, 0.04, 0.2, 60
 
 
-def expert(observation: np.ndarray) -> np.ndarray:
-    """Moves over the hole, and then down."""
+def expert(observation: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Moves over the hole, and then down, with a shaky hand."""
     (height,), (peg, hole) = observation[:1], np.split(observation[1:], 2)
     wanted_height = -1 if (abs(hole - peg) < HALF_WIDTH).all() else SPEED
-    return np.clip(np.append(wanted_height - height, hole - peg) / SPEED, -1, 1).astype(np.float32)
+    meant = np.clip(np.append(wanted_height - height, hole - peg) / SPEED, -1, 1).astype(np.float32)
+    return np.clip(meant + rng.normal(0, 0.3, len(meant)), -1, 1).astype(np.float32)
 
 
 class Peg(gym.Env):
     """The table is at height 0, and has 1 or 2 `axes`. It observes the peg's height and place, and the hole's place.
 
-    With `helper`, a scripted person takes over for a few steps whenever the peg makes no way.
+    With `helper`, the expert takes over for a few steps whenever the peg makes no way.
     """
 
     def __init__(self, axes: int = 1, helper: bool = False, for_evaluation: bool = False) -> None:
@@ -43,7 +44,7 @@ class Peg(gym.Env):
         info = {}
         if self.helping:
             self.helping -= 1
-            action = info["executed"] = expert(self.observe())
+            action = info["executed"] = expert(self.observe(), self.np_random)
         moved = np.clip(np.append(self.height, self.peg) + SPEED * np.clip(action, -1, 1), -1, 1)
         height, peg = moved[0], moved[1:]
         if self.height < 0:  # between the hole's walls
@@ -64,12 +65,12 @@ class Peg(gym.Env):
 
 
 def demonstrate(file: str, episodes: int = 20, seed: int = 0, axes: int = 1) -> None:
-    """Saves episodes of the expert, with a shaky hand."""
+    """Saves episodes of the expert."""
     env, rng, steps = Peg(axes), np.random.default_rng(seed), []
     for _ in range(episodes):
         observation, ended = env.reset(seed=int(rng.integers(2**31)))[0], False
         while not ended:
-            action = np.clip(expert(observation) + rng.normal(0, 0.3, 1 + axes), -1, 1).astype(np.float32)
+            action = expert(observation, rng)
             following, reward, terminated, truncated, _ = env.step(action)
             steps.append((observation, action, reward, following, terminated, truncated))
             observation, ended = following, terminated or truncated
