@@ -1,6 +1,6 @@
 """Learning from sparse rewards: with hindsight, with demonstrations, and with interventions.
 
-python benchmarks/sparse_rewards.py [her] [plain] [sac] [rlpd] [interventions] [--seeds 0 1 2] [--axes 1] [--width 256]
+python benchmarks/sparse_rewards.py [her] [plain] [sac] [rlpd] [interventions] [--seeds 0 1 2] [options]
 
 her and plain train SAC on FetchReach for 10,000 steps, with and without --algo.her. They need the extra robotics. The
 others train on examples/peg.py until a kept policy succeeds in 90 of 100 episodes. rlpd has 20 demonstrations, and
@@ -33,13 +33,13 @@ RUNS: dict[str, dict[str, Any]] = {
 }
 
 
-def measure(name: str, seed: int, axes: int, width: int, scratch: Path) -> str:
+def measure(name: str, seed: int, axes: int, width: int, episodes: int, scratch: Path) -> str:
     settings, run, rates = RUNS[name] | {"seed": seed, "runtime": "inline", "eval.every": 0}, scratch / "run", {}
     settings["algo.width"] = width
     if settings["env"] == PEG["env"]:
         settings["env_kwargs"] = {"axes": axes, "helper": "intervention_key" in settings}
-    if "preset" in settings:
-        demonstrate(demos := str(scratch / "demos.npz"), seed=seed, axes=axes)
+    if "preset" in settings and episodes:
+        demonstrate(demos := str(scratch / "demos.npz"), episodes, seed, axes)
         settings["demos"] = demos
 
     def score_kept_policies(handle: Any) -> None:
@@ -61,14 +61,13 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--axes", type=int, default=1, help="of the peg's table")
     parser.add_argument("--width", type=int, default=256, help="of the networks")
+    parser.add_argument("--demos", type=int, default=20, help="how many episodes are demonstrated")
     options = parser.parse_args()
     for seed in options.seeds:
         for name in options.names:
             with tempfile.TemporaryDirectory() as scratch:
-                print(
-                    f"{name}, seed {seed}: {measure(name, seed, options.axes, options.width, Path(scratch))}",
-                    flush=True,
-                )
+                result = measure(name, seed, options.axes, options.width, options.demos, Path(scratch))
+                print(f"{name}, seed {seed}: {result}", flush=True)
 
 
 if __name__ == "__main__":
