@@ -1,5 +1,6 @@
 """`volery.connect` and other clients, against real runs."""
 
+import asyncio
 import contextlib
 import shutil
 import subprocess
@@ -163,6 +164,18 @@ def test_beyond_loopback_the_link_is_encrypted_and_the_certificate_is_checked(tm
         link = Link(address, public.token, {}, RecordBuffer(1))
         assert b"hello" in wait_until(lambda: list(server.receive()), "its hello arrives")[0][1]
         link.abandon()
+
+
+def test_closing_the_server_leaves_no_task_behind(tmp_path):
+    folder, address = RunFolder.at(tmp_path), Address("127.0.0.1", free_port())
+    server = Server(address, credentials := Credentials.ensure(folder.token, folder.certificate, address))
+    with open_raw(str(address), credentials.token.text) as websocket:
+        for _ in range(3):
+            websocket.send(b"unread")
+        websocket.close_timeout = 0.1
+    server.wakeup.result(60)
+    server.close()
+    assert not asyncio.all_tasks(server._loop)
 
 
 @pytest.mark.slow

@@ -129,6 +129,9 @@ class Server:
         for _, _, on_taken in self._inbox:
             on_taken()
         await self._runner.cleanup()
+        for task in (left := asyncio.all_tasks() - {asyncio.current_task()}):  # of clients that left unanswered
+            task.cancel()
+        await asyncio.gather(*left, return_exceptions=True)
 
     async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
         peer = request.remote or "unknown"
