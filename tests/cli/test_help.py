@@ -44,7 +44,7 @@ def test_every_algorithm_has_a_dozen_common_settings_and_all_in_the_long_help(na
     assert len(common) == 12
     assert {key for key in known if key.endswith("learning_rate")} <= set(common) <= known
     assert ("demos" in common) == (name in ("bc", "gail", "airl", "sqil", "iql", "td3bc"))
-    assert ("actors.count" in common) == (name != "bc")
+    assert ("actors.count" in common) == (name not in ("bc", "iql", "td3bc"))
 
     text = help_for(f"train {name} --help-all")
     assert keys_under("algo settings", text) == [key for key in known if key.startswith("algo.")]

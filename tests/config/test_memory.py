@@ -102,7 +102,7 @@ def test_every_algorithm_is_counted_as_the_learner_builds_it_and_within_the_quic
         }
     if algorithm.Config.made_for_images:
         settings |= {"env": "large_envs:Camera", "env_kwargs": {"discrete": name == "spr"}}
-    run = experiment(settings | ({"demos": "unread"} if algorithm.learners() or name == "bc" else {}))
+    run = experiment(settings | ({"demos": "unread"} if algorithm.learners() or name in ("bc", "iql", "td3bc") else {}))
     built = Trainer(algorithm, run.config.algo, run.spec, run.config.learner, 0).algorithm
     state = {tensor.data_ptr(): tensor.nbytes for tensor in (*built.parameters(), *built.buffers())}
     networks, activations = measure_networks(run), trace_update(run, torch.float32)
