@@ -159,7 +159,9 @@ class EnvRouter:
         if not self._pending:
             return []
         rows, self._pending = concatenate(self._pending), []
-        return _by_shard(rows, (rows["env"].astype(np.int32) + self._first_shard) % self._shard_count)
+        return _by_shard(
+            rows, (rows["env"].astype(np.int32) + self._first_shard) % self._shard_count, self._shard_count
+        )
 
 
 class EpisodeRouter:
@@ -179,12 +181,12 @@ class EpisodeRouter:
         if not self._pending:
             return []
         rows, self._pending = concatenate(self._pending), []
-        return _by_shard(rows, rows.pop(_SHARD))
+        return _by_shard(rows, rows.pop(_SHARD), self._shard_count)
 
 
-def _by_shard(rows: Columns, shards: Array) -> list[tuple[int, Columns]]:
-    parts = ((shard, np.flatnonzero(shards == shard)) for shard in np.unique(shards).tolist())
-    return [(shard, {name: x.take(at, 0) for name, x in rows.items()}) for shard, at in parts]
+def _by_shard(rows: Columns, shards: Array, count: int) -> list[tuple[int, Columns]]:
+    parts = ((shard, np.flatnonzero(shards == shard)) for shard in range(count))
+    return [(shard, {name: x.take(at, 0) for name, x in rows.items()}) for shard, at in parts if len(at)]
 
 
 Router = ShardRouter | EnvRouter | EpisodeRouter

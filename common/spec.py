@@ -207,6 +207,12 @@ def action_limits(action: ArraySpec) -> tuple[Array, Array]:
     return (low, high) if action.discrete else (low - slack, high + slack)
 
 
+def is_valid_action(action: ArraySpec, flat: Array) -> Array:
+    """For each element of one flattened action or several, whether it is finite and within `action_limits`."""
+    low, high = action_limits(action)
+    return np.isfinite(flat) & (low <= flat) & (flat <= high)
+
+
 def validate_action(action: ArraySpec, raw: Any, name: str) -> Array:
     """Returns a copy of an action that somebody else chose, as it is stored. Raises ValueError if it is invalid."""
     try:
@@ -216,8 +222,8 @@ def validate_action(action: ArraySpec, raw: Any, name: str) -> Array:
         value = action.stored(given).reshape(action.shape)
     except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"{name} is not an action of the shape {action.shape}: {error}") from error
-    flat, (low, high) = value.ravel(), action_limits(action)
-    if len(invalid := np.flatnonzero(~((low <= flat) & (flat <= high) & np.isfinite(flat)))):
+    flat = value.ravel()
+    if len(invalid := np.flatnonzero(~is_valid_action(action, flat))):
         bounds = f"{action.low[invalid[0]]:g} to {action.high[invalid[0]]:g}"
         raise ValueError(f"{name} holds {flat[invalid[0]]:g}, but actions go from {bounds}")
     return value

@@ -189,7 +189,7 @@ def _length_warnings(experiment: Experiment) -> Iterator[str]:
             f"{config.steps:,} steps over {envs:,} environments is {config.steps // envs:,} "
             "each, which may be too few for episodes to finish. Use more steps, or fewer actors or envs."
         )
-    if config.eval.every >= config.steps and (rules := sorted(config.stop.rules.keys() - {"seconds"})):
+    if config.eval.every >= config.steps and (rules := config.stop.score_rules):
         yield f"stop.{rules[0]} cannot end this run, as no evaluation is due before its end. Lower eval.every."
     if regime.total_updates == 0:
         yield (

@@ -25,7 +25,7 @@ def check_sources(config: Config, needs: Requirements) -> None:
         )
     if not config.has_env:
         _check_without_env(config)
-    if not config.eval.every and (rules := sorted(config.stop.rules.keys() - {"seconds"})):
+    if not config.eval.every and (rules := config.stop.score_rules):
         cause = "eval.every is 0." if config.for_evaluation.has_env else "there is no environment. Give --eval.env ID."
         raise UserError(f"stop.{rules[0]} is decided by evaluations, but {cause}")
     if config.algo.her and not config.for_evaluation.has_env:

@@ -26,3 +26,8 @@ class StopConfig(Settings):
     def rules(self) -> dict[str, Any]:
         """Those that are set, by name."""
         return self.model_dump(exclude_none=True)
+
+    @property
+    def score_rules(self) -> list[str]:
+        """The names of those that are set, and that evaluations decide."""
+        return sorted(self.rules.keys() - {"seconds"})

@@ -8,7 +8,7 @@ import numpy as np
 from volery.actors.info import MAX_REWARD
 from volery.common.metrics import SUCCESS_KEY, EpisodeStats
 from volery.common.replay import INTERVENED
-from volery.common.spec import MASK_COLUMN, MASK_KEY, Array, ArraySpec, Columns, Spec, action_limits, empty_mask_parts
+from volery.common.spec import MASK_COLUMN, MASK_KEY, Array, ArraySpec, Columns, Spec, empty_mask_parts, is_valid_action
 from volery.gateway.protocol import Record, Refused, Steps, bytes_array
 
 _FLOAT_MAX_SENTINEL = 1e38  # sensors report "no reading" as the largest float32
@@ -81,8 +81,7 @@ class RecordReader:
     def _actions(self, records: list[Record], first: Array) -> Array:
         field = self._spec.action
         actions = _column("action", field, [bytes(field.nbytes) if x.action is None else x.action for x in records])
-        flat, (low, high) = actions.reshape(len(actions), -1)[~first], action_limits(field)
-        if not ((low <= flat) & (flat <= high) & np.isfinite(flat)).all():
+        if not is_valid_action(field, actions.reshape(len(actions), -1)[~first]).all():
             raise Refused(f"an action is a NaN, an infinity, or outside {self._spec.action_space}")
         return actions
 

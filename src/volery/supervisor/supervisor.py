@@ -50,9 +50,7 @@ _HEARTBEATS: dict[str, type[Heartbeat[Any]]] = {
 }
 _MAX_TICK_SECONDS = 1.0  # a longer gap is the supervisor's own, as when a laptop sleeps, and no role's hang
 _MAX_CHUNK_BYTES = 4 << 20
-_MIN_GATEWAY_SECONDS = (
-    2.0  # so that clients which are reconnecting deliver their steps, and hear that the run has ended
-)
+_MIN_GATEWAY_SECONDS = 2.0  # so that reconnecting clients deliver their steps, and hear that the run has ended
 
 logger = logging.getLogger(__name__)
 
