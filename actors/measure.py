@@ -21,7 +21,7 @@ from volery.actors.envs import as_envs, make_envs
 from volery.actors.spaces import spec_from_spaces
 from volery.actors.step_result import BatchedEnvs
 from volery.common import machine
-from volery.common.files import write_atomically
+from volery.common.locations import write_atomically
 from volery.common.roles import seeded_rng
 from volery.common.settings import JsonModel
 from volery.common.signals import StopSignals

@@ -14,8 +14,8 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from volery.actors.env_factory import AnyVectorEnv, Env, EnvFactory, single_spaces
 from volery.actors.spaces import spec_from_spaces
 from volery.common.errors import RunFailed, UserError, summarize_error
-from volery.common.files import write_atomically
 from volery.common.image import SMALLEST_IMAGE
+from volery.common.locations import Location, write_atomically
 from volery.common.spec import Array, Spec
 from volery.common.user_code import import_module
 
@@ -111,7 +111,7 @@ def open_video(path: Path, height: int, width: int, fps: float, zoom: int = 1) -
 
 
 @contextlib.contextmanager
-def video_file(path: Path) -> Iterator[Path]:
+def video_file(path: Location) -> Iterator[Path]:
     """Yields a temporary file for ffmpeg, which replaces `path` if the block ends without an error."""
     with tempfile.TemporaryDirectory() as scratch:
         yield (partial := Path(scratch, f"video{path.suffix.lower()}"))
@@ -144,7 +144,7 @@ class _RecordingVectorEnv(_Recording, VectorWrapper):
 
 
 @contextlib.contextmanager
-def recording_video(env_factory: EnvFactory, spec: Spec, path: Path) -> Iterator[Env | AnyVectorEnv]:
+def recording_video(env_factory: EnvFactory, spec: Spec, path: Location) -> Iterator[Env | AnyVectorEnv]:
     """Yields an environment whose first episodes are written to `path` if the block ends without an error."""
     with video_file(path) as partial:
         env = env_factory.make_for_video()

@@ -43,14 +43,19 @@ CASES = {
 }
 
 
+def recorded(ledger: Path, **env_kwargs: object) -> list[str]:
+    """The flags of a run whose environments keep a ledger."""
+    flags = (
+        "--steps 1e7 --replay.shards 2 --eval.episodes 2 --eval.max-episode-steps 200 --actors.count 2 --actors.envs 1"
+    )
+    arguments = json.dumps({"folder": str(ledger)} | env_kwargs)
+    return [*flags.split(), "--env", "ledger_env:Recorded", "--env-kwargs", arguments]
+
+
 class Victim:
-    def __init__(self, case: str, folder: RunFolder, ledger: Path, disk: Disk | None) -> None:
+    def __init__(self, arguments: list[str], folder: RunFolder, disk: Disk | None = None) -> None:
         self.folder, self.disk = folder, disk
-        arguments = json.dumps({"folder": str(ledger), "discrete": case == "rainbow"})
-        flags = "--steps 1e6 --replay.shards 2 --eval.every 1000 --eval.episodes 2 --checkpoint.every-seconds 2"
-        flags += " --actors.count 2 --actors.envs 1 --replay.capacity 1e6 --eval.max-episode-steps 200"
-        env = "--env", "ledger_env:Recorded", "--env-kwargs", arguments
-        self.start("train", *CASES[case].split(), *env, *flags.split(), "--run-dir", str(folder.path))
+        self.start("train", *arguments, "--run-dir", str(folder.path))
 
     def start(self, *arguments: str) -> None:
         env = os.environ | (self.disk.environment() if self.disk else {})
@@ -72,14 +77,16 @@ class Victim:
                 and condition(status)
             ):
                 return status
-            time.sleep(0.05)
+            time.sleep(self.folder.storage.poll_seconds)
         self.process.terminate()
         raise SystemExit(f"the run did not recover:\n{self.folder.log('supervisor').read_bytes()[-3000:].decode()}")
 
-    def kill(self, role: str, rng: random.Random) -> float:
+    def kill(self, role: str, rng: random.Random, index: int | None = None) -> float:
         """Seconds until it has recovered."""
         before = self.wait_for(lambda status: status.updates > 0)
-        member = rng.choice([member for member in before.roles if member.role == role])
+        member = rng.choice(
+            [member for member in before.roles if member.role == role and index in (None, member.index)]
+        )
         supervisor, pid = psutil.Process(self.process.pid), member.pid
         processes = [supervisor, *supervisor.children(recursive=True)]
         killed_at = time.monotonic()
@@ -154,7 +161,9 @@ def main() -> None:
         folder, ledger = RunFolder.at(Path(name, "run")), Path(name, "ledger")
         ledger.mkdir()
         disk = Disk(Path(name, "disk")) if options.power_cuts else None
-        victim, recoveries = Victim(options.case, folder, ledger, disk), defaultdict(list)
+        flags = f"{CASES[options.case]} --eval.every 1000 --checkpoint.every-seconds 2 --replay.capacity 1e6".split()
+        victim = Victim([*flags, *recorded(ledger, discrete=options.case == "rainbow")], folder, disk)
+        recoveries = defaultdict(list)
         try:
             for role in order:
                 time.sleep(rng.uniform(0, 1))  # so that kills fall on every phase of the roles' work

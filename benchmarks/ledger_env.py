@@ -14,9 +14,10 @@ STEP = struct.Struct("<3f f")  # observation, action
 
 
 class Recorded(gym.Wrapper):
-    def __init__(self, folder: str, discrete: bool = False) -> None:
+    def __init__(self, folder: str, discrete: bool = False, seconds: float = 0.005) -> None:
         env = gym.make("Pendulum-v1")
         super().__init__(gym.wrappers.DiscretizeAction(env, 5) if discrete else env)
+        self._seconds = seconds
         self._path = Path(folder, f"{os.getpid()}-{time.time_ns()}.steps")
         pump, acknowledgements = ChunkSender.pump, self._path.with_suffix(".acknowledged")
 
@@ -34,7 +35,7 @@ class Recorded(gym.Wrapper):
         return self._obs, info
 
     def step(self, action):
-        time.sleep(0.005)  # or the roles that live take the CPU from the one that is being replaced
+        time.sleep(self._seconds)  # or the roles that live take the CPU from the one that is being replaced
         obs, reward, *rest = self.env.step(action)
         with self._path.open("ab") as file:
             file.write(STEP.pack(*self._obs, *np.ravel(action)))

@@ -11,15 +11,17 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Literal, Self
+from typing import IO, ClassVar, Literal, Self, TypeVar
 
 from volery.common.errors import UserError
-from volery.common.storage import ClaimLost, WriteFailed
+from volery.common.storage import ClaimLost, WriteFailed, claim_name, claims_to_delete
 
-_OWNER_SUFFIX, _STAGED_SUFFIX = ".owner", ".staged"
+T = TypeVar("T")
+
+_STAGED_SUFFIX = ".staged"
 _MAX_FOLDER_DEPTH = 4
 
 
@@ -36,6 +38,8 @@ class LocalStorage:
     path: Path
     _claims: tuple[_Claim, ...] = ()
 
+    poll_seconds: ClassVar[float] = 0.05
+
     def __str__(self) -> str:
         return str(self.path)
 
@@ -46,6 +50,16 @@ class LocalStorage:
     def name(self) -> str:
         return self.path.name
 
+    @property
+    def outage(self) -> None:
+        return None
+
+    def with_timeout(self, seconds: float) -> Self:
+        return self
+
+    def identity(self) -> int:
+        return self.path.stat().st_ino
+
     def open(self, mode: Literal["rb"], /) -> IO[bytes]:
         return self.path.open(mode)
 
@@ -54,6 +68,9 @@ class LocalStorage:
 
     def exists(self) -> bool:
         return self.path.exists()
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self.path)  # noqa: PTH113 (Path.is_file raises PermissionError)
 
     def stat(self) -> os.stat_result:
         return self.path.stat()
@@ -64,6 +81,10 @@ class LocalStorage:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def subfolders(self) -> list[Self]:
+        _, names, _ = next(os.walk(self.path), ("", [], []))
+        return [self / name for name in sorted(names) if not os.path.islink(self.path / name)]  # noqa: PTH114
+
     def write(self, data: bytes | IO[bytes], *, durable: bool = True, private: bool = False) -> None:
         with self._staging() as staged:
             _make_folder(self.path.parent)
@@ -72,6 +93,12 @@ class LocalStorage:
             staged.replace(self.path)
             if durable:
                 _fsync(self.path.parent)
+
+    def rewriter(self) -> Self:
+        return self
+
+    def rewrite(self, data: bytes, *, durable: bool = False) -> None:
+        self.write(data, durable=durable)
 
     def create(self, data: bytes) -> bool:
         with self._writing():
@@ -107,24 +134,28 @@ class LocalStorage:
             _fsync(self.path.parent)
         return _Appender(self, file)
 
+    @contextlib.contextmanager
+    def output(self) -> Iterator[int]:
+        with contextlib.closing(self.appender()) as appender:
+            yield appender.fileno()
+
+    def poller(self, function: Callable[[], T]) -> Callable[[], T]:
+        return function
+
     def sync(self) -> None:
         with self._writing():
             _fsync(self.path)
 
     def claim(self, claims: str, number: int) -> Self:
-        # The name has a random part, as a folder may be deleted and a new run begun in its place.
-        claim_file = self / claims / f"{number}.{secrets.token_hex(4)}{_OWNER_SUFFIX}"
+        claim_file = self / claims / claim_name(number)
         claim_file.create(b"")
         for folder in self.path.parents:  # whoever made these folders may not have synced them
             with contextlib.suppress(OSError):
                 _fsync(folder)
         claimed = replace(self, _claims=(*self._claims, _Claim(self.path, claim_file.path)))
         with self._writing():
-            others = [each for each in claim_file.path.parent.glob(f"[0-9]*{_OWNER_SUFFIX}") if each != claim_file.path]
-            if any(_claim_number(each.name) > number for each in others):
-                others = [claim_file.path]
-            for each in others:
-                each.unlink(missing_ok=True)
+            for name in claims_to_delete((each.name for each in (self / claims).iterdir()), claim_file.name):
+                claim_file.path.with_name(name).unlink(missing_ok=True)
         with claimed._writing():
             staged = [
                 path
@@ -197,10 +228,6 @@ class _Appender:
             self._file.close()
 
 
-def _claim_number(name: str) -> int:
-    return int(name.partition(".")[0])
-
-
 def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
@@ -217,11 +244,6 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise WriteFailed(f"cannot write {path}: {error.strerror or error}.") from error
-
-
-def write_atomically(path: Path, data: bytes, *, durable: bool = True, private: bool = False) -> None:
-    """Writes all of the data or none of it. Use it for files outside a run folder, which need no claim."""
-    LocalStorage(path).write(data, durable=durable, private=private)
 
 
 def _write_like(path: Path, old: Path, data: bytes | IO[bytes], *, durable: bool, private: bool) -> None:

@@ -73,6 +73,8 @@ class ShardStats:
     """True if steps in the middle of the shard's log could not be read. They still count as inserted."""
     from_clients: int = 0
     """How many of the inserted steps outside clients took."""
+    backlog_bytes: int = 0
+    """The records that wait to become durable, before compression."""
 
 
 @dataclass(frozen=True)

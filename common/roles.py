@@ -15,6 +15,7 @@ Clock = Callable[[], float]
 
 INCARNATIONS_PER_EPOCH = 1_000_000
 """Every start of a role gets a higher incarnation; each resume moves on to the next multiple of this."""
+DEFAULT_START_SECONDS = 600.0
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from volery.common.bucket.path import BucketPath
+
 MAX_COUNT = 10**15
 OBSERVATION_SETTINGS = "wrappers", "action_mask", "pixels"
 """The config's keys and tables that decide what a policy sees."""
@@ -40,6 +42,12 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def _path_as_text(value: Any) -> Any:
+    if isinstance(value, BucketPath):
+        return str(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def normalize_key(key: Any) -> str:
     return str(key).lower().replace("-", "_")
 
@@ -47,7 +55,7 @@ def normalize_key(key: Any) -> str:
 Names = Annotated[tuple[str, ...], Field(max_length=64), BeforeValidator(as_list)]
 PathText = Annotated[
     str,
-    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    BeforeValidator(_path_as_text),
     Field(min_length=1),
 ]
 FromJson = BeforeValidator(_parse_json)

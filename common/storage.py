@@ -1,12 +1,23 @@
-"""The one interface through which a run's files are read and written, in terms that a bucket can serve too."""
+"""The one interface through which a run's files are read and written, on a disk or in a bucket."""
 
-from typing import IO, Literal, Protocol, Self
+import secrets
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import IO, ClassVar, Literal, Protocol, Self, TypeVar
 
 from volery.common.errors import RunFailed
+
+T = TypeVar("T")
+
+_OWNER_SUFFIX = ".owner"
 
 
 class WriteFailed(RunFailed):
     """A write failed because the disk is full or not writable. A restart would not help."""
+
+
+class StorageUnavailable(RunFailed):
+    """A bucket has not answered for too long. It is no OSError, so that nobody takes a file for missing or damaged."""
 
 
 class ClaimLost(RunFailed):
@@ -40,10 +51,14 @@ class Appender(Protocol):
     def append(self, data: bytes, *, durable: bool = False) -> None:
         """With `durable`, it returns once all that was appended would survive the loss of the machine."""
 
-    def fileno(self) -> int:
-        """A file descriptor to redirect a process's output to. Writes to it do not check the claim."""
-
     def close(self) -> None: ...
+
+
+class Rewriter(Protocol):
+    """A small file that is replaced several times a second, such as a run's status."""
+
+    def rewrite(self, data: bytes, *, durable: bool = False) -> None:
+        """Without `durable` it waits for no network, and others may see the change a few seconds late."""
 
 
 class Storage(Readable, Protocol):
@@ -52,20 +67,40 @@ class Storage(Readable, Protocol):
     Folders are made as they are needed. What `/` and `iterdir` return is under the same claims.
     """
 
+    poll_seconds: ClassVar[float]
+    """How often to look, when waiting for a file to change."""
+
     @property
     def name(self) -> str: ...
+
+    @property
+    def outage(self) -> str | None:
+        """Why this process's requests are being retried, if they are."""
+
+    def with_timeout(self, seconds: float) -> Self:
+        """Returns this with requests that are retried for so long, before they raise StorageUnavailable."""
+
+    def identity(self) -> int | str:
+        """Differs between an existing folder and its copy."""
 
     def __truediv__(self, name: str) -> Self: ...
 
     def exists(self) -> bool: ...
+
+    def is_file(self) -> bool: ...
 
     def stat(self) -> FileStat: ...
 
     def iterdir(self) -> list[Self]:
         """Returns the entries, sorted by name. Empty if this is not a folder."""
 
+    def subfolders(self) -> list[Self]:
+        """Those of the entries that are folders, and not links. Empty if this cannot be read."""
+
     def write(self, data: bytes | IO[bytes], *, durable: bool = True, private: bool = False) -> None:
         """Writes atomically. An existing file keeps its permissions, and a new `private` one is for its owner only."""
+
+    def rewriter(self) -> Rewriter: ...
 
     def create(self, data: bytes) -> bool:
         """Writes the file only if it does not exist. Of several writers that try at once, one gets True."""
@@ -80,6 +115,12 @@ class Storage(Readable, Protocol):
         """Deletes the file, or the folder and its contents, if it exists."""
 
     def appender(self) -> Appender: ...
+
+    def output(self) -> AbstractContextManager[int]:
+        """A descriptor for a process's output, which is appended to this file until the block ends."""
+
+    def poller(self, function: Callable[[], T]) -> Callable[[], T | None]:
+        """For a loop that must not wait for a network: calls `function`, or returns None while it has no result."""
 
     def sync(self) -> None:
         """Makes durable what an earlier writer left in this file."""
@@ -102,3 +143,15 @@ def line_appender(file: Storage) -> Appender:
         if stream.read(1) not in (b"", b"\n"):
             appender.append(b"\n")
     return appender
+
+
+def claim_name(number: int) -> str:
+    """It has a random part, as a folder may be deleted and a new run begun in its place."""
+    return f"{number}.{secrets.token_hex(4)}{_OWNER_SUFFIX}"
+
+
+def claims_to_delete(names: Iterable[str], own: str) -> list[str]:
+    """Among a folder's names: the claims that `own` takes over from or, if one of them is higher, `own` itself."""
+    numbers = {name: name.partition(".")[0] for name in names if name.endswith(_OWNER_SUFFIX) and name != own}
+    others = {name: int(number) for name, number in numbers.items() if number.isdecimal()}
+    return [own] if max(others.values(), default=0) > int(own.partition(".")[0]) else list(others)

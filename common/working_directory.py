@@ -14,6 +14,7 @@ _dependencies: set[str] = set()
 EXTRAS = {"ale_py": "atari", "envpool": "envpool", "imageio_ffmpeg": "video", "jinja2": "report", "minari": "minari"}
 EXTRAS |= {"matplotlib": "report", "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx"}
 EXTRAS |= {
+    "botocore": "s3",
     "gymnasium_robotics": "robotics",
     "mlflow": "mlflow",
     "optuna": "search",

@@ -39,7 +39,7 @@ class LogSegment:
 
 
 class WriteAheadLog:
-    """A shard's log on disk. Opening it takes it over: from then on its previous writer can acknowledge nothing.
+    """A shard's log. Opening it takes it over: from then on its previous writer can acknowledge nothing.
 
     Changes are only queued. `sync`, which another thread may call, carries them out in order.
     """
@@ -48,11 +48,16 @@ class WriteAheadLog:
         self.records = 0
         self.queued = self.synced = 0
         """How many changes have been queued, and how many of those are durable."""
+        self._queued_bytes = self._synced_bytes = 0
         self._folder = folder.claim(".", incarnation)
         self._names = (f"{incarnation}-{number:06d}.log" for number in itertools.count())
         self._queue: deque[bytes | Callable[[], None]] = deque()
         self._file: Appender | None = None
         self._compressor = zstandard.ZstdCompressor(level=1)
+
+    @property
+    def backlog_bytes(self) -> int:
+        return self._queued_bytes - self._synced_bytes
 
     def read(self) -> Iterator[LogSegment | bytes]:
         """Yields each segment, followed by its records. A record that is torn or damaged ends its segment."""
@@ -103,6 +108,7 @@ class WriteAheadLog:
                 self._write(frames)
                 change()
         self._write(frames)
+        self._synced_bytes += sum(len(change) for change in changes if isinstance(change, bytes))
         self.synced += len(changes)
 
     def close(self) -> None:
@@ -111,6 +117,7 @@ class WriteAheadLog:
             self._file.close()
 
     def _enqueue(self, change: bytes | Callable[[], None]) -> None:
+        self._queued_bytes += len(change) if isinstance(change, bytes) else 0
         self._queue.append(change)
         self.queued += 1
 

@@ -168,6 +168,7 @@ class ReplayShard:
             ring.bytes,
             self._damaged,
             self.ingest.from_clients,
+            self._log.backlog_bytes if self._log else 0,
         )
 
     def sync(self) -> None:

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import sys
@@ -8,6 +9,7 @@ import torch
 
 pytest.register_assert_rewrite("audit", "clients", "image", "processes", "stack", "streams")
 
+from buckets import S3Server  # noqa: E402
 from fork_server import RAY_SETTINGS, shared_server  # noqa: E402
 from processes import CAN_FORK, RedisServer, Run  # noqa: E402
 
@@ -38,6 +40,24 @@ def redis_server(tmp_path):
     server = RedisServer(tmp_path)
     yield server
     server.kill()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    server = S3Server(tmp_path_factory.mktemp("s3"))
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """A new bucket behind a relay of its own, with this process's AWS variables set for it."""
+    with contextlib.closing(s3_server.new_bucket()) as bucket:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in bucket.variables.items():
+            monkeypatch.setenv(name, value)
+        yield bucket
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import contextlib
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from volery.common.locations import AnyPath, locate, storage_at
 from volery.common.metrics import require_episodes
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import Manifest
@@ -19,16 +19,14 @@ if TYPE_CHECKING:
     from volery.runs.loaded import LoadedPolicy
     from volery.tools.evaluate import Scores
 
-PathLike = str | os.PathLike[str]
-
 
 def train(
     algorithm: str | type | None = None,
     env: str | Callable[..., Any] | None = None,
     *,
-    run_dir: PathLike | None = None,
+    run_dir: AnyPath | None = None,
     preset: str | Sequence[str] = (),
-    config: PathLike | None = None,
+    config: str | os.PathLike[str] | None = None,
     resume_if_present: bool = False,
     trust_code: bool = False,
     **settings: Any,
@@ -66,7 +64,7 @@ def train(
         return start_run(experiment, folder, may_resume=resume_if_present)
 
 
-def resume(run_dir: PathLike, *, trust_code: bool = False, **settings: Any) -> Status:
+def resume(run_dir: AnyPath, *, trust_code: bool = False, **settings: Any) -> Status:
     """Continue a run, however it ended, and return its last status.
 
     `settings` are as for `train`, but only those that may change on a resume: see `volery resume --help`.
@@ -85,7 +83,7 @@ def resume(run_dir: PathLike, *, trust_code: bool = False, **settings: Any) -> S
 
 
 def evaluate(
-    path: PathLike,
+    path: AnyPath,
     env: str | Callable[..., Any] | None = None,
     episodes: int | None = None,
     seed: int = 0,
@@ -93,7 +91,7 @@ def evaluate(
     policy: Literal["latest", "best"] | int = "latest",
     stochastic: bool = False,
     max_episode_steps: int | None = None,
-    video: PathLike | None = None,
+    video: AnyPath | None = None,
     trust_code: bool = False,
     **settings: Any,
 ) -> "Scores":
@@ -102,7 +100,7 @@ def evaluate(
     By default it plays the run's own evaluation. `settings` may be `env_kwargs` and `pixels={"translator": ...}`.
     """
     require_episodes(episodes)
-    if not Path(path).expanduser().is_file():
+    if not storage_at(path).is_file():
         RunFolder.existing(path)  # before the slow imports
     from volery.actors.video import SUFFIXES
     from volery.runs.outputs import output_path
@@ -111,12 +109,12 @@ def evaluate(
     from volery.tools.players import open_player
 
     named = {"env": env, "eval.max_episode_steps": max_episode_steps}
-    file = None if video is None else output_path(os.fspath(video), *SUFFIXES)
+    file = None if video is None else output_path(video, *SUFFIXES)
     with (
         _naming_objects(settings | {key: value for key, value in named.items() if value is not None}) as changes,
         contextlib.nullcontext() if video else building_once(for_training=False),
     ):
-        player = open_player(Path(path), str(policy), trust_code, changes)
+        player = open_player(path, str(policy), trust_code, changes)
         return evaluate(player.stochastic() if stochastic else player, episodes, seed, file)
 
 
@@ -130,12 +128,12 @@ def _naming_objects(
 
 
 def load_policy(
-    path: PathLike, which: Literal["latest", "best"] | int = "latest", *, trust_code: bool = False
+    path: AnyPath, which: Literal["latest", "best"] | int = "latest", *, trust_code: bool = False
 ) -> "LoadedPolicy":
     """Load the policy of a run folder, or an exported one. Neither Ray nor the environment is imported."""
     from volery.runs.loaded import LoadedPolicy
 
-    return LoadedPolicy(Path(path).expanduser(), str(which), trust_code)
+    return LoadedPolicy(locate(path), str(which), trust_code)
 
 
 def connect(
@@ -159,7 +157,7 @@ def connect(
     return Client(address, token, observation_space, action_space, buffer_bytes, timeout_seconds, trust_code)
 
 
-def translate(source: PathLike, target: PathLike, *, run_dir: PathLike | None = None, **settings: Any) -> Status:
+def translate(source: AnyPath, target: AnyPath, *, run_dir: AnyPath | None = None, **settings: Any) -> Status:
     """Train a translator from the look of one set of pictures to that of another, and return its last status.
 
     `settings` are those of `volery translate --help`: `paired=True, steps=2_000`. It raises like `train`.
@@ -171,7 +169,7 @@ def translate(source: PathLike, target: PathLike, *, run_dir: PathLike | None = 
     )
 
 
-def load_translator(path: PathLike, *, reverse: bool = False, device: str = "auto") -> "Translator":
+def load_translator(path: AnyPath, *, reverse: bool = False, device: str = "auto") -> "Translator":
     """Load the translator of a run folder or file, as a function of uint8 [height, width, 3] or of a batch of those."""
     from volery.learner.backend.hardware import resolve_device
     from volery.learner.translation.translator import Translator

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from volery.common import files
-from volery.common.files import LocalStorage, write_atomically
+from volery.common.files import LocalStorage
+from volery.common.locations import write_atomically
 from volery.common.storage import ClaimLost, line_appender
 
 

@@ -148,8 +148,9 @@ def _family(pid, is_forked):
 class Run:
     """A `volery` command in the background. With `fresh`, or a `prefix` such as strace, it is not forked."""
 
-    def __init__(self, folder, *arguments, prefix=(), env=None, fresh=False):
-        self.folder = folder
+    def __init__(self, folder, *arguments, prefix=(), env=None, fresh=False, at=None):
+        """`at` is the run's address, if it is in a bucket and not in `folder`."""
+        self.folder = at or folder
         self._output = folder.with_name(f"{folder.name}-{time.monotonic_ns()}.out")
         self._seen = set()
         with self._output.open("w") as output:

@@ -8,6 +8,7 @@ from pathlib import Path
 from volery.cli import tools
 from volery.cli.settings import Options, Settings
 from volery.common.errors import UserError, did_you_mean
+from volery.common.locations import storage_at
 from volery.runs.folder import RunFolder, runs_root
 
 Command = Callable[[Options, Settings], int | None]
@@ -131,7 +132,7 @@ def metrics(options: Options, _: Settings) -> None:
     from volery.telemetry.prometheus import MetricsServer
 
     root = RunFolder.at(options.dir).path if options.dir else runs_root()
-    if options.dir and not root.is_dir():
+    if options.dir and (storage_at(root).is_file() or not storage_at(root).exists()):
         raise UserError(f"{options.dir} is not a folder.")
     with contextlib.closing(MetricsServer(FolderCollector(root), options.host, options.port, "--port")) as server:
         print(f"serving the runs under {root} at {server.url}", flush=True)

@@ -65,7 +65,9 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
         )
         command.add_argument("--config", metavar="FILE", help="read settings from a TOML file; flags override it")
     config.add_argument("--from-zoo", metavar="FILE", help="translate the env's entry in a file of RL Baselines3 Zoo")
-    train.add_argument("--run-dir", metavar="DIR", help="the run folder (default: a new one under runs/)")
+    train.add_argument(
+        "--run-dir", metavar="DIR", help="the run folder, or s3://BUCKET/PATH (default: a new one under runs/)"
+    )
     train.add_argument(
         "--resume-if-present",
         action="store_true",
@@ -121,7 +123,9 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     )
     translate = add("translate", "Train a translator between two looks of pictures, or apply one.", takes_run=False)
     translate.add_argument("dir", metavar="RUN", nargs="?", help="a trained translator, for --apply")
-    translate.add_argument("--run-dir", metavar="DIR", help="the run folder (default: a new one under runs/)")
+    translate.add_argument(
+        "--run-dir", metavar="DIR", help="the run folder, or s3://BUCKET/PATH (default: a new one under runs/)"
+    )
     translate.add_argument("--apply", metavar="IMAGE", help="translate this picture, or this folder of pictures")
     translate.add_argument("--out", metavar="FILE", help="the picture, or the folder, that --apply writes")
     translate.add_argument("--reverse", action="store_true", help="apply it from the target's look to the source's")

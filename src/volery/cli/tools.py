@@ -9,6 +9,7 @@ from pathlib import Path
 
 from volery.cli.settings import Options, Settings
 from volery.common.errors import RunFailed, UserError
+from volery.common.locations import storage_at
 from volery.common.metrics import DEFAULT_MAX_EPISODE_STEPS, require_episodes
 from volery.runs.folder import RunFolder
 
@@ -100,7 +101,7 @@ def evaluate(options: Options, _: Settings) -> None:
         print(json.dumps(result))
     elif not faults:
         success = "" if result["success_rate"] is None else f", {result['success_rate']:.0%} success"
-        which = "" if Path(options.dir).is_file() else f"{options.policy} policy, "
+        which = "" if storage_at(options.dir).is_file() else f"{options.policy} policy, "
         mean, std = (_format_return(result[key], result["mean_return"]) for key in ("mean_return", "std_return"))
         print(
             f"mean return {mean} ± {std}{success} over {count} episode{'s' * (count > 1)}"

@@ -3,13 +3,13 @@
 import contextlib
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
 from volery.actors.config import EnvKwargs
 from volery.common.errors import UserError, did_you_mean
+from volery.common.locations import storage_at
 from volery.common.secrets import redacted, register_secrets
 from volery.common.storage import Readable
 from volery.common.user_code import import_path_of
@@ -62,7 +62,7 @@ SettingLayers = list[SettingsLayer]
 
 def given_layers(settings: Mapping[str, Any], file: str | os.PathLike[str] | Readable | None = None) -> SettingLayers:
     """The layers of the config file and of the flags, in that order."""
-    source = Path(file).expanduser() if isinstance(file, str | os.PathLike) else file
+    source = storage_at(file) if isinstance(file, str | os.PathLike) else file
     layers = [] if source is None else [SettingsLayer(flatten(read_toml(source), str(file)), str(file))]
     layers.append(SettingsLayer(flatten(settings, "the command")))
     if merged(layers).get("format") == 1:

@@ -14,6 +14,7 @@ from volery.actors.wrappers import Wrappers
 from volery.common.address import Address
 from volery.common.cluster import ResourceConfig
 from volery.common.ray_job import job_address
+from volery.common.roles import DEFAULT_START_SECONDS
 from volery.common.settings import Count, Names, PathText, Positive, PositiveCount, Settings, as_list
 from volery.common.store import REDIS_VARIABLE
 from volery.common.user_code import split_import_path
@@ -62,9 +63,9 @@ class RecoveryConfig(Settings):
     """Seconds without a heartbeat after which a worker is restarted. Raise it if one step or reset of an actor's
     environments can take longer.
     """
-    start_seconds: Annotated[float, Field(ge=1)] = 600.0
+    start_seconds: Annotated[float, Field(ge=1)] = DEFAULT_START_SECONDS
     """Seconds that a worker may take to start, to compile or to close its environments. It is also how long the store
-    (Redis, or the embedded one) may be unreachable before the run fails.
+    (Redis, or the embedded one) or the run's bucket may be unreachable before the run fails.
     """
     max_repeats: PositiveCount = 4
     """Number of failures of one worker, with no progress in between, that end the run."""

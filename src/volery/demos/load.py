@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from volery.common.errors import UserError
+from volery.common.locations import on_disk, storage_at
 from volery.common.spec import MASK_COLUMN, MASK_KEY, Array, ArraySpec, Spec, mask_allows
 from volery.demos import minari
 from volery.demos.arrays import read_arrays
@@ -15,12 +16,13 @@ from volery.demos.columns import clip_to_bounds, convert_column, require_valid
 from volery.demos.file import Demos, schema
 from volery.demos.layouts import read_steps
 
+_MISSING = "it does not exist. For a Minari dataset by its id, write minari:ID."
+
 
 def load_demos(source: str, spec: Spec, time_limit: int | None, env_id: str | None = None) -> Demos:
     """`env_id` is the Gymnasium id of the run's environment, if it has one."""
-    path = Path(source).expanduser()
-    with naming_source(source):
-        if folder := minari.data_folder(source):
+    with naming_source(source), on_disk(source) as path:
+        if folder := minari.data_folder(source, path):
             raw = minari.read_minari(folder, spec, env_id)
             demos = read_steps(raw, spec, time_limit, whole_episodes=True).demos(spec)
         elif holds_arrays(path):
@@ -36,8 +38,8 @@ def load_demos(source: str, spec: Spec, time_limit: int | None, env_id: str | No
 def require_source(source: str) -> None:
     """Checks only that it exists."""
     with naming_source(source):
-        if not minari.data_folder(source):
-            holds_arrays(Path(source).expanduser())
+        if not storage_at(source).exists() and not minari.data_folder(source, Path(source)):
+            raise UserError(_MISSING)
 
 
 @contextlib.contextmanager
@@ -51,7 +53,7 @@ def naming_source(source: str) -> Iterator[None]:
 def holds_arrays(path: Path) -> bool:
     """Whether it is NumPy's files, and not a recording."""
     if not path.exists():
-        raise UserError("it does not exist. For a Minari dataset by its id, write minari:ID.")
+        raise UserError(_MISSING)
     return path.is_dir() or path.suffix.lower() in (".npy", ".npz")
 
 

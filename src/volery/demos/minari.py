@@ -23,15 +23,14 @@ _OVERRIDE_HINT = (
 )
 
 
-def data_folder(source: str) -> Path | None:
-    """The data folder of `minari:ID`, or of a dataset's own folder. None if the source is not a Minari dataset."""
+def data_folder(source: str, path: Path) -> Path | None:
+    """The data folder of `minari:ID`, or of a dataset's own folder at `path`. None for any other source."""
     if source.startswith(PREFIX):
         name = source.removeprefix(PREFIX)
         folder = Path(import_module("minari.storage", source).get_dataset_path(name), "data")
         if not folder.is_dir():
             raise UserError(f"it is not on this machine.\nGet it with: minari download {name}")
         return folder
-    path = Path(source).expanduser()
     return next((folder for folder in (path / "data", path) if (folder / "metadata.json").is_file()), None)
 
 

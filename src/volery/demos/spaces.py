@@ -1,6 +1,5 @@
 """The spaces of demonstrations, for an offline run that has no environment."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ from gymnasium import Space, spaces
 
 from volery.actors.space_descriptions import Spaces, integer_range
 from volery.common.errors import UserError
+from volery.common.locations import on_disk
 from volery.common.spec import MASK_KEY, Array, ArraySpec, Columns, Spec
 from volery.demos import minari
 from volery.demos.arrays import read_arrays
@@ -19,10 +19,10 @@ _Path = tuple[str | int, ...]
 
 def spaces_of(source: str) -> Spaces:
     """A recording and a Minari dataset state their spaces. Those of NumPy arrays follow from the values."""
-    with naming_source(source):
-        if folder := minari.data_folder(source):
+    with naming_source(source), on_disk(source) as path:
+        if folder := minari.data_folder(source, path):
             return minari.stated_spaces(folder)
-        if holds_arrays(path := Path(source).expanduser()):
+        if holds_arrays(path):
             return _of_arrays(read_arrays(path))
         return _of_spec(Demos.read(path).spec)
 

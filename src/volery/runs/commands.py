@@ -21,18 +21,26 @@ def clear(folder: RunFolder) -> None:
     """Drops the commands left for an earlier supervisor. It also creates their folder, which a sender must not own."""
     for command in STOP, SCALE:
         send(folder, command)
-        take(folder, command)
+        (folder.commands / command).take()
 
 
 def is_pending(folder: RunFolder, command: str) -> bool:
     return (folder.commands / command).exists()
 
 
-def take(folder: RunFolder, command: str) -> int | None:
-    """Removes a pending command and returns its argument. Returns None if there is none."""
-    if (text := (folder.commands / command).take()) is None:
-        return None
-    return int(text) if text.strip().isdigit() else 0
+def receiver(folder: RunFolder) -> Callable[[], dict[str, int] | None]:
+    """For the supervisor's loop: a function that takes the pending commands, and returns their arguments.
+
+    It raises ClaimLost once another supervisor has taken over, and it never waits for a bucket.
+    """
+
+    def take_all() -> dict[str, int]:
+        folder.storage.check_claim()
+        pending = {file.name for file in folder.commands.iterdir()} & {STOP, SCALE}
+        texts = {command: (folder.commands / command).take() for command in pending}
+        return {command: int(x) if x.strip().isdigit() else 0 for command, x in texts.items() if x is not None}
+
+    return folder.storage.poller(take_all)
 
 
 def stop_run(folder: RunFolder) -> Status:
@@ -63,5 +71,5 @@ def _wait(folder: RunFolder, condition: Callable[[], bool]) -> bool:
             return True
         if time.monotonic() > deadline and all(role.waiting_on != CLOSING for role in read_status(folder).roles):
             raise RunFailed(f"the supervisor (pid {holder.pid} on {holder.host}) has not answered for two minutes.")
-        time.sleep(0.05)
+        time.sleep(folder.storage.poll_seconds)
     return False

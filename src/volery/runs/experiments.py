@@ -11,6 +11,7 @@ from typing import Any
 from volery.actors.env_id import EnvId
 from volery.actors.space_descriptions import spaces_to_json
 from volery.common.errors import UserError
+from volery.common.locations import storage_at
 from volery.common.python_objects import UNNAMED
 from volery.common.secrets import redacted
 from volery.config import preset
@@ -146,7 +147,7 @@ def job_name(settings: Mapping[str, Any], file: ConfigPath = None, trust_code: b
     draft = validate(given := given_layers(settings, file), skip_algo=True)
     if draft.env.startswith(UNNAMED):
         raise UserError("an env that has no name cannot name the run's folder. With resume_if_present, give run_dir.")
-    source = draft.init_from if draft.init_from and Path(draft.init_from).expanduser().exists() else None
+    source = draft.init_from if draft.init_from and storage_at(draft.init_from).exists() else None
     pretrained = read_pretrained(source, merged(given), trust_code) if source else None
     config = without_spaces(settings, file) or experiment_for(given, pretrained=pretrained).config
     values = flatten(config.model_dump(mode="json"), "")

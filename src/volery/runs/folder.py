@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Self
 
 from volery.common.errors import UserError
-from volery.common.files import LocalStorage
+from volery.common.files import refuse_special_files
+from volery.common.locations import AnyPath, Location, locate, storage_at
 from volery.common.ray_job import job_working_dir
 from volery.common.storage import Storage
 
@@ -25,20 +26,20 @@ RESERVED_NAMES = frozenset({*_NAMES, "leases", "manifest.json", "output.log", "s
 """Every name that Volery uses at the top of a run folder."""
 
 
-def runs_root() -> Path:
+def runs_root() -> Location:
     """The folder under which runs without a --run-dir are created."""
-    return (
-        Path(os.environ.get("VOLERY_RUNS") or ("~/volery-runs" if job_working_dir() else "runs")).expanduser().resolve()
-    )
+    return locate(os.environ.get("VOLERY_RUNS") or ("~/volery-runs" if job_working_dir() else "runs")).resolve()
 
 
-def refuse_unusable_path(path: Path) -> None:
+def refuse_unusable_path(path: Location) -> None:
+    if not isinstance(path, Path):
+        return
     if (name := os.fsencode(path).decode(errors="replace")) != str(path):
         raise UserError(f"the name of {name} is not UTF-8, which logs and metrics need. Rename it, or choose another.")
     if (job_dir := job_working_dir()) and path.is_relative_to(job_dir):
         raise UserError(
             f"{path.relative_to(job_dir)} is inside the job's copy of the working directory, which Ray deletes.\n"
-            "Give an absolute path on storage that every node shares."
+            "Give an s3:// address, or an absolute path on storage that every node shares."
         )
 
 
@@ -46,30 +47,34 @@ def refuse_unusable_path(path: Path) -> None:
 class RunFolder:
     """The folder that holds everything about one run, with a property for each of its files."""
 
-    path: Path
-    _claimed: Storage | None = field(default=None, compare=False)
+    path: Location
+    _storage: Storage | None = field(default=None, compare=False)
 
     @property
     def storage(self) -> Storage:
-        return self._claimed or LocalStorage(self.path)
+        return self._storage or storage_at(self.path)
 
     def claim(self, epoch: int) -> Self:
         """Returns the folder as the supervisor of this epoch and its workers write to it. See `Storage.claim`."""
-        return replace(self, _claimed=self.storage.claim(self.leases.name, epoch))
+        return replace(self, _storage=self.storage.claim(self.leases.name, epoch))
+
+    def with_timeout(self, seconds: float) -> Self:
+        """A run waits far longer for a bucket than a command that somebody is watching."""
+        return replace(self, _storage=self.storage.with_timeout(seconds))
 
     @classmethod
-    def at(cls, path: str | os.PathLike[str]) -> Self:
-        return cls(Path(path).expanduser().resolve())
+    def at(cls, path: AnyPath) -> Self:
+        return cls(locate(path).resolve())
 
     @classmethod
-    def existing(cls, path: str | os.PathLike[str]) -> Self:
+    def existing(cls, path: AnyPath) -> Self:
         """Raises UserError unless `path` holds a run."""
         folder = cls.at(path)
         if not folder.holds_run:
             folder.refuse_if_manifest_is_lost()
             if folder.token.exists():
                 raise UserError(f"{path} holds no run yet. The run begins when its first client connects.")
-            cause = "has no manifest.json" if folder.path.exists() else "does not exist"
+            cause = "has no manifest.json" if folder.storage.exists() else "does not exist"
             raise UserError(f"{path} is not a run folder: it {cause}.")
         return folder
 
@@ -78,7 +83,7 @@ class RunFolder:
         """Creates a new folder under `runs_root`. Runs that start at the same time get different ones."""
         name = f"{algorithm}-{env.rpartition(':')[2]}-{time.strftime('%Y%m%d-%H%M%S')}"
         folders = (cls.named(f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
-        return next(folder for folder in folders if _create_if_absent(folder.path))
+        return next(folder for folder in folders if _create_if_absent(folder))
 
     @classmethod
     def named(cls, name: str) -> Self:
@@ -105,8 +110,15 @@ class RunFolder:
         if taken and not self.leases.exists():
             raise UserError(f"{self} has a {taken[0]} that the run would overwrite. Choose another --run-dir.")
 
+    def refuse_special_files(self, *subfolders: str) -> None:
+        """Looks at the top of the folder, in leases/ and in `subfolders`. A bucket has no such files."""
+        if isinstance(self.path, Path):
+            refuse_special_files(self.path, *(self.path / name for name in ("leases", *subfolders)))
+
     def __str__(self) -> str:
         """The path as it would be typed in a shell in the working directory."""
+        if not isinstance(self.path, Path):
+            return shlex.quote(str(self.path))
         inside = self.path.is_relative_to(Path.cwd())
         text = str(self.path.relative_to(Path.cwd()) if inside else self.path)
         return shlex.quote(f"./{text}" if text.startswith(("-", "~")) else text)  # not a flag or a home folder
@@ -209,18 +221,18 @@ class RunFolder:
         return self.logs / f"{name}.log"
 
 
-def run_folders(root: Path) -> Iterator[RunFolder]:
-    """Yields `root` if it holds a run, or else the run folders up to four levels below it."""
-    for path, subfolders, _ in os.walk(root):
-        folder = RunFolder(Path(path))
-        if holds_run := os.path.isfile(folder.path / folder.manifest.name):  # noqa: PTH113 (Path.is_file raises PermissionError)
-            yield folder
-        subfolders[:] = (
-            [] if holds_run or len(folder.path.relative_to(root).parts) >= _MAX_SEARCH_DEPTH else sorted(subfolders)
-        )
+def run_folders(root: Location, depth: int = _MAX_SEARCH_DEPTH) -> Iterator[RunFolder]:
+    """Yields `root` if it holds a run, or else the run folders up to `depth` levels below it."""
+    if (folder := RunFolder(root)).manifest.is_file():
+        yield folder
+    elif depth:
+        for each in folder.storage.subfolders():
+            yield from run_folders(root / each.name, depth - 1)
 
 
-def _create_if_absent(path: Path) -> bool:
+def _create_if_absent(folder: RunFolder) -> bool:
+    if not isinstance(path := folder.path, Path):  # a bucket has no empty folders
+        return not folder.storage.exists() and (folder.leases / "0").create(b"")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         path.mkdir()

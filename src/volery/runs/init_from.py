@@ -1,7 +1,6 @@
 """Starting a run from the weights of another run or policy (`init_from`), after checking that they fit."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 
 from volery.common import tensor_file
 from volery.common.errors import RunFailed, UserError
+from volery.common.locations import locate, storage_at
 from volery.common.secrets import REDACTED
 from volery.common.settings import OBSERVATION_SETTINGS
 from volery.common.spec import ArraySpec, Spec
@@ -49,7 +49,7 @@ def read_pretrained(source: str, given: Mapping[str, Any], trust_code: bool) -> 
     observation = _observation_settings(info, source)
     wrappers = set() if "wrappers" in given else env_code_references(observation)
     if not trust_code:
-        refuse_untrusted(Path(source).expanduser(), (info.code - policy_code_references(given)) | wrappers)
+        refuse_untrusted(locate(source), (info.code - policy_code_references(given)) | wrappers)
     if secret := next((each for each in wrappers if REDACTED in each.arguments), None):
         raise UserError(
             f"--init-from {source} leaves out a secret of the wrapper {secret.path}.\nGive --wrappers again."
@@ -125,7 +125,7 @@ def _observation_settings(info: PolicyInfo, source: str) -> FlatSettings:
 
 def _learner_checkpoint(source: str) -> Storage | None:
     """The learner's file in the newest intact checkpoint, if `source` is a run folder that has one."""
-    if Path(source).expanduser().is_file():
+    if storage_at(source).is_file():
         return None
     folder = RunFolder.existing(source)
     intact = (each for each in reversed(Manifest.read(folder).checkpoints) if not each.damage(folder))

@@ -11,6 +11,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,12 +19,16 @@ import psutil
 
 from volery.common.errors import RunFailed, UserError
 from volery.common.settings import JsonModel
-from volery.common.storage import ClaimLost, Storage
+from volery.common.storage import ClaimLost, Storage, StorageUnavailable
 from volery.runs.folder import RunFolder
 
 EXPIRY_SECONDS = 20.0
 
 logger = logging.getLogger(__name__)
+
+
+class InUse(UserError):
+    """A live process holds the lease."""
 
 
 class LeaseHolder(JsonModel):
@@ -32,19 +37,19 @@ class LeaseHolder(JsonModel):
     host: str
     pid: int
     started: float
-    folder_inode: int
-    """A copy of the folder has another inode, so the original's supervisor does not hold the copy."""
+    folder_inode: int | str
+    """In a bucket, the folder's address. A copy has another, so the original's supervisor does not hold the copy."""
 
     @classmethod
     def this_process(cls, folder: RunFolder) -> Self:
         started = psutil.Process().create_time() - psutil.boot_time()  # unaffected by changes to the clock
-        return cls(host=socket.gethostname(), pid=os.getpid(), started=started, folder_inode=folder.path.stat().st_ino)
+        return cls(host=socket.gethostname(), pid=os.getpid(), started=started, folder_inode=folder.storage.identity())
 
     def runs_here(self, folder: RunFolder) -> bool:
         try:
             process = psutil.Process(self.pid)
             same = abs(process.create_time() - psutil.boot_time() - self.started) < 2
-            return same and process.status() != psutil.STATUS_ZOMBIE and self.folder_inode == folder.path.stat().st_ino
+            return same and process.status() != psutil.STATUS_ZOMBIE and self.folder_inode == folder.storage.identity()
         except psutil.Error:
             return False
 
@@ -68,7 +73,10 @@ def live_holder(folder: RunFolder) -> LeaseHolder | None:
         return None
     if holder.host == socket.gethostname():
         return holder if holder.runs_here(folder) else None
-    return holder if time.time() - path.stat().st_mtime < EXPIRY_SECONDS else None
+    try:
+        return holder if time.time() - path.stat().st_mtime < EXPIRY_SECONDS else None
+    except FileNotFoundError:  # a successor has just deleted it
+        return live_holder(folder)
 
 
 def refuse_if_held(folder: RunFolder) -> None:
@@ -77,8 +85,8 @@ def refuse_if_held(folder: RunFolder) -> None:
         raise _in_use_error(folder, holder)
 
 
-def _in_use_error(folder: RunFolder, holder: LeaseHolder) -> UserError:
-    return UserError(
+def _in_use_error(folder: RunFolder, holder: LeaseHolder) -> InUse:
+    return InUse(
         f"{folder} is in use by a running supervisor (pid {holder.pid} on {holder.host}).\n"
         f"To end that run: volery stop {folder}"
     )
@@ -97,8 +105,10 @@ class Lease:
 
     @property
     def held(self) -> bool:
+        """True also if its bucket cannot say."""
         try:
-            self.check()
+            with contextlib.suppress(StorageUnavailable, UserError):
+                self.check()
         except ClaimLost:
             return False
         return True
@@ -106,7 +116,7 @@ class Lease:
 
 @contextlib.contextmanager
 def hold(folder: RunFolder, after_epoch: int = 0) -> Iterator[Lease]:
-    """Take the lease, with an epoch above `after_epoch`, or raise UserError if a live supervisor has it."""
+    """Take the lease, with an epoch above `after_epoch`, or raise InUse if a live supervisor has it."""
     previous = _newest_epoch(folder)
     if holder := _wait_for_expiry(folder, folder.leases / str(previous)):
         raise _in_use_error(folder, holder)
@@ -115,7 +125,7 @@ def hold(folder: RunFolder, after_epoch: int = 0) -> Iterator[Lease]:
     if not folder.leases.exists():  # the holder names the folder's inode
         (folder.leases / str(previous)).create(b"")
     if not (folder.leases / str(epoch)).create(LeaseHolder.this_process(folder).model_dump_json().encode()):
-        raise UserError(f"another supervisor has just taken {folder}.")
+        raise InUse(f"another supervisor has just taken {folder}.")
     folder = folder.claim(epoch)
     file, released = folder.leases / str(epoch), threading.Event()
     threading.Thread(target=_renew, args=(file, released), daemon=True).start()
@@ -126,7 +136,7 @@ def hold(folder: RunFolder, after_epoch: int = 0) -> Iterator[Lease]:
         yield Lease(folder, epoch)
     finally:
         released.set()
-        with contextlib.suppress(RunFailed):
+        with contextlib.suppress(RunFailed, UserError):
             file.write(b"", durable=False)
 
 
@@ -134,9 +144,13 @@ def _detach_logs(folder: RunFolder) -> None:
     """Replaces each log by a copy, so that what a frozen process was about to append goes nowhere."""
     logs = [file for file in folder.logs.iterdir() if file.name.endswith(".log")]
     events = [file for file in folder.tensorboard.iterdir() if file.name.startswith("events.")]
-    for file in folder.metrics, folder.starts, *logs, *events:
-        with contextlib.suppress(FileNotFoundError, IsADirectoryError), file.open("rb") as content:
-            file.write(content)
+    with ThreadPoolExecutor(8) as pool:  # in a bucket, each takes several round trips
+        list(pool.map(_replace_by_copy, [folder.metrics, folder.starts, *logs, *events]))
+
+
+def _replace_by_copy(file: Storage) -> None:
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError), file.open("rb") as content:
+        file.write(content)
 
 
 def _wait_for_expiry(folder: RunFolder, path: Storage) -> LeaseHolder | None:
@@ -158,5 +172,5 @@ def _wait_for_expiry(folder: RunFolder, path: Storage) -> LeaseHolder | None:
 def _renew(file: Storage, released: threading.Event) -> None:
     """Runs in a thread, as an inline run's main thread can be inside a slow environment for a long time."""
     while not released.wait(EXPIRY_SECONDS / 10):
-        with contextlib.suppress(RunFailed):
+        with contextlib.suppress(RunFailed, UserError):
             file.touch()

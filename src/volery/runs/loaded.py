@@ -1,12 +1,12 @@
 """`LoadedPolicy`: a trained policy for the user's own program, run by torch or by onnxruntime."""
 
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from volery.common.agent import Explore
 from volery.common.errors import UserError
+from volery.common.locations import Location, storage_at
 from volery.common.spec import MASK_COLUMN, MASK_KEY, Array, Columns, Spec, as_array, empty_mask_parts, get_leaf
 from volery.common.tensor_file import CHECKSUM_KEY
 from volery.common.user_code import import_module
@@ -23,7 +23,7 @@ class _Engine(Protocol):
 
 
 class _TorchEngine:
-    def __init__(self, path: Path, which: str, trust_code: bool) -> None:
+    def __init__(self, path: Location, which: str, trust_code: bool) -> None:
         from volery.learner.networks.exportable import ExportablePolicy
         from volery.runs.policies import build_agent, open_policy
 
@@ -41,10 +41,12 @@ class _TorchEngine:
 class OnnxAgent:
     """A `volery.common.agent.Controller` that runs an ONNX export. It takes each leaf as the environment returns it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         runtime = import_module("onnxruntime", "an ONNX policy")
         try:
-            self._session = runtime.InferenceSession(model := path.read_bytes(), providers=["CPUExecutionProvider"])
+            self._session = runtime.InferenceSession(
+                model := storage_at(path).read_bytes(), providers=["CPUExecutionProvider"]
+            )
             metadata = self._session.get_modelmeta().custom_metadata_map
             self.description = ExportDescription.model_validate_json(metadata[METADATA_KEY])
             if (self.description.format > 1 or CHECKSUM_KEY in metadata) and model != with_checksum(model):
@@ -71,7 +73,7 @@ class OnnxAgent:
 
 
 class _OnnxEngine:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self._agent = OnnxAgent(path)
         self.spec, description = self._agent.description.spec, self._agent.description
         self.has_state = any(tensor.name.startswith(STATE) for tensor in description.inputs)
@@ -86,8 +88,8 @@ class _OnnxEngine:
 class LoadedPolicy:
     """A trained policy that maps raw observations to deterministic actions. `volery.load_policy` returns one."""
 
-    def __init__(self, path: Path, which: str = "latest", trust_code: bool = False) -> None:
-        is_onnx = path.suffix.lower() == ".onnx" and path.is_file()
+    def __init__(self, path: Location, which: str = "latest", trust_code: bool = False) -> None:
+        is_onnx = path.suffix.lower() == ".onnx" and storage_at(path).is_file()
         self._engine: _Engine = _OnnxEngine(path) if is_onnx else _TorchEngine(path, which, trust_code)
         self.spec = self._engine.spec
         self.action_repeat = self._engine.action_repeat

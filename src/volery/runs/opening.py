@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from volery.common.errors import UserError
-from volery.common.roles import INCARNATIONS_PER_EPOCH
+from volery.common.roles import DEFAULT_START_SECONDS, INCARNATIONS_PER_EPOCH
 from volery.common.storage import Storage, WriteFailed
 from volery.runs import lease
 from volery.runs.folder import RunFolder, refuse_unusable_path, runs_root
@@ -20,11 +20,11 @@ def refuse_unavailable(folder: RunFolder | None) -> None:
 
 
 @contextlib.contextmanager
-def holding(folder: RunFolder, is_new: bool) -> Iterator[lease.Lease]:
-    """Holds the folder's lease. A new run must be the first in its folder."""
+def holding(folder: RunFolder, is_new: bool, timeout_seconds: float = DEFAULT_START_SECONDS) -> Iterator[lease.Lease]:
+    """Holds the folder's lease. A new run must be the first in its folder. The timeout is for a bucket."""
     if not folder.holds_run:
         folder.refuse_to_overwrite()
-    with lease.hold(folder, _last_epoch(folder)) as held:
+    with lease.hold(folder.with_timeout(timeout_seconds), _last_epoch(folder)) as held:
         if folder.holds_run and is_new:  # another run got here first
             raise already_holds(folder)
         yield held

@@ -3,11 +3,9 @@
 import bisect
 import contextlib
 import logging
-import os
 import sys
 import tomllib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from pydantic import Field, JsonValue, ValidationError, field_validator
@@ -15,8 +13,8 @@ from pydantic import Field, JsonValue, ValidationError, field_validator
 from volery.common import tensor_file
 from volery.common.agent import Weights
 from volery.common.errors import UserError
-from volery.common.files import write_atomically
 from volery.common.image import SMALLEST_IMAGE
+from volery.common.locations import AnyPath, Location, locate, storage_at, write_atomically
 from volery.common.secrets import redacted
 from volery.common.settings import OBSERVATION_SETTINGS, JsonModel, normalize_key
 from volery.common.spec import Columns, Spec
@@ -81,7 +79,7 @@ def encode_policy(info: PolicyInfo, tensors: Columns) -> bytes:
     return tensor_file.encode(tensors, {METADATA_KEY: info.model_dump_json()})
 
 
-def write_policy(path: Path, info: PolicyInfo, tensors: Columns) -> None:
+def write_policy(path: Location, info: PolicyInfo, tensors: Columns) -> None:
     """Writes a policy file outside a run folder."""
     write_atomically(path, encode_policy(info, tensors))
 
@@ -100,15 +98,15 @@ def read_policy(file: Readable) -> tuple[PolicyInfo, Columns]:
         raise UserError(f"{file} is not a Volery policy, or is damaged: {error}") from error
     if info.format > WEIGHTS_FORMAT:
         raise UserError(f"{file} has format {info.format}, which needs a newer Volery.")
-    return (info if info.observation else _with_format_1_settings(info, Path(str(file)))), tensors
+    return (info if info.observation else _with_format_1_settings(info, locate(str(file)))), tensors
 
 
-def open_policy(path: str | os.PathLike[str], which: str, trust_code: bool) -> tuple[PolicyInfo, Columns]:
+def open_policy(path: AnyPath, which: str, trust_code: bool) -> tuple[PolicyInfo, Columns]:
     """Reads the policy of a run folder or a file, and checks that the code `build_agent` will import is trusted."""
     if which not in ("latest", "best") and not which.isdecimal():
         raise UserError(f"a run's policies are latest, best and those kept at some step, and none is {which!r}.")
-    source = Path(path).expanduser()
-    info, tensors = read_policy(source) if source.is_file() else _read_run_policy(RunFolder.existing(path), which)
+    file = storage_at(source := locate(path))
+    info, tensors = read_policy(file) if file.is_file() else _read_run_policy(RunFolder.existing(path), which)
     if not trust_code:
         refuse_untrusted(source, info.code)
     return info, tensors
@@ -132,18 +130,19 @@ def _read_run_policy(folder: RunFolder, which: str) -> tuple[PolicyInfo, Columns
     raise UserError(f"{folder} has no {which} policy. One is written after {when}.")
 
 
-def _with_format_1_settings(info: PolicyInfo, path: Path) -> PolicyInfo:
+def _with_format_1_settings(info: PolicyInfo, path: Location) -> PolicyInfo:
     """A policy of format 1 has no observation settings. They are in its run's config or export's description."""
     pixels: dict[str, JsonValue] = {"stack": info.spec.stack, "smallest_image": SMALLEST_IMAGE}
     observation: dict[str, Any] = {"pixels": pixels}
     repeat: JsonValue = None
-    root = next((parent.parent for parent in list(path.resolve().parents)[:2] if parent.name in _POLICY_FOLDERS), None)
+    parent = path.resolve().parent
+    root = next((each.parent for each in (parent, parent.parent) if each.name in _POLICY_FOLDERS), None)
     if root and (folder := RunFolder(root)).config.exists():
         stored = tomllib.loads(folder.config.read_bytes().decode("utf-8-sig"))
         observation = {key: stored[key] for key in OBSERVATION_SETTINGS if key in stored}
         observation["pixels"] = pixels | stored.get("pixels", {})
         repeat = action_repeat_of(stored["env"], stored.get("pixels", {}).get("action_repeat", 1))
-    elif (description_file := path.with_suffix(".json")).is_file():
+    elif (description_file := storage_at(path.with_suffix(".json"))).is_file():
         with contextlib.suppress(ValidationError):
             outside = ExportDescription.model_validate_json(description_file.read_bytes()).outside
             repeat = pixels["action_repeat"] = outside["action_repeat"]

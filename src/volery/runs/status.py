@@ -1,12 +1,12 @@
 """The state of a run, as `volery status` shows it and `volery.train` returns it."""
 
 import json
-from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, PlainSerializer, PlainValidator
 
 from volery.common.errors import UserError
+from volery.common.locations import Location, locate
 from volery.common.messages import ClientStatus
 from volery.common.metrics import BottleneckPart, ProgressUnit, position_in
 from volery.common.settings import JsonModel
@@ -46,7 +46,7 @@ class Status(JsonModel):
     """The progress and health of a run, as stored in status.json."""
 
     format: int = 2
-    run_dir: Path
+    run_dir: Annotated[Location, PlainValidator(locate), PlainSerializer(str, when_used="json")]
     kind: RunKind = "policy"
     algorithm: str
     env: str
@@ -108,9 +108,23 @@ class Status(JsonModel):
         """How many of `steps` are done."""
         return position_in(self.unit, self.env_steps, self.updates)
 
+    def encode(self) -> bytes:
+        return self.model_dump_json(indent=1, exclude={"run_dir"}).encode()  # a folder may be moved
+
     def write(self, folder: RunFolder) -> None:
-        data = self.model_dump_json(indent=1, exclude={"run_dir"}).encode()  # a folder may be moved
-        folder.status.write(data, durable=not self.is_live)
+        folder.status.write(self.encode(), durable=not self.is_live)
+
+
+class LiveFiles:
+    """status.json and metrics.prom, which a run rewrites several times a second."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._status, self._metrics = folder.status.rewriter(), folder.latest_metrics.rewriter()
+
+    def write(self, status: Status, metrics: bytes) -> None:
+        """Call it for each change, so that after a kill the counters start no lower than any scrape saw."""
+        self._metrics.rewrite(metrics, durable=not status.is_live)
+        self._status.rewrite(status.encode(), durable=not status.is_live)
 
 
 def read_status(folder: RunFolder) -> Status:

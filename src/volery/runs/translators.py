@@ -1,23 +1,21 @@
 """Finding the translator that a path names, and putting it between a run's environments and its policy."""
 
-import os
-from pathlib import Path
-
 import torch
 
 from volery.actors.config import PixelsConfig
 from volery.actors.step_result import BatchedEnvs
 from volery.actors.translated import TranslatedEnvs, translated_columns
 from volery.common.errors import UserError
+from volery.common.locations import AnyPath, storage_at
 from volery.common.spec import Spec
 from volery.common.storage import Readable
 from volery.learner.translation.translator import Translator
 from volery.runs.folder import RunFolder
 
 
-def translator_file(path: str | os.PathLike[str]) -> Readable:
+def translator_file(path: AnyPath) -> Readable:
     """`path` is the file itself, a run of `volery translate`, or a run that was trained with a translator."""
-    if (file := Path(path).expanduser()).is_file():
+    if (file := storage_at(path)).is_file():
         return file
     if not (folder := RunFolder.existing(path)).translator.exists():
         raise UserError(f"{folder} holds no translator. `volery translate` writes one with each checkpoint.")

@@ -1,12 +1,11 @@
 """search.json: the trials of a search, in the folder that holds their runs."""
 
-from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, JsonValue, ValidationError
 
 from volery.common.errors import UserError
-from volery.common.files import write_atomically
+from volery.common.locations import Location, storage_at, write_atomically
 from volery.common.settings import JsonModel
 
 FILE, TRIALS_FOLDER = "search.json", "trials"
@@ -42,11 +41,11 @@ class SearchRecord(JsonModel):
         return max(scores, key=scores.__getitem__, default=None)
 
     @classmethod
-    def read(cls, root: Path) -> Self | None:
+    def read(cls, root: Location) -> Self | None:
         try:
-            return cls.model_validate_json((root / FILE).read_bytes()) if (root / FILE).is_file() else None
+            return cls.model_validate_json(file.read_bytes()) if (file := storage_at(root / FILE)).is_file() else None
         except (OSError, ValidationError) as error:
             raise UserError(f"{root / FILE} is damaged, or is not the record of a search: {error}") from error
 
-    def write(self, root: Path) -> None:
+    def write(self, root: Location) -> None:
         write_atomically(root / FILE, self.model_dump_json(indent=1).encode())

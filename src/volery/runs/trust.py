@@ -22,6 +22,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from volery.common.errors import UserError
+from volery.common.locations import Location
 from volery.common.user_code import import_module, import_path_of, is_installed, split_import_path
 from volery.common.working_directory import EXTRAS, is_in_run_folder, make_importable
 
@@ -69,7 +70,7 @@ def code_references(settings: Mapping[str, Any]) -> set[CodeReference]:
     return policy_code_references(settings) | env_code_references(settings) | callback
 
 
-def refuse_untrusted(source: Path, names: set[CodeReference]) -> None:
+def refuse_untrusted(source: Location, names: set[CodeReference]) -> None:
     """Raises UserError if any of `names` is untrusted. `source` is the run folder or file that names them."""
     for each in sorted(names, key=repr):
         if not (specs := _locate(each.module)) or os.path.exists(_trust_marker(each, specs)):  # noqa: PTH110
@@ -81,11 +82,11 @@ def refuse_untrusted(source: Path, names: set[CodeReference]) -> None:
             )
 
 
-def tracker_references(folder: Path, names: Sequence[str]) -> set[CodeReference]:
+def tracker_references(folder: Location, names: Sequence[str]) -> set[CodeReference]:
     return {CodeReference("tracker", name, str(folder)) for name in names}
 
 
-def refuse_unnamed_trackers(folder: Path, names: Sequence[str]) -> None:
+def refuse_unnamed_trackers(folder: Location, names: Sequence[str]) -> None:
     """Somebody else's run must not be uploaded with this user's login."""
     for each in tracker_references(folder, names):
         if not os.path.exists(_trust_marker(each, [])):  # noqa: PTH110
@@ -95,11 +96,11 @@ def refuse_unnamed_trackers(folder: Path, names: Sequence[str]) -> None:
             )
 
 
-def address_reference(folder: Path, address: str) -> CodeReference:
+def address_reference(folder: Location, address: str) -> CodeReference:
     return CodeReference("address", "", f"{address} {folder}")
 
 
-def refuse_unnamed_address(folder: Path, address: str) -> None:
+def refuse_unnamed_address(folder: Location, address: str) -> None:
     """Somebody else's run must not open a port on this machine, as they have its token."""
     if not os.path.exists(_trust_marker(address_reference(folder, address), [])):  # noqa: PTH110
         raise UserError(
@@ -129,7 +130,7 @@ def _trust_marker(reference: CodeReference, specs: list[ModuleSpec]) -> Path:
     return Path(state, "volery", "trusted", digest.hexdigest()[:32])
 
 
-def _reason_not_to_import(reference: CodeReference, specs: list[ModuleSpec], source: Path) -> str | None:
+def _reason_not_to_import(reference: CodeReference, specs: list[ModuleSpec], source: Location) -> str | None:
     top, locations = specs[0].name, _locations(specs)
     if reference.module == "__main__":
         return None
@@ -142,7 +143,7 @@ def _reason_not_to_import(reference: CodeReference, specs: list[ModuleSpec], sou
         return None if is_known else "is neither in your project nor in a package for Gymnasium or Volery"
     if any(is_in_run_folder(str(location)) for location in locations):
         return "lies in a run folder"
-    if top not in sys.modules and any(source.is_relative_to(location) for location in _locations(specs[:1])):
+    if top not in sys.modules and any(location in (source, *source.parents) for location in _locations(specs[:1])):
         return f"may have come with it, as both are in the folder {top}"
     is_script = reference.kind != "environment" and locations[-1].suffix == ".py"  # importing a script may run anything
     mention = rb"\b%b\b|import \*" % re.escape(split_import_path(reference.path)[1].encode())

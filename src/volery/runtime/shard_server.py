@@ -1,11 +1,11 @@
-"""Serving a shard: calls are answered once their steps are on disk. Also the handle by which others reach it."""
+"""Serving a shard: calls are answered once their steps are durable. Also the handle by which others reach it."""
 
-import itertools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from volery.common.messages import Heartbeat, ResourceUsage, RoleReport
@@ -55,7 +55,7 @@ class GroupCommit:
                 reply.set_result(value)
 
 
-_NEED_NO_SYNC = "sample", "read_rows", "update_priorities"
+_NEED_NO_SYNC = "sample", "read_rows", "update_priorities", "health"
 
 
 class ShardServer:
@@ -73,7 +73,9 @@ class ShardServer:
             self.shard.load_priorities(job.priorities)
         self._own_process = own_process
         self._commit = GroupCommit(log) if log and own_process else None
-        self._beats = itertools.count(1)
+        self._log, self._beat, self._synced_at_beat = log, 0, -1
+        self._durable = self.shard.stats()
+        """The statistics at the latest change that is durable."""
         self._started_at, self._working_seconds = time.monotonic(), 0.0
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
@@ -87,6 +89,7 @@ class ShardServer:
         try:
             value = self._health() if method == "health" else getattr(self.shard, method)(*arguments)
             if self._commit and method not in _NEED_NO_SYNC:
+                self._commit.when_durable(self.shard.stats()).add_done_callback(self._note_durable)
                 reply = self._commit.when_durable(value)
             else:
                 if not self._commit:
@@ -102,11 +105,21 @@ class ShardServer:
         if isinstance(error := reply.exception(), Exception) and not self.exit_status:
             self.exit_status = ExitStatus.from_error(error)
 
+    def _note_durable(self, stats: Future[ShardStats]) -> None:
+        if not stats.exception():
+            self._durable = stats.result()
+
     def _health(self) -> tuple[ShardStats, Heartbeat[RoleReport]]:
+        """Answers at once, with the counts that are durable. While the log is stuck, the heartbeat stands still."""
         stats = self.shard.stats()
+        if self._commit:
+            stats = replace(stats, inserted=self._durable.inserted, from_clients=self._durable.from_clients)
+        synced, queued = (self._log.synced, self._log.queued) if self._log else (0, 0)
+        if synced == queued or synced > self._synced_at_beat:
+            self._beat, self._synced_at_beat = self._beat + 1, synced
         idle_seconds = time.monotonic() - self._started_at - self._working_seconds
         return stats, Heartbeat[RoleReport](
-            beat=next(self._beats),
+            beat=self._beat,
             waiting_on=None,
             seconds={"working": self._working_seconds, "idle": idle_seconds},
             report=RoleReport(progress=stats.served),

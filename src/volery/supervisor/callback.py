@@ -3,7 +3,6 @@
 import inspect
 import json
 import logging
-import os
 import queue
 import threading
 import time
@@ -14,7 +13,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from volery.common.errors import RunFailed, UserError, summarize_error
-from volery.common.files import write_atomically
+from volery.common.locations import AnyPath, storage_at, write_atomically
 from volery.common.python_objects import find_object
 from volery.common.secrets import redact_text
 from volery.common.spec import as_array
@@ -51,10 +50,10 @@ class LiveRun:
             ) from None
         self._runner.requests.put(lambda supervisor: supervisor.curriculum.set(plain))
 
-    def save_policy(self, path: str | os.PathLike[str]) -> None:
+    def save_policy(self, path: AnyPath) -> None:
         """Writes the newest policy to a .safetensors file, for `volery.load_policy`. It waits for a checkpoint."""
-        file = output_path(os.fspath(path), ".safetensors")
-        if file.exists() and not holds_policy(file):
+        file = output_path(path, ".safetensors")
+        if (old := storage_at(file)).exists() and not holds_policy(old):
             raise UserError(f"save_policy would overwrite {path}, which is not a policy.")
         write_atomically(file, self._runner.newest_policy())
 

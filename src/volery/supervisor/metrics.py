@@ -134,6 +134,8 @@ class MetricCalculator:
             "replay_steps": {label: stats.held for label, stats in known.items()},
             "replay_capacity_steps": {(str(index),): layout.capacity for index, layout in enumerate(layouts)},
             "replay_bytes": {label: stats.bytes for label, stats in known.items()},
+            "storage_backlog_bytes": {label: stats.backlog_bytes for label, stats in known.items()},
+            "storage_outage": self._supervisor.manifest.folder.storage.outage is not None,
             "replay_latency_seconds": {(str(index),): seconds for index, seconds in shards.latency_seconds.items()},
         }
 

@@ -12,7 +12,7 @@ from volery.common.metrics import Bottleneck
 from volery.common.secrets import redact_text, redacted
 from volery.config.regimes import SlowPart
 from volery.runs.history import Row
-from volery.runs.status import CLOSING, RoleStatus, RunState, Status
+from volery.runs.status import CLOSING, LiveFiles, RoleStatus, RunState, Status
 from volery.supervisor.counters import Throughput
 from volery.supervisor.diagnosis import Diagnostician
 from volery.supervisor.metrics import MetricCalculator
@@ -44,6 +44,7 @@ class StatusPublisher:
         self._metrics_writer = MetricsWriter(
             supervisor.manifest.folder.metrics, supervisor.manifest.folder.tensorboard, epoch
         )
+        self._live_files = LiveFiles(supervisor.manifest.folder)
         self._display = StatusDisplay()
         self._metrics = MetricCalculator(supervisor)
         self._watchdog = Watchdog(supervisor)
@@ -97,8 +98,8 @@ class StatusPublisher:
 
     def _refresh(self, state: RunState, error: str | None = None) -> None:
         self.status = self._current_status(state, error)
-        self._publish()
-        self.status.write(self._supervisor.manifest.folder)
+        self._exporter.publish(self.status.run_dir.name, self._metrics.compute(self.status, monotonic=True))
+        self._live_files.write(self.status, self._exporter.text())
 
     def _current_status(self, state: RunState, error: str | None = None) -> Status:
         supervisor, counters = self._supervisor, self._supervisor.counters
@@ -109,7 +110,7 @@ class StatusPublisher:
             role="supervisor",
             host=socket.gethostname(),
             pid=os.getpid(),
-            waiting_on="the store" if live and supervisor.store_down_seconds else None,
+            waiting_on=supervisor.waiting_on if live else None,
         )
         workers = [
             w for w in supervisor.pool.workers if w.role != "actor" or w.index < supervisor.actor_count or w.process
@@ -166,14 +167,11 @@ class StatusPublisher:
         losses = "".join(f", {name} {value:.3g}" for name, value in learner.metrics.items() if name.endswith("loss"))
         return f"{needs.preparation_name}: {learner.prepared:,}/{needs.preparation_updates:,} updates{losses}"
 
-    def _publish(self) -> None:
-        self._exporter.publish(self.status.run_dir.name, self._metrics.compute(self.status, monotonic=True))
-        # Written each time, so that after a kill the next supervisor's counters start no lower than any scrape saw.
-        self._supervisor.manifest.folder.latest_metrics.write(self._exporter.text(), durable=False)
-
     def _live_bottleneck(self, slow_part: SlowPart) -> Bottleneck:
         """The measured one, unless a role that is missing or starting explains the measurement."""
         supervisor, config = self._supervisor, self._supervisor.experiment.config
+        if outage := supervisor.manifest.folder.storage.outage:
+            return Bottleneck("replay", f"the bucket does not answer: {outage}")
         is_placed = all(worker.location for worker in supervisor.pool.with_role("learner"))
         if not is_placed or not (learner := supervisor.learner):
             return Bottleneck("learner", "it is starting, or waits for a node")

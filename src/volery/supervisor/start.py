@@ -86,7 +86,7 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
 
                 stack.enter_context(joined_cluster(experiment, folder.path if folder else runs_root()))
             folder = folder or RunFolder.fresh(config.algorithm, config.env_label)
-            run_lease = stack.enter_context(holding(folder, is_new or not may_resume))
+            run_lease = stack.enter_context(holding(folder, is_new or not may_resume, config.recovery.start_seconds))
         folder = run_lease.folder
         remember_trusted(code_references(flatten(config.model_dump(mode="json"), "")))
         remember_trusted(tracker_references(folder.path, config.track))

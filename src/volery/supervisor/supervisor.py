@@ -164,6 +164,10 @@ class Supervisor:
         return self._learner.heartbeat.report if self._learner.process and self._learner.heartbeat else None
 
     @property
+    def waiting_on(self) -> str | None:
+        return "the store" if self.store_down_seconds else "the bucket" if self.manifest.folder.storage.outage else None
+
+    @property
     def is_over(self) -> bool:
         """The run is saved, and the roles that have environments have exited."""
         has_envs = any(self.pool.with_role(role) for role in ROLES_WITH_ENVS)
@@ -214,7 +218,7 @@ class Supervisor:
                 self.pool.request_stop(worker)
 
     def _read_heartbeats(self) -> float:
-        """Returns the elapsed time that counts towards hangs: none while the store is unavailable."""
+        """Returns the elapsed time that counts towards hangs: none while the store or the bucket is unavailable."""
         is_available = self._sync()
         now = time.monotonic()
         elapsed, self._ticked_at = now - self._ticked_at, now
@@ -224,7 +228,7 @@ class Supervisor:
                 self._on_heartbeat(
                     worker, self._store.watch(heartbeat_key(worker.incarnation), _HEARTBEATS[worker.role])
                 )
-        return min(elapsed, _MAX_TICK_SECONDS) if is_available else 0.0
+        return min(elapsed, _MAX_TICK_SECONDS) if is_available and not self.waiting_on else 0.0
 
     def _on_heartbeat(self, worker: Worker, heartbeat: Heartbeat[Any] | None) -> None:
         previous = worker.heartbeat

@@ -64,7 +64,7 @@ def run_training(
                 if status.stop_rule:
                     supervisor.end_early(status.stop_rule)
                 try:
-                    state = _supervise(supervisor, publisher, runner, runtime, lease, signals)
+                    state = _supervise(supervisor, publisher, runner, runtime, signals)
                 except Exception as failure:
                     while not isinstance(failure, RuntimeDied) and supervisor.wind_down():
                         runtime.advance(_MAX_POLL_SECONDS)
@@ -132,15 +132,14 @@ def _supervise(
     publisher: StatusPublisher,
     runner: CallbackRunner | None,
     runtime: Runtime,
-    lease: Lease,
     signals: StopSignals,
 ) -> RunState:
     folder, backoff = supervisor.manifest.folder, Backoff(_MAX_POLL_SECONDS, supervisor.regime.takes_turns)
     is_colocated = supervisor.experiment.config.actors.colocate  # then no step waits for a tick
-    give_up_at = float("inf")
+    give_up_at, receive = float("inf"), commands.receiver(folder)
     while not supervisor.is_over:
-        lease.check()
-        if not supervisor.stopping and (signals.received or commands.take(folder, commands.STOP) is not None):
+        received = receive() or {}
+        if not supervisor.stopping and (signals.received or commands.STOP in received):
             logger.info("stopping: waiting for the roles to save and exit (a second Ctrl-C does not wait)")
             supervisor.stopping, supervisor.expects_resume = True, signals.is_from_system
         if supervisor.stopping:
@@ -152,7 +151,7 @@ def _supervise(
                 "not every role answered within %.0f s; a resume starts from the last checkpoint", _STOP_SECONDS
             )
             break
-        if (count := commands.take(folder, commands.SCALE)) and count <= MAX_ACTORS:
+        if (count := received.get(commands.SCALE)) and count <= MAX_ACTORS:
             _scale(supervisor, count)
         try:
             if supervisor.tick():

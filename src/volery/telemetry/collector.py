@@ -3,13 +3,13 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import get_args
 
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
-from volery.common.files import printable, refuse_special_files
+from volery.common.files import printable
+from volery.common.locations import Location, relative_name
 from volery.runs.folder import RunFolder, run_folders
 from volery.runs.status import RunState, read_status
 from volery.telemetry.metrics import METRICS, STATE, MetricValue
@@ -20,7 +20,7 @@ _ONLY_LIVE = {PREFIX + metric.name for metric in METRICS if metric.live}
 _COUNTERS = {PREFIX + metric.name for metric in METRICS if metric.counter}
 _MAX_STATUS_BYTES = 16 << 20
 
-_Version = tuple[Path, int, int, int]
+_Version = tuple[Location, int, int, int]
 """A run's folder, and the times and size by which a change to its files shows."""
 
 
@@ -31,7 +31,7 @@ def state_metric(state: RunState) -> MetricValue:
 class FolderCollector(Collector):
     """Serves every run under a folder, labelled with its path there, until a day after it has ended."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Location) -> None:
         self._root = root
         self._ended: dict[_Version, list[Family]] = {}
         """What the last scrape read from runs that had ended."""
@@ -55,7 +55,7 @@ class FolderCollector(Collector):
         metrics_ns = folder.latest_metrics.stat().st_mtime_ns if folder.latest_metrics.exists() else 0
         version = folder.path, written.st_mtime_ns, written.st_size, metrics_ns
         if (found := self._ended.get(version)) is None:
-            run = folder.path.relative_to(self._root) if folder.path != self._root else folder.path.name
+            run = relative_name(folder.path, self._root) or folder.path.name
             found, is_live = _read(folder, printable(run))
             if is_live:
                 return found
@@ -65,7 +65,7 @@ class FolderCollector(Collector):
 
 def _read(folder: RunFolder, run: str) -> tuple[list[Family], bool]:
     """Returns a run's metrics, and whether it is live. The lease decides that, as a killed run writes nothing."""
-    refuse_special_files(folder.path, folder.path / "leases")
+    folder.refuse_special_files()
     status = read_status(folder)
     (state,) = families(run, [state_metric(status.state)])
     left_out = {state.name} if status.is_live else {state.name, *_ONLY_LIVE}

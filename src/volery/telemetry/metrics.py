@@ -96,6 +96,15 @@ METRICS = (
         labels=("shard",),
         live=True,
     ),
+    Metric(
+        "storage_backlog_bytes",
+        "bytes",
+        "Steps that a shard holds, but that are not yet on disk or in the bucket, before compression",
+        "replay/backlog_bytes",
+        labels=("shard",),
+        live=True,
+    ),
+    _unrecorded("storage_outage", "", "1 while the supervisor's requests to the bucket are being retried", live=True),
     _counter("bad_steps", "steps", "Steps dropped for a NaN, an infinity, or a value that its space cannot hold"),
     Metric("clients", "clients", "Outside clients that are connected", "clients/connected", live=True),
     _counter(

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from pathlib import Path
 from statistics import fmean, pstdev
 
 import numpy as np
@@ -13,7 +12,7 @@ from volery.actors.video import recording_video
 from volery.actors.writer import RowWriter
 from volery.common.chunk import concatenate, select_rows
 from volery.common.errors import RunFailed, UserError
-from volery.common.files import write_atomically
+from volery.common.locations import Location, storage_at, write_atomically
 from volery.common.metrics import success_rate
 from volery.common.settings import JsonModel
 from volery.common.spec import Array, Columns, Spec
@@ -36,7 +35,7 @@ class Scores(JsonModel):
     updates: int
 
 
-def evaluate(player: Player, episodes: int | None, seed: int, video: Path | None = None) -> Scores:
+def evaluate(player: Player, episodes: int | None, seed: int, video: Location | None = None) -> Scores:
     episodes = episodes or player.episodes
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch_threads(1))  # beside a live run, more threads would only wait for one another
@@ -86,7 +85,7 @@ def record(open_player: Callable[[], Player], episodes: int, seed: int, out: str
         raise UserError(
             f"{out} would not be a NumPy file, as demonstrations are written as safetensors. Choose another suffix."
         )
-    if path.exists() and path.stat().st_size:
+    if (file := storage_at(path)).exists() and file.stat().st_size:
         raise UserError(f"{out} exists, and is something else. Choose another --out.")
     spec = (player := open_player()).spec
     envs = _RecordingEnvs(player.translated(make_envs(player.env_factory, spec, 1)), spec)

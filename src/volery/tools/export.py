@@ -16,9 +16,10 @@ from pydantic import JsonValue, ValidationError
 from volery.actors.images import DEFAULT_SIZE
 from volery.actors.native_envs import ale_arguments
 from volery.common.errors import RunFailed, UserError
-from volery.common.files import write_atomically
+from volery.common.locations import Location, storage_at, write_atomically
 from volery.common.secrets import REDACTED, redact_text, redacted
 from volery.common.spec import NO_LIMIT, Array, ArraySpec, Spec
+from volery.common.storage import Readable
 from volery.common.tensor_file import CHECKSUM_KEY
 from volery.common.user_code import import_module
 from volery.config.schema import Config
@@ -102,14 +103,14 @@ def _verify(original: bytes, exported: bytes, suffix: str, spec: Spec, policy: E
         return _compare(expected, actual, spec, policy.policy.encoder.statistics())
 
 
-def _refuse_to_overwrite(path: Path, is_export: Callable[[Path], bool]) -> None:
-    if path.exists() and not is_export(path):
+def _refuse_to_overwrite(path: Location, is_export: Callable[[Readable], bool]) -> None:
+    if (file := storage_at(path)).exists() and not is_export(file):
         raise UserError(f"the export would overwrite {path}, which is something else. Choose another --out.")
 
 
-def _holds_description(path: Path) -> bool:
+def _holds_description(file: Readable) -> bool:
     try:
-        return bool(ExportDescription.model_validate_json(path.read_bytes()))
+        return bool(ExportDescription.model_validate_json(file.read_bytes()))
     except (OSError, ValidationError):
         return False
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from volery.actors.video import open_video, video_file
 from volery.common.errors import UserError
-from volery.common.files import write_atomically
+from volery.common.locations import Location, locate, write_atomically
 from volery.common.pictures import PICTURE_SUFFIXES, encode_picture, read_picture
 from volery.common.spec import Array
 from volery.common.user_code import import_module
@@ -28,7 +28,7 @@ def paint(run: str, which: str, image: str, out: str, grid: int, trust_code: boo
     if not 1 <= grid <= MAX_GRID:
         raise UserError(f"--grid is {grid:,}, but must be from 1 to {MAX_GRID}.")
     picture = read_picture(source := Path(image).expanduser())
-    policy = LoadedPolicy(Path(run).expanduser(), which, trust_code)
+    policy = LoadedPolicy(locate(run), which, trust_code)
     leaves = policy.spec.observation
     if leaves.keys() != {"obs/canvas", "obs/target", "obs/step"} or policy.spec.action.shape[1:] != (STROKE_NUMBERS,):
         raise UserError(f"{run} was not trained on volery:Paint-v0, so it cannot paint.")
@@ -51,7 +51,7 @@ def paint(run: str, which: str, image: str, out: str, grid: int, trust_code: boo
     return len(strokes)
 
 
-def _write_animation(path: Path, strokes: Sequence[Stroke], size: tuple[int, int]) -> None:
+def _write_animation(path: Location, strokes: Sequence[Stroke], size: tuple[int, int]) -> None:
     height, width = (max(2, round(side * _VIDEO_SIDE / max(size))) for side in size)
     frames = list(draw_frames(strokes, (height, width), _MAX_FRAMES))
     fps = min(max(len(frames) // _MIN_SECONDS, 1), _MAX_FPS)

@@ -4,7 +4,6 @@ import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -14,6 +13,7 @@ from volery.actors.evaluator import Evaluation, EvaluationSettings
 from volery.actors.step_result import BatchedEnvs
 from volery.common.agent import Controller
 from volery.common.errors import UserError
+from volery.common.locations import AnyPath, Location, locate, storage_at
 from volery.common.metrics import DEFAULT_MAX_EPISODE_STEPS
 from volery.common.spec import Spec
 from volery.common.storage import Readable
@@ -79,12 +79,12 @@ class Player:
 
 
 def open_player(
-    path: str | Path, which: str = "latest", trust_code: bool = False, changes: Mapping[str, Any] | None = None
+    path: AnyPath, which: str = "latest", trust_code: bool = False, changes: Mapping[str, Any] | None = None
 ) -> Player:
     """`changes` replace the stored `env`, `env_kwargs`, translator or `eval.max_episode_steps`."""
     if unknown := (changes or {}).keys() - _CHANGEABLE:
         raise UserError(f"an evaluation has no setting {min(unknown)}. It takes {', '.join(sorted(_CHANGEABLE))}.")
-    if (file := Path(path).expanduser()).is_file():
+    if storage_at(file := locate(path)).is_file():
         if which != "latest":
             raise UserError(f"{path} is one policy, so --policy cannot choose another.")
         return _of_export(file, trust_code, changes or {})
@@ -117,7 +117,7 @@ def _of_run(folder: RunFolder, which: str, trust_code: bool, changes: Mapping[st
     )
 
 
-def _of_export(file: Path, trust_code: bool, changes: Mapping[str, Any]) -> Player:
+def _of_export(file: Location, trust_code: bool, changes: Mapping[str, Any]) -> Player:
     agent: Controller
     description: ExportDescription | None = None
     if file.suffix.lower() == ".onnx":
@@ -128,7 +128,7 @@ def _of_export(file: Path, trust_code: bool, changes: Mapping[str, Any]) -> Play
         info, tensors = open_policy(file, "latest", trust_code)
         agent, updates, spec, observation = build_agent(info, tensors), info.updates, info.spec, info.observation
         with contextlib.suppress(OSError, ValidationError):
-            description = ExportDescription.model_validate_json(file.with_suffix(".json").read_bytes())
+            description = ExportDescription.model_validate_json(storage_at(file.with_suffix(".json")).read_bytes())
     stored = _env_settings(file, description, changes) | flatten(observation, str(file))
     if not trust_code:
         refuse_untrusted(file, env_code_references(stored | dict(changes)) - env_code_references(changes))
@@ -141,7 +141,8 @@ def _of_export(file: Path, trust_code: bool, changes: Mapping[str, Any]) -> Play
     settings = EvaluationSettings(
         config.env, spec.action, limit or DEFAULT_MAX_EPISODE_STEPS, 0.0, not limit, (), env_info.agents or 1
     )
-    translator = translator_file(config.pixels.translator) if config.pixels.translator else None
+    other = config.pixels.translator if "pixels.translator" in changes else None  # the file must not name a bucket
+    translator = translator_file(other) if other else None
     if isinstance(agent, OnnxAgent):  # which prepares the observations itself
         if translator:
             raise UserError("a translator takes prepared frames, so it cannot be used with an ONNX export.")
@@ -149,7 +150,7 @@ def _of_export(file: Path, trust_code: bool, changes: Mapping[str, Any]) -> Play
     return Player(agent, updates, factory, spec, settings, translator=translator)
 
 
-def _env_settings(file: Path, description: ExportDescription | None, changes: Mapping[str, Any]) -> dict[str, Any]:
+def _env_settings(file: Location, description: ExportDescription | None, changes: Mapping[str, Any]) -> dict[str, Any]:
     if "env" not in changes and (description is None or description.outside.get("env") == NO_ENV):
         raise UserError(f"{file} does not name an environment. Add --env ID.")
     if description is None:

@@ -20,7 +20,7 @@ from volery.learner.translation.translator import TranslatorInfo, encode_transla
 from volery.runs import commands
 from volery.runs.lease import Lease
 from volery.runs.manifest import LEARNER_FILE, POLICY_FILE, ManifestFile
-from volery.runs.status import RunState, Status
+from volery.runs.status import LiveFiles, RunState, Status
 from volery.telemetry.collector import state_metric
 from volery.telemetry.files import MetricsWriter
 from volery.telemetry.metrics import METRICS, MetricValue
@@ -60,6 +60,7 @@ class TranslatorTraining:
             stack.enter_context(torch_threads(self._config.learner.threads))
             writer = MetricsWriter(self._folder.metrics, self._folder.tensorboard, self._lease.epoch)
             self._writer = stack.enter_context(contextlib.closing(writer))
+            self._live_files = LiveFiles(self._folder)
             self._display = stack.enter_context(contextlib.closing(StatusDisplay()))
             try:
                 self._end(self._train(signals))
@@ -92,13 +93,14 @@ class TranslatorTraining:
         precision = "bf16" if trainer.backend.dtype == torch.bfloat16 else "fp32"
         logger.info("learner: on %s in %s, from update %s", trainer.backend.device, precision, f"{trainer.updates:,}")
         self._status = self._status.model_copy(update={"state": "running", "updates": trainer.updates})
+        receive = commands.receiver(self._folder)
         while trainer.updates < config.steps and not signals.received:
             trainer.update(self._batch(trainer), trainer.updates / config.steps)
             if trainer.updates * _SHEETS // config.steps > (trainer.updates - 1) * _SHEETS // config.steps:
                 self._write_sheet(trainer)
             if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
                 self._report(trainer)
-                if commands.take(self._folder, commands.STOP) is not None:
+                if commands.STOP in (receive() or {}):
                     break
             if time.monotonic() - self._saved_at >= config.checkpoint.every_seconds:
                 self._save(trainer)
@@ -139,7 +141,6 @@ class TranslatorTraining:
         self._writer.write_image(trainer.updates, "samples", sheet)
 
     def _report(self, trainer: Trainer) -> None:
-        self._lease.check()
         losses, now = trainer.metrics(), time.monotonic()
         rate = (trainer.updates - self._status.updates) / (now - self._reported_at)
         detail = ", ".join(f"{name.removesuffix('_loss')} {value:.3g}" for name, value in losses.items())
@@ -162,5 +163,4 @@ class TranslatorTraining:
         status = self._status
         about = MetricValue(_COMMON_METRICS["info"], {(status.algorithm, status.env): 1})
         self._exporter.publish(status.run_dir.name, [about, state_metric(status.state), *self._values])
-        self._folder.latest_metrics.write(self._exporter.text(), durable=False)
-        status.write(self._folder)
+        self._live_files.write(status, self._exporter.text())

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from volery.common.errors import RunFailed, UserError
+from volery.common.locations import Location
 from volery.common.ray_job import job_address, job_working_dir
 from volery.config.experiment import Experiment
 from volery.runtime.ray.launcher import ray_session
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def joined_cluster(experiment: Experiment, folder: Path) -> Iterator[None]:
+def joined_cluster(experiment: Experiment, folder: Location) -> Iterator[None]:
     """Raises UserError if a role could never be placed, or a node does not see `folder`, which need not exist yet."""
     config, modules = experiment.config, _local_modules(experiment)
     with ray_session(config.cluster):
@@ -33,7 +34,7 @@ def joined_cluster(experiment: Experiment, folder: Path) -> Iterator[None]:
             raise UserError(
                 f"all {len(answers)} nodes that can take a role need the run folder, but {len(without_folder)} of them "
                 f"cannot write to the same {folder}: {', '.join(without_folder[:10])}.\n"
-                "Give a --run-dir on storage that every node mounts at the same path, such as NFS."
+                "Give --run-dir s3://BUCKET/PATH, or a folder that every node mounts at the same path, such as NFS."
             )
         has_volery = all(answer["volery"] == _fingerprint()(PACKAGE) for answer in answers)
         has_module = all(answer["has_module"] for answer in answers)
@@ -86,13 +87,13 @@ def _fingerprint() -> Any:
     return fingerprint
 
 
-def _inspect_nodes(nodes: Sequence[str], folder: Path, modules: list[Path]) -> list[dict[str, Any]]:
+def _inspect_nodes(nodes: Sequence[str], folder: Location, modules: list[Path]) -> list[dict[str, Any]]:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     fingerprint = _fingerprint()
 
-    def inspect_node(marker: str) -> dict[str, Any]:
+    def inspect_node(marker: str | None) -> dict[str, Any]:
         import importlib.util
         import os
         import socket
@@ -100,21 +101,31 @@ def _inspect_nodes(nodes: Sequence[str], folder: Path, modules: list[Path]) -> l
         spec = importlib.util.find_spec("volery")
         return {
             "host": socket.gethostname(),
-            "has_folder": Path(marker).exists() and os.access(Path(marker).parent, os.W_OK),
+            "has_folder": marker is None or (Path(marker).exists() and os.access(Path(marker).parent, os.W_OK)),
             "has_module": all(module.exists() for module in modules),
             "volery": fingerprint(Path(spec.origin).parent) if spec and spec.origin else None,
         }
 
-    nearest = next(path for path in (folder, *folder.parents) if path.is_dir())
     task = ray.remote(num_cpus=0)(inspect_node)
-    with tempfile.NamedTemporaryFile(prefix=".volery-", dir=nearest) as marker:
+    with _marker_near(folder) as marker:
         places = (NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes)
-        replies = [task.options(scheduling_strategy=place).remote(marker.name) for place in places]
+        replies = [task.options(scheduling_strategy=place).remote(marker) for place in places]
         try:
             answers: list[dict[str, Any]] = ray.get(replies, timeout=_INSPECTION_TIMEOUT_SECONDS)
         except ray.exceptions.RayError as error:
             raise RunFailed(f"the cluster's nodes could not be asked what they have: {error}") from error
     return answers
+
+
+@contextlib.contextmanager
+def _marker_near(folder: Location) -> Iterator[str | None]:
+    """A file that only the nodes that share the folder's disk can see. Each role checks a bucket when it starts."""
+    if not isinstance(folder, Path):
+        yield None
+        return
+    nearest = next(path for path in (folder, *folder.parents) if path.is_dir())
+    with tempfile.NamedTemporaryFile(prefix=".volery-", dir=nearest) as marker:
+        yield marker.name
 
 
 def call_on_worker(address: str | None, function: Callable[..., str | None], *arguments: Any) -> tuple[str, str | None]:

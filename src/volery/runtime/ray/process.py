@@ -31,7 +31,7 @@ class RayProcess:
         self.exit_status: ExitStatus | None = None
         self._head = head
         self._log = job.folder.log(job.name)
-        self._log_start = self._log.stat().st_size if self._log.exists() else 0
+        self._log_start = self._log_size()
 
     def start(self, actor: Any, connections: Connections, environment: Mapping[str, str]) -> None:
         self.actor = actor
@@ -67,11 +67,17 @@ class RayProcess:
         self.exit_status = ExitStatus("displaced", "another role needed its place on the cluster")
 
     def last_output(self) -> str:
-        if not self._log.exists():
+        if self._log.outage or not (size := self._log_size()):
             return ""
         with self._log.open("rb") as file:
-            file.seek(max(self._log_start, self._log.stat().st_size - _LAST_OUTPUT_BYTES))
+            file.seek(max(self._log_start, size - _LAST_OUTPUT_BYTES))
             return f"The end of {self._log}:\n{file.read().decode(errors='replace')}"
+
+    def _log_size(self) -> int:
+        try:
+            return 0 if self._log.outage else self._log.stat().st_size
+        except FileNotFoundError:
+            return 0
 
     def _death(self, error: BaseException) -> ExitStatus:
         if self.placement.node and self.placement.node not in self._head.call(live_nodes):

@@ -20,7 +20,6 @@ from volery.common import working_directory
 from volery.common.errors import RunFailed, UserError
 from volery.common.machine import defer_gc, freeze_gc
 from volery.common.secrets import RedactingFormatter, redact_text, register_secrets
-from volery.common.storage import Storage
 from volery.common.user_code import UserCodeExited
 from volery.runtime.base import MAX_POLL_SECONDS, ExitStatus, Job, ProcessLocation, RoleJob, ShardJob
 from volery.runtime.ray.connections import Connections
@@ -39,6 +38,7 @@ class RayWorker:
             str(Path.cwd())
         ).is_open = True  # it is on the path only if the supervisor uses it
         self._exit_status: ExitStatus | None = None
+        self._output = contextlib.ExitStack()
 
     def locate(self) -> tuple[ProcessLocation, str]:
         return ProcessLocation(socket.gethostname(), os.getpid()), ray.get_runtime_context().get_node_id()
@@ -63,12 +63,13 @@ class RayWorker:
             os.environ.update(environment)
             if not job.folder.holds_run:
                 raise RunFailed(
-                    f"{socket.gethostname()} does not have {job.folder.path}. Every node needs it at the same path."
+                    f"{socket.gethostname()} does not find {job.folder.path}. Every node needs the same path or bucket."
                 )
-            _send_output_to(job.folder.log(job.name))
+            _send_output_to(self._output.enter_context(job.folder.log(job.name).output()))
             self._run_job(job, connections)
         except Exception as error:  # noqa: BLE001
             self._exit_status = ExitStatus.from_error(error)
+            self._output.close()
         return self._exit_status
 
     def check(self) -> ExitStatus | None:
@@ -80,7 +81,7 @@ class RayWorker:
 
 
 class RayShardWorker(RayWorker):
-    """The Ray actor of a shard. It is async, so an answer can wait for the disk while other calls are served."""
+    """The Ray actor of a shard. It is async, so an answer can wait for storage while other calls are served."""
 
     _server: ShardServer | None = None
 
@@ -111,12 +112,11 @@ class _HeartbeatLogHandler(logging.Handler):
             self.messages.append((record.levelno, redact_text(record.getMessage())[:500]))
 
 
-def _send_output_to(log: Storage) -> None:
+def _send_output_to(descriptor: int) -> None:
     """Redirects all that this process prints, the traceback of a crash included."""
-    with contextlib.closing(log.appender()) as file:
-        for stream in sys.stdout, sys.stderr:
-            stream.flush()
-            os.dup2(file.fileno(), stream.fileno())
+    for stream in sys.stdout, sys.stderr:
+        stream.flush()
+        os.dup2(descriptor, stream.fileno())
     faulthandler.enable(all_threads=False)
     (handler := logging.StreamHandler()).setFormatter(RedactingFormatter())
     logging.basicConfig(handlers=[handler], force=True)

@@ -8,12 +8,14 @@ import hashlib
 import json
 import logging
 import os
+import re
 import select
 import sys
 import tomllib
 from collections.abc import Iterator
 from typing import Any
 
+from volery.common.locations import on_disk
 from volery.common.secrets import redact_text, redacted, register_secrets
 from volery.runs.folder import RunFolder
 from volery.runs.history import Row, parse_rows, read_rows
@@ -29,6 +31,7 @@ class Sender:
         self._name, self._folder = name, folder
         self._tracker: Tracker | None = None
         self._offset = self._rows_read = 0
+        self._downloads = contextlib.ExitStack()  # kept to the end, as a tracker may read a video later
 
     def send(self, is_last: bool) -> None:
         if self._tracker is None:
@@ -38,11 +41,12 @@ class Sender:
             if unsent := rows[max(0, self._tracker.rows - self._rows_read) :]:
                 self._tracker.add_rows(unsent)
             self._offset, self._rows_read = offset, self._rows_read + len(rows)
-        for file in sorted((self._folder.path / self._folder.videos.name).glob("[0-9]*.mp4"), key=os.path.getmtime):
-            if file.name not in self._tracker.videos:
-                self._tracker.add_video(file)
+        videos = (file for file in self._folder.videos.iterdir() if re.fullmatch(r"[0-9].*\.mp4", file.name))
+        for file in sorted((x for x in videos if x.name not in self._tracker.videos), key=lambda x: x.stat().st_mtime):
+            self._tracker.add_video(self._downloads.enter_context(on_disk(str(file))))
         if is_last:
             self._tracker.finish(_status(self._folder)["state"])
+            self._downloads.close()
 
     def _new_rows(self) -> Iterator[tuple[list[Row], int]]:
         """Yields rows with the offset after them. A line that is still being written is left for the next time."""

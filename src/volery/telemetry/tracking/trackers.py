@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from volery.common.locations import Location
 from volery.runs.history import Row
 
 PROJECT = "volery"
@@ -19,7 +20,7 @@ class TrackedRun:
 
     id: str
     """The same for all of its starts."""
-    folder: Path
+    folder: Location
     settings: Mapping[str, Any]
     """By dotted key, with secrets masked."""
     step_key: str
@@ -46,7 +47,8 @@ class Wandb:
     def __init__(self, run: TrackedRun) -> None:
         import wandb
 
-        was_offline = any((run.folder / "wandb").glob(f"offline-run-*-{run.id}"))
+        home = run.folder if isinstance(run.folder, Path) else Path.cwd()  # W&B needs a disk for its own files
+        was_offline = any((home / "wandb").glob(f"offline-run-*-{run.id}"))
         settings = wandb.Settings(
             console="off", disable_git=True, save_code=False, silent=True, init_timeout=15, symlink=False,
             x_disable_meta=True, x_disable_stats=True, x_save_requirements=False,
@@ -56,7 +58,7 @@ class Wandb:
             id=run.id,
             name=os.environ.get("WANDB_NAME", run.folder.name),
             project=os.environ.get("WANDB_PROJECT", PROJECT),
-            dir=run.folder,
+            dir=home,
             resume="allow",
             settings=settings,
         )
@@ -64,7 +66,7 @@ class Wandb:
         self._run.define_metric("*", step_metric=run.step_key)
         self.rows = run.earlier_rows if was_offline and self._run.settings.mode == "offline" else self._run.step
         self.videos = set(self._run.summary.get("videos_sent", "").split())
-        self.place = self._run.url or f"{run.folder / 'wandb'} (offline)"
+        self.place = self._run.url or f"{home / 'wandb'} (offline)"
 
     def add_rows(self, rows: Sequence[Row]) -> None:
         for row in rows:

@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import JsonValue
 
 from volery.common.errors import UserError
+from volery.common.locations import Location
 from volery.common.python_objects import UNNAMED
 from volery.common.secrets import REDACTED, is_ambiguous, redact_text, redacted, register_secrets
 from volery.common.spec import Array
@@ -44,7 +45,7 @@ class ReportedRun:
     bad_steps: int = 0
     has_unmatched_warning: bool = False
     """Whether the log warns of an invalid value in an evaluation that cannot be matched to a row."""
-    path: Path = Path()
+    path: Location = Path()
     new_evaluation: Row | None = None
     """The report's own evaluation of the final policy, which replaces the run's."""
 

@@ -7,7 +7,9 @@ from pathlib import Path
 from statistics import median
 
 from volery.common.errors import UserError, summarize_error
-from volery.common.files import printable, refuse_special_files, write_atomically
+from volery.common.files import printable
+from volery.common.locations import Location, locate, relative_name, storage_at, write_atomically
+from volery.common.storage import StorageUnavailable
 from volery.common.user_code import import_module
 from volery.runs.folder import RunFolder, run_folders
 from volery.runs.outputs import output_path
@@ -28,7 +30,7 @@ _MAX_COUNT = 1e18
 
 def report(
     roots: Sequence[str], out: str, episodes: int | None = None, baselines: Sequence[str] = (), trust_code: bool = False
-) -> tuple[list[Path], list[str]]:
+) -> tuple[list[Location], list[str]]:
     """Returns the files that it wrote, and the marks and notes in them."""
     for name in "matplotlib", "jinja2", "scipy":
         import_module(name, "a report")
@@ -52,38 +54,38 @@ def report(
         names = (page.with_name(f"{stem}{f'-{count}' * (count > 1)}.pdf") for count in itertools.count(1))
         files[next(name for name in names if name not in files)] = pdf
     for path, data in files.items():
-        if path.is_file() and not _is_report_file(path, data):
+        if storage_at(path).is_file() and not _is_report_file(path, data):
             raise UserError(f"the report would overwrite {path}, which is something else. Choose another --out.")
     for path, data in files.items():
         write_atomically(path, data)
     return list(files), scores.footnotes + scores.notes
 
 
-def _is_report_file(path: Path, data: bytes) -> bool:
+def _is_report_file(path: Location, data: bytes) -> bool:
     """Whether an earlier report wrote the file. A paper's own report.tex may well lie where the table would go."""
     from volery.tools.report.charts import PDF_CREATOR
 
     if path.suffix == ".pdf":
-        return f"/Creator ({PDF_CREATOR})".encode() in path.read_bytes()
+        return f"/Creator ({PDF_CREATOR})".encode() in storage_at(path).read_bytes()
     openings = [data.splitlines()[0].decode(), *(CSV_HEADERS if path.suffix == ".csv" else ())]
-    with path.open("rb") as file:
+    with storage_at(path).open("rb") as file:
         line = file.readline(max(map(len, openings)) + len("\r\n"))
     return not line or line.decode(errors="replace").rstrip("\r\n") in openings
 
 
 def _read(roots: Sequence[str]) -> tuple[list[ReportedRun], list[str], dict[str, SearchRecord]]:
     """A search's trials get a table of their own, and count as runs only if there are no others."""
-    folders: dict[Path, str] = {}
-    trials, searches, unread = set[Path](), dict[str, SearchRecord](), list[str]()
+    folders: dict[Location, str] = {}
+    trials, searches, unread = set[Location](), dict[str, SearchRecord](), list[str]()
     for root in roots:
         base = RunFolder.at(root).path
         if not (found := list(run_folders(base))):
-            raise UserError(f"{root} {'holds no run folder' if base.exists() else 'does not exist'}.")
-        folders |= {folder.path: printable(root / folder.path.relative_to(base)) for folder in found}
+            raise UserError(f"{root} {'holds no run folder' if storage_at(base).exists() else 'does not exist'}.")
+        folders |= {folder.path: _name(root, relative_name(folder.path, base)) for folder in found}
         for parent in dict.fromkeys(each.path.parent for each in found if each.path.parent.name == TRIALS_FOLDER):
             try:
-                if parent.parent.is_relative_to(base) and (record := SearchRecord.read(parent.parent)):
-                    searches[printable(root / parent.parent.relative_to(base))] = record
+                if base in parent.parents and (record := SearchRecord.read(parent.parent)):
+                    searches[_name(root, relative_name(parent.parent, base))] = record
                     trials |= {each.path for each in found if each.path.parent == parent}
             except UserError as error:
                 unread.append(printable(str(error).partition("\n")[0]))
@@ -91,6 +93,8 @@ def _read(roots: Sequence[str]) -> tuple[list[ReportedRun], list[str], dict[str,
     for path, name in ({path: x for path, x in folders.items() if path not in trials} or folders).items():
         try:
             runs.append(_checked_run(path, name))
+        except StorageUnavailable:
+            raise
         except (UserError, OSError) as error:
             unread.append(printable(f"{name} is left out: {error}"))
         except Exception as error:  # noqa: BLE001 (a file may hold anything)
@@ -100,10 +104,15 @@ def _read(roots: Sequence[str]) -> tuple[list[ReportedRun], list[str], dict[str,
     return runs, unread, searches
 
 
-def _checked_run(path: Path, name: str) -> ReportedRun:
+def _name(root: str, inside: str) -> str:
+    """A folder's name in the report, which starts as the user typed it."""
+    return printable(str((Path(root) if isinstance(location := locate(root), Path) else location) / inside))
+
+
+def _checked_run(path: Location, name: str) -> ReportedRun:
     """Reads and checks one run, so that damage is found before the run is drawn together with the others."""
-    refuse_special_files(path, path / "leases", path / "logs")
-    run = ReportedRun.read(RunFolder(path), name)
+    (folder := RunFolder(path)).refuse_special_files("logs")
+    run = ReportedRun.read(folder, name)
     for row in run.rows:
         for key in row.keys() & _NUMBERS:
             if not _is_usable(key, row[key]):

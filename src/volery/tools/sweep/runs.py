@@ -7,16 +7,18 @@ import sys
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import tomli_w
 
 from volery.actors.env_factory import caching_probes
 from volery.common.errors import RunFailed, UserError
-from volery.common.files import printable, refuse_special_files, write_atomically, writing
+from volery.common.files import printable
+from volery.common.locations import Location
+from volery.common.roles import DEFAULT_START_SECONDS
 from volery.common.secrets import redacted
 from volery.common.signals import StopSignals
+from volery.common.storage import Storage
 from volery.config.experiment import Experiment
 from volery.config.keys import FlatSettings, read_toml
 from volery.config.layers import validate, with_presets
@@ -30,7 +32,7 @@ from volery.runs.manifest import Manifest
 from volery.runs.status import Status, read_status
 from volery.telemetry.terminal import print_message, status_fields
 
-POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 _USER_ERROR_STATUS = 2
 
 
@@ -44,6 +46,14 @@ class SweepRun:
     process: subprocess.Popen[bytes] | None = None
     folder_error: str | None = None
     """Why its folder cannot be used. The run counts as failed, and the others continue."""
+    _capture: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def __post_init__(self) -> None:
+        self.folder = self.folder.with_timeout(DEFAULT_START_SECONDS)
+
+    @property
+    def poll_seconds(self) -> float:
+        return max(_POLL_SECONDS, self.folder.storage.poll_seconds)
 
     @property
     def name(self) -> str:
@@ -74,46 +84,47 @@ class SweepRun:
             return False
         if self.process and self.process.poll() is None:
             return True
+        self._capture.close()
         is_held = live_holder(self.folder) is not None
         if is_held and self.process and self.process.returncode == _USER_ERROR_STATUS:  # another command took it first
             self.process = None
         return is_held
 
     @property
-    def output(self) -> Path:
-        return self.folder.path / "output.log"
+    def output(self) -> Storage:
+        return self.folder.storage / "output.log"
 
     def start(self) -> None:
-        file = self.folder.path / "sweep.toml"
+        file = self.folder.storage / "sweep.toml"
         command = [sys.executable, "-P", "-m", "volery", "train", f"--config={file}", f"--run-dir={self.folder.path}"]
         try:
-            with writing(self.folder.path):
-                has_secret = redacted(self.settings) != self.settings
-                write_atomically(file, tomli_w.dumps(self.settings).encode(), private=has_secret)
-                with self.output.open("ab") as output:
-                    self.process = subprocess.Popen(
-                        [*command, "--resume-if-present"],
-                        stdin=subprocess.DEVNULL,
-                        stdout=output,
-                        stderr=output,
-                    )
+            file.write(tomli_w.dumps(self.settings).encode(), private=redacted(self.settings) != self.settings)
+            output = self._capture.enter_context(self.output.output())
+            self.process = subprocess.Popen(
+                [*command, "--resume-if-present"], stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
         except RunFailed as error:
             self.folder_error = str(error)
 
+    def wait(self) -> None:
+        with self._capture:
+            if self.process:
+                self.process.wait()
+
     def last_error(self) -> str:
         """The first line of the error that the process ended with. Its environment may have printed more since."""
-        lines = self.output.read_text(errors="replace").splitlines()
+        lines = self.output.read_bytes().decode(errors="replace").splitlines()
         return next((line.removeprefix("error: ") for line in reversed(lines) if line.startswith("error: ")), "")
 
 
-def train_all(runs: list[SweepRun], root: Path, parallel: int) -> bool:
+def train_all(runs: list[SweepRun], root: Location, parallel: int) -> bool:
     """Trains the unfinished runs, and then raises RunFailed if any failed. A signal stops them, and starts no more.
 
     Returns whether all have finished.
     """
     queue = deque(sorted((run for run in runs if not run.is_finished), key=lambda run: not run.is_busy))
     counts = f"{len(runs) - len(queue):,} finished, {len(queue):,} to do, {parallel} at a time"
-    print_message(f"{len(runs):,} runs in {printable(root)}: {counts}")
+    print_message(f"{len(runs):,} runs in {printable(str(root))}: {counts}")
     results, active = Counter(finished=len(runs) - len(queue)), list[SweepRun]()
     with StopSignals() as signals:
         while (queue or active) and not signals.received:
@@ -128,7 +139,7 @@ def train_all(runs: list[SweepRun], root: Path, parallel: int) -> bool:
                     results[report_end(run)] += 1
                 else:
                     run.start()
-            time.sleep(POLL_SECONDS)
+            time.sleep(runs[0].poll_seconds)
         results.update(stop_all([run for run in active if run.process]))
 
     left = len(runs) - results["finished"] - results["failed"]
@@ -140,7 +151,7 @@ def train_all(runs: list[SweepRun], root: Path, parallel: int) -> bool:
 
 
 @caching_probes()
-def checked_runs(named: Mapping[str, FlatSettings], root: Path, parallel: int) -> list[SweepRun]:
+def checked_runs(named: Mapping[str, FlatSettings], root: Location, parallel: int) -> list[SweepRun]:
     """Checks every run, so that a mistake in the last is found before the first starts."""
     runs, to_start, estimator = [], [], MemoryEstimator()
     new_experiments: dict[str, Experiment] = {}
@@ -169,7 +180,7 @@ def checked_runs(named: Mapping[str, FlatSettings], root: Path, parallel: int) -
 
 def folder_error_of(folder: RunFolder) -> str | None:
     try:
-        refuse_special_files(folder.path, folder.path / "leases")
+        folder.refuse_special_files()
         live_holder(folder)
         if folder.holds_run:
             Manifest.read(folder)
@@ -188,11 +199,10 @@ def naming_run(name: str) -> Iterator[None]:
 
 
 def stop_all(runs: list[SweepRun]) -> list[str]:
-    processes = [run.process for run in runs if run.process]
-    for process in processes:
+    for process in filter(None, (run.process for run in runs)):
         process.terminate()
-    for process in processes:
-        process.wait()
+    for run in runs:
+        run.wait()
     return [report_end(run, interrupted=True) for run in runs]
 
 

@@ -4,37 +4,38 @@ The study is rebuilt from search.json at each start, and each trial is an ordina
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import tomli_w
 
 from volery.common.errors import RunFailed, UserError
-from volery.common.files import printable, write_atomically
+from volery.common.files import printable
+from volery.common.locations import Location, storage_at, write_atomically
+from volery.common.roles import DEFAULT_START_SECONDS
 from volery.common.secrets import redacted
 from volery.common.signals import StopSignals
+from volery.common.storage import WriteFailed
 from volery.common.user_code import import_module
 from volery.config.keys import FlatSettings, nest
 from volery.config.layers import validate, with_presets
 from volery.config.search import Range, Search
-from volery.runs import commands
+from volery.runs import commands, lease
 from volery.runs.folder import RunFolder
 from volery.runs.history import read_rows, scores_in
 from volery.runs.trials import TRIALS_FOLDER, SearchRecord, Trial
 from volery.telemetry.terminal import print_message
-from volery.tools.sweep.runs import POLL_SECONDS, SweepRun, checked_runs, report_end, stop_all, train_all
+from volery.tools.sweep.runs import SweepRun, checked_runs, report_end, stop_all, train_all
 
 _EVALUATIONS, _RANDOM_TRIALS, _TRIALS_BEFORE_PRUNING, _SHARE_BEFORE_PRUNING = 10, 8, 5, 0.3
 _FRESH_SEEDS = 100_000
 
 
-def search(space: Search, root: Path, parallel: int) -> None:
+def search(space: Search, root: Location, parallel: int) -> None:
     optuna = import_module("optuna", "a search")
     config = validate(with_presets(space.shared), skip_algo=True)
     every = config.eval.every if "eval.every" in space.shared else max(1, config.steps // _EVALUATIONS)
@@ -56,7 +57,7 @@ def search(space: Search, root: Path, parallel: int) -> None:
 class _Study:
     """The trials, and Optuna's view of them."""
 
-    def __init__(self, optuna: Any, space: Search, root: Path, every: int, steps: int, seed: int) -> None:
+    def __init__(self, optuna: Any, space: Search, root: Location, every: int, steps: int, seed: int) -> None:
         self._optuna, self._space, self._root = optuna, space, root
         self._every, self._steps, self._seed = every, steps, seed
         digest = hashlib.sha256(json.dumps([space.shared, space.ranges], sort_keys=True, default=repr).encode())
@@ -90,7 +91,7 @@ class _Study:
         trials, budget = self.record.trials, self._space.config.trials
         queue = [number for number, trial in enumerate(trials) if trial.state == "running"]
         done = f"{len(trials) - len(queue):,} done, {parallel} at a time"
-        print_message(f"{budget:,} trials in {printable(self._root)}: {done}")
+        print_message(f"{budget:,} trials in {printable(str(self._root))}: {done}")
         active: dict[int, SweepRun] = {}
         with StopSignals() as signals:
             while (active or queue or len(trials) < budget) and not signals.received:
@@ -100,7 +101,7 @@ class _Study:
                 for number, run in list(active.items()):
                     if self._has_ended(number, run):
                         del active[number]
-                time.sleep(POLL_SECONDS)
+                time.sleep(max((run.poll_seconds for run in active.values()), default=0))
             stop_all([run for run in active.values() if run.process])
         return not signals.received
 
@@ -172,7 +173,7 @@ def _distribution(optuna: Any, given: Range) -> Any:
     return kind(given.low, given.high, log=given.log)
 
 
-def _conclude(space: Search, root: Path, parallel: int, values: FlatSettings, number: int, first_seed: int) -> None:
+def _conclude(space: Search, root: Location, parallel: int, values: FlatSettings, number: int, first_seed: int) -> None:
     """The best trial's own score is too high, as it was chosen for it. So it and the defaults are trained again."""
     variants = {f"trial-{number}": space.settings(values), "defaults": space.settings({})}
     best = variants[f"trial-{number}"]
@@ -191,17 +192,14 @@ def _conclude(space: Search, root: Path, parallel: int, values: FlatSettings, nu
 
 
 @contextlib.contextmanager
-def _only_search_in(root: Path) -> Iterator[None]:
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        lock = (root / "search.lock").open("a")
-    except OSError as error:
-        raise UserError(f"{root} cannot be written: {error.strerror}.") from error
-    with lock:
+def _only_search_in(root: Location) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            stack.enter_context(lease.hold(RunFolder(root / "search.lease").with_timeout(DEFAULT_START_SECONDS)))
+        except lease.InUse:
             raise UserError(f"another search is running in {root}.") from None
-        if (root / "best.toml").exists() and SearchRecord.read(root) is None:
+        except WriteFailed as error:
+            raise UserError(f"{root} cannot be written: {getattr(error.__cause__, 'strerror', error)}.") from error
+        if storage_at(root / "best.toml").exists() and SearchRecord.read(root) is None:
             raise UserError(f"{root} has a best.toml that the search would overwrite. Choose another --dir.")
         yield

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from volery.actors.env_factory import caching_probes
 from volery.common.errors import UserError
+from volery.common.locations import storage_at
 from volery.config.grid import read_grid
 from volery.config.keys import FlatSettings
 from volery.config.layers import given_layers, validate, with_presets
@@ -17,6 +18,7 @@ from volery.tools.sweep.search import search
 def sweep(file: Path, folder: str | None, parallel: int) -> None:
     root = RunFolder.at(folder).path if folder else runs_root() / file.stem
     refuse_unusable_path(root)
+    storage_at(root).is_file()  # so that a bucket that cannot be used is not blamed on each run
     if is_search(file):
         search(read_search(file), root, parallel)
     else:
