@@ -98,7 +98,10 @@ class Storage(Readable, Protocol):
         """Those of the entries that are folders, and not links. Empty if this cannot be read."""
 
     def write(self, data: bytes | IO[bytes], *, durable: bool = True, private: bool = False) -> None:
-        """Writes atomically. An existing file keeps its permissions, and a new `private` one is for its owner only."""
+        """Writes atomically. An existing file keeps its permissions, and a new `private` one is for its owner only.
+
+        A file that is appended to may be replaced only by a copy of itself.
+        """
 
     def rewriter(self) -> Rewriter: ...
 

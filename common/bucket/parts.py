@@ -144,7 +144,6 @@ class PartWriter:
 
     def append(self, data: bytes) -> None:
         while not (etag := self._client.put(part_key(self._key, self._end), data, self._empty_etag)):
-            self._check_claim()
             self._find_end()  # another process has appended
         self._small.append(_Part(self._end, data, etag))
         self._end, self._empty_etag = self._end + len(data), None
@@ -174,8 +173,8 @@ class PartWriter:
         while (file := find_file(self._client, self._key)) is None:
             self._check_claim()
             self._client.put(self._key, b"", None)
+        self._check_claim()
         if file.has_gap:
-            self._check_claim()
             self._client.delete(each.key for offset, each in file.objects.items() if offset > file.size)
         self._end, self._empty_etag = file.size, None if file.size else file.objects[0].etag
         self._small = []

@@ -136,7 +136,6 @@ class BucketStorage:
             self._client.delete(keys)
 
     def appender(self) -> BufferedAppender:
-        self.check_claim()
         writer = PartWriter(self._client, self.path.key, self.check_claim)
         # Whoever takes over the run also takes over the logs in it before reading them, so one check is enough.
         return BufferedAppender(writer, replace(self, _claims=self._claims[-1:]).check_claim, self._join_parts)

@@ -10,6 +10,7 @@ import numpy as np
 from toy_envs import ends_in_terminal, episode_length, reward_of
 
 from volery.common.files import LocalStorage
+from volery.common.locations import on_disk
 from volery.common.roles import seeded_rng
 from volery.config.checks import build_experiment
 from volery.config.stored import stored_config
@@ -27,18 +28,18 @@ def all_samples(shards):
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
+def _copy(log, scratch):
+    with on_disk(log.path) as found:
+        return shutil.copytree(found, Path(tempfile.mkdtemp(dir=scratch), "log"))
+
+
 def stored_shards(path, scratch):
     """The shards of a run that has ended, loaded from a copy of its logs."""
     folder = RunFolder.at(path)
     manifest = Manifest.read(folder)
     if (key := (folder.config.read_bytes(), manifest.shards)) not in _layouts:  # which takes making the environment
         _layouts[key] = build_experiment(stored_config(folder.config)).layouts(manifest.shards)
-    copies = [
-        shutil.copytree(
-            folder.shard_log(manifest.replay_generation, index).path, Path(tempfile.mkdtemp(dir=scratch), "log")
-        )
-        for index in range(manifest.shards)
-    ]
+    copies = [_copy(folder.shard_log(manifest.replay_generation, index), scratch) for index in range(manifest.shards)]
     last = 10**12
     shards = [
         ReplayShard(layout, seeded_rng(0, ""), WriteAheadLog(LocalStorage(copy), last), last)

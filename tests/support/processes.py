@@ -207,23 +207,23 @@ class Run:
                     return process
         raise AssertionError(f"the run has no {text}")
 
-    def scrape(self):
+    def scrape(self, url=None):
         """Each sample's value by its name and labels, the run's aside."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        text = opener.open(self.status().metrics_url, timeout=10).read().decode()
+        text = opener.open(url or self.status().metrics_url, timeout=10).read().decode()
         return {
             (sample.name, *(value for key, value in sorted(sample.labels.items()) if key != "run")): sample.value
             for family in text_string_to_metric_families(text)
             for sample in family.samples
         }
 
-    def finish(self, exit_status=0):
+    def finish(self, exit_status=0, read=True):
         """Wait for the command to end by itself, and leave no process behind."""
         wait_until(lambda: not self.processes() or self.process.poll() is not None, "the run ends", pause=0.25)
         self.process.wait()
         assert self.process.returncode == exit_status, self.output
         wait_until(lambda: not self.processes(), "every process of the run is gone", 30, pause=0.25)
-        return self.status()
+        return self.status() if read else None
 
     def close(self):
         for process in self.processes():

@@ -10,13 +10,19 @@ class Relay:
         self._port, self._listener = port, socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._links, self._lost = [], set()
-        self.is_cut = self.drops_replies = False
+        self.is_cut = self.drops_replies = self._refuses = False
         threading.Thread(target=self._accept, daemon=True).start()
 
     def restore(self):
         """Connections that have lost bytes are reset."""
-        self.is_cut = self.drops_replies = False
+        self.is_cut = self.drops_replies = self._refuses = False
         for end in list(self._lost):
+            self._end(end)
+
+    def close_links(self):
+        """Until `restore`, each connection ends at once, as it does when the server is down and not the network."""
+        self._refuses = True
+        for end in self._links:
             self._end(end)
 
     def close(self):
@@ -27,6 +33,9 @@ class Relay:
         with contextlib.suppress(OSError):
             while True:
                 near = self._listener.accept()[0]
+                if self._refuses:
+                    near.close()
+                    continue
                 try:
                     far = socket.create_connection(("127.0.0.1", self._port))
                 except OSError:

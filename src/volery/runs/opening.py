@@ -8,6 +8,7 @@ from volery.common.errors import UserError
 from volery.common.roles import DEFAULT_START_SECONDS, INCARNATIONS_PER_EPOCH
 from volery.common.storage import Storage, WriteFailed
 from volery.runs import lease
+from volery.runs.downloaded import join_parts
 from volery.runs.folder import RunFolder, refuse_unusable_path, runs_root
 
 
@@ -27,6 +28,7 @@ def holding(folder: RunFolder, is_new: bool, timeout_seconds: float = DEFAULT_ST
     with lease.hold(folder.with_timeout(timeout_seconds), _last_epoch(folder)) as held:
         if folder.holds_run and is_new:  # another run got here first
             raise already_holds(folder)
+        join_parts(held.folder)
         yield held
 
 
