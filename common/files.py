@@ -38,6 +38,7 @@ class LocalStorage:
     path: Path
     _claims: tuple[_Claim, ...] = ()
 
+    is_remote: ClassVar[bool] = False
     poll_seconds: ClassVar[float] = 0.05
 
     def __str__(self) -> str:

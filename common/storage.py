@@ -67,6 +67,8 @@ class Storage(Readable, Protocol):
     Folders are made as they are needed. What `/` and `iterdir` return is under the same claims.
     """
 
+    is_remote: ClassVar[bool]
+    """Whether each call takes round trips, so that training should not wait for it."""
     poll_seconds: ClassVar[float]
     """How often to look, when waiting for a file to change."""
 

@@ -1,6 +1,7 @@
 """The learner role: runs the updates that are due, and publishes the weights."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Protocol, Self
 
 from volery.common.agent import Weights
@@ -45,7 +46,7 @@ class Learner:
         prefetcher: Prefetcher,
         regime: LearnerRegime,
         store: StoreClient,
-        save_checkpoint: Callable[[str], None],
+        save_checkpoint: Callable[[str], Future[None]],
         send_weights: Callable[[], None] | None = None,
         keep_policies: Callable[[Callable[[int], bool]], None] = lambda _: None,
     ) -> None:
@@ -63,6 +64,7 @@ class Learner:
         self._save_checkpoint = save_checkpoint
         self._publish_every = max(1, regime.max_lag // _PUBLICATIONS_PER_LAG)
         self.checkpoint: tuple[str, int] | None = None
+        self._saving: tuple[str, int, Future[None]] | None = None
         self._starved_at: int | None = None
         self._health: dict[str, float] = {}
         self._measured_at = trainer.updates - self._publish_every
@@ -83,10 +85,7 @@ class Learner:
         if control.warmup_steps != self._regime.warmup_steps:
             self._regime = self._regime.with_warmup(control.warmup_steps)
         self._keep_policies(lambda position: self._regime.has_learned(position, env_steps, self._trainer.updates))
-        if control.checkpoint and (self.checkpoint is None or self.checkpoint[0] != control.checkpoint):
-            self._save_checkpoint(control.checkpoint)
-            self.checkpoint = control.checkpoint, self._trainer.updates
-            self._store.needs_sync = True
+        self._save(control.checkpoint)
 
         if not (self._trainer.is_prepared or control.halted):
             self._trainer.prepare()
@@ -122,6 +121,14 @@ class Learner:
 
     def close(self) -> None:
         pass
+
+    def _save(self, requested: str | None) -> None:
+        """A checkpoint is reported once its files are written."""
+        if requested and not self._saving and (self.checkpoint is None or self.checkpoint[0] != requested):
+            self._saving = requested, self._trainer.updates, self._save_checkpoint(requested)
+        if self._saving and self._saving[2].done():
+            self._saving[2].result()
+            self.checkpoint, self._saving, self._store.needs_sync = self._saving[:2], None, True
 
     def _update(self, control: ControlState, due: int) -> Waiting | None:
         progress = self._trainer.updates / self._regime.total_updates

@@ -53,6 +53,7 @@ class BucketStorage:
     _claims: tuple[_Claim, ...] = ()
     _timeout_seconds: float = _COMMAND_TIMEOUT_SECONDS
 
+    is_remote: ClassVar[bool] = True
     poll_seconds: ClassVar[float] = DELAY_SECONDS
 
     def __str__(self) -> str:

@@ -1,5 +1,6 @@
 """The five promises, for a run in a bucket."""
 
+import json
 import shutil
 import signal
 from pathlib import Path
@@ -70,6 +71,25 @@ def test_kills_and_an_outage_lose_nothing_and_keep_the_ratio(bucket, start, tmp_
     assert not any(
         word.encode() in data for word in (KEY, SECRET) for data in (*contents.values(), run.output.encode())
     )
+
+
+def test_a_slow_checkpoint_holds_rollouts_back_so_that_a_restart_can_repeat_them(bucket, start, tmp_path):
+    address, hold = bucket.path / "run", tmp_path / "hold"
+    env = "--env", "stalled_uploads:Counting", "--env-kwargs", json.dumps({"hold": str(hold)})
+    rollouts = "--algo.round-steps", 16, "--replay.capacity", 192, "--actors.count", 1, "--actors.envs", 2
+    hold.touch()
+    command = "train", "ppo", *env, *rollouts, *TINY, "--steps", 320, "--eval.every", 0, "--run-dir", address
+    run = start(tmp_path / "run", *command, "--recovery.hang-seconds", 5, at=address)
+    wait_until(lambda: "no progress at step 128." in run.output or run.process.poll() is not None, "it waits")
+    assert run.wait_for(lambda status: status.updates == 8, "it has trained behind the upload").env_steps == 128
+    run.wait_for_replacement(run.signal_role(signal.SIGKILL, "learner"), "learner")
+    hold.unlink()
+    status = run.finish()
+    assert (status.state, status.env_steps, status.updates) == ("finished", 320, 20)
+    contents = bucket.contents()
+    assert b"skipped" not in contents["run/logs/supervisor.log"]
+    last = Manifest.read(RunFolder.at(address)).checkpoints[-1]
+    assert contents["run/policy/latest.safetensors"] == contents[f"run/checkpoints/{last.name}/policy.safetensors"]
 
 
 def test_the_result_is_that_of_a_run_on_disk_and_old_files_are_removed(bucket, tmp_path):

@@ -1,10 +1,12 @@
 """The one file that says which checkpoints and which replay belong to a run. Replacing it commits a change."""
 
+import contextlib
 import hashlib
 import io
 import json
 import logging
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Self, cast
 
 from pydantic import Field, JsonValue, ValidationError
@@ -103,23 +105,35 @@ class ManifestFile:
         )
         self.current = changed
 
-    def commit_checkpoint(
-        self, name: str, files: list[str], counts: dict[str, int], keep: int, latest: Storage
-    ) -> None:
-        """Adds a checkpoint whose files are written, copies its policy file to `latest`, and deletes old ones."""
-        path = self.folder.checkpoints / name
-        try:
-            checksums = {file: checksum(path / file) for file in files}
-            policy = (path / POLICY_FILE).read_bytes()
-        except OSError as error:
-            self.folder.storage.check_claim()
-            raise RunFailed(f"cannot read the checkpoint {path}: {error.strerror}.") from error
+    def checksums(self, name: str, files: list[str]) -> dict[str, str]:
+        """The first step in adding a checkpoint whose files are written. It may run in another thread."""
+        with self._reading(path := self.folder.checkpoints / name):
+            return {file: checksum(path / file) for file in files}
+
+    def commit_checkpoint(self, name: str, checksums: dict[str, str], counts: dict[str, int], keep: int) -> None:
         checkpoint = Checkpoint(name=name, replay_generation=self.current.replay_generation, files=checksums, **counts)
-        self.commit(checkpoints=(kept := (*self.current.checkpoints, checkpoint)[-keep:]))
+        self.commit(checkpoints=(*self.current.checkpoints, checkpoint)[-keep:])
+
+    def follow_commit(self, latest: Storage) -> None:
+        """Copies the new checkpoint's policy file to `latest`, and deletes the checkpoints that are not kept.
+
+        It may run in another thread, but must end before the next checkpoint is begun.
+        """
+        kept = [checkpoint.name for checkpoint in self.current.checkpoints]
+        with self._reading(path := self.folder.checkpoints / kept[-1]):
+            policy = (path / POLICY_FILE).read_bytes()
         latest.write(policy)
         for old in self.folder.checkpoints.iterdir():  # those that were never committed too
-            if _is_checkpoint(old) and old.name not in {checkpoint.name for checkpoint in kept}:
+            if old.name not in kept and _is_checkpoint(old):
                 old.delete()
+
+    @contextlib.contextmanager
+    def _reading(self, checkpoint: Storage) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.folder.storage.check_claim()
+            raise RunFailed(f"cannot read the checkpoint {checkpoint}: {error.strerror}.") from error
 
     def newest_intact(self) -> Checkpoint | None:
         """Returns the newest intact checkpoint, and drops newer, damaged ones. None if the run has never had one."""

@@ -69,6 +69,11 @@ class ShardJob(Job):
     min_incarnation: int
 
 
+def saves_in_background(experiment: "Experiment", folder: RunFolder) -> bool:
+    """Whether training goes on while a checkpoint is written. Inline, no result may depend on how long that takes."""
+    return folder.storage.is_remote and experiment.config.runtime != "inline"
+
+
 @dataclass(frozen=True)
 class ExitStatus:
     """Why a role's process has ended. With the kind `fatal`, a restart would not help."""

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 
 import torch
@@ -23,11 +24,11 @@ from volery.colocated.role import ColocatedLearner
 from volery.common import machine
 from volery.common.address import Address
 from volery.common.agent import Weights
+from volery.common.futures import start_call
 from volery.common.messages import CONTROL_KEY, ControlState
 from volery.common.replay import BatchSource, ConnectToShard
 from volery.common.roles import Clock, Role, seeded_rng
 from volery.common.settings import OBSERVATION_SETTINGS
-from volery.common.storage import Storage
 from volery.common.store import StoreClient
 from volery.config.experiment import Experiment
 from volery.learner.agent import CPU, TensorAgent, TorchAgent
@@ -40,7 +41,7 @@ from volery.runs.init_from import read_initial
 from volery.runs.manifest import LEARNER_FILE, POLICY_FILE
 from volery.runs.policies import FIRST_POLICY, PolicyFile, PolicyInfo, PolicyKeeper, action_repeat_of, encode_policy
 from volery.runs.translators import with_translator
-from volery.runtime.base import RoleJob
+from volery.runtime.base import RoleJob, saves_in_background
 from volery.runtime.batch_sources import (
     batches_per_fetch,
     mirror_device,
@@ -165,20 +166,24 @@ def _learner(
 ) -> Learner:
     experiment = job.experiment
 
-    def write_policy(file: Storage) -> None:
-        file.write(encode_policy(_policy_info(experiment, trainer.updates), trainer.policy_weights()))
+    def encoded_policy() -> bytes:
+        return encode_policy(_policy_info(experiment, trainer.updates), trainer.policy_weights())
 
-    def save_checkpoint(name: str) -> None:
-        folder = job.folder.checkpoints / name
-        (folder / LEARNER_FILE).write(trainer.checkpoint())
-        write_policy(folder / POLICY_FILE)
+    def save_checkpoint(name: str) -> Future[None]:
+        files = {LEARNER_FILE: trainer.checkpoint(), POLICY_FILE: encoded_policy()}
+
+        def write() -> None:
+            for file, data in files.items():
+                (job.folder.checkpoints / name / file).write(data)
+
+        return start_call(write, saves_in_background(experiment, job.folder))
 
     if not (trainer.updates or (first := job.folder.policy(FIRST_POLICY)).exists()):
-        write_policy(first)
+        first.write(encoded_policy())
     keeper = PolicyKeeper(
         experiment.config.checkpoint.policy_every,
         lambda position: experiment.regime.has_learned(position, job.checkpoint_steps, trainer.updates),
-        lambda position: write_policy(job.folder.policy(str(position))),
+        lambda position: job.folder.policy(str(position)).write(encoded_policy()),
     )
     prefetcher = Prefetcher(source, experiment.config.algo, trainer.backend.device, batches_per_fetch(experiment))
     return Learner(

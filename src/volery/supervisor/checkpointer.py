@@ -4,8 +4,11 @@ import itertools
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
+from volery.common.futures import start_call
 from volery.common.messages import LearnerReport
 from volery.config.experiment import Experiment
 from volery.runs.manifest import (
@@ -15,6 +18,7 @@ from volery.runs.manifest import (
     ManifestFile,
     priorities_file,
 )
+from volery.runtime.base import saves_in_background
 from volery.supervisor.shards import ShardBroadcast, ShardMonitor
 
 
@@ -24,8 +28,12 @@ class _Pending:
     is_final: bool
     waiting: int
     """How many calls of `request_soon` it answers."""
+    requested_at_steps: int
     counts: dict[str, int] | None = None
     saving: ShardBroadcast[None] | None = None
+    checksums: Future[dict[str, str]] | None = None
+    cleanup: Future[None] | None = None
+    """None until it is committed."""
 
 
 class Checkpointer:
@@ -50,12 +58,23 @@ class Checkpointer:
             else math.inf
         )
         self._saved_steps, self._saved_updates = (last.env_steps, last.updates) if last else (0, 0)
+        self._committed_steps = self._saved_steps
+        self._in_background = saves_in_background(experiment, manifest.folder)
         self._pending: _Pending | None = None
         self._waiting: list[Callable[[], None]] = []
 
     @property
     def requested(self) -> str | None:
-        return self._pending.name if self._pending else None
+        return self._pending.name if self._pending and not self._pending.cleanup else None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._pending is not None
+
+    def holds_back(self, env_steps: int) -> bool:
+        """Whether collection must wait for a slow upload, as a restart needs the steps since the last commit."""
+        is_behind = env_steps - self._committed_steps >= 2 * self._max_steps_between
+        return self._in_background and self.is_busy and is_behind
 
     def request_soon(self, when_committed: Callable[[], None]) -> None:
         if self.has_final:
@@ -71,30 +90,38 @@ class Checkpointer:
         is_due &= (env_steps, prepared + updates) != (self._saved_steps, self._saved_updates)
         if is_final or is_due or self._waiting:
             self._saved_steps, self._saved_updates = env_steps, prepared + updates
-            self._pending = _Pending(next(self._names), is_final, len(self._waiting))
+            self._pending = _Pending(next(self._names), is_final, len(self._waiting), env_steps)
 
     def abandon(self) -> None:
         """The learner has died. Its successor starts from older weights, which must not be saved under this name."""
-        self._pending = None
+        if self.requested:
+            self._pending = None
 
     def poll(self, learner: LearnerReport | None, env_steps: int, episodes: int) -> None:
         if (pending := self._pending) is None:
             return
         path = self._folder.checkpoints / pending.name
         if pending.saving is None and learner and learner.checkpoint and learner.checkpoint[0] == pending.name:
-            # The shards save only now, so that every step behind these updates is on disk before the commit.
+            # The shards save only now, so that every step behind these updates is durable before the commit.
             pending.counts = {"updates": learner.checkpoint[1], "env_steps": env_steps, "episodes": episodes}
             pending.saving = ShardBroadcast(
                 self._shards,
                 lambda index, shard: shard.save(path / priorities_file(index) if self._with_priorities else None),
             )
-        if pending.saving and pending.counts and pending.saving.poll() is not None:
-            self._commit(pending.name, pending.counts)
-            self._pending, self.has_final, self.committed_at = None, pending.is_final, time.monotonic()
+        if pending.saving and not pending.checksums and pending.saving.poll() is not None:
+            priorities = [priorities_file(i) for i in range(self._manifest.current.shards) if self._with_priorities]
+            read = partial(self._manifest.checksums, pending.name, [LEARNER_FILE, POLICY_FILE, *priorities])
+            pending.checksums = start_call(read, self._in_background)
+        if pending.counts and pending.checksums and pending.checksums.done() and not pending.cleanup:
+            self._manifest.commit_checkpoint(
+                pending.name, pending.checksums.result(), pending.counts, self._config.keep
+            )
+            self._committed_steps = pending.requested_at_steps
+            follow = partial(self._manifest.follow_commit, self._folder.policy("latest"))
+            pending.cleanup = start_call(follow, self._in_background)
+        if pending.cleanup and pending.cleanup.done():
+            self._pending = None
+            pending.cleanup.result()
+            self.has_final, self.committed_at = pending.is_final, time.monotonic()
             for _ in range(len(self._waiting) if pending.is_final else pending.waiting):
                 self._waiting.pop(0)()
-
-    def _commit(self, name: str, counts: dict[str, int]) -> None:
-        priorities = [priorities_file(i) for i in range(self._manifest.current.shards) if self._with_priorities]
-        files = [LEARNER_FILE, POLICY_FILE, *priorities]
-        self._manifest.commit_checkpoint(name, files, counts, self._config.keep, self._folder.policy("latest"))

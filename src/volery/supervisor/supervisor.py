@@ -176,7 +176,7 @@ class Supervisor:
     @property
     def _is_saved(self) -> bool:
         """The last checkpoint is committed, or there is nothing for it to hold."""
-        return self.checkpointer.has_final or (self.stopping and not (self.learner or self.checkpointer.requested))
+        return self.checkpointer.has_final or (self.stopping and not (self.learner or self.checkpointer.is_busy))
 
     @property
     def is_complete(self) -> bool:
@@ -299,9 +299,9 @@ class Supervisor:
             for w in self.pool.with_role("actor")
             if w.process and w.location and w.stop_requested_at is None
         }
-        return self.steps.is_known and self.quotas.allocate(
-            placed, min(allowed, regime.total_steps), self._quota_size, self._random_steps
-        )
+        if not self.steps.is_known or self.checkpointer.holds_back(self.quotas.env_steps):
+            return False
+        return self.quotas.allocate(placed, min(allowed, regime.total_steps), self._quota_size, self._random_steps)
 
     @property
     def _quota_size(self) -> int:

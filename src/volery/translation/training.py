@@ -123,7 +123,8 @@ class TranslatorTraining:
         (path / LEARNER_FILE).write(trainer.checkpoint())
         (path / POLICY_FILE).write(encode_translator(info, trainer.policy_weights()))
         files, counts = [LEARNER_FILE, POLICY_FILE], {"updates": trainer.updates, "env_steps": 0, "episodes": 0}
-        self._manifest.commit_checkpoint(name, files, counts, config.checkpoint.keep, self._folder.translator)
+        self._manifest.commit_checkpoint(name, self._manifest.checksums(name, files), counts, config.checkpoint.keep)
+        self._manifest.follow_commit(self._folder.translator)
         self._saved_at = time.monotonic()
 
     @torch.no_grad()
