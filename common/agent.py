@@ -7,7 +7,7 @@ import numpy as np
 
 from volery.common import wire
 from volery.common.messages import Version, weights_key
-from volery.common.spec import Array, Columns
+from volery.common.spec import Array, ArraySpec, Columns, random_actions
 from volery.common.store import StoreClient
 
 
@@ -42,6 +42,16 @@ class Agent(Controller, Protocol):
 
     def observe(self, obs: Columns, first: Array) -> None:
         """Updates the state without acting. Call it instead of `act` when the action is chosen elsewhere."""
+
+
+def training_actions(
+    agent: Agent, action: ArraySpec, obs: Columns, first: Array, explore: Explore, is_warmup: bool
+) -> Array:
+    """The warm-up's actions are random, but the policy's memory still sees each observation."""
+    if not is_warmup:
+        return agent.act(obs, first, explore)
+    agent.observe(obs, first)
+    return random_actions(action, obs, explore.rng)
 
 
 @dataclass(frozen=True)

@@ -152,6 +152,17 @@ def test_the_wrappers_that_init_from_carries_are_checked(capsys):
     assert_refused(capsys, "train dqn --env CartPole-v1 --runtime inline --init-from sent/run")
 
 
+def test_a_sweep_that_starts_from_such_a_run_takes_the_flag(capsys, monkeypatch):
+    rewrite_policy(observation={"wrappers": [{"name": "tools:keep"}]})
+    install("tools", "def keep(env): return env")
+    Path("s.toml").write_text("algorithm = 'dqn'\nenv = 'CartPole-v1'\ninit_from = 'sent/run'\n[grid]\nseed = [1]")
+    assert_refused(capsys, "sweep s.toml")
+    commands, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda command, **rest: commands.append(command) or start("true", **rest))
+    main(["sweep", "s.toml", "--trust-code"])
+    assert commands[-1][-1] == "--trust-code"
+
+
 def test_from_inside_the_folder_its_code_needs_the_flag(monkeypatch, capsys):
     name_env("inside:make")
     monkeypatch.chdir("sent/run")

@@ -122,8 +122,10 @@ def sweep(options: Options, _: Settings) -> int | None:
     if options.parallel < 1:
         raise UserError("--parallel must be at least 1.")
     if options.address:
-        return sweep.submit_sweep(options.address, Path(options.file), options.dir, options.parallel)
-    sweep.sweep(Path(options.file), options.dir, options.parallel)
+        return sweep.submit_sweep(
+            options.address, Path(options.file), options.dir, options.parallel, options.trust_code
+        )
+    sweep.sweep(Path(options.file), options.dir, options.parallel, options.trust_code)
     return None
 
 

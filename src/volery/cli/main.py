@@ -138,10 +138,6 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
             help="the newest policy (the default), the best in evaluation, or the one kept at that step",
         )
     report = add("report", "Compare runs in one HTML page, with tables and figures for a paper.", takes_run=False)
-    for command in train, config, resume, evaluate, export, record, paint, report:
-        command.add_argument(
-            "--trust-code", action="store_true", help="allow a stored run or policy to run any code that it names"
-        )
     report.add_argument(
         "--episodes", metavar="N", type=commands.count, help="score every run again, on the same N episodes"
     )
@@ -171,6 +167,10 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     )
     sweep.add_argument("--dir", metavar="DIR", help="where the run folders go (default: runs/ plus the name of FILE)")
     sweep.add_argument("--address", metavar="URL", help=f"{_DASHBOARD}, to run the sweep there as one detached job")
+    for command in train, config, resume, evaluate, export, record, paint, report, sweep:
+        command.add_argument(
+            "--trust-code", action="store_true", help="allow a stored run or policy to run any code that it names"
+        )
     metrics = add("metrics", "Serve the metrics of all runs in a folder to Prometheus.", takes_run=False)
     metrics.add_argument("dir", metavar="DIR", nargs="?", help="the folder that holds the runs (default: runs)")
     metrics.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")

@@ -17,9 +17,9 @@ from volery.actors.step_result import InvalidStep, PrecisionCheck, read_flags, v
 from volery.client.buffer import RecordBuffer
 from volery.client.link import Link
 from volery.common.address import Address
-from volery.common.agent import Explore
+from volery.common.agent import Explore, training_actions
 from volery.common.errors import BufferFull, RunFailed, UserError
-from volery.common.spec import MASK_COLUMN, Columns, Spec, random_actions, validate_action
+from volery.common.spec import MASK_COLUMN, Columns, Spec, validate_action
 from volery.gateway.protocol import MAX_MESSAGE_BYTES, Record, Token, array_bytes
 from volery.gateway.records import checked_observations
 from volery.learner.backend.hardware import torch_threads
@@ -220,11 +220,8 @@ class Client:
             if (weights := self._link.weights) and weights is not self._weights:
                 self._weights, self.updates = weights, weights[0]
                 self._agent.load(weights[1])
-            if env_steps < self._random_steps:
-                self._agent.observe(obs, first)
-                actions = random_actions(self._spec.action, obs, self._rng)
-            else:
-                actions = self._agent.act(obs, first, Explore(self._rng, env_steps, 0))
+            explore, is_warmup = Explore(self._rng, env_steps, 0), env_steps < self._random_steps
+            actions = training_actions(self._agent, self._spec.action, obs, first, explore, is_warmup)
         if problem := self._spec.action.problem(actions):
             raise ValueError(f"the policy's action for this observation {problem}")
         self._action = array_bytes(actions)

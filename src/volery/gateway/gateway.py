@@ -15,13 +15,13 @@ from volery.actors.config import PixelsConfig
 from volery.actors.space_descriptions import Spaces, parse_spaces
 from volery.actors.spaces import spec_from_spaces
 from volery.actors.writer import ChunkRefused
-from volery.common.agent import Agent, Explore, Weights
+from volery.common.agent import Agent, Explore, Weights, training_actions
 from volery.common.errors import UserError
 from volery.common.messages import CONTROL_KEY, ClientStatus, ControlState, GatewayReport, StepQuota, Version, quota_key
 from volery.common.metrics import EpisodeStats
 from volery.common.replay import INTERVENED, ConnectToShard
 from volery.common.roles import RoleFinished, Waiting
-from volery.common.spec import Columns, Spec, random_actions
+from volery.common.spec import Columns, Spec
 from volery.common.store import StoreClient
 from volery.gateway import protocol
 from volery.gateway.delivery import ClientDelivery
@@ -243,9 +243,10 @@ class Gateway:
         if session.request and self._version:
             (obs, is_first), session.request = session.request, None
             session.agent = session.agent or self._agent.with_own_state()
-            action = session.agent.act(obs, np.array([is_first]), Explore(self._rng, control.env_steps, 0))
-            if control.env_steps < self._terms.random_steps:
-                action = random_actions(self._terms.spec.action, obs, self._rng)
+            explore, is_warmup = Explore(self._rng, control.env_steps, 0), control.env_steps < self._terms.random_steps
+            action = training_actions(
+                session.agent, self._terms.spec.action, obs, np.array([is_first]), explore, is_warmup
+            )
             if problem := self._terms.spec.action.problem(action):
                 self._close(session.connection, f"the policy's action for this observation {problem}")
                 return

@@ -41,6 +41,7 @@ class SweepRun:
     folder: RunFolder
     settings: FlatSettings
     steps: int
+    trust_code: bool = False
     needs_evaluation: bool = False
     """Whether the stored run has other `eval` or `stop` settings, and so must be started again."""
     process: subprocess.Popen[bytes] | None = None
@@ -97,12 +98,11 @@ class SweepRun:
     def start(self) -> None:
         file = self.folder.storage / "sweep.toml"
         command = [sys.executable, "-P", "-m", "volery", "train", f"--config={file}", f"--run-dir={self.folder.path}"]
+        command += ["--resume-if-present", *["--trust-code"] * self.trust_code]
         try:
             file.write(tomli_w.dumps(self.settings).encode(), private=redacted(self.settings) != self.settings)
             output = self._capture.enter_context(self.output.output())
-            self.process = subprocess.Popen(
-                [*command, "--resume-if-present"], stdin=subprocess.DEVNULL, stdout=output, stderr=output
-            )
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         except RunFailed as error:
             self.folder_error = str(error)
 
@@ -151,7 +151,7 @@ def train_all(runs: list[SweepRun], root: Location, parallel: int) -> bool:
 
 
 @caching_probes()
-def checked_runs(named: Mapping[str, FlatSettings], root: Location, parallel: int) -> list[SweepRun]:
+def checked_runs(named: Mapping[str, FlatSettings], root: Location, parallel: int, trust_code: bool) -> list[SweepRun]:
     """Checks every run, so that a mistake in the last is found before the first starts."""
     runs, to_start, estimator = [], [], MemoryEstimator()
     new_experiments: dict[str, Experiment] = {}
@@ -161,15 +161,17 @@ def checked_runs(named: Mapping[str, FlatSettings], root: Location, parallel: in
             if "redis" in settings:
                 raise UserError("its Redis URL would be stored with the run. Give it in VOLERY_REDIS instead.")
             folder = RunFolder(root / name)
-            runs.append(run := SweepRun(folder, settings, config.steps, folder_error=folder_error_of(folder)))
+            runs.append(
+                run := SweepRun(folder, settings, config.steps, trust_code, folder_error=folder_error_of(folder))
+            )
             if not run.folder_error and folder.holds_run:
-                experiment = repeated_experiment(settings, None, folder)
+                experiment = repeated_experiment(settings, None, folder, trust_code)
                 config, stored = experiment.config, stored_config(folder.config)
                 run.needs_evaluation = (config.eval, config.stop) != (stored.eval, stored.stop)
             else:
                 if (unseeded := json.dumps(settings | {"seed": 0}, default=str)) not in new_experiments:
                     untimed = {"actors.count": 1} if config.has_env else {}
-                    new_experiments[unseeded] = new_experiment(untimed | settings)
+                    new_experiments[unseeded] = new_experiment(untimed | settings, None, trust_code)
                 experiment = new_experiments[unseeded]
             if not (experiment.config.cluster or run.folder_error or run.is_finished or run.is_busy):
                 check_memory(experiment, estimator)

@@ -35,15 +35,15 @@ _EVALUATIONS, _RANDOM_TRIALS, _TRIALS_BEFORE_PRUNING, _SHARE_BEFORE_PRUNING = 10
 _FRESH_SEEDS = 100_000
 
 
-def search(space: Search, root: Location, parallel: int) -> None:
+def search(space: Search, root: Location, parallel: int, trust_code: bool) -> None:
     optuna = import_module("optuna", "a search")
     config = validate(with_presets(space.shared), skip_algo=True)
     every = config.eval.every if "eval.every" in space.shared else max(1, config.steps // _EVALUATIONS)
     if not every:
         raise UserError("a search ranks its trials by their evaluations, so eval.every cannot be 0.")
-    checked_runs(space.extremes(), root / TRIALS_FOLDER, parallel)
+    checked_runs(space.extremes(), root / TRIALS_FOLDER, parallel, trust_code)
     with _only_search_in(root):
-        study = _Study(optuna, space, root, every, config.steps, config.seed)
+        study = _Study(optuna, space, root, every, config.steps, config.seed, trust_code)
         if not study.run(parallel):
             print_message("stopped. Repeat the command to continue.")
         elif (best := study.record.best) is None:
@@ -51,13 +51,16 @@ def search(space: Search, root: Location, parallel: int) -> None:
                 f"no trial finished with a score. See output.log in the folders under {root / TRIALS_FOLDER}."
             )
         else:
-            _conclude(space, root, parallel, study.values(best), best, config.seed + _FRESH_SEEDS)
+            _conclude(space, root, parallel, study.values(best), best, config.seed + _FRESH_SEEDS, trust_code)
 
 
 class _Study:
     """The trials, and Optuna's view of them."""
 
-    def __init__(self, optuna: Any, space: Search, root: Location, every: int, steps: int, seed: int) -> None:
+    def __init__(
+        self, optuna: Any, space: Search, root: Location, every: int, steps: int, seed: int, trust_code: bool = False
+    ) -> None:
+        self._trust_code = trust_code
         self._optuna, self._space, self._root = optuna, space, root
         self._every, self._steps, self._seed = every, steps, seed
         digest = hashlib.sha256(json.dumps([space.shared, space.ranges], sort_keys=True, default=repr).encode())
@@ -118,7 +121,7 @@ class _Study:
     def _run(self, number: int) -> SweepRun:
         own = self.values(number) | {"seed": self._seed + number, "eval.every": self._every}
         folder = RunFolder(self._root / TRIALS_FOLDER / f"trial-{number}")
-        return SweepRun(folder, self._space.settings(own), own.get("steps", self._steps))
+        return SweepRun(folder, self._space.settings(own), own.get("steps", self._steps), self._trust_code)
 
     def _has_ended(self, number: int, run: SweepRun) -> bool:
         if run.is_busy:
@@ -173,7 +176,9 @@ def _distribution(optuna: Any, given: Range) -> Any:
     return kind(given.low, given.high, log=given.log)
 
 
-def _conclude(space: Search, root: Location, parallel: int, values: FlatSettings, number: int, first_seed: int) -> None:
+def _conclude(
+    space: Search, root: Location, parallel: int, values: FlatSettings, number: int, first_seed: int, trust_code: bool
+) -> None:
     """The best trial's own score is too high, as it was chosen for it. So it and the defaults are trained again."""
     variants = {f"trial-{number}": space.settings(values), "defaults": space.settings({})}
     best = variants[f"trial-{number}"]
@@ -181,7 +186,7 @@ def _conclude(space: Search, root: Location, parallel: int, values: FlatSettings
     write_atomically(file := root / "best.toml", text.encode(), private=redacted(best) != best)
     seeds = range(first_seed, first_seed + space.config.check_seeds)
     named = {f"{name},seed={seed}": each | {"seed": seed} for name, each in variants.items() for seed in seeds}
-    runs = checked_runs(named, root / "check", parallel)
+    runs = checked_runs(named, root / "check", parallel, trust_code)
     if runs and train_all(runs, root / "check", parallel):
         for name in variants:
             found = [run.status.eval_return for run in runs if run.name.startswith(f"{name},") and run.status]

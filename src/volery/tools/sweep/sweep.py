@@ -15,17 +15,17 @@ from volery.tools.sweep.runs import checked_runs, naming_run, train_all
 from volery.tools.sweep.search import search
 
 
-def sweep(file: Path, folder: str | None, parallel: int) -> None:
+def sweep(file: Path, folder: str | None, parallel: int, trust_code: bool = False) -> None:
     root = RunFolder.at(folder).path if folder else runs_root() / file.stem
     refuse_unusable_path(root)
     storage_at(root).is_file()  # so that a bucket that cannot be used is not blamed on each run
     if is_search(file):
-        search(read_search(file), root, parallel)
+        search(read_search(file), root, parallel, trust_code)
     else:
-        train_all(checked_runs(read_grid(file), root, parallel), root, parallel)
+        train_all(checked_runs(read_grid(file), root, parallel, trust_code), root, parallel)
 
 
-def submit_sweep(address: str, file: Path, folder: str | None, parallel: int) -> int:
+def submit_sweep(address: str, file: Path, folder: str | None, parallel: int, trust_code: bool = False) -> int:
     """Checks the grid here, and runs the sweep on the cluster as one detached job."""
     from volery.tools.submit import submit
 
@@ -36,6 +36,7 @@ def submit_sweep(address: str, file: Path, folder: str | None, parallel: int) ->
             with naming_run(name):
                 _check_for_cluster(settings)
     arguments = ["sweep", f"./{file.resolve().relative_to(Path.cwd())}", f"--parallel={parallel}"]
+    arguments += ["--trust-code"] * trust_code
     return submit(address, [*arguments, f"--dir={folder}"] if folder else arguments, detach=True)
 
 
