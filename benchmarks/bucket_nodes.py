@@ -9,6 +9,7 @@ machine's files read-only, and can write only to a disk in memory of its own.
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -41,7 +42,7 @@ TRAIN += f" --algo.n-step {N_STEP} --algo.updates-per-step 0.5 --algo.width 16 -
 class Node:
     """With its own network, host name, process ids, home and /tmp."""
 
-    def __init__(self, number: int, head: "Node | None" = None) -> None:
+    def __init__(self, number: int, hosts: Path, head: "Node | None") -> None:
         self.name, self.address, self._network = f"node-{number}", f"192.0.2.{number}", Network()
         ip(f"link add v{number} type veth peer eth0 netns {self._network.pid}", f"link set v{number} master hub up")
         self._network.ip(f"addr add {self.address}/24 dev eth0", "link set eth0 up")
@@ -49,7 +50,7 @@ class Node:
         ray = f"ray start {place} --node-ip-address={self.address} --num-cpus=2 --object-store-memory=200000000 --block"
         variables = {"HOME": "/mnt", "TMPDIR": "/mnt", "XDG_STATE_HOME": "/mnt", "NUMBA_CACHE_DIR": "/mnt"}
         variables |= {"RAY_USAGE_STATS_ENABLED": "0", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        disk = "--ro-bind / / --dev /dev --proc /proc --tmpfs /dev/shm --tmpfs /mnt --chdir /mnt"
+        disk = f"--ro-bind / / --ro-bind {hosts} /etc/hosts --dev /dev --proc /proc --tmpfs /dev/shm --tmpfs /mnt --chdir /mnt"
         command = f"bwrap {disk} --unshare-pid --unshare-uts --hostname {self.name} --die-with-parent sh -c".split()
         start = f"echo '{{}}' > ray_bootstrap_config.yaml && exec {ray}"  # that file keeps Ray from metadata addresses
         self._process = subprocess.Popen(
@@ -60,7 +61,9 @@ class Node:
 
     def get(self, port: int, path: str) -> str | None:
         with contextlib.suppress(OSError):
-            return urllib.request.urlopen(f"http://{self.address}:{port}/{path}", timeout=10).read().decode()
+            login = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+            request = urllib.request.Request(f"http://{self.address}:{port}/{path}", headers=login)
+            return urllib.request.urlopen(request, timeout=10).read().decode()
 
     def metric(self, name: str) -> float:
         lines = wait_until(lambda: self.get(9464, "metrics"), "the metrics are served").splitlines()
@@ -117,9 +120,12 @@ def main() -> None:
     ip("link set hub up", f"addr add {STORE}/32 dev hub")
     with s3_server(STORE), tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.chdir(SUPPORT))
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+        names = "".join(f"192.0.2.{number} node-{number}\n" for number in range(2, 7))
+        (hosts := Path(scratch, "hosts")).write_text(f"127.0.0.1 localhost\n{names}")
 
         def start(number: int, head: Node | None = None) -> Node:
-            stack.callback((node := Node(number, head)).destroy)
+            stack.callback((node := Node(number, hosts, head)).destroy)
             return node
 
         worker = start(3, head := start(2))
