@@ -50,7 +50,7 @@ class Node:
         ray = f"ray start {place} --node-ip-address={self.address} --num-cpus=2 --object-store-memory=200000000 --block"
         variables = {"HOME": "/mnt", "TMPDIR": "/mnt", "XDG_STATE_HOME": "/mnt", "NUMBA_CACHE_DIR": "/mnt"}
         variables |= {"RAY_USAGE_STATS_ENABLED": "0", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        disk = f"--ro-bind / / --ro-bind {hosts} /etc/hosts --dev /dev --proc /proc --tmpfs /dev/shm --tmpfs /mnt --chdir /mnt"
+        disk = f"--ro-bind / / --ro-bind {hosts} /etc/hosts --dev /dev --proc /proc --tmpfs /mnt --chdir /mnt"
         command = f"bwrap {disk} --unshare-pid --unshare-uts --hostname {self.name} --die-with-parent sh -c".split()
         start = f"echo '{{}}' > ray_bootstrap_config.yaml && exec {ray}"  # that file keeps Ray from metadata addresses
         self._process = subprocess.Popen(

@@ -127,7 +127,7 @@ class LocalStorage:
             with self._move_aside():
                 _fsync(self.path.parent)
 
-    def appender(self) -> "_Appender":
+    def appender(self, *, is_new: bool = False) -> "_Appender":
         with self._writing():
             _make_folder(self.path.parent)
             # In a folder from someone else, a link could lead to any of the user's files.

@@ -119,7 +119,8 @@ class Storage(Readable, Protocol):
     def delete(self) -> None:
         """Deletes the file, or the folder and its contents, if it exists."""
 
-    def appender(self) -> Appender: ...
+    def appender(self, *, is_new: bool = False) -> Appender:
+        """`is_new` is for a file that does not exist yet, and that only Volery will read. It saves requests."""
 
     def output(self) -> AbstractContextManager[int]:
         """A descriptor for a process's output, which is appended to this file until the block ends."""

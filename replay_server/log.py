@@ -11,6 +11,7 @@ import struct
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ import msgpack
 import zstandard
 
 from volery.common.errors import RunFailed
+from volery.common.futures import start_call
 from volery.common.storage import Appender, Storage
 
 FORMAT = 2
@@ -53,6 +55,7 @@ class WriteAheadLog:
         self._names = (f"{incarnation}-{number:06d}.log" for number in itertools.count())
         self._queue: deque[bytes | Callable[[], None]] = deque()
         self._file: Appender | None = None
+        self._deletion: Future[None] | None = None
         self._compressor = zstandard.ZstdCompressor(level=1)
 
     @property
@@ -96,6 +99,9 @@ class WriteAheadLog:
         """Calls `action` once everything that is queued now is durable."""
         self._enqueue(action)
 
+    def delete_after_sync(self, segment: Storage) -> None:
+        self.after_sync(partial(self._start_deleting, segment))
+
     def sync(self) -> None:
         """Makes the queued changes durable: they survive a crash of the machine, and any successor will read them."""
         changes = [self._queue.popleft() for _ in range(len(self._queue))]
@@ -115,6 +121,16 @@ class WriteAheadLog:
         """What is still queued was never acknowledged, and is dropped."""
         if self._file:
             self._file.close()
+        if self._deletion:
+            self._deletion.exception()
+
+    def _start_deleting(self, segment: Storage) -> None:
+        """No acknowledgement waits for a bucket to delete. They go in order, as a gap would look like damage."""
+        if self._deletion:
+            self._deletion.result()
+        self._deletion = start_call(segment.delete, segment.is_remote)
+        if self._deletion.done():
+            self._deletion.result()
 
     def _enqueue(self, change: bytes | Callable[[], None]) -> None:
         self._queued_bytes += len(change) if isinstance(change, bytes) else 0
@@ -122,8 +138,9 @@ class WriteAheadLog:
         self.queued += 1
 
     def _open(self, file: Storage) -> None:
-        self.close()
-        self._file = file.appender()
+        if self._file:
+            self._file.close()
+        self._file = file.appender(is_new=True)
 
     def _write(self, frames: list[bytes]) -> None:
         if frames:

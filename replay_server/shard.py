@@ -238,4 +238,4 @@ class ReplayShard:
         if self.ring.end - self._segments[-1][1] > self.ring.layout.capacity // _SEGMENTS_PER_RING:
             self._start_segment(log)
         while len(self._segments) > 1 and self._segments[1][1] <= self.ring.oldest:
-            log.after_sync(self._segments.popleft()[0].delete)
+            log.delete_after_sync(self._segments.popleft()[0])

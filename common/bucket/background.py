@@ -74,7 +74,9 @@ class DelayedRewriter:
 class BufferedAppender:
     """An `Appender` that uploads what it was given as one part: at once if it is to be durable, or else soon."""
 
-    def __init__(self, writer: PartWriter, check_claim: Callable[[], None], on_close: Callable[[], None]) -> None:
+    def __init__(
+        self, writer: PartWriter, check_claim: Callable[[], None], on_close: Callable[[], None] | None
+    ) -> None:
         self._writer, self._check_claim, self._on_close = writer, check_claim, on_close
         self._buffer, self._buffer_lock = bytearray(), threading.Lock()
         self._upload = _Delayed(self._upload_buffer)
@@ -92,7 +94,8 @@ class BufferedAppender:
     def close(self) -> None:
         with contextlib.suppress(RunFailed, UserError):  # as on disk, what was not durable may be lost
             self._upload.call_now()
-            self._on_close()
+            if self._on_close:
+                self._on_close()
 
     def _upload_buffer(self) -> None:
         if self._error:  # or there would be a gap

@@ -62,7 +62,8 @@ class Connection:
     def __init__(self, bucket: str) -> None:
         self.s3 = _new_client(bucket)
         self._name = f"s3://{bucket} at {redacted(self.s3.meta.endpoint_url)}"
-        self._has_answered = False
+        self._allowed: set[str] = set()  # the operations that have worked
+        self.s3.meta.events.register("after-call.s3", self._note_reply)
         self._failing_since: float | None = None
         self._failed_at = self._warned_at = -math.inf
         self._cause = ""
@@ -99,13 +100,17 @@ class Connection:
         if self._failing_since is not None and self._warned_at >= self._failing_since:
             self._failing_since = None  # first, as the message may be appended to a file in this bucket
             logger.info("%s answers again", self._name)
-        self._has_answered, self._failing_since = True, None
+        self._failing_since = None
         return result
+
+    def _note_reply(self, http_response: Any, parsed: Any, model: Any, **_: object) -> None:
+        if http_response.status_code < 300 and not parsed.get("Errors"):  # a refused deletion has the status 200
+            self._allowed.add(model.name)
 
     def _note_failure(self, since: float, cause: str, is_repeated: bool) -> None:
         now = self._failed_at = time.monotonic()
         self._failing_since, self._cause = min(since, self._failing_since or since), cause
-        if is_repeated and now - self._warned_at >= _WARN_EVERY_SECONDS and self._has_answered:
+        if is_repeated and now - self._warned_at >= _WARN_EVERY_SECONDS and self._allowed:
             self._warned_at = now
             logger.warning("waiting for %s: %s", self._name, cause)
 
@@ -114,12 +119,12 @@ class Connection:
             raise StorageUnavailable(f"{socket.gethostname()} cannot use {self._name}: {self._cause}.")
 
     def _refuse_unless_temporary(self, error: Exception) -> None:
-        """A refusal of a client that has worked is tried again, as its credentials may be about to be renewed."""
+        """A refusal of what has worked before is tried again, as the credentials may be about to be renewed."""
         from botocore import exceptions
 
         if isinstance(error, exceptions.ClientError):
             is_temporary = (status := _status(error)) in _TEMPORARY_STATUSES or (status >= 500 and status != 501)
-            is_temporary |= self._has_answered and (status == 403 or "Token" in _code(error))
+            is_temporary |= (status == 403 or "Token" in _code(error)) and error.operation_name in self._allowed
             is_temporary |= _code(error) == "RequestTimeout"
         else:
             is_temporary = not isinstance(error, exceptions.ParamValidationError)
@@ -141,9 +146,9 @@ class BucketClient:
     def outage(self) -> str | None:
         return self._connection.outage
 
-    def list(self, prefix: str, *, recursive: bool = False, limit: int | None = None) -> Listing:
+    def list(self, prefix: str, *, recursive: bool = False) -> Listing:
         listing, arguments = Listing(), dict[str, Any](Prefix=prefix)
-        arguments |= ({} if recursive else {"Delimiter": "/"}) | ({"MaxKeys": limit} if limit else {})
+        arguments |= {} if recursive else {"Delimiter": "/"}
         while True:
             page = self._request(lambda s3: s3.list_objects_v2(Bucket=self.bucket, **arguments))
             for each in page.get("Contents", ()):
@@ -153,7 +158,7 @@ class BucketClient:
             listing.folders += [each["Prefix"].removesuffix("/") for each in page.get("CommonPrefixes", ())]
             if date := page["ResponseMetadata"]["HTTPHeaders"].get("date"):
                 listing.clock_offset = time.time() - parsedate_to_datetime(date).timestamp()
-            if limit or not page.get("IsTruncated"):
+            if not page.get("IsTruncated"):
                 return listing
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 

@@ -135,12 +135,13 @@ class _Part:
 class PartWriter:
     """Appends parts to a file, and merges its own small ones. Every write is conditional, so none is overwritten."""
 
-    def __init__(self, client: BucketClient, key: str, check_claim: Callable[[], None]) -> None:
+    def __init__(self, client: BucketClient, key: str, check_claim: Callable[[], None], is_new: bool) -> None:
         self._client, self._key, self._check_claim = client, key, check_claim
         self._end = 0
         self._empty_etag: str | None = None  # while the file is empty
         self._small: list[_Part] = []  # this writer's latest parts, with no other's between them
-        self._find_end()
+        if not is_new:
+            self._find_end()
 
     def append(self, data: bytes) -> None:
         while not (etag := self._client.put(part_key(self._key, self._end), data, self._empty_etag)):
@@ -161,8 +162,8 @@ class PartWriter:
     def _merge(self, count: int) -> None:
         first, *others = self._small[-count:]
         data = b"".join(part.data for part in (first, *others))
-        self._check_claim()
         if etag := self._client.put(part_key(self._key, first.offset), data, first.etag):
+            self._check_claim()  # or a successor might list the first part as it was, and then miss the others
             self._client.delete(part_key(self._key, part.offset) for part in others)
             self._small[-count:] = [_Part(first.offset, data, etag, first.merges + 1)]
         else:

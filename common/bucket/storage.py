@@ -131,15 +131,16 @@ class BucketStorage:
         found = self._client.list(key := self.path.key, recursive=True).objects
         inside = [each.key for each in found if each.key.startswith(self._prefix)]
         parts = [each.key for each in found if (name := PART_NAME.fullmatch(each.key)) and name[1] == key]
-        # The file's own object goes last, as its parts could not be found without it.
-        if keys := [*inside, *reversed(parts), *(each.key for each in found if each.key == key)]:
+        # A file's own object goes before its parts, so that it is never seen cut short.
+        if keys := [*(each.key for each in found if each.key == key), *parts, *inside]:
             self.check_claim()
             self._client.delete(keys)
 
-    def appender(self) -> BufferedAppender:
-        writer = PartWriter(self._client, self.path.key, self.check_claim)
+    def appender(self, *, is_new: bool = False) -> BufferedAppender:
+        writer = PartWriter(self._client, self.path.key, self.check_claim, is_new)
         # Whoever takes over the run also takes over the logs in it before reading them, so one check is enough.
-        return BufferedAppender(writer, replace(self, _claims=self._claims[-1:]).check_claim, self._join_parts)
+        check_claim = replace(self, _claims=self._claims[-1:]).check_claim
+        return BufferedAppender(writer, check_claim, None if is_new else self._join_parts)
 
     def output(self) -> contextlib.AbstractContextManager[int]:
         return uploading_output(self.appender())
@@ -188,7 +189,8 @@ class BucketStorage:
     def _replace(self, old: StoredFile | None, data: bytes | IO[bytes]) -> bool:
         self.check_claim()
         is_written = self._client.put(self.path.key, data, old.objects[0].etag if old else None) is not None
-        if is_written and old:
+        if is_written and old and len(old.objects) > 1:
+            self.check_claim()
             self._client.delete(each.key for offset, each in old.objects.items() if offset)
         return is_written
 

@@ -320,3 +320,23 @@ def test_wrong_settings_are_refused_at_once(variables, bucket_name, message, buc
     with pytest.raises(UserError, match=message) as refusal:
         storage_at(f"s3://{bucket_name or bucket.name}/run").with_timeout(600).exists()
     assert "a-wrong-secret" not in str(refusal.value)
+
+
+def test_credentials_that_may_only_read_are_refused_at_the_first_write(bucket, root):
+    bucket.put("run/file", b"x")
+    assert (root / "file").read_bytes() == b"x"
+
+    def tamper(request, **_):
+        request.headers["x-amz-meta-volery-write"] = "other"  # so the signature is wrong, which gives a 403 too
+
+    root._client._connection.s3.meta.events.register("before-send.s3.PutObject", tamper)
+    with pytest.raises(UserError, match="may list, read, write and delete"):
+        root.with_timeout(600).claim("claims", 1)
+
+
+def test_a_new_segment_of_a_log_takes_two_requests(requests, root):
+    claimed = root.claim("claims", 1).claim("log", 1)
+    requests.clear()
+    with contextlib.closing((claimed / "segment").appender(is_new=True)) as appender:
+        appender.append(b"x", durable=True)
+    assert requests == ["PutObject", "HeadObject"]

@@ -105,6 +105,7 @@ def test_the_result_is_that_of_a_run_on_disk_and_old_files_are_removed(bucket, t
 
 
 def test_a_bucket_that_stays_away_ends_the_run_with_the_cause(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "_GIVEN_UP_SECONDS", 0.5)
     insert, sent = ShardHandle.insert, []
 
     def insert_until_cut(handle, *chunk):
@@ -119,8 +120,7 @@ def test_a_bucket_that_stays_away_ends_the_run_with_the_cause(bucket, tmp_path, 
         with pytest.raises(RunFailed, match=f"cannot use s3://{bucket.name} at http://127.0.0.1"):
             train_counting(bucket.path / "run", 200, actors={"max_lag": 32}, recovery={"start_seconds": 2})
     bucket.relay.restore()
-    client._connect.cache_clear()
-    monkeypatch.setattr(lease.LeaseHolder, "runs_here", lambda *_: False)  # it could not release its lease
+    wait_until(lambda: bucket.contents()["run/leases/1"] == b"", "the lease is released")
     assert api.resume(bucket.path / "run").env_steps == 200
     assert sum(assert_each_step_once(all_samples(stored_shards(bucket.path / "run", tmp_path))).values()) == 200
 

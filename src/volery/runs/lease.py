@@ -136,8 +136,23 @@ def hold(folder: RunFolder, after_epoch: int = 0) -> Iterator[Lease]:
         yield Lease(folder, epoch)
     finally:
         released.set()
-        with contextlib.suppress(RunFailed, UserError):
+        if not _release(file):  # or this process, if it lives on, would hold the lease for ever
+            threading.Thread(target=_release_later, args=(file,), daemon=True).start()
+
+
+def _release(file: Storage) -> bool:
+    """Returns False if it is worth trying again."""
+    with contextlib.suppress(RunFailed, UserError):
+        try:
             file.write(b"", durable=False)
+        except StorageUnavailable:
+            return False
+    return True
+
+
+def _release_later(file: Storage) -> None:
+    while not _release(file):
+        time.sleep(file.poll_seconds)
 
 
 def _detach_logs(folder: RunFolder) -> None:

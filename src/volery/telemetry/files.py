@@ -14,7 +14,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from volery.common.errors import RunFailed
+from volery.common.errors import RunFailed, UserError
 from volery.common.secrets import RedactingFormatter
 from volery.common.storage import Storage, line_appender
 from volery.telemetry.metrics import MetricValue
@@ -69,7 +69,7 @@ class LogFileHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # A full disk is reported once, by the write that ends the run, and not by every message about it.
-        with contextlib.suppress(RunFailed):
+        with contextlib.suppress(RunFailed, UserError):
             self._file.append(f"{self.format(record)}\n".encode(errors="backslashreplace"))
 
     def close(self) -> None:
