@@ -4,6 +4,18 @@ The names in `__all__` are public. Every module is private.
 """
 
 # ruff: noqa: E402
+import os
+import sys
+
+# Before any import of our own: on Windows, even a checkout's links to its root folders do not work.
+if sys.platform == "win32":
+    _USE_WSL = "Volery does not run on native Windows: use it inside WSL, which `wsl --install` sets up."
+    _is_module = sys.argv[0] == "-m" and "volery" in sys.orig_argv
+    if _is_module or os.path.basename(sys.argv[0]) in ("volery", "volery.exe"):  # noqa: PTH119
+        print(f"error: {_USE_WSL}", file=sys.stderr)
+        sys.exit(2)
+    raise ImportError(_USE_WSL)
+
 from volery.common.working_directory import restrict_imports_from_cwd
 
 restrict_imports_from_cwd()
