@@ -3,6 +3,7 @@ PYTHON ?= python3
 PRECOMPILE ?= yes
 BIN := .venv/bin
 READY := .venv/.ready
+OLDEST_RAY := .venv/oldest-ray
 # Tests run side by side, and start hundreds of processes that should not each compile the source.
 FOR_TESTS := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
 
@@ -11,7 +12,7 @@ FOR_TESTS := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
 train: $(READY)
 	$(BIN)/volery train sac --env Pendulum-v1
 
-test: $(READY)
+test: $(READY) $(OLDEST_RAY)
 	$(FOR_TESTS) $(BIN)/pytest -n 3 --dist worksteal --durations 20
 
 quick: $(READY)
@@ -38,3 +39,7 @@ ifeq ($(PRECOMPILE),yes)
 	@$(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 endif
 	touch $@
+
+# Beside the installed Ray, for the tests of the oldest release that Volery supports.
+$(OLDEST_RAY): | $(READY)
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@ ray==2.53.0

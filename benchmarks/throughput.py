@@ -10,7 +10,7 @@ from volery.common import machine
 from volery.config.experiment import learner_threads
 from volery.config.resolve import resolve
 from volery.learner.trainer import Trainer
-from volery.runtime.ray.launcher import private_environment
+from volery.runtime.ray.private import private_environment
 
 ENV, WARMUP, SECONDS = "HalfCheetah-v5", 1_000, 15
 FLAGS = ("sac", "--env", ENV, "--algo.warmup-steps", WARMUP, "--learner.device", "cpu")

@@ -14,7 +14,7 @@ from power_cut import Disk
 from processes import SOAK, SUPPORT, TINY, counting, is_gone, volery, wait_until
 
 import volery as api
-from volery.runtime.ray.launcher import private_environment
+from volery.runtime.ray.private import private_environment
 
 pytestmark = pytest.mark.slow
 

@@ -1,6 +1,7 @@
 """Promise 5: a local run listens on loopback only and contacts nobody; nothing that is stored is ever executed."""
 
 import ipaddress
+import os
 import pickle  # noqa: TID251
 import re
 import shutil
@@ -11,15 +12,21 @@ from pathlib import Path
 import psutil
 import pytest
 from inline import train_counting
-from processes import TINY, command_environment, counting, require_namespaces, require_program
+from other_ray import other_ray, own_network
+from processes import SOAK, TINY, command_environment, counting, require_program
 
 import volery
+from volery.runtime.ray.launcher import ray_session
 
-# A network of the test's own, which looks as if it led somewhere: an address and a default route, and nothing behind.
-LURE = (
-    "ip link set lo up && ip link add lure type veth peer name nowhere && ip addr add 192.0.2.2/24 dev lure && "
-    'ip link set lure up && ip link set nowhere up && ip route add default via 192.0.2.1 && exec "$@"'
-)
+SCRIPT = """
+import subprocess, ray
+from volery.runtime.ray.launcher import ray_session
+
+with ray_session(None):
+    assert ray.get(ray.remote(lambda: __import__("os").environ["CUDA_VISIBLE_DEVICES"]).remote()) == "0"
+    print(ray.__version__, flush=True)
+    subprocess.run(["ss", "-Hltun"], check=True)
+"""
 
 
 def is_loopback(text):
@@ -27,44 +34,44 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-@pytest.mark.slow
-def test_a_ray_run_binds_and_connects_to_loopback_only(start, tmp_path):
-    require_namespaces("--net")
+def traced(trace):
+    """The start of a command that runs in a network of its own, with its network calls written to `trace`."""
     require_program("strace")
-    require_program("ip")
+    calls = "trace=bind,listen,connect,sendto,sendmmsg"
+    return *own_network(), "strace", "-f", "-qq", "--seccomp-bpf", "-e", calls, "-s", "0", "-o", trace
+
+
+def assert_listens_on_loopback(sockets, at_least):
+    """`sockets` are the lines of `ss -Hltun`."""
+    listening = [line.split()[4].rpartition(":")[0].strip("[]").replace("*", "::") for line in sockets]
+    assert len(listening) >= at_least
+    assert all(map(is_loopback, listening)), sockets
+
+
+def assert_contacted_nobody(trace):
+    lines = [line for line in trace.read_text().splitlines() if " bind(" not in line]
+    reached = {address for line in lines for address in re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', line)}
+    assert reached
+    assert all(map(is_loopback, reached)), reached
+    assert not any("htons(53)" in line for line in lines), "no name is looked up"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["installed", "other"] if SOAK else ["installed"])
+def test_a_ray_run_binds_and_connects_to_loopback_only(release, start, tmp_path):
     folder, trace, home = tmp_path / "run", tmp_path / "trace", tmp_path / "home"
     home.mkdir()
-    tracer = (
-        "strace",
-        "-f",
-        "-qq",
-        "--seccomp-bpf",
-        "-e",
-        "trace=bind,listen,connect,sendto,sendmmsg",
-        "-s",
-        "0",
-        "-o",
-        trace,
-    )
-    prefix = ("unshare", "--map-root-user", "--net", "sh", "-c", LURE, "sh", *tracer)
+    env = {"HOME": str(home)} | (other_ray().environment if release == "other" else {})
     settings = (*counting(delay=0.002), "--run-dir", folder, "--steps", "1e6", "--algo.warmup-steps", 50, *TINY)
-    run = start(folder, "train", "sac", *settings, "--actors.count", 1, prefix=prefix, env={"HOME": str(home)})
+    settings += ("--actors.count", 1, *(() if SOAK else ("--eval.every", 0)))
+    run = start(folder, "train", "sac", *settings, prefix=traced(trace), env=env)
     status = run.wait_for_progress()
 
-    sockets = [
-        "nsenter",
-        "--target",
-        str(status.roles[0].pid),
-        "--user",
-        "--net",
-        "--preserve-credentials",
-        "ss",
-        "-Hltun",
-    ]
-    lines = subprocess.check_output(sockets, text=True).splitlines()
-    listening = [line.split()[4].rpartition(":")[0].strip("[]").replace("*", "::") for line in lines]
-    assert len(listening) > len(status.roles)
-    assert all(map(is_loopback, listening))
+    inside = "nsenter", f"--target={status.roles[0].pid}", "--user", "--net", "--preserve-credentials"
+    sockets = subprocess.check_output([*inside, "ss", "-Hltun"], text=True).splitlines()
+    assert_listens_on_loopback(sockets, at_least=len(status.roles) + 1)
+    if release == "other":
+        assert Path(run.process_with("raylet").exe()).is_relative_to(other_ray().folder)
     for name in "gcs_server", "raylet":
         settings = run.process_with(name).environ()
         assert (Path(settings["HOME"]) / "ray_bootstrap_config.yaml").exists()
@@ -75,16 +82,31 @@ def test_a_ray_run_binds_and_connects_to_loopback_only(start, tmp_path):
     run.finish()
     assert not Path(settings["HOME"]).exists()
     assert not (home / ".ray").exists()
-    lines = trace.read_text().splitlines()
-    reached = {
-        address
-        for line in lines
-        if " bind(" not in line
-        for address in re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', line)
-    }
-    assert reached
-    assert all(map(is_loopback, reached)), reached
-    assert not any("htons(53)" in line for line in lines), "no name is looked up"
+    assert_contacted_nobody(trace)
+
+
+@pytest.mark.slow
+def test_another_release_is_as_private_in_a_script_that_has_imported_it_already(tmp_path):
+    env = os.environ | other_ray().environment | {"HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0"}
+    command = [*traced(tmp_path / "trace"), sys.executable, "-c", SCRIPT]
+    done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "FutureWarning" in done.stderr) == (0, False), done.stderr
+    version, *sockets = done.stdout.splitlines()
+    assert version == other_ray().version
+    assert_listens_on_loopback(sockets, at_least=4)
+    assert_contacted_nobody(tmp_path / "trace")
+
+
+@pytest.mark.parametrize("version", ["2.62.0", "2.100.1", "3.0.0.dev0"])
+def test_a_release_that_has_not_been_audited_is_not_started(version, tmp_path, monkeypatch):
+    monkeypatch.setattr("ray.__version__", version)
+    monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was started"))
+    with pytest.raises(volery.UserError, match=f"(?s)does not start Ray {version}.*pip install.*--runtime inline"):
+        volery.train("sac", "Pendulum-v1", run_dir=tmp_path / "run", actors={"count": 1})
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(volery.UserError, match="does not start Ray"), ray_session(None):
+        pass
+    assert train_counting(tmp_path / "run", 30).state == "finished"
 
 
 class Bomb:

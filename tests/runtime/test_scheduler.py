@@ -1,5 +1,6 @@
-"""Two runs' roles on one real Ray node. They are bare actors, as only their places matter."""
+"""Roles on real Ray nodes that other jobs use too. They are bare actors, as only their places matter."""
 
+import contextlib
 import time
 from types import SimpleNamespace
 
@@ -9,12 +10,14 @@ from processes import wait_until
 from volery.config.resolve import resolve
 from volery.runs.folder import RunFolder
 from volery.runtime.ray.launcher import ray_session
+from volery.runtime.ray.private import private_environment
 from volery.runtime.resources import Placement
 
 
 class Tenant:
     def __init__(self, folder):
         import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         from volery.runtime.ray.scheduler import Scheduler
 
@@ -30,9 +33,15 @@ class Tenant:
         self.requests = {"learner": {"memory": half}, "actor": {"memory": half}}
         self.folder, self.processes = RunFolder(folder), {}
         run = resolve({"algorithm": "sac", "env": "Pendulum-v1", "eval.every": 0})
-        self.scheduler = Scheduler(
-            run, lambda process: process.start(Idle.options(num_cpus=0, **process.placement.request).remote(), None, {})
-        )
+
+        def start(process):
+            """With a name, as a shard has, which a withdrawn actor must give up."""
+            request, node = dict(process.placement.request), process.placement.node
+            place = NodeAffinitySchedulingStrategy(node, soft=True) if node else None
+            options = {"num_cpus": request.pop("CPU", 0), "name": f"{id(self)}-{process.job.name}", **request}
+            process.start(Idle.options(scheduling_strategy=place, **options).remote(), None, {})
+
+        self.scheduler = Scheduler(run, start)
 
     def hold(self, *roles):
         """As a supervisor does: replace what has ended. True once all are placed."""
@@ -58,3 +67,32 @@ def test_of_two_runs_that_each_hold_half_of_what_both_need_one_gets_all(tmp_path
         runs = [Tenant(tmp_path), Tenant(tmp_path)]
         wait_until(lambda: all([run.hold("learner") for run in runs]), "both learners are placed")  # noqa: C419
         wait_until(lambda: any([run.hold("learner", "actor") for run in runs]), "one run is whole", 90)  # noqa: C419
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked_python")
+def test_on_a_later_release_a_role_leaves_the_node_that_another_job_has_filled(tmp_path, monkeypatch):
+    with private_environment(), contextlib.ExitStack() as stack:
+        import ray
+        from ray.cluster_utils import Cluster
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+        stack.callback(cluster.shutdown)
+        larger = cluster.add_node(num_cpus=4)  # which Volery prefers
+        monkeypatch.setattr("volery.runtime.ray.releases.NEWEST_AUDITED", "2.53")
+        monkeypatch.setattr("volery.runtime.ray.scheduler._NODE_TIMEOUT_SECONDS", 0.5)
+        stack.enter_context(ray_session(cluster.address))
+        assert not stack.enter_context(ray_session(None)), "a run uses the Ray that its caller has"
+
+        there = NodeAffinitySchedulingStrategy(larger.node_id, soft=False)
+        other_job = ray.remote(num_cpus=4, scheduling_strategy=there)(lambda: time.sleep(600)).remote()
+        wait_until(lambda: ray.available_resources().get("CPU") == 1, "the other job runs")
+        run = Tenant(tmp_path)
+        run.requests["shard"] = {"CPU": 1}
+        run.hold("shard")
+        placement = run.processes["shard"].placement
+        assert placement.node == larger.node_id
+        wait_until(lambda: run.hold("shard"), "it is placed", 60)
+        assert placement.node == cluster.head_node.node_id
+        ray.cancel(other_job, force=True)

@@ -169,7 +169,7 @@ def import_everything():
 
 
 def _preload():
-    from volery.runtime.ray.launcher import private_environment
+    from volery.runtime.ray.private import private_environment
 
     with private_environment():  # Ray reads some of its settings when it is imported
         import_everything()

@@ -1,11 +1,13 @@
 """What a job's upload and command may hold. `tests/deploy/test_stack.py` sends real ones."""
 
+import os
 import zipfile
 from pathlib import Path
 
 import pytest
 
 from volery.cli.main import main
+from volery.common.errors import UserError
 from volery.common.secrets import redacted_command
 from volery.config.keys import fields
 from volery.learner.algorithms import ALGORITHMS, config_type
@@ -24,7 +26,7 @@ def project(tmp_path, monkeypatch):
     """Not a git repository. It lies in a folder whose name would mark a secret."""
     (folder := tmp_path / "secrets" / "project").mkdir(parents=True)
     monkeypatch.chdir(folder)
-    for name in *SECRET, *PLAIN, "runs/old/config.toml":
+    for name in *SECRET, *PLAIN, "runs/old/config.toml", ".git/config", ".venv/pyvenv.cfg", "a/__pycache__/a.pyc":
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text("made up")
     return folder
@@ -37,7 +39,7 @@ def uploaded(tmp_path):
 
         for number, folder in enumerate([runtime_env["working_dir"], *runtime_env["py_modules"]]):
             package = tmp_path / f"{number}.zip"
-            create_package(folder, package, include_gitignore=True, excludes=runtime_env["excludes"])
+            create_package(folder, package, include_gitignore=True)
             with zipfile.ZipFile(package) as archive:
                 yield set(archive.namelist())
 
@@ -61,6 +63,26 @@ def test_a_secret_file_is_sent_on_request_and_an_ignored_one_is_not_mentioned(pr
     own, _ = uploaded(tmp_path)
     assert own == {*PLAIN, "credentials.json", ".rayignore", ".gitignore"}
     assert (".netrc" in caplog.text, ".env.local" in caplog.text) == (True, False)
+
+
+def test_ignore_files_count_in_every_folder_and_modes_and_empty_folders_are_kept(project):
+    Path("common/.gitignore").write_text("*.txt\n!kept.txt\n")
+    for name in "common/kept.txt", "common/dropped.txt", "simulator":
+        Path(name).touch(0o755)
+    Path("outputs").mkdir()
+    with runtime_env_with_code(working_dir=True) as runtime_env:
+        copy = Path(runtime_env["working_dir"])
+        assert {path.name for path in copy.rglob("*.txt")} == {"kept.txt", "tokens.txt"}
+        assert ((copy / "outputs").is_dir(), os.access(copy / "simulator", os.X_OK)) == (True, True)
+
+
+def test_a_large_working_directory_is_refused_unless_the_large_file_is_ignored(project, tmp_path):
+    with Path("data.bin").open("wb") as file:
+        file.truncate(600 << 20)
+    with pytest.raises(UserError, match=r"(?s)holds 600 MiB.*\.rayignore"):
+        next(uploaded(tmp_path))
+    Path(".rayignore").write_text("*.bin")
+    assert next(uploaded(tmp_path)) == {*PLAIN, ".rayignore"}
 
 
 @pytest.mark.parametrize(

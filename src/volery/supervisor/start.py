@@ -30,6 +30,7 @@ from volery.runs.starts import changed_code, record_start
 from volery.runs.status import Status, read_status
 from volery.runs.translators import translator_file
 from volery.runs.trust import address_reference, code_references, remember_trusted, tracker_references
+from volery.runtime.ray.releases import require_private_ray
 from volery.supervisor.callback import find_callback
 from volery.supervisor.demonstrations import checked_demos
 from volery.supervisor.training import log_end, run_training
@@ -66,6 +67,8 @@ def start_run(experiment: Experiment, folder: RunFolder | None, may_resume: bool
         callback = find_callback(config.callback) if config.callback else None
         refuse_unavailable(folder)
         check_machine(experiment)
+        if config.runtime != "inline" and not config.cluster:
+            require_private_ray()
         is_new = not (folder and folder.holds_run)
         has_new_task = folder and not is_new and stored_config(folder.config).eval.task != config.eval.task
         initial = initial_weights(experiment, config.init_from) if config.init_from and is_new else None

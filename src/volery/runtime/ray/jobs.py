@@ -6,46 +6,45 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Sequence
-from importlib import metadata
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import aiohttp
-from ray.exceptions import AuthenticationError
-from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
 from volery.common.errors import RunFailed, UserError
-from volery.runtime.ray.launcher import WRONG_TOKEN
+from volery.runtime.ray.environment import WRONG_TOKEN, cluster_environment
+from volery.runtime.ray.releases import require_supported_ray
 from volery.runtime.ray.uploads import runtime_env_with_code
 
+if TYPE_CHECKING:
+    from ray.job_submission import JobDetails
+
 _STOP_SECONDS = 45  # by default Ray kills a job 3 s after asking it to stop
-_NOISY_LOGGERS = (
-    "ray.dashboard.modules.dashboard_sdk",
-    "ray.dashboard.modules.job.sdk",
-    "ray._private.runtime_env.packaging",
-)
 _RAY_LOG_LINES = ("Runtime env is setting up", "Running entrypoint for job")
 
 
 class JobClient:
-    """Submits jobs to a cluster's dashboard, and follows their output."""
+    """Submits jobs to a cluster's dashboard, and follows their output. Its Ray may be another release than ours."""
 
     def __init__(self, address: str) -> None:
         if urlsplit(address).scheme not in ("http", "https"):
             raise UserError(f"{address} is not the URL of a Ray dashboard. Write it like http://127.0.0.1:8265.")
-        for name in _NOISY_LOGGERS:
-            logging.getLogger(name).setLevel(logging.WARNING)
+        require_supported_ray()
         self._address = os.environ["RAY_API_SERVER_ADDRESS"] = address  # or RAY_ADDRESS would override it
-        try:
-            self._client = JobSubmissionClient(address)
-        except AuthenticationError:
-            raise UserError(WRONG_TOKEN.format(address=address)) from None
-        except (OSError, RuntimeError, ValueError) as error:
-            raise UserError(
-                f"no Ray dashboard answers at {address}: {error}\nStart the cluster, or forward its port 8265."
-            ) from error
-        theirs, ours = str(self._client._server_ray_version), metadata.version("ray")
-        if theirs.split(".")[:2] != ours.split(".")[:2]:
-            raise UserError(f"the cluster has Ray {theirs}, but this Volery needs Ray {ours}. Install that there.")
+        with cluster_environment():
+            from ray.exceptions import AuthenticationError
+            from ray.job_submission import JobSubmissionClient
+
+            for handler in logging.getLogger("ray").handlers:
+                handler.setLevel(logging.WARNING)
+            try:
+                self._client = JobSubmissionClient(address)
+            except AuthenticationError:
+                raise UserError(WRONG_TOKEN.format(address=address)) from None
+            except (OSError, RuntimeError, ValueError) as error:
+                raise UserError(
+                    f"no Ray dashboard answers at {address}: {error}\nStart the cluster, or forward its port 8265."
+                ) from error
 
     def submit(self, arguments: Sequence[str], *, working_dir: bool) -> str:
         """Returns the job's id."""
@@ -80,7 +79,9 @@ class JobClient:
                     show(line)
 
 
-def _exit_status(details: JobDetails) -> int:
+def _exit_status(details: "JobDetails") -> int:
+    from ray.job_submission import JobStatus
+
     if details.status != JobStatus.FAILED:
         return 0
     if details.driver_exit_code not in (1, 2):  # so the command has not given the cause itself

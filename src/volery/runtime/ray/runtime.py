@@ -76,16 +76,14 @@ class RayRuntime:
         if job.role == "gateway":
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(self._own_node, soft=False)
         elif placement.node:
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(
-                placement.node, soft=True, _spill_on_unavailable=True
-            )
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(placement.node, soft=True)
         elif job.role == "shard":
             options["scheduling_strategy"] = "SPREAD"
         if job.role == "shard":
             options["name"] = self._connections.actor_name(job.incarnation)
 
         environment = {}
-        if self._is_private:  # Ray itself was started with another; see the launcher
+        if self._is_private:  # Ray itself was started with another; see private.py
             environment["HOME"] = str(Path.home())
         elif job.role == "learner" and not options["num_gpus"]:  # Ray hides no GPU from an actor that requests none
             environment["CUDA_VISIBLE_DEVICES"] = ""

@@ -19,13 +19,16 @@ from volery.runtime.resources import (
     can_pack,
     choose_node,
     fits,
+    left_after,
     needed_roles,
     reserves_any,
     resource_request,
+    summed,
 )
 
 _PRIORITIES = {"learner": 0, "shard": 1, "evaluator": 2, "actor": 2}
 _FIRST_TIMEOUT_SECONDS = 15.0
+_NODE_TIMEOUT_SECONDS = 10.0
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +41,9 @@ class Scheduler:
         self._start = start
         self._processes: list[RayProcess] = []
         self._placed: set[RoleName] = set()
+        self._sent_at: dict[RayProcess, float] = {}
+        """When each process that has not started yet was sent to a certain node."""
+        self._for_any_node: set[RayProcess] = set()
         self._has_placed_an_actor = False
         self._timeout_seconds = _FIRST_TIMEOUT_SECONDS * random.SystemRandom().uniform(1, 2)
         self._waiting_since = time.monotonic()
@@ -65,13 +71,38 @@ class Scheduler:
             self._evict(actors_to_preempt(first.placement, self._placements(), nodes))
         for process in unplaced:
             if process.actor is None and _PRIORITIES[process.placement.role] == _PRIORITIES[first.placement.role]:
-                if not self._experiment.config.autoscaling:  # an autoscaler does not count what asks for a certain node
-                    process.placement.node = choose_node(
-                        process.placement, self._placements(), nodes, self._remaining_requests(process, nodes)
-                    )
-                self._start(process)
+                self._send(process, nodes)
+        self._leave_full_nodes(nodes)
         if not self._has_placed_an_actor and time.monotonic() > self._waiting_since + self._timeout_seconds:
             self._break_deadlock(first, nodes)
+
+    def _send(self, process: RayProcess, nodes: Nodes) -> None:
+        if process in self._for_any_node:
+            self._for_any_node.remove(process)
+        elif not self._experiment.config.autoscaling:  # an autoscaler does not count what asks for a certain node
+            later = self._remaining_requests(process, nodes)
+            process.placement.node = choose_node(process.placement, self._placements(), nodes, later)
+            self._sent_at[process] = time.monotonic()
+        self._start(process)
+
+    def _leave_full_nodes(self, nodes: Nodes) -> None:
+        """Lets Ray choose the node for a process that waits where other jobs may have taken the room.
+
+        Ray's public API gives only the whole cluster's free resources. So all that this run does not hold is assumed
+        to be held on that node.
+        """
+        self._sent_at = {p: at for p, at in self._sent_at.items() if p.placement.node in nodes and not p.location}
+        overdue = [p for p, at in self._sent_at.items() if time.monotonic() > at + _NODE_TIMEOUT_SECONDS]
+        if not overdue:
+            return
+        own = [process.placement for process in self._processes if process.location]
+        others = left_after(summed(nodes.values()), [ray.available_resources(), *(each.request for each in own)])
+        for process in overdue:
+            node = process.placement.node or ""
+            room = left_after(nodes[node], [others, *(each.request for each in own if each.node == node)])
+            if not fits([process.placement.request], room):
+                process.withdraw()
+                self._for_any_node.add(process)
 
     def _placements(self) -> list[Placement]:
         return [process.placement for process in self._processes]
