@@ -1,4 +1,4 @@
-"""The long form of the tests that kill processes or watch a run over time.
+"""The long form of the tests.
 
 python benchmarks/soak.py [PYTEST OPTIONS]
 
@@ -12,7 +12,6 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    folders = "tests/promises", "tests/supervisor", "tests/runtime", "tests/deploy"
-    command = [sys.executable, "-m", "pytest", *folders, *sys.argv[1:]]
+    command = [sys.executable, "-m", "pytest", *sys.argv[1:]]
     env = os.environ | {"VOLERY_SOAK": "1", "OMP_NUM_THREADS": "1"}
     sys.exit(subprocess.call(command, cwd=Path(__file__).parents[1], env=env))

@@ -1,4 +1,4 @@
-"""Volery as users install it, in a project that has a `common.py` and a `learner.py` of its own."""
+"""Volery as users install it, in a project that has its own `common.py`, `learner.py`, `numba.py` and so on."""
 
 import json
 import os
@@ -50,12 +50,14 @@ def test_a_wheel_and_a_git_url_install_the_same_files_and_they_train(tmp_path):
 
     (project := tmp_path / "project").mkdir()
     (project / "common.py").write_text("GRAVITY = 3.7")
-    (project / "learner.py").write_text("raise SystemExit('this is the user\\'s own module')")
+    for name in "learner", "sympy", "numba", "msgpack", "difflib", "statistics", "pydantic":
+        (project / f"{name}.py").write_text("open('ran', 'w').close()")
     (project / "mars.py").write_text(USERS_ENV)
     command, env = tmp_path / "installed" / "bin" / "volery", os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
     env["NUMBA_DISABLE_JIT"] = "1"  # or this copy would spend most of the test compiling its own kernels
-    flags = "--steps 200 --algo.warmup-steps 100 --run-dir run --eval.episodes 1 --actors.count 1 --algo.width 16"
+    flags = "--steps 200 --algo.warmup-steps 100 --run-dir run --eval.every 0 --actors.count 1 --algo.width 16"
     subprocess.run([command, "train", "sac", "--env", "mars:make", *flags.split()], cwd=project, env=env, check=True)
+    assert not (project / "ran").exists(), "no process has imported the user's module in place of a library"
     status = json.loads(subprocess.check_output([command, "status", "run", "--json"], cwd=project, env=env))
     assert (status["state"], status["updates"], sum(role["restarts"] for role in status["roles"])) == (
         "finished",

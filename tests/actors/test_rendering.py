@@ -39,5 +39,6 @@ def test_triton_keeps_its_own_llvm(steps, expected, tmp_path):
     script = "\n".join(["import ctypes.util, os", *steps, f"print(ctypes.CDLL('{library}').calls_its_own_llvm())"])
     hidden = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "PYOPENGL_PLATFORM")
     environment = {name: value for name, value in os.environ.items() if name not in hidden}
-    found = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
+    environment["PYTHONPATH"] = str(tmp_path)  # and not the working directory, where a real Triton would come first
+    found = subprocess.check_output([sys.executable, "-c", script], cwd="/", env=environment, text=True)
     assert found.strip() == expected

@@ -90,6 +90,7 @@ def test_the_stack(stack):
     a_submitted_job_runs_beside_it(stack, laptop, run)
     every_panel_has_data(stack, run)
     if SOAK:
+        a_submitted_resume_is_followed_to_its_end(stack, laptop)
         it_resumes_when_the_supervisor_s_host_is_killed(stack, run)
         it_resumes_after_down_and_up(stack, run)
     it_finishes_when_a_worker_is_killed(stack, run)
@@ -173,7 +174,10 @@ def a_submitted_job_runs_beside_it(stack, laptop, run):
     stopped = wait_for(mars, lambda now: not now.is_live, "it has ended")
     assert stopped.state == "stopped"
 
-    steps = stopped.env_steps + 40
+
+def a_submitted_resume_is_followed_to_its_end(stack, laptop):
+    """The short form follows a job in tests/runtime/test_releases.py."""
+    steps = status(mars := stack.runs / "mars").env_steps + 40
     resume = ("resume", "/runs/mars", "--steps", steps, "--actors.count", 1)
     done = laptop.run("submit", "--address", DASHBOARD, "--", *resume, workdir="/tmp/work")
     assert (done.returncode, f"finished at {steps:,} steps" in done.stdout) == (0, True), done.stdout + done.stderr

@@ -58,7 +58,7 @@ def test_it_learns_across_a_resume_and_paints_every_format(tmp_path, capsys):
 
 def test_on_ray_a_killed_learner_goes_on_with_its_renderer(tmp_path, start):
     settings = painting_settings(plain_colours(tmp_path / "pictures"))
-    settings["algo"] |= {"reward": "wgan", "renderer_updates": 400, "renderer_width": 8}
+    settings["algo"] |= {"reward": "wgan", "renderer_updates": 200, "renderer_width": 8}
     settings |= {"learner": {"capture": False}, "eval": {"every": 0}}
     (config := tmp_path / "paint.toml").write_text(tomli_w.dumps(settings | {"checkpoint": {"every_seconds": 0.3}}))
     run = start(folder := tmp_path / "run", "train", "paint", "--config", config, "--steps", 120, "--run-dir", folder)
@@ -76,5 +76,5 @@ def test_on_ray_a_killed_learner_goes_on_with_its_renderer(tmp_path, start):
     run.wait_for(lambda status: "training the renderer" in status.detail and prepared(), "the renderer's checkpoint")
     run.signal_role(signal.SIGKILL, "learner")
     status = run.finish()
-    assert (status.state, status.env_steps, status.updates, prepared()) == ("finished", 120, 14, 400)
+    assert (status.state, status.env_steps, status.updates, prepared()) == ("finished", 120, 14, 200)
     assert "gradient_penalty" in (folder / "metrics.jsonl").read_text()

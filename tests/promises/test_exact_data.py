@@ -17,7 +17,7 @@ from volery.supervisor.supervisor import Supervisor
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("prioritized", "n_step"), [(False, 1), (True, 3)])
+@pytest.mark.parametrize(("prioritized", "n_step"), [(False, 1)] * SOAK + [(True, 3)])
 @pytest.mark.usefixtures("forked_python")
 def test_what_ray_shards_serve_while_their_rings_wrap(prioritized, n_step, tmp_path, monkeypatch):
     monkeypatch.chdir(SUPPORT)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from inline import train_briefly
+from processes import SOAK
 from processes import volery as command
 
 import volery
@@ -184,7 +185,8 @@ def test_dependencies_never_come_from_the_working_directory(monkeypatch):
     Path("hypothesis.py").write_text("is_mine = True")
     for name in "jinja2", "sympy", "numba", "msgpack", "difflib", "statistics", "onnxruntime", "pydantic":
         Path(f"{name}.py").write_text(MARKER)
-    for line in "report sent", "resume sent/run --steps 70 --runtime ray --actors.count 1 --eval.every 0":
+    runtime = "ray" if SOAK else "inline"  # tests/test_packaging.py has such files on Ray too
+    for line in "report sent", f"resume sent/run --steps 70 --runtime {runtime} --actors.count 1 --eval.every 0":
         result = command(*line.split(), fresh=True)
         assert (result.returncode, Path("ran").exists()) == (0, False), result.stderr
     subprocess.run([sys.executable, "-c", "import volery; volery.load_policy('sent/run')"], check=True)

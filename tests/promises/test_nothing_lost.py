@@ -44,9 +44,9 @@ def kill_the_embedded_store(run):
     run.process_with("MemoryStore").kill()
 
 
-def finish_and_audit(folder, steps, scratch):
+def finish_and_audit(folder, steps, scratch, **changes):
     """A short inline resume takes the run to an end, where every count must be exact."""
-    status = api.resume(folder, steps=steps, runtime="inline", eval={"every": 0})
+    status = api.resume(folder, steps=steps, runtime="inline", eval={"every": 0}, **changes)
     assert (status.state, status.env_steps, status.updates) == ("finished", steps, (steps - WARMUP) // 2)
     samples = all_samples(stored_shards(folder, scratch))
     assert sum(assert_each_step_once(samples).values()) == steps
@@ -123,7 +123,9 @@ def test_an_environment_that_raises_hangs_and_segfaults(start, tmp_path):
 def test_every_way_of_ending_the_supervisor_resumes_with_any_layout(start, tmp_path):
     folder, held = tmp_path / "run", set()
     run = begin(start, folder)
-    for number, layout in (signal.SIGKILL, (3, 1)), (signal.SIGINT, (1, 3)), (signal.SIGTERM, None):
+    # A run on Ray also gets SIGTERM in test_private.py.
+    endings = [(signal.SIGTERM, (3, 1))] * SOAK + [(signal.SIGKILL, (1, 3)), (signal.SIGINT, None)]
+    for number, layout in endings:
         live = run.wait_for_progress(PAST_THE_LAG)
         run.processes()
         # A terminal sends Ctrl-C to the whole process group.
@@ -138,7 +140,7 @@ def test_every_way_of_ending_the_supervisor_resumes_with_any_layout(start, tmp_p
         if layout:
             run = start(folder, "resume", folder, "--actors.count", layout[0], "--replay.shards", layout[1])
             run.wait_for(lambda now, layout=layout: len(now.roles) == 3 + sum(layout), "the new layout is up")
-    assert held < set(step_ids(finish_and_audit(folder, len(held) + 50, tmp_path)))
+    assert held < set(step_ids(finish_and_audit(folder, len(held) + 50, tmp_path, replay={"shards": 1})))
 
 
 def test_lost_acknowledgements_and_a_power_cut_after_the_ring_has_wrapped(start, tmp_path, monkeypatch):

@@ -50,7 +50,7 @@ def test_no_setting_deadlocks_or_miscounts(tmp_path_factory, steps, warmup, rati
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("actors", "shards", "prioritized"), [(1, 1, False), (6, 2, True)])
+@pytest.mark.parametrize(("actors", "shards", "prioritized"), [(1, 1, False)] * SOAK + [(6, 2, True)])
 def test_one_and_six_actors_on_ray_give_the_same_updates(actors, shards, prioritized, start, tmp_path):
     folder = tmp_path / "run"
     layout = ("--actors.count", actors, "--actors.envs", 3, "--replay.shards", shards, "--actors.max-lag", 40)

@@ -85,32 +85,34 @@ def test_an_older_release_is_refused(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_job_trains_on_a_cluster_of_another_release(tmp_path):
-    """The installed Ray submits it. Clients have the token, but no RAY_AUTH_MODE."""
+    """The installed Ray submits it. The long form also joins the cluster, and submits with the other release."""
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     (project := tmp_path / "project").mkdir()
     (project / "own_envs.py").write_text((SUPPORT / "toy_envs.py").read_text())
     folder, dashboard = tmp_path / "run", ("--address", "http://127.0.0.1:8265")
 
     other = "env", f"PYTHONPATH={other_ray().folder}"
-    node = *other, "RAY_AUTH_MODE=token", "python3", "-m", "ray.scripts.scripts", "start", '--resources={"TPU": 0}'
-    node += f"--node-ip-address={ADDRESS}", "--object-store-memory=100000000"
-    command = "python3", "-m", "volery"
+    head = *other, "RAY_AUTH_MODE=token", "python3", "-m", "ray.scripts.scripts", "start", "--head"
+    head += ("--object-store-memory=100000000",)
+    command = sys.executable, "-m", "volery"  # with the token, but no RAY_AUTH_MODE
     task = "td3", *counting(), "--env", "own_envs:Counting-v0", "--actors.count", 1, "--eval.every", 0, *TINY
     train = *task, "--steps", 200, "--algo.warmup-steps", 100, "--run-dir", folder
-    lines = [(*node, "--head", f"--num-cpus={0 if SOAK else 2}")]
-    lines += [(*node, f"--address={ADDRESS}:6379", "--num-cpus=2", "--dashboard-agent-listen-port=0")] * SOAK
+    lines = [(*head, f"--node-ip-address={ADDRESS}", "--num-cpus=2", '--resources={"TPU": 0}')]
     lines += [(*command, "submit", *dashboard, "--", *train)]
     lines += [(*other, *command, "resume", folder, "--steps", 300, "--address", f"{ADDRESS}:6379")] * SOAK
     lines += [(*other, *command, "status", folder, "--json", *dashboard)] * SOAK
+    script = "sh", "-c", " && ".join(shlex.join(map(str, line)) for line in lines)
 
     env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | COMMON_SETTINGS
     env |= {"HOME": str(tmp_path), "PATH": f"{Path(sys.executable).parent}:{env['PATH']}"}
     env |= {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_enable_metrics_collection": "0"}
-    script = " && ".join(shlex.join(map(str, line)) for line in lines)
+    for name in "STARTUP_TIMEOUT_S", "SUBPROCESS_MODULE_WAIT_READY_TIMEOUT":  # for a busy machine
+        env[f"RAY_DASHBOARD_{name}"] = "240"
+    env["NUMBA_DISABLE_JIT"] = "1"  # or each uploaded copy would spend most of the test compiling its kernels
     sandbox = own_network("--pid", "--kill-child", "--mount-proc")  # so that the cluster ends with the script
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # the path of a socket must be short
         env["RAY_TMPDIR"] = scratch
-        done = subprocess.run([*sandbox, "sh", "-c", script], cwd=project, env=env, capture_output=True, text=True)
+        done = subprocess.run([*sandbox, *script], cwd=project, env=env, capture_output=True, text=True)
         logs = "".join(path.read_text() for path in Path(scratch).glob("ray/session_2*/logs/gcs_server.out"))
     assert done.returncode == 0, done.stdout + done.stderr
     assert "finished at 200 steps" in done.stdout
