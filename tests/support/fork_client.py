@@ -9,6 +9,8 @@ import signal
 import socket
 import sys
 
+_PARENT = os.getppid()
+
 
 class ForkedProcess:
     """Like `subprocess.Popen([python, *arguments], start_new_session=True)`. It is killed if this process ends."""
@@ -64,6 +66,16 @@ def is_worth_forking(arguments):
     return False
 
 
+def _end_with_parent(process):
+    """A Ray worker exits once the raylet is no longer its parent, which a forked one cannot see."""
+    while process.returncode is None:
+        try:
+            process.wait(1)
+        except TimeoutError:
+            if os.getppid() != _PARENT:
+                process.kill()
+
+
 def stand_in(address, arguments, **more):
     """Pass signals on to the forked process, and end as it does."""
     if not is_worth_forking(arguments):
@@ -71,6 +83,8 @@ def stand_in(address, arguments, **more):
     process = ForkedProcess(address, arguments, os.getcwd(), os.environ, [0, 1, 2], **more)  # noqa: PTH109
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda number, _: process.send_signal(number))
+    if any(argument.endswith("_worker.py") for argument in arguments):
+        _end_with_parent(process)
     if (status := process.wait()) < 0:
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
