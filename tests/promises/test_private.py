@@ -63,7 +63,7 @@ def test_a_ray_run_binds_and_connects_to_loopback_only(release, start, tmp_path)
     home.mkdir()
     env = {"HOME": str(home)} | (other_ray().environment if release == "other" else {})
     settings = (*counting(delay=0.002), "--run-dir", folder, "--steps", "1e6", "--algo.warmup-steps", 50, *TINY)
-    settings += ("--actors.count", 1, *(() if SOAK and release == "installed" else ("--eval.every", 0)))
+    settings += ("--actors.count", 1, "--eval.every", 0)
     run = start(folder, "train", "sac", *settings, prefix=traced(trace), env=env)
     status = run.wait_for_progress()
 

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from learning import spec_of
 from onnx_checks import CASES, check_export, trained
 from pictures import painting_settings, plain_colours, squares
+from processes import SOAK
 from users_envs import EVERYTHING, PARTS, PER_KEY
 
 import volery
@@ -46,7 +47,7 @@ def test_a_painter_exports(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", WITH_ANOTHER_S_POLICY)
+@pytest.mark.parametrize("algorithm", WITH_ANOTHER_S_POLICY if SOAK else ["gail", "iql"])
 def test_what_imitation_learns_exports(algorithm, tmp_path):
     trained(tmp_path / "expert", "td3", "toy_envs:Target")
     assert main(["record", str(tmp_path / "expert"), "--out", str(tmp_path / "demos")]) == 0

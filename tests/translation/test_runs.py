@@ -10,6 +10,7 @@ import pytest
 from audit import all_samples, stored_shards
 from catch import Catch
 from pictures import folder_of, squares
+from processes import SOAK
 
 import volery
 from volery.actors.envs import as_envs
@@ -31,11 +32,12 @@ def sides(folder, paired=False):
 
 @pytest.fixture
 def translator(tmp_path):
-    return volery.translate(*sides(tmp_path), run_dir=tmp_path / "translator", steps=2, algo=TINY).run_dir
+    algo = TINY | {"generator": "resnet", "blocks": 1}
+    return volery.translate(*sides(tmp_path), run_dir=tmp_path / "translator", steps=2, algo=algo).run_dir
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["local", "resnet", "paired"])
+@pytest.mark.parametrize("kind", ["local", "paired"] + ["resnet"] * SOAK)
 def test_it_learns_the_other_look_and_keeps_the_square_where_it_is(kind, tmp_path):
     paired, resnet = kind == "paired", {"generator": "resnet", "blocks": 1, "batch_size": 2}
     algo = {"channels": 8, "learning_rate": 2e-3} | (resnet if kind == "resnet" else {})
