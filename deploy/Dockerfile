@@ -1,5 +1,5 @@
 # Build from the repository's root: docker build --file deploy/Dockerfile .
-# Any Debian or Ubuntu image whose python3 is 3.11 or later and has pip will do as the base.
+# Any Debian or Ubuntu image whose python3 is 3.11 to 3.13 and has pip will do as the base.
 ARG BASE_IMAGE=python:3.11.13-slim-bookworm
 FROM ${BASE_IMAGE}
 USER root
