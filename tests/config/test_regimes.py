@@ -9,7 +9,10 @@ from inline import train_counting
 
 import volery
 from volery.config.layers import given_layers, validate
-from volery.config.regimes import REGIMES, FixedRatio, FreeRunning, Offline, OnPolicy, regime_for
+from volery.config.regimes import REGIMES, regime_for
+from volery.config.regimes.off_policy import FixedRatio, FreeRunning
+from volery.config.regimes.offline import Offline
+from volery.config.regimes.on_policy import OnPolicy
 
 ratios = st.fractions(Fraction(1, 50), 20, max_denominator=50)
 regimes = st.builds(FixedRatio, st.just(10**9), st.integers(0, 100), ratios, st.integers(0, 300))
@@ -108,7 +111,10 @@ def test_other_code_never_asks_which_regime_a_run_has():
     assert package / "learner/learner.py" in files
     knowing = {file.relative_to(package).as_posix() for file in files if asks.search(file.read_text())}
     # The last two read what a run has stored, without its config's classes.
-    assert knowing == {"config/regimes.py", "runs/status.py", "tools/report/settings.py"}
+    assert {file for file in knowing if not file.startswith("config/regimes/")} == {
+        "runs/status.py",
+        "tools/report/settings.py",
+    }
 
 
 @pytest.mark.slow

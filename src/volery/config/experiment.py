@@ -11,7 +11,8 @@ from volery.common.metrics import DEFAULT_MAX_EPISODE_STEPS
 from volery.common.replay import INTERVENED, SampleWindow
 from volery.common.spec import MASK_COLUMN, ArraySpec, Spec, keys_to_columns
 from volery.config.keys import FlatSettings
-from volery.config.regimes import DEFAULT_MAX_LAG, Regime, regime_for
+from volery.config.regimes import Regime, regime_for
+from volery.config.regimes.base import DEFAULT_MAX_LAG
 from volery.config.schema import Config
 from volery.learner.algorithms import find_algorithm
 from volery.learner.algorithms.base import Algorithm, Requirements

@@ -16,7 +16,7 @@ from volery.common.messages import (
     LearnerReport,
 )
 from volery.common.metrics import EpisodeStats, success_rate
-from volery.config.regimes import SlowPart
+from volery.config.regimes.base import SlowPart
 from volery.runs.history import Score
 from volery.supervisor.workers import Worker
 

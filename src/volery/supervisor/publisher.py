@@ -10,7 +10,7 @@ from statistics import fmean
 from volery.common.errors import RunFailed
 from volery.common.metrics import Bottleneck
 from volery.common.secrets import redact_text, redacted
-from volery.config.regimes import SlowPart
+from volery.config.regimes.base import SlowPart
 from volery.runs.history import Row
 from volery.runs.status import CLOSING, RoleStatus, RunState, Status
 from volery.supervisor.counters import Throughput
