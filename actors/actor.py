@@ -1,5 +1,6 @@
 """The actor: steps environments up to its step quota, and sends the steps to replay."""
 
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from volery.actors.writer import ChunkSender, Router, RowWriter, as_context
 from volery.common.agent import Agent, Explore, Weights
 from volery.common.chunk import select_rows
 from volery.common.messages import CONTROL_KEY, ActorReport, ControlState, StepQuota, Version, quota_key
+from volery.common.replay import STEP_NUMBER
 from volery.common.roles import Clock, RoleFinished, Waiting
 from volery.common.spec import Array, ArraySpec, Columns, random_actions
 from volery.common.store import StoreClient
@@ -64,6 +66,7 @@ class Actor:
         self._routed_steps = self._flushed_steps = 0
         self._flushed_at = clock()
         self._unsent: Columns | None = None  # the rest of a vector step that went past the quota
+        self._min_updates = deque([(0, 0)])  # each `VersionRange.min_updates`, after the step from which it held
         self._failure: Exception | None = None
         first_seed = int(rng.integers(2**31 - envs.count))
         self._record(envs.reset(list(range(first_seed, first_seed + envs.count))), action.zeros(envs.count))
@@ -74,6 +77,8 @@ class Actor:
         if control is None or quota is None:
             return Waiting("supervisor")
         self._attributes.follow(control.env_change)
+        if (min_updates := control.required_weights.min_updates) > self._min_updates[-1][1]:
+            self._min_updates.append((self._routed_steps, min_updates))
         is_fit = not (self._failure or self._attributes.result.error)
         may_act = self._routed_steps < quota.steps and not quota.stop_requested and is_fit
         try:
@@ -96,7 +101,10 @@ class Actor:
 
     def report(self) -> ActorReport:
         acting_updates = self._version[1] if self._version > _NO_WEIGHTS else None
-        return self._episodes.report(self._sender.acknowledged, acting_updates, self._attributes.result)
+        acknowledged = self._sender.acknowledged
+        while len(self._min_updates) > 1 and self._min_updates[1][0] <= acknowledged:
+            self._min_updates.popleft()
+        return self._episodes.report(acknowledged, acting_updates, self._attributes.result, self._min_updates[0][1])
 
     def close(self) -> None:
         self._envs.close()
@@ -113,7 +121,7 @@ class Actor:
             else:
                 return False
             self._record(self._envs.step(actions), actions)
-        elif self._version[1] < control.required_weights.min_updates:  # left over from the previous rollout
+        elif self._version[1] < control.required_weights.min_updates:  # left over from an earlier quota
             self._unsent = as_context(self._unsent)
         self._route(quota.steps - self._routed_steps)
         return True
@@ -140,6 +148,8 @@ class Actor:
         self._unsent = None
         if steps > allowed:  # steps come first among the rows
             rows, self._unsent = select_rows(rows, slice(allowed)), select_rows(rows, slice(allowed, None))
+        if STEP_NUMBER in rows:
+            rows = rows | {STEP_NUMBER: self._routed_steps + np.cumsum(rows["counted"]) - 1}
         self._router.add(rows, completes_step=self._unsent is None)
         self._routed_steps += min(steps, allowed)
 

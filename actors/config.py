@@ -26,7 +26,8 @@ class ActorsConfig(ResourceConfig):
     than a policy call."""
     max_lag: Count | None = None
     """How many updates out of date an actor's policy may be before the actor waits. By default 256, or the updates due
-    for two steps of every environment if that is more. Raise it if the actors and the learner take turns waiting."""
+    for two steps of every environment if that is more. For appo it is 2, and bounds the age of a step's weights when
+    it is learned from. Raise it if the actors and the learner take turns waiting."""
     free_running: bool = False
     """Actors never wait for the learner, which suits environments that cannot pause. The learner may then do fewer
     updates than algo.updates_per_step asks for."""

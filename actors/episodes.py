@@ -142,11 +142,14 @@ class TrainingEpisodes(EpisodeTracker):
                 "Wrap it so that it does, as ManiSkillVectorEnv does, or declare its real autoreset mode."
             )
 
-    def report(self, acknowledged: int, acting_updates: int | None, env_change: EnvChangeResult) -> ActorReport:
+    def report(
+        self, acknowledged: int, acting_updates: int | None, env_change: EnvChangeResult, min_updates: int = 0
+    ) -> ActorReport:
         return ActorReport(
             progress=acknowledged // RECOVERED_AFTER_STEPS,
             acknowledged=acknowledged,
             acting_updates=acting_updates,
+            min_updates=min_updates,
             steps=self._steps,
             interventions=self._interventions,
             episodes=self.episodes,

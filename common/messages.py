@@ -62,7 +62,7 @@ class VersionRange(JsonModel):
     oldest: Version | None = None
     """The oldest version that may act. None if none may, as while there is no learner."""
     min_updates: int = 0
-    """A step that was already taken by weights with fewer updates is not counted."""
+    """A step that was already taken by weights with fewer updates is not counted. It never falls."""
     max_updates: int | None = None
 
     def __contains__(self, version: Version) -> bool:
@@ -120,6 +120,8 @@ class ActorReport(RoleReport):
     """The steps that replay has stored."""
     acting_updates: int | None
     """The update count of the weights that took its latest step. None while it acts at random."""
+    min_updates: int = 0
+    """No step that it has yet to deliver, now or later, is of weights with fewer updates."""
     steps: int = 0
     interventions: int = 0
     """The steps that it has taken, and how many of them were interventions."""

@@ -14,6 +14,8 @@ INFO_PREFIX = "info/"
 """An extra column named `info/KEY` holds that key of each step's info, or zero where it is missing."""
 STREAM, POSITION = "stream", "position"
 """The extra columns that put a rollout's steps in order: the environment, and the row's index in its stream."""
+STEP_NUMBER = "step_number"
+"""The extra column that names a step for good, together with its stream: how many its actor had sent before it."""
 INTERVENED = "intervened"
 """The extra column that is true where somebody other than the policy chose the action."""
 ACHIEVED_GOAL, DESIRED_GOAL = "obs/achieved_goal", "obs/desired_goal"
@@ -86,6 +88,8 @@ class SampleRequest:
     """If set, the shard does not sample, but returns every step taken by the weights with this many updates."""
     only_interventions: bool = False
     """Whether to sample uniformly among the interventions. The reply's `total_priority` is then their number."""
+    keys: Array | None = None
+    """If set, the shard does not sample, but returns those of these steps that it still holds."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +142,9 @@ class Shard(Protocol):
 
     def sample(self, request: SampleRequest) -> Future[SampleReply]: ...
 
+    def list_steps(self, first_key: int) -> Future[Columns]:
+        """The key, version, stream and number of each durable step from that key on, in the order of their keys."""
+
     def update_priorities(self, keys: Array, errors: Array) -> None: ...
 
     def retire(self, slot: int, incarnation: int) -> Future[int]:
@@ -164,6 +171,9 @@ class BatchGroup:
     """Arrays or tensors, [batches, batch size, ...]. Empty if the batch was lost, and its update is then skipped."""
     update_priorities: Callable[[Array], None] = lambda _: None
     """Takes the error of every sample, [batches, batch size]."""
+    cursor: Array | None = None
+    """From a source that hands out each step once, in groups of one batch: the steps so far. Checkpoints keep it."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 class Column(Protocol):

@@ -43,8 +43,8 @@ class AlgorithmConfig(EncoderConfig):
     """Env steps collected before the first update (also called learning starts). Their actions are random, unless the
     run has --init-from."""
     batch_size: Annotated[PositiveCount, Field(le=1 << 20)] = 256
-    """Samples in each gradient step (the minibatch size). With images, the default is 256 for ppo, and 64 for sac,
-    ddpg and td3."""
+    """Samples in each gradient step (the minibatch size). With images, the default is 256 for ppo and appo, and 64
+    for sac, ddpg and td3."""
     discount: UnitInterval = 0.99
     """The discount factor gamma. Rewards count for about 1 / (1 - gamma) steps, so raise it if they come long after the
     actions that earn them."""

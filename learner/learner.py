@@ -11,8 +11,6 @@ from volery.learner.backend.hardware import gpu_memory_bytes
 from volery.learner.prefetcher import Prefetcher
 from volery.learner.trainer import Trainer
 
-_PUBLICATIONS_PER_LAG = 2  # so that actors collect more steps before the learner runs out of updates to do
-
 
 class LearnerRegime(Protocol):
     """The part of the run's regime that the learner uses. `volery.config.regimes.Regime` explains each member."""
@@ -21,7 +19,7 @@ class LearnerRegime(Protocol):
     def warmup_steps(self) -> int: ...
 
     @property
-    def max_lag(self) -> int: ...
+    def publish_every(self) -> int: ...
 
     @property
     def total_updates(self) -> int: ...
@@ -61,7 +59,7 @@ class Learner:
         self._regime = regime
         self._store = store
         self._save_checkpoint = save_checkpoint
-        self._publish_every = max(1, regime.max_lag // _PUBLICATIONS_PER_LAG)
+        self._publish_every = regime.publish_every
         self.checkpoint: tuple[str, int] | None = None
         self._starved_at: int | None = None
         self._health: dict[str, float] = {}
@@ -130,7 +128,7 @@ class Learner:
             if self._prefetcher.source.starved and batch.until is None:
                 self._starved_at = self._env_steps
             return batch
-        self._starved_at = None
+        self._starved_at, self._trainer.cursor = None, self._prefetcher.cursor
         if batch is None:
             self._trainer.updates += 1  # the batch was lost, so its update is skipped
         else:
@@ -148,6 +146,7 @@ class Learner:
     def _publish(self) -> None:
         self._send_weights()
         self._published, self._metrics = self._trainer.updates, self._trainer.metrics() | self._health
+        self._metrics |= self._prefetcher.metrics
         self._metrics["gpu_memory_bytes"] = gpu_memory_bytes(self._trainer.backend.device)
         if self._prefetcher.mean_version is not None:  # after a restart, steps can be newer than the weights
             self._metrics["sample_age_updates"] = max(0, self._published - self._prefetcher.mean_version)

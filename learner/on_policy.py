@@ -18,9 +18,11 @@ from volery.learner.networks.stochastic import StochasticConfig
 @with_defaults(warmup_steps=0, width=64, activation="tanh", image_features=512)
 @with_defaults(learning_rate_schedule="linear")
 class OnPolicyConfig(StochasticConfig, AlgorithmConfig):
-    """The settings shared by the algorithms that learn from whole rollouts: PPO and REINFORCE."""
+    """The settings shared by the algorithms that learn from whole rollouts: PPO, APPO and REINFORCE."""
 
     usual_augment: ClassVar[str] = "none"
+    corrects_policy_lag: ClassVar[bool] = False
+    """Whether it can learn from steps that older weights took, so that the actors need not wait for each update."""
 
     default_discriminator_steps: ClassVar[int] = 10
 
@@ -33,7 +35,7 @@ class OnPolicyConfig(StochasticConfig, AlgorithmConfig):
     """The threshold for gradient clipping: a gradient with a larger norm is scaled down to it."""
     entropy_weight: NonNegative = 0.0
     """The entropy coefficient: the weight of the bonus for the policy's entropy. Raise it if the policy stops exploring
-    too early. For ppo with discrete actions, the default is 0.01."""
+    too early. For ppo and appo with discrete actions, the default is 0.01."""
     normalize_returns: bool = True
     """Train the critic on returns that are standardised by their running mean and variance."""
 

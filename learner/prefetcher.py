@@ -1,6 +1,7 @@
 """Prefetching batches to the learner's device, and sending their errors back to replay as priorities."""
 
 from collections import deque
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -34,6 +35,9 @@ class Prefetcher:
         self.source = source
         self.mean_version: float | None = None
         """The mean update count of the weights that collected the latest batch group."""
+        self.cursor: Array | None = None
+        self.metrics: Mapping[str, float] = {}
+        """These two are the latest batch group's."""
         self._config = config
         self._device = device
         self._batches_per_fetch = batches_per_fetch
@@ -50,6 +54,7 @@ class Prefetcher:
         if queued < due and queued <= self._batches_per_fetch // 2:
             group = self.source.poll(min(self._batches_per_fetch, due - queued), shards)
             if isinstance(group, BatchGroup):
+                self.cursor, self.metrics = group.cursor, group.metrics
                 if not group.columns:
                     return None
                 self._unpack(group, progress)

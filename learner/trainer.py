@@ -15,7 +15,7 @@ from torch import Tensor
 from volery.common.cluster import ResourceConfig
 from volery.common.errors import UserError
 from volery.common.settings import PositiveCount
-from volery.common.spec import Columns, Spec
+from volery.common.spec import Array, Columns, Spec
 from volery.common.storage import Readable
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms.base import Algorithm, Requirements
@@ -32,7 +32,7 @@ from volery.learner.transfer import load_pretrained
 MAX_TAPED_SIZE = 2e9
 """The largest update, in samples × parameters, that is captured on a CPU. A larger one is nearly all arithmetic, so a
 tape would only use memory."""
-_RNG_PREFIX = "rng."
+_RNG_PREFIX, _CURSOR = "rng.", "replay/cursor"
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +92,8 @@ class Trainer:
         self.backend = Backend(device, precision_for(learner.precision, device, needs))
         self.algorithm = self._new_algorithm(self.backend)
         self.updates = self.prepared = 0
+        self.cursor: Array | None = None
+        """The `BatchGroup.cursor` of the latest update, which is checkpointed together with the weights."""
         self._preparation_updates = needs.preparation_updates
         self.execute: capture.Execute = capture.eager
         self.augment: Callable[[Batch], Batch] | None = None
@@ -169,6 +171,7 @@ class Trainer:
         """Raises FloatingPointError, like `policy_weights`."""
         tensors = self._finite_cpu_copies(self._state()) | {"updates": torch.tensor(self.updates)}
         tensors |= {"prepared": torch.tensor(self.prepared)} if self._preparation_updates else {}
+        tensors |= {} if self.cursor is None else {_CURSOR: torch.tensor(self.cursor)}
         return safetensors.torch.save(tensors, {"format": str(WEIGHTS_FORMAT)})
 
     @with_torch_defaults
@@ -176,6 +179,7 @@ class Trainer:
         tensors = read_weights(file, self.algorithm)
         self.updates = int(tensors.pop("updates"))
         self.prepared = int(tensors.pop("prepared")) if self._preparation_updates else 0
+        self.cursor = tensors.pop(_CURSOR).numpy() if _CURSOR in tensors else None
         self._restore(tensors)
 
     @with_torch_defaults

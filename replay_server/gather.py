@@ -3,6 +3,7 @@
 import numpy as np
 from numba import njit
 
+from volery.common.replay import STEP_NUMBER, STREAM
 from volery.common.spec import Array, Columns
 from volery.replay_server import episode_links
 from volery.replay_server.hindsight import relabel
@@ -57,6 +58,13 @@ def gather_with_keys(ring: RingBuffer, rows: Array, rng: np.random.Generator) ->
     if hindsight := ring.layout.window.hindsight:
         relabel(ring, rows, samples, hindsight, rng)
     return samples | {"key": ring.serials(rows), "priority": ring.tree.leaves[rows].astype(np.float32)}
+
+
+def list_steps(ring: RingBuffer, start: int, stop: int) -> Columns:
+    """What a queue chooses by, for the steps with serials from `start` up to `stop`."""
+    rows = ring.ready_among(np.arange(max(start, ring.oldest), stop))
+    listed = {name: ring.columns[name].take(rows, 0) for name in ("version", STREAM, STEP_NUMBER)}
+    return listed | {"key": ring.serials(rows)}
 
 
 @njit(cache=True)

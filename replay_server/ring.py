@@ -113,6 +113,11 @@ class RingBuffer:
         is_wanted: Array = self.columns["version"].take(rows, 0) == version
         return rows.compress(is_wanted & (self.links.state[rows] == episode_links.READY))
 
+    def ready_among(self, serials: Array) -> Array:
+        """The rows of those of these serials that are steps, are still held, and can be sampled."""
+        rows = serials[serials >= self.oldest] % self.size
+        return rows.compress(self.links.state[rows] == episode_links.READY)
+
     def ready_interventions(self) -> Array:
         """The rows of the interventions that can be sampled."""
         rows = self._held_interventions() % self.size

@@ -129,7 +129,6 @@ class RolloutSampler:
         self._replies: list[Future[SampleReply]] = []
 
     def poll(self, batches: int, shards: ShardDirectory) -> BatchGroup | Waiting:
-        """Steps are ordered by stream. The column `continues` is true where the next row is the episode's next step."""
         if shards != self._directory:
             self._directory, self._replies = shards, []
         if not self._replies:
@@ -147,12 +146,20 @@ class RolloutSampler:
         self._rollout += 1
         parts = [reply.result().columns for reply in replies if reply.result().columns]
         if (found := sum(len(part["key"]) for part in parts)) != self._steps:
-            logger.warning("rollout %d is skipped: replay holds %d of its %d steps", self._rollout, found, self._steps)
+            warn_of_skipped_rollout(self._rollout, found, self._steps)
             return BatchGroup({})
-        columns = concatenate(parts)
-        order = np.lexsort((columns[POSITION], columns[STREAM]))
-        columns = {name: column[order] for name, column in columns.items() if name != "key"}
-        # The row of a reset takes a position, so an episode's end is a gap too.
-        follows = (np.diff(columns.pop(STREAM)) == 0) & (np.diff(columns.pop(POSITION)) == 1)
-        columns["continues"] = np.append(follows, False)
-        return BatchGroup({name: column[None] for name, column in columns.items()})
+        return BatchGroup(as_rollout(concatenate(parts)))
+
+
+def as_rollout(steps: Columns) -> Columns:
+    """Makes a group of one batch, in order of stream. `continues` is true where the next row is the episode's next."""
+    order = np.lexsort((steps[POSITION], steps[STREAM]))
+    columns = {name: column[order] for name, column in steps.items() if name != "key"}
+    # The row of a reset takes a position, so an episode's end is a gap too.
+    follows = (np.diff(columns.pop(STREAM)) == 0) & (np.diff(columns.pop(POSITION)) == 1)
+    columns["continues"] = np.append(follows, False)
+    return {name: column[None] for name, column in columns.items()}
+
+
+def warn_of_skipped_rollout(number: int, found_steps: int, steps: int) -> None:
+    logger.warning("rollout %d is skipped: replay holds %d of its %d steps", number, found_steps, steps)

@@ -11,12 +11,12 @@ import numpy as np
 from volery.common import tensor_file
 from volery.common.chunk import FIRST_CLIENT_SLOT, POSITION_COLUMNS, Chunk
 from volery.common.replay import TOO_EARLY, RowsReply, RowsRequest, SampleReply, SampleRequest, ShardStats
-from volery.common.spec import Array
+from volery.common.spec import Array, Columns
 from volery.common.storage import Storage
 from volery.common.wire import WireError
 from volery.replay_server.config import ShardLayout
 from volery.replay_server.deduplication import SegmentValues
-from volery.replay_server.gather import gather_with_keys
+from volery.replay_server.gather import gather_with_keys, list_steps
 from volery.replay_server.ingest import IngestState, WriterOffset
 from volery.replay_server.log import LogSegment, WriteAheadLog
 from volery.replay_server.ring import RingBuffer
@@ -49,6 +49,7 @@ class ReplayShard:
         self._damaged = False
         self._segments: deque[tuple[Storage, int]] = deque()  # each with the serial of its first row
         self._segment_values = SegmentValues()
+        self._unsynced: deque[tuple[int, int]] = deque()  # for each chunk: its place in the log, and its first serial
         if log:
             self._reload(log)
             self._start_segment(log)
@@ -89,6 +90,9 @@ class ReplayShard:
             self._log.append(_DEDUPLICATED_CHUNK + self._segment_values.shorten(chunk, columns).encode())
         elif self._log:
             self._log.append(_CHUNK + data)
+        if self._log:
+            self._unsynced.append((self._log.queued, self.ring.end))
+            self._forget_synced()
         self._store(chunk)
         self._served += chunk.steps
         if self._log:
@@ -101,6 +105,8 @@ class ReplayShard:
         stats = self.stats()
         if request.version is not None:
             rows = ring.ready_rows(request.version)
+        elif request.keys is not None:
+            rows = ring.ready_among(request.keys)
         elif request.only_interventions:
             stats = replace(stats, total_priority=len(rows := ring.ready_interventions()))
             rows = self._rng.choice(rows, request.count) if len(rows) else rows
@@ -108,6 +114,11 @@ class ReplayShard:
             rows = ring.tree.find(self._rng.random(request.count if ring.tree.total else 0))
         self._served += len(rows)
         return SampleReply(gather_with_keys(ring, rows, self._rng) if len(rows) else {}, stats)
+
+    def list_steps(self, first_key: int) -> Columns:
+        """A step that is not durable could be learned from, and then be lost together with its actor."""
+        self._forget_synced()
+        return list_steps(self.ring, first_key, self._unsynced[0][1] if self._unsynced else self.ring.end)
 
     def read_rows(self, request: RowsRequest) -> RowsReply:
         ring = self.ring
@@ -177,6 +188,10 @@ class ReplayShard:
     def close(self) -> None:
         if self._log:
             self._log.close()
+
+    def _forget_synced(self) -> None:
+        while self._log and self._unsynced and self._unsynced[0][0] <= self._log.synced:
+            self._unsynced.popleft()
 
     def _offset(self, slot: int, incarnation: int) -> WriterOffset:
         """Returns this actor's offset. A new incarnation takes over the slot, which truncates the old one's

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from volery.learner.algorithms.base import Algorithm
 
 ALGORITHMS = {"sac": "SAC", "ddpg": "DDPG", "td3": "TD3", "drqv2": "DrQv2", "dqn": "DQN", "spr": "SPR"}
-ALGORITHMS |= {"ppo": "PPO", "reinforce": "REINFORCE", "gail": "GAIL", "airl": "AIRL", "sqil": "SQIL", "bc": "BC"}
+ALGORITHMS |= {"ppo": "PPO", "appo": "APPO", "reinforce": "REINFORCE"}
+ALGORITHMS |= {"gail": "GAIL", "airl": "AIRL", "sqil": "SQIL", "bc": "BC"}
 ALGORITHMS |= {"iql": "IQL", "td3bc": "TD3BC", "paint": "volery.painting.algorithm:Paint"}
 """Maps each name to its class, which is in the module of that name unless another is given. They are imported on
 demand, because torch is slow to import."""

@@ -122,12 +122,12 @@ class PPO(Algorithm):
 
     Config = PPOConfig
     capturable = True
-    metrics = (
+    metrics: ClassVar[tuple[Metric, ...]] = (
         *(POLICY_LOSS, VALUE_LOSS, ENTROPY),
         Metric(
             "approximate_kl",
             "nats",
-            "The KL divergence from the rollout's policy, on the last minibatch",
+            "The KL divergence from the policy before the update, on the last minibatch",
             "train/approx_kl",
         ),
         Metric(
@@ -198,22 +198,11 @@ class PPO(Algorithm):
     def estimate_advantages(self, batch: Batch) -> Update:
         """Runs before any gradient step, so each stored LSTM state is what the current weights would compute."""
         features, state = self.policy.step(self.policy.encoder(batch.obs), batch.columns)
-        next_features, _ = self.policy.step(self.policy.encoder(batch.next_obs), state)
-        predicted = [self.values(features, batch.obs), self.values(next_features, batch.next_obs)]
-        values, next_values = map(self.scale.to_returns, predicted)
-        rewards = [
-            batch.reward if name == _ENV_REWARD else batch.columns[INFO_PREFIX + name] for name in self.config.streams
-        ]
-        discount, continues = batch.discount[:, None] * self.discounts, batch.columns["continues"]
+        values, next_values = self.predict_returns(batch, features, state)
         advantages = generalized_advantages(
-            torch.stack(rewards, dim=1), discount, values, next_values, continues, self.config.gae_lambda
+            *self.rewards_and_discounts(batch), values, next_values, batch.columns["continues"], self.config.gae_lambda
         )
-        self.scale.observe(returns := values + advantages)
-        self.advantages.copy_(advantages @ self.weights)
-        self.old_values.copy_(predicted[0])  # raw outputs, which updating the scale does not change
-        self.targets.copy_(self.scale.to_predicted(returns))
-        unexplained, total = (x.double().var(dim=0).sum() for x in (advantages, returns))
-        return Update({"explained_variance": (1 - unexplained / total).where(total > 0, total)})
+        return Update(self.set_targets(advantages, values + advantages, values))
 
     def shuffle(self, batch: Batch) -> Update:
         self.minibatches.shuffle()
@@ -228,7 +217,7 @@ class PPO(Algorithm):
         outputs = policy.head(features := policy.unroll(obs, *memory))
         choice, old_log_prob, advantage, old_values, targets = (
             column.index_select(0, rows)
-            for column in (columns[CHOICE], columns[LOG_PROB], self.advantages, self.old_values, self.targets)
+            for column in (columns[CHOICE], self.old_log_probs(batch), self.advantages, self.old_values, self.targets)
         )
         distribution = policy.distribution(outputs, obs)
         ratio = (log_ratio := policy.actions.log_prob(distribution, choice) - old_log_prob).exp()
@@ -247,6 +236,31 @@ class PPO(Algorithm):
         """Updates the observation statistics. It runs last, so that learning uses the statistics that acting used."""
         self.policy.encoder.observe(batch.obs)
         return Update()
+
+    def old_log_probs(self, batch: Batch) -> Tensor:
+        """The actions' log-probabilities before this update, around which the ratio is clipped."""
+        return batch.columns[LOG_PROB]
+
+    def rewards_and_discounts(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Both are [T, streams]."""
+        rewards = [
+            batch.reward if name == _ENV_REWARD else batch.columns[INFO_PREFIX + name] for name in self.config.streams
+        ]
+        return torch.stack(rewards, dim=1), batch.discount[:, None] * self.discounts
+
+    def predict_returns(self, batch: Batch, features: Tensor, state: TensorDict) -> tuple[Tensor, Tensor]:
+        """Returns the values of `obs` and `next_obs`, [T, streams], from the features and the state after `obs`."""
+        next_features, _ = self.policy.step(self.policy.encoder(batch.next_obs), state)
+        self.old_values.copy_(self.values(features, batch.obs))  # raw outputs, which updating the scale does not change
+        return self.scale.to_returns(self.old_values), self.scale.to_returns(self.values(next_features, batch.next_obs))
+
+    def set_targets(self, advantages: Tensor, returns: Tensor, values: Tensor) -> TensorDict:
+        """Keeps what the minibatches will learn from, and returns its metrics. All three are [T, streams]."""
+        self.scale.observe(returns)
+        self.advantages.copy_(advantages @ self.weights)
+        self.targets.copy_(self.scale.to_predicted(returns))
+        unexplained, total = (x.double().var(dim=0).sum() for x in (returns - values, returns))
+        return {"explained_variance": (1 - unexplained / total).where(total > 0, total)}
 
     def values(self, features: Tensor, obs: TensorDict, outputs: Tensor | None = None) -> Tensor:
         """Returns the critic's raw outputs, before `scale` turns them into returns: [B, streams].

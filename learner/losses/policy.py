@@ -29,6 +29,27 @@ def generalized_advantages(
     return discounted_sums(reward + discount * next_value - value, gae_lambda * discount * continues[:, None])
 
 
+def vtrace(
+    reward: Tensor,
+    discount: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    continues: Tensor,
+    rho: Tensor,
+    c: Tensor,
+    trace_lambda: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """V-trace's value targets v (Espeholt et al., 2018, equation 1 and remark 2), and the policy's advantages.
+
+    `rho` and `c` are the capped importance weights, [T]. The rest is as in `generalized_advantages`: where the trace is
+    cut, `next_value` stands for both V and v of the next step. With weights of 1, the advantages are GAE's.
+    """
+    error, carry = reward + discount * next_value - value, trace_lambda * discount * continues[:, None]
+    correction = discounted_sums(rho[:, None] * error, c[:, None] * carry)  # v - V
+    next_correction = functional.pad(correction[1:], (0, 0, 0, 1))
+    return value + correction, rho[:, None] * (error + carry * next_correction)
+
+
 def standardized(advantage: Tensor) -> Tensor:
     std, mean = torch.std_mean(advantage, correction=0)
     return (advantage - mean) / std.clamp(min=1e-30)

@@ -1,4 +1,4 @@
-"""The policy of the algorithms that train on an action's log-probability: PPO, REINFORCE and behaviour cloning."""
+"""The policy of the algorithms that train on an action's log-probability: PPO, APPO, REINFORCE and cloning."""
 
 import math
 
@@ -86,6 +86,16 @@ class StochasticPolicy(Policy):
             return x, {}
         memory_state = self.memory.forward(x, state[MEMORY])
         return torch.cat([x, memory_state[:, : self.memory.units]], dim=1), {MEMORY: memory_state}
+
+    def step_through(self, encoded: Tensor, columns: TensorDict, length: int) -> tuple[Tensor, TensorDict]:
+        """Like `step`, for a rollout's rows. The LSTM carries its own state through each `length` rows in turn."""
+        if self.memory is None:
+            return self.step(encoded, {})
+        x = self.trunk.forward(encoded).float()
+        inputs = x, columns[MEMORY], columns["continues"].roll(1)
+        states = self.memory.unroll(*(each.unflatten(0, (-1, length)).transpose(0, 1) for each in inputs))
+        states = states.transpose(0, 1).flatten(0, 1)
+        return torch.cat([x, states[:, : self.memory.units]], dim=1), {MEMORY: states}
 
     def unroll(self, obs: TensorDict, stored: Tensor | None = None, follows: Tensor | None = None) -> Tensor:
         """Returns the head's features for whole sequences: [L × N, size]. `stored` and `follows` are [L, N, ...]."""

@@ -84,7 +84,7 @@ def test_free_running_waits_for_no_update():
 )
 def test_the_weights_that_may_act_at_step_130(regime, published, allowed):
     versions = (0, 0), (5, 1), (5, 2), (5, 3), (6, 1), (6, 2)  # the learner's incarnation, and its updates
-    assert [each for each in versions if each in regime.required_weights(130, published)] == allowed
+    assert [each for each in versions if each in regime.required_weights(130, published, 2)] == allowed
 
 
 def test_lost_replay_delays_only_updates_that_sample_it():

@@ -15,6 +15,7 @@ from volery.common.replay import BatchSource, ConnectToShard, ReplayBuffer
 from volery.common.roles import seeded_rng
 from volery.config.experiment import Experiment, mirror_bytes, mirrors_on_cpu
 from volery.learner.device_memory import TorchMemory
+from volery.learner.trainer import Trainer
 from volery.replay_server.config import ShardLayout
 from volery.replay_server.samplers import ReplaySampler
 from volery.runtime.base import RoleJob
@@ -57,10 +58,10 @@ def new_mirror(job: RoleJob, connect: ConnectToShard, device: torch.device) -> "
 
 
 def shard_batch_source(
-    job: RoleJob, connect: ConnectToShard, updates: int, device: torch.device, stored_steps: Callable[[], int]
+    job: RoleJob, connect: ConnectToShard, trainer: Trainer, stored_steps: Callable[[], int]
 ) -> BatchSource:
-    """The batch source of the distributed layout, for a learner that has already done `updates`."""
-    config = job.experiment.config
+    """The batch source of the distributed layout, from where the trainer's checkpoint left off."""
+    config, updates, device = job.experiment.config, trainer.updates, trainer.backend.device
     replay: ReplayBuffer
     if mirror_device(job.experiment, device):
         from volery.replay_server.mirror import MirrorSampler
@@ -69,9 +70,8 @@ def shard_batch_source(
     else:
         rng = seeded_rng(config.seed, "learner", job.incarnation)
         replay = ReplaySampler(connect, config.replay.shards, config.algo.batch_size, rng)
-    return with_other_sources(
-        job, job.experiment.regime.batch_source(replay, connect, updates), replay, connect, updates
-    )
+    own_steps = job.experiment.regime.batch_source(replay, connect, updates, trainer.cursor)
+    return with_other_sources(job, own_steps, replay, connect, updates)
 
 
 def with_other_sources(

@@ -11,7 +11,7 @@ from typing import Any
 from volery.common.messages import Heartbeat, ResourceUsage, RoleReport
 from volery.common.replay import RowsReply, RowsRequest, SampleReply, SampleRequest, ShardStats
 from volery.common.roles import seeded_rng
-from volery.common.spec import Array
+from volery.common.spec import Array, Columns
 from volery.common.storage import Storage
 from volery.replay_server.log import WriteAheadLog
 from volery.runtime.base import ExitStatus, ShardJob
@@ -55,7 +55,7 @@ class GroupCommit:
                 reply.set_result(value)
 
 
-_NEED_NO_SYNC = "sample", "read_rows", "update_priorities"
+_NEED_NO_SYNC = "sample", "list_steps", "read_rows", "update_priorities"
 
 
 class ShardServer:
@@ -128,6 +128,9 @@ class ShardHandle:
 
     def sample(self, request: SampleRequest) -> Future[SampleReply]:
         return self._submit("sample", request)
+
+    def list_steps(self, first_key: int) -> Future[Columns]:
+        return self._submit("list_steps", first_key)
 
     def update_priorities(self, keys: Array, errors: Array) -> None:
         self._submit("update_priorities", keys, errors)

@@ -192,7 +192,7 @@ def _distributed_learner(job: RoleJob, store: StoreClient, connect: ConnectToSha
         return control.env_steps if control else 0
 
     trainer = _trainer(job)
-    source = shard_batch_source(job, connect, trainer.updates, trainer.backend.device, stored_steps)
+    source = shard_batch_source(job, connect, trainer, stored_steps)
     return _learner(job, store, trainer, source)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from volery.common.errors import UserError
+from volery.common.messages import ActorReport
 from volery.config.experiment import Experiment
 from volery.runs.manifest import ManifestFile
 from volery.supervisor.shards import ShardBroadcast, ShardMonitor
@@ -27,10 +28,15 @@ class ActorQuota:
     acknowledged: int = 0
     first_step: int | None = None
     """The steps that the run had allocated when this actor first could be given some."""
+    min_updates: int = 0
+    """None of its outstanding steps is of weights with fewer updates."""
 
     @property
     def outstanding(self) -> int:
         return self.allocated - self.acknowledged
+
+    def follow(self, report: ActorReport) -> None:
+        self.acknowledged, self.min_updates = report.acknowledged, max(self.min_updates, report.min_updates)
 
 
 class QuotaAllocator:
@@ -52,6 +58,16 @@ class QuotaAllocator:
     def settle(self, incarnation: int, stored_steps: int) -> None:
         """Closes an actor's quota, once every shard refuses that actor. Its unused steps can be allocated again."""
         self.settled += max(stored_steps, self.by_incarnation.pop(incarnation).acknowledged)
+
+    def oldest_outstanding(self, required_updates: int) -> int:
+        """The fewest updates of any weights whose steps may still arrive. Call it before each `allocate`.
+
+        An actor hears of `required_updates` no later than of its next quota.
+        """
+        for quota in self.by_incarnation.values():
+            if not quota.outstanding:
+                quota.min_updates = required_updates
+        return min((quota.min_updates for quota in self.by_incarnation.values()), default=required_updates)
 
     def allocate(self, incarnations: Collection[int], allowed: int, max_per_actor: int, warmup_steps: int) -> bool:
         """Tops up these actors' quotas, the smallest first. Returns False if nothing was allocated.

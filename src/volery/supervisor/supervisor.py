@@ -16,6 +16,8 @@ from volery.common.messages import (
     Heartbeat,
     LearnerReport,
     StepQuota,
+    Version,
+    VersionRange,
     heartbeat_key,
     quota_key,
     weights_key,
@@ -231,7 +233,7 @@ class Supervisor:
         if heartbeat and worker.receive_heartbeat(heartbeat):
             self.counters.add(worker, previous, heartbeat)
             if worker.runs("actor") and (report := actor_report(heartbeat)):
-                self.quotas.by_incarnation[worker.incarnation].acknowledged = report.acknowledged
+                self.quotas.by_incarnation[worker.incarnation].follow(report)
 
     def _sync(self) -> bool:
         try:
@@ -286,6 +288,8 @@ class Supervisor:
     def _allocate(self) -> bool:
         regime, learner = self.regime, self.learner
         allowed = regime.steps_allowed(learner.published if learner else None)
+        oldest = self.quotas.oldest_outstanding(self._required_weights.min_updates)
+        allowed = min(allowed, regime.steps_allowed_before_storing(oldest))
         if learner and learner.starved_at is not None:  # no window is complete yet, and only more steps can change that
             allowed = max(allowed, learner.starved_at + self.actor_count * self._config.actors.envs)
         if self._learner.colocated:  # it keeps the pace itself
@@ -294,6 +298,7 @@ class Supervisor:
             w.incarnation
             for w in self.pool.with_role("actor")
             if w.process and w.location and w.stop_requested_at is None
+            if w.heartbeat or regime.allocates_to_starting_actors
         }
         return self.steps.is_known and self.quotas.allocate(
             placed, min(allowed, regime.total_steps), self._quota_size, self._random_steps
@@ -329,16 +334,23 @@ class Supervisor:
         elif self.steps.is_known and not self.ends_early:
             evaluations.request_if_due(position)
 
+    @property
+    def _weights(self) -> Version | None:
+        return (self._learner.incarnation, self.learner.published) if self.learner else None
+
+    @property
+    def _required_weights(self) -> VersionRange:
+        return self.regime.required_weights(self.quotas.env_steps, self._weights, self.counters.max_updates)
+
     def _publish_control_state(self) -> None:
-        weights = (self._learner.incarnation, self.learner.published) if self.learner else None
         control = ControlState(
             shards=self.shards.directory,
             env_steps=self.quotas.env_steps if self.steps.is_known else 0,
             warmup_steps=self.regime.warmup_steps,
             chunk_steps=max(1, min(self._quota_size // 2, self._max_chunk_steps)),  # one travels while the next is made
             learner=self._learner.incarnation,
-            weights=weights,
-            required_weights=self.regime.required_weights(self.quotas.env_steps, weights),
+            weights=self._weights,
+            required_weights=self._required_weights,
             halted=self.stopping or self.is_complete,
             has_ended=self._has_all_steps or (self.stopping and not self.expects_resume),
             checkpoint=self.checkpointer.requested,

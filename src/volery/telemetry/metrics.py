@@ -84,6 +84,12 @@ METRICS = (
         "train/weight_lag",
         live=True,
     ),
+    Metric(
+        "policy_lag_updates",
+        "updates",
+        "In appo, how many updates out of date the oldest weights behind the latest rollout were",
+        "train/policy_lag",
+    ),
     _unrecorded("max_lag_updates", "updates", "The setting `actors.max_lag`"),
     Metric("sample_age_updates", "updates", "Mean age of the weights that took the sampled steps", "replay/sample_age"),
     Metric("replay_steps", "steps", "Steps in replay", "replay/steps", labels=("shard",)),

@@ -7,12 +7,12 @@ To add a regime, subclass `Regime` and list the class in `REGIMES`.
 from volery.config.regimes.base import Regime
 from volery.config.regimes.off_policy import FixedRatio, FreeRunning, OfflineThenOnline
 from volery.config.regimes.offline import Offline
-from volery.config.regimes.on_policy import OnPolicy
+from volery.config.regimes.on_policy import Asynchronous, OnPolicy
 from volery.config.schema import Config
 
 __all__ = ["REGIMES", "Regime", "regime_for"]
 
-REGIMES: list[type[Regime]] = [OnPolicy, OfflineThenOnline, Offline, FreeRunning, FixedRatio]
+REGIMES: list[type[Regime]] = [Asynchronous, OnPolicy, OfflineThenOnline, Offline, FreeRunning, FixedRatio]
 """A run gets the first that its config asks for."""
 
 

@@ -10,11 +10,12 @@ from typing import Any, ClassVar, Literal, Self
 from volery.common.messages import Version, VersionRange
 from volery.common.metrics import Bottleneck, ProgressUnit, position_in
 from volery.common.replay import BatchSource, ConnectToShard
-from volery.common.spec import ArraySpec
+from volery.common.spec import Array, ArraySpec
 from volery.config.schema import Config
 from volery.learner.algorithms.base import Requirements
 
 DEFAULT_MAX_LAG = 256
+_PUBLICATIONS_PER_LAG = 2  # so that actors collect more steps before the learner runs out of updates to do
 SlowPart = Literal["learner", "replay", "actors", "max_lag"]
 """What the measured waiting times point to. With max_lag, the actors and the learner each wait for the other."""
 
@@ -36,6 +37,8 @@ class Regime(ABC):
     """Whether the learner is idle while the actors collect, and the actors while it learns."""
     can_colocate: ClassVar[bool] = True
     """Whether its actor may wait for the learner, as it must in the learner's process."""
+    allocates_to_starting_actors: ClassVar[bool] = True
+    """Whether an actor gets a step quota while it is still making its environments."""
     has_random_warmup: ClassVar[bool] = True
     """Whether the warm-up's actions are random, unless the run starts from another's policy."""
     default_settings: ClassVar[Mapping[str, Any]] = {}
@@ -81,8 +84,10 @@ class Regime(ABC):
         steps_per_second = 1 / (float(self.updates_per_step) * update_seconds)
         return math.ceil(steps_per_second * step_seconds)
 
-    def batch_source(self, replay: BatchSource, connect: ConnectToShard, updates: int) -> BatchSource:
-        """The source of the run's own steps, for a learner that has already done `updates`."""
+    def batch_source(
+        self, replay: BatchSource, connect: ConnectToShard, updates: int, cursor: Array | None
+    ) -> BatchSource:
+        """The source of the run's own steps, for a learner that has done `updates`, and checkpointed `cursor`."""
         return replay
 
     # While it runs.
@@ -101,8 +106,12 @@ class Regime(ABC):
         ahead = math.ceil((published_updates + self.max_lag + 1) / self.updates_per_step)
         return min(self.total_steps, self.warmup_steps + ahead)
 
-    def required_weights(self, env_steps: int, published: Version | None) -> VersionRange:
-        """The weights with which actors may take the next steps."""
+    def steps_allowed_before_storing(self, acting_updates: int) -> int:
+        """The last step to allocate while a step of the weights with this many updates may still be on its way."""
+        return self.total_steps
+
+    def required_weights(self, env_steps: int, published: Version | None, max_updates: int) -> VersionRange:
+        """The weights with which actors may take the next steps. A restarted learner may be short of `max_updates`."""
         return VersionRange(oldest=published)
 
     def is_complete(self, env_steps: int, updates: int) -> bool:
@@ -127,6 +136,11 @@ class Regime(ABC):
     def pretrain_updates(self) -> int:
         """How many of the first updates learn from demonstrations alone."""
         return 0
+
+    @property
+    def publish_every(self) -> int:
+        """The updates between two publications of the weights."""
+        return max(1, self.max_lag // _PUBLICATIONS_PER_LAG)
 
     @property
     def slack_steps(self) -> int:

@@ -41,7 +41,7 @@ class FreeRunning(FixedRatio):
     def steps_allowed(self, published_updates: int | None) -> int:
         return self.total_steps
 
-    def required_weights(self, env_steps: int, published: Version | None) -> VersionRange:
+    def required_weights(self, env_steps: int, published: Version | None, max_updates: int) -> VersionRange:
         return VersionRange(oldest=(1, 0))  # any learner's, as incarnations start at 1
 
     def is_complete(self, env_steps: int, updates: int) -> bool:
@@ -90,7 +90,7 @@ class OfflineThenOnline(FixedRatio):
             return 0
         return super().steps_allowed(published_updates - self.offline_updates)
 
-    def required_weights(self, env_steps: int, published: Version | None) -> VersionRange:
+    def required_weights(self, env_steps: int, published: Version | None, max_updates: int) -> VersionRange:
         return VersionRange(oldest=published and (published[0], max(published[1], self.offline_updates)))
 
     def after_replay_loss(self, env_steps: int, updates: int, missing_steps: int) -> Self:
