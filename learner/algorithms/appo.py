@@ -25,9 +25,9 @@ class APPOConfig(PPOConfig):
 
     corrects_policy_lag: ClassVar[bool] = True
 
-    importance_clip: Positive = 1.0
-    """V-trace's rho-bar: the cap on the importance weight of each step's error and advantage. Higher values have less
-    bias towards the policy that acted, and more variance."""
+    importance_clip: Positive = 10.0
+    """V-trace's rho-bar: the cap on the importance weight of each step's error and advantage. IMPALA's is 1, which
+    with several epochs shrinks a Gaussian policy's noise too early. Lower values have less variance and more bias."""
     trace_clip: Positive = 1.0
     """V-trace's c-bar: the cap on the importance weights that carry later errors back to a step."""
 
@@ -72,6 +72,8 @@ class APPO(PPO):
             c,
             config.gae_lambda,
         )
+        if config.normalize_advantages:  # a baseline that was not weighted like them would push the policy away from mu
+            advantages = advantages - rho[:, None] * advantages.sum(dim=0) / rho.sum().clamp(min=1e-30)
         return Update(self.set_targets(advantages, returns, values) | {"importance_weight": weight.clamp(max=1)})
 
     def old_log_probs(self, batch: Batch) -> Tensor:
