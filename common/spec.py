@@ -15,6 +15,9 @@ from volery.common.settings import JsonModel
 
 NO_LIMIT = 1e30
 """A bound beyond this counts as infinite, as some environments use the largest float32 to mean that."""
+MAX_MAGNITUDE = 1e38
+"""Sensors report "no reading" as the largest float32. One such value swamps the observation statistics for good."""
+TOO_LARGE = "holds a number of 1e38 or more, which counts as an infinity"
 _ACTION_TOLERANCE = 1e-3  # as a fraction of the range
 MASK_KEY = "action_mask"
 MASK_COLUMN = f"obs/{MASK_KEY}"
@@ -71,7 +74,9 @@ class ArraySpec(JsonModel):
     def problem(self, value: Array) -> str | None:
         """Why a value, or a batch of them, cannot be used. A Box's bounds are often loose, so they are not checked."""
         if value.dtype.kind == "f":
-            return None if np.count_nonzero(np.isfinite(value)) == value.size else "holds a NaN or an infinity"
+            if (largest := float(abs(value).max(initial=0))) < MAX_MAGNITUDE:  # false for a NaN
+                return None
+            return TOO_LARGE if math.isfinite(largest) else "holds a NaN or an infinity"
         if self.discrete and ((flat := value.reshape(-1, self.size)) < self.low).any() | (flat > self.high).any():
             return "is outside its space"
         return None
@@ -79,8 +84,9 @@ class ArraySpec(JsonModel):
     def invalid_rows(self, batch: Array) -> Array:
         """The indices of the values in a batch that have a `problem`."""
         flat = batch.reshape(len(batch), -1)
-        is_invalid = ~np.isfinite(flat) if flat.dtype.kind == "f" else (flat < self.low) | (flat > self.high)
-        return np.flatnonzero(is_invalid.any(axis=1))
+        if flat.dtype.kind == "f":
+            return np.flatnonzero(~(abs(flat).max(axis=1).astype(float) < MAX_MAGNITUDE))
+        return np.flatnonzero(((flat < self.low) | (flat > self.high)).any(axis=1))
 
     def stored(self, raw: Any) -> Array:
         """Returns a copy in the stored form. Raises ValueError rather than wrap or truncate a value to fit an int."""

@@ -15,7 +15,7 @@ from volery.actors.env_factory import AnyVectorEnv
 from volery.actors.info import InfoReader, as_numbers
 from volery.actors.step_result import BatchedEnvs, StepResult
 from volery.common.errors import UserError
-from volery.common.spec import MASK_COLUMN, Array, ArraySpec, Spec, get_leaf
+from volery.common.spec import MASK_COLUMN, MAX_MAGNITUDE, TOO_LARGE, Array, ArraySpec, Spec, get_leaf
 from volery.learner.agent import where
 from volery.learner.batch import TensorDict
 from volery.learner.device_memory import upload
@@ -239,8 +239,10 @@ class _LeafReader:
         rows = len(raw), -1
         if self._image and raw.is_floating_point():  # infinite depth is clipped to the far end of its range
             checks[f"{self._name} holds a NaN"] = ~raw.reshape(rows).isnan().any(dim=1)
-        elif value.is_floating_point():  # zero times NaN or infinity is NaN, which is much quicker to find
-            checks[f"{self._name} holds a NaN or an infinity"] = (value.reshape(rows) * 0).sum(dim=1) == 0
+        elif value.is_floating_point() and value.numel():
+            largest = value.reshape(rows).abs().amax(dim=1).double()  # much quicker than testing each value
+            checks[f"{self._name} holds a NaN or an infinity"] = is_finite = largest < torch.inf
+            checks[f"{self._name} {TOO_LARGE}"] = (largest < MAX_MAGNITUDE) | ~is_finite
         elif not self._image and raw.dtype != value.dtype:
             checks[f"{self._name} is not a valid {self._leaf.dtype}"] = (value == raw).reshape(rows).all(dim=1)
         if self._bounds:

@@ -11,8 +11,6 @@ from volery.common.replay import INTERVENED
 from volery.common.spec import MASK_COLUMN, MASK_KEY, Array, ArraySpec, Columns, Spec, empty_mask_parts, is_valid_action
 from volery.gateway.protocol import Record, Refused, Steps, bytes_array
 
-_FLOAT_MAX_SENTINEL = 1e38  # sensors report "no reading" as the largest float32
-
 
 @dataclass(frozen=True)
 class Received:
@@ -126,11 +124,7 @@ def read_observations(
 
 
 def checked_observations(spec: Spec, columns: Columns, is_final: Array | bool) -> Columns:
-    """Raises Refused for finite values that are unfit all the same. A final mask that allows nothing allows all."""
-    for name, column in columns.items():
-        # It would swamp the statistics by which all clients' observations are standardised.
-        if column.dtype.kind == "f" and column.itemsize > 2 and abs(column).max() >= _FLOAT_MAX_SENTINEL:
-            raise Refused(f"{name} holds {abs(column).max():g}, which counts as an infinity")
+    """Raises Refused for a mask that allows nothing. After an episode's last step, such a mask allows everything."""
     if not (spec.action.discrete and MASK_COLUMN in columns):
         return columns
     masks, is_empty = columns[MASK_COLUMN], empty_mask_parts(columns[MASK_COLUMN], spec.action)
