@@ -18,6 +18,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import asynchronous
 import collection
 import many_envs
 import on_policy
@@ -45,6 +46,8 @@ MEASURES = {
     "sbx-defaults": partial(time_to_score.sbx_defaults, "HalfCheetah-v5", 4_000, 480),
     "hopper": partial(time_to_score.compare, "Hopper-v5", 2_000, 150),
     "ppo": on_policy.against_baselines,
+    "appo": asynchronous.on_uneven_steps,
+    "appo-limits": asynchronous.where_it_gains_less,
     "parallel": many_envs.against_rsl_rl,
     "learner": throughput.against_a_bare_loop,
     "collection": collection.compare,

@@ -53,7 +53,7 @@ TASKS: dict[str, tuple[int, float, dict[str, Any]]] = {
     "iql": (1500, -0.06, {"algo": {"width": 64, "batch_size": 64}}),
     # The expert's rewards are nearly 0, and TD3+BC divides by the values' size.
     "td3bc": (1500, -0.06, {"algo": {"width": 64, "batch_size": 64, "value_weight": 0.01}}),
-    "ppo": (4000, -0.06, {"algo": _ON_POLICY}),
+    **dict.fromkeys(["ppo", "appo"], (4000, -0.06, {"algo": _ON_POLICY})),
     "reinforce": (10_000, -0.1, {"algo": _ON_POLICY}),
     "dqn": (1500, -0.1, {"env": "toy_envs:Choice", "algo": _SMALL | {"learning_rate": 1e-3, "target_interval": 20}}),
     "spr": (1500, -0.2, _PIXELS | {"algo": _SMALL | {"updates_per_step": 0.5, "learning_rate": 1e-3, "jumps": 2}}),

@@ -22,6 +22,9 @@ CASES = {
     "ppo-cartpole": "ppo --env CartPole-v1 --steps 1e5",
     "ppo-halfcheetah-1": "ppo --env HalfCheetah-v5 --steps 1e6 --actors.count 1",
     "ppo-halfcheetah-4": "ppo --env HalfCheetah-v5 --steps 1e6 --actors.count 4",
+    "appo-cartpole": "appo --env CartPole-v1 --steps 1e5",
+    "appo-halfcheetah": "appo --env HalfCheetah-v5 --steps 1e6",
+    "impala-cartpole": "appo --preset impala --env CartPole-v1 --steps 3e5",
     "reinforce-cartpole": "reinforce --env CartPole-v1 --steps 1e5",
     **{name: f"{name} --env Pendulum-v1 --steps 1e4 --demos DEMOS" for name in ("gail", "airl", "sqil", "bc")},
 }

@@ -1,5 +1,7 @@
 """Environments that cost almost nothing and need no download, for timing everything else."""
 
+import time
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -63,3 +65,26 @@ class Noise(gym.Env):
     def step(self, action: np.ndarray) -> tuple:
         self.age += 1
         return self.frames[self.age % 64], self.age % 3 - 1.0, False, self.age == 1000, {}
+
+
+class Uneven(Noise):
+    """Noise whose steps sleep for `step_seconds` in one episode, and ten times as long in the next.
+
+    The first episode is either kind and is cut short at random, so that copies are out of phase.
+    """
+
+    def __init__(self, step_seconds: float = 0.0005) -> None:
+        super().__init__()
+        self.step_seconds, self.is_slow = step_seconds, None
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        result = super().reset()
+        if self.is_slow is None:
+            self.is_slow, self.age = divmod(int(np.random.default_rng(seed).integers(2000)), 1000)
+        self.is_slow = not self.is_slow
+        return result
+
+    def step(self, action: np.ndarray) -> tuple:
+        if self.step_seconds:
+            time.sleep(self.step_seconds * (10 if self.is_slow else 1))
+        return super().step(action)

@@ -15,6 +15,7 @@ PACKAGES = {
     "rllib": ("ray[rllib]~=2.61.0", *_MUJOCO),
     "cpprb": ("cpprb",),
     "rsl_rl": ("rsl-rl-lib", "gymnasium", "torch==2.13.0"),
+    "sample_factory": ("sample-factory", "torch==2.13.0"),
 }
 """SBX brings Stable-Baselines3 with it."""
 
