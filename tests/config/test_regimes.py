@@ -12,7 +12,7 @@ from volery.config.layers import given_layers, validate
 from volery.config.regimes import REGIMES, regime_for
 from volery.config.regimes.off_policy import FixedRatio, FreeRunning
 from volery.config.regimes.offline import Offline
-from volery.config.regimes.on_policy import OnPolicy
+from volery.config.regimes.on_policy import Asynchronous, OnPolicy
 
 ratios = st.fractions(Fraction(1, 50), 20, max_denominator=50)
 regimes = st.builds(FixedRatio, st.just(10**9), st.integers(0, 100), ratios, st.integers(0, 300))
@@ -50,9 +50,16 @@ def regime_of(algorithm, **settings):
 
 FIXED, FREE = regime_of("sac", algo={"warmup_steps": 40}), regime_of("sac", actors={"free_running": True})
 ON_POLICY, OFFLINE = regime_of("ppo", algo={"round_steps": 64}), regime_of("bc")
+ASYNCHRONOUS = regime_of("appo", algo={"round_steps": 64}, actors={"max_lag": 3})
+
+
+def test_a_late_step_holds_the_asynchronous_regime_to_the_updates_that_may_still_take_it():
+    assert [ASYNCHRONOUS.steps_allowed_before_storing(updates) for updates in (0, 2, 9)] == [256, 384, 640]
+    assert [each.steps_allowed_before_storing(0) for each in (FIXED, FREE, ON_POLICY)] == [640] * 3
 
 
 def test_the_config_chooses_the_regime():
+    assert type(ASYNCHRONOUS) is Asynchronous
     assert [type(each) for each in (FIXED, FREE, ON_POLICY, OFFLINE)] == [FixedRatio, FreeRunning, OnPolicy, Offline]
     assert type(regime_of("gail", algo={"learner": "ppo"})) is OnPolicy
     assert type(regime_of("gail", algo={"learner": "sac"})) is FixedRatio
@@ -80,6 +87,8 @@ def test_free_running_waits_for_no_update():
         (ON_POLICY, (5, 2), [(5, 2), (6, 2)]),
         (ON_POLICY, (6, 1), [(6, 2)]),
         (ON_POLICY, None, []),
+        (ASYNCHRONOUS, (5, 2), [(5, 2), (5, 3), (6, 2)]),
+        (ASYNCHRONOUS, (6, 1), [(6, 2)]),
     ],
 )
 def test_the_weights_that_may_act_at_step_130(regime, published, allowed):

@@ -59,7 +59,7 @@ def test_every_algorithm_trains_any_encoder_on_augmented_images(name):
     of_encoder = [key for key in of_encoder if ".contrast." not in key]
     assert len(of_encoder) == 30
     assert not any(torch.equal(before[key], after[key]) for key in of_encoder)
-    rows = 32 if name in ("ppo", "reinforce") else 8
+    rows = 32 if name in ("ppo", "appo", "reinforce") else 8
     assert trainer.algorithm.augmented(batch_for(trainer, 0)).next_obs["obs"].shape == (rows, 9, 15, 15)
 
 

@@ -44,7 +44,7 @@ def train_on_pixels(name, folder, steps, algo=None, **settings):
 
 
 def test_every_algorithm_is_covered():
-    in_files_of_their_own = "ppo", "reinforce", "gail", "airl", "sqil", "bc", "iql", "td3bc", "paint"
+    in_files_of_their_own = "ppo", "appo", "reinforce", "gail", "airl", "sqil", "bc", "iql", "td3bc", "paint"
     assert {*ON_VECTORS, *ON_PIXELS, *in_files_of_their_own} == ALGORITHMS.keys()
 
 

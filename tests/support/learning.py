@@ -36,6 +36,8 @@ _ROUND = {"round_steps": 32, "batch_size": 16, "epochs": 2}
 CASES = {name: (name, SPEC, {}) for name in ALGORITHMS} | {
     "ppo": ("ppo", SPEC, _ROUND),
     "ppo-memory": ("ppo", spec_of(spaces.Box(-9, 9, (5,))), _ROUND | {"memory_units": 4, "sequence_steps": 4}),
+    "appo": ("appo", SPEC, _ROUND),
+    "appo-memory": ("appo", spec_of(spaces.Box(-9, 9, (5,))), _ROUND | {"memory_units": 4, "sequence_steps": 4}),
     "reinforce": ("reinforce", SPEC, {"round_steps": 32, "baseline_steps": 2}),
     "dqn": ("dqn", spec_of(spaces.Box(-9, 9, (5,))), {"target_interval": 3}),
     "drqv2": ("drqv2", spec_of(image_space(16, 16, 3), LEVERS, stack=2), {"noise_steps": 2100}),
@@ -57,7 +59,9 @@ CASES = {name: (name, SPEC, {}) for name in ALGORITHMS} | {
     "rainbow": ("dqn", spec_of(image_space(12, 12)), {"noisy": True, "categorical": True, "target_interval": 3}),
 }
 """Every registered algorithm on an observation that suits it, and some again on another."""
-WITH_TD_ERRORS = [name for name in CASES if not name.startswith(("ppo", "reinforce", "bc", "gail", "airl", "paint"))]
+WITH_TD_ERRORS = [
+    name for name in CASES if not name.startswith(("ppo", "appo", "reinforce", "bc", "gail", "airl", "paint"))
+]
 """Those that learn from a batch's rewards and weights."""
 
 AS_PUBLISHED = {"normalize_observations": False, "normalize_rewards": False}

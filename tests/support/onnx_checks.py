@@ -21,6 +21,7 @@ CASES = {
     "spr": ("discrete", _FLAT),
     "soft_q:SoftQ": ("binary", {}),
     "ppo": ("several", {"round_steps": 16, "memory_units": 4, "sequence_steps": 2, "epochs": 1}),
+    "appo": ("box", {"round_steps": 16, "epochs": 1}),
     "reinforce": ("box", {"round_steps": 16}),
 }
 """The action space and the settings for each algorithm."""

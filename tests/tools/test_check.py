@@ -20,7 +20,7 @@ def check(capsys, env, *flags, runtime="inline", **kwargs):
 @pytest.mark.parametrize(
     ("flaw", "status", "cause", "fix"),
     [
-        (None, 0, "no problems, no warnings", "algorithms    sac, ddpg, td3, drqv2, ppo, reinforce\n"),
+        (None, 0, "no problems, no warnings", "algorithms    sac, ddpg, td3, drqv2, ppo, appo, reinforce\n"),
         ("outside", 2, "obs is outside its space: 7 at [1], where the bounds are -1 to 1", "Widen the bounds"),
         ("nan", 2, "at step 3, obs holds a NaN", "Find where"),
         ("reward", 2, "reward is inf", "Find where"),
@@ -69,10 +69,14 @@ def test_the_fix_for_an_endless_episode_works(capsys):
         (
             "CartPole-v1",
             {},
-            ["algorithms    dqn, ppo, reinforce\n", "replay        66 bytes a step", "steps/s", "--actors.count"],
+            ["algorithms    dqn, ppo, appo, reinforce\n", "replay        66 bytes a step", "steps/s", "--actors.count"],
         ),
         ("Hopper-v5", {}, ["the time limit is 1,000"]),
-        ("ALE/Pong-v5", {}, ["obs: 1x84x84 grey image, in stacks of 4", "algorithms    dqn, spr, ppo, reinforce\n"]),
+        (
+            "ALE/Pong-v5",
+            {},
+            ["obs: 1x84x84 grey image, in stacks of 4", "algorithms    dqn, spr, ppo, appo, reinforce\n"],
+        ),
         ("users_envs:flawed_vector", {"mode": "SAME_STEP"}, ["25 ended, after a median of 4 steps"]),
     ],
 )

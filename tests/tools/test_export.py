@@ -25,6 +25,7 @@ OBSERVED = {
     "spr": ["eyes/depth", "flags"],
     "soft_q:SoftQ": ["flags"],
     "ppo": PARTS,
+    "appo": ["clock"],
     "reinforce": ["clock"],
 }
 """An export takes a second or more for each part. benchmarks/exports.py gives every algorithm all of them."""
