@@ -45,12 +45,17 @@ def train(tmp_path, records, monkeypatch):
 
 
 def slow_down(monkeypatch, **turns):
-    """Each role that is named gets only one in so many turns. It keeps the control state that it last read."""
+    """Each role that is named takes one step in so many turns. An actor's steps then wait long to be sent."""
     turn, seen = InlineRuntime._turn, Counter()
 
     def sometimes(runtime, name, runner):
         seen[name] += 1
-        return seen[name] % turns.get(name.replace("-", "_"), 1) != 0 or turn(runtime, name, runner)
+        if (every := turns.get(name.replace("-", "_"))) is None:
+            return turn(runtime, name, runner)
+        if seen[name] % every == 0:
+            runner.sync()
+            runner.step()
+        return True
 
     monkeypatch.setattr(InlineRuntime, "_turn", sometimes)
 
@@ -92,9 +97,9 @@ def test_actors_run_ahead_of_a_slow_learner_up_to_the_bound_which_is_shown(train
 
 
 def test_a_slow_actor_holds_the_others_back_only_at_the_bound(train, records, monkeypatch):
-    slow_down(monkeypatch, actor_0=40)
+    slow_down(monkeypatch, actor_0=1)
     status = train(1200, actors={"count": 2, "envs": 1, "max_lag": 3})
-    assert max(audited_lags(status, records, 1200)) <= 3
+    assert max(audited_lags(status, records, 1200)) == 3
     taken = Counter(stream for rollout in recorded_rollouts(records).values() for stream, _ in step_ids(rollout))
     assert max(taken.values()) > 3 * min(taken.values())
 
@@ -127,12 +132,28 @@ def test_kills_and_late_or_lost_calls_break_neither_the_queue_nor_the_bound(seed
 
     monkeypatch.setattr(InlineRuntime, "advance", stormy_advance)
     monkeypatch.setattr(InlineRuntime, "_call", late_call)
-    slow_down(monkeypatch, actor_0=5, learner_0=1 + seed % 2 * 6)
+    slow_down(monkeypatch, actor_0=2, learner_0=1 + seed % 2 * 2)
     settings = {"checkpoint": {"every_seconds": 0.1}, "recovery": {"max_repeats": 1000}}
     layout = {"actors": {"count": 3, "envs": 3, "max_lag": max_lag}, "replay": {"shards": 2, "capacity": 2000}}
     status = train(910, **settings, **layout)
     assert sum(role.restarts for role in status.roles) > 1
     assert max(audited_lags(status, records, 910)) <= max_lag
+
+
+def test_a_restarted_learner_s_old_weights_do_not_use_the_quotas_of_its_predecessor(train, records, monkeypatch):
+    slow_down(monkeypatch, actor_0=1, learner_0=4)
+    update, failed = Trainer.update, []
+
+    def fail_once(self, *arguments):
+        if self.updates == 8 and not failed:
+            failed.append(self)
+            raise OSError("a fault")
+        return update(self, *arguments)
+
+    monkeypatch.setattr(Trainer, "update", fail_once)
+    status = train(900, actors={"count": 1, "envs": 2, "max_lag": 2})
+    assert sum(role.restarts for role in status.roles) == 1
+    assert max(audited_lags(status, records, 900)) <= 2
 
 
 def test_a_resume_on_other_shards_goes_on_with_the_steps_that_were_waiting(train, records, monkeypatch):
