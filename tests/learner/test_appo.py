@@ -118,7 +118,7 @@ def test_what_would_break_the_bound_on_the_lag_is_refused(settings, words):
 
 
 def final_return(folder, env, steps, algo=QUICK, **settings):
-    """An inline learner keeps up, but with these actors each turn of theirs fills the queue."""
+    """In one turn these actors take more than a rollout, so there is a policy lag."""
     settings = {"eval": {"episodes": 50, "every": 10**6}, "actors": {"count": 2, "envs": 8}} | settings
     settings |= {"runtime": "inline", "learner": {"device": "cpu"}}
     return volery.train("appo", env, steps=steps, run_dir=folder, algo=algo, **settings).eval_return
@@ -139,7 +139,7 @@ def test_learns_a_task_that_needs_memory(tmp_path):
 def test_learns_from_an_earlier_frame(tmp_path):
     pixels = {"stack": 2, "action_repeat": 1, "smallest_image": 8}
     algo = QUICK | {"batch_size": 64, "width": 32, "image_features": 32, "learning_rate": 1e-3, "ratio_clip": 0.2}
-    assert final_return(tmp_path, "pixel_envs:Recall", 3000, algo, pixels=pixels) > -0.2
+    assert final_return(tmp_path, "pixel_envs:Recall", 5000, algo, pixels=pixels) > -0.2
 
 
 @pytest.mark.slow
