@@ -1,8 +1,8 @@
 """APPO, or asynchronous PPO: the clipped objective on V-trace's estimates (IMPALA, Espeholt et al., 2018).
 
 The steps come from older weights, the behaviour policy mu. V-trace corrects for that. The ratio is clipped around the
-policy at the start of the update, and not around mu (as in IMPACT, Luo et al., 2020), so that the lag does not use up
-the clip range. At no lag this is PPO. With one gradient step on each rollout the ratio is 1, and it is IMPALA.
+policy at the start of the update, and not around mu, so that the lag does not use up the clip range.
+At no lag this is PPO. With one gradient step on each rollout the ratio is 1, and it is IMPALA.
 """
 
 from typing import ClassVar
