@@ -10,12 +10,12 @@ from volery.actors.env_attributes import EnvAttributes
 from volery.actors.episodes import TrainingEpisodes
 from volery.actors.step_result import BatchedEnvs, StepResult
 from volery.actors.writer import ChunkSender, Router, RowWriter, as_context
-from volery.common.agent import Agent, Explore, Weights
+from volery.common.agent import Agent, Explore, Weights, training_actions
 from volery.common.chunk import select_rows
 from volery.common.messages import CONTROL_KEY, ActorReport, ControlState, StepQuota, Version, quota_key
 from volery.common.replay import STEP_NUMBER
 from volery.common.roles import Clock, RoleFinished, Waiting
-from volery.common.spec import Array, ArraySpec, Columns, random_actions
+from volery.common.spec import Array, ArraySpec, Columns
 from volery.common.store import StoreClient
 
 FLUSH_SECONDS = 0.25
@@ -112,14 +112,11 @@ class Actor:
     def _collect(self, control: ControlState, quota: StepQuota) -> bool:
         """Routes at most one vector step. Returns False if the weights for it have not arrived."""
         if self._unsent is None:
-            if self._routed_steps < quota.random_steps:
-                self._agent.observe(self._result.obs, self._result.is_first)
-                actions = random_actions(self._action_spec, self._result.obs, self._rng)
-            elif self._has_weights(control):
-                explore = Explore(self._rng, control.env_steps, self._identity.slot)
-                actions = self._agent.act(self._result.obs, self._result.is_first, explore)
-            else:
+            is_warmup, last = self._routed_steps < quota.random_steps, self._result
+            if not (is_warmup or self._has_weights(control)):
                 return False
+            explore = Explore(self._rng, control.env_steps, self._identity.slot)
+            actions = training_actions(self._agent, self._action_spec, last.obs, last.is_first, explore, is_warmup)
             self._record(self._envs.step(actions), actions)
         elif self._version[1] < control.required_weights.min_updates:  # left over from an earlier quota
             self._unsent = as_context(self._unsent)

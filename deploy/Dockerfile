@@ -28,7 +28,7 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=igno
 # Dependencies have a layer of their own, which an empty package with Volery's metadata pulls in.
 WORKDIR /opt/volery/dependencies
 COPY pyproject.toml constraints.txt ./
-ARG REQUIREMENTS=".[atari,mujoco,onnx,report,search,video]"
+ARG REQUIREMENTS=".[atari,mujoco,onnx,report,s3,search,video]"
 ARG TORCH_INDEX=""
 RUN mkdir src && touch README.md LICENSE \
     && if [ -n "$TORCH_INDEX" ]; then \

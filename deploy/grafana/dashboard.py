@@ -212,6 +212,14 @@ ROWS = {
             "s",
             {"shard {{shard}}": "volery_replay_latency_seconds"},
         ),
+        graph(
+            "Storage backlog",
+            "Steps that each shard holds, but that are not yet on disk or in the bucket.",
+            "bytes",
+            {"shard {{shard}}": "volery_storage_backlog_bytes"},
+            12,
+        ),
+        graph("Bucket outage", "1 while requests to the run's bucket fail.", "none", {"": "volery_storage_outage"}, 12),
     ],
     "Clients and interventions": [
         graph(

@@ -50,7 +50,7 @@ class Regime(ABC):
     max_batches_per_fetch: ClassVar[int] = 64
     bottlenecks: ClassVar[Mapping[SlowPart, Bottleneck]] = {
         "learner": Bottleneck("learner", "use a GPU or more --learner.threads, or lower --algo.updates-per-step"),
-        "replay": Bottleneck("replay", "raise --replay.shards, or put the run folder on a faster disk"),
+        "replay": Bottleneck("replay", "raise --replay.shards, or put the run on a faster disk or a nearer bucket"),
         "actors": Bottleneck("actors", "add actors with volery scale or --actors.count, or raise --actors.envs"),
         "max_lag": Bottleneck("actors", "they and the learner take turns: raise --actors.max-lag"),
     }
