@@ -1,6 +1,7 @@
 """Requests to one bucket: credentials, conditions, retries, and the errors that they become."""
 
 import base64
+import contextlib
 import functools
 import hashlib
 import io
@@ -11,7 +12,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from typing import IO, Any, TypeVar
@@ -31,6 +32,9 @@ _MAX_PUT_BYTES = 256 << 20
 _MAX_DELETES = 1_000
 _WRITE_ID = "volery-write"
 _TEMPORARY_STATUSES = 408, 409, 429
+_UNMET = "PreconditionFailed", "NoSuchKey", "NoSuchUpload"
+"""The errors of a write whose condition does not hold."""
+_MAX_CONFLICTS = 20
 
 logger = logging.getLogger(__name__)
 
@@ -60,10 +64,10 @@ class Connection:
     """This process's client for one bucket, and what it knows of an outage."""
 
     def __init__(self, bucket: str) -> None:
-        self.s3 = _new_client(bucket)
+        self._bucket = bucket
+        self._open()
         self._name = f"s3://{bucket} at {redacted(self.s3.meta.endpoint_url)}"
         self._allowed: set[str] = set()  # the operations that have worked
-        self.s3.meta.events.register("after-call.s3", self._note_reply)
         self._failing_since: float | None = None
         self._failed_at = self._warned_at = -math.inf
         self._cause = ""
@@ -89,6 +93,9 @@ class Connection:
                     break
                 except (exceptions.BotoCoreError, exceptions.ClientError) as error:
                     self._refuse_unless_temporary(error)
+                    if isinstance(error, exceptions.ClientError) and _status(error) in (400, 403):
+                        with contextlib.suppress(UserError):
+                            self._open()  # which reads the files again, in case they have newer credentials
                     since = min(started if since is None else since, started)
                     self._note_failure(since, _describe(error), is_repeated=attempt > 0)
                 self._give_up_after(since, timeout_seconds)
@@ -102,6 +109,10 @@ class Connection:
             logger.info("%s answers again", self._name)
         self._failing_since = None
         return result
+
+    def _open(self) -> None:
+        self.s3 = _new_client(self._bucket)
+        self.s3.meta.events.register("after-call.s3", self._note_reply)
 
     def _note_reply(self, http_response: Any, parsed: Any, model: Any, **_: object) -> None:
         if http_response.status_code < 300 and not parsed.get("Errors"):  # a refused deletion has the status 200
@@ -119,13 +130,13 @@ class Connection:
             raise StorageUnavailable(f"{socket.gethostname()} cannot use {self._name}: {self._cause}.")
 
     def _refuse_unless_temporary(self, error: Exception) -> None:
-        """A refusal of what has worked before is tried again, as the credentials may be about to be renewed."""
+        """Only the store's own refusal is final, and only of what has never worked: credentials may be renewed."""
         from botocore import exceptions
 
         if isinstance(error, exceptions.ClientError):
             is_temporary = (status := _status(error)) in _TEMPORARY_STATUSES or (status >= 500 and status != 501)
-            is_temporary |= (status == 403 or "Token" in _code(error)) and error.operation_name in self._allowed
-            is_temporary |= _code(error) == "RequestTimeout"
+            is_temporary |= error.operation_name in self._allowed or _code(error) == "RequestTimeout"
+            is_temporary |= bool(self._allowed) and (_code(error).isdecimal() or "Token" in _code(error))
         else:
             is_temporary = not isinstance(error, exceptions.ParamValidationError)
         if not is_temporary:
@@ -150,7 +161,7 @@ class BucketClient:
         listing, arguments = Listing(), dict[str, Any](Prefix=prefix)
         arguments |= {} if recursive else {"Delimiter": "/"}
         while True:
-            page = self._request(lambda s3: s3.list_objects_v2(Bucket=self.bucket, **arguments))
+            page = self._request(lambda s3: _with("Name", s3.list_objects_v2(Bucket=self.bucket, **arguments)))
             for each in page.get("Contents", ()):
                 listing.objects += [
                     ObjectInfo(each["Key"], each["Size"], each["ETag"], each["LastModified"].timestamp())
@@ -162,11 +173,15 @@ class BucketClient:
                 return listing
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
-    def has(self, key: str) -> bool:
-        return self._head(key) is not None
+    def attempts(self, key: str) -> Iterator[int]:
+        """For a loop that starts again when it finds that the object has changed."""
+        yield from range(_MAX_CONFLICTS)
+        raise StorageUnavailable(f"s3://{self.bucket}/{key} is never as the bucket's listing says it is.")
 
     def get(self, key: str) -> bytes | None:
-        data: bytes | None = self._request(lambda s3: s3.get_object(Bucket=self.bucket, Key=key)["Body"].read(), 404)
+        data: bytes | None = self._request(
+            lambda s3: _with("ETag", s3.get_object(Bucket=self.bucket, Key=key))["Body"].read(), "NoSuchKey"
+        )
         return data
 
     def put(self, key: str, data: bytes | IO[bytes], replacing: str | None) -> str | None:
@@ -177,7 +192,10 @@ class BucketClient:
         first = stream.read(_MAX_PUT_BYTES)
         if len(first) < _MAX_PUT_BYTES:
             reply = self._request(
-                lambda s3: s3.put_object(Body=first, Metadata={_WRITE_ID: write_id}, **target, **condition), 404, 412
+                lambda s3: _with(
+                    "ETag", s3.put_object(Body=first, Metadata={_WRITE_ID: write_id}, **target, **condition)
+                ),
+                *_UNMET,
             )
         else:
             pieces = itertools.chain([first], iter(lambda: stream.read(_MAX_PUT_BYTES), b""))
@@ -210,18 +228,19 @@ class BucketClient:
         try:
             parts = {"Parts": list(itertools.starmap(send, enumerate(pieces, 1)))}
             reply = self._request(
-                lambda s3: s3.complete_multipart_upload(MultipartUpload=parts, **target, **condition), 404, 412
+                lambda s3: _with("ETag", s3.complete_multipart_upload(MultipartUpload=parts, **target, **condition)),
+                *_UNMET,
             )
         finally:
             if reply is None:
-                self._request(lambda s3: s3.abort_multipart_upload(**target), 404)
+                self._request(lambda s3: s3.abort_multipart_upload(**target), "NoSuchUpload")
         return reply
 
     def _head(self, key: str) -> Any:
-        return self._request(lambda s3: s3.head_object(Bucket=self.bucket, Key=key), 404)
+        return self._request(lambda s3: s3.head_object(Bucket=self.bucket, Key=key), "404")
 
-    def _request(self, call: Callable[[Any], Any], *expected: int) -> Any:
-        """Returns None for a reply that has one of the `expected` HTTP statuses."""
+    def _request(self, call: Callable[[Any], Any], *expected: str) -> Any:
+        """Returns None for a reply with one of the `expected` error codes. A status alone may be a proxy's."""
         connection = self._connection
         from botocore.exceptions import ClientError
 
@@ -229,7 +248,7 @@ class BucketClient:
             try:
                 return call(connection.s3)
             except ClientError as error:
-                if _status(error) not in expected or _code(error) == "NoSuchBucket":
+                if _code(error) not in expected:
                     raise
                 return None
 
@@ -287,6 +306,15 @@ def _add_md5(request: Any, **_: object) -> None:
     body = request.data if isinstance(request.data, bytes) else request.data.getvalue()
     del request.headers["Content-MD5"]
     request.headers["Content-MD5"] = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
+
+
+def _with(key: str, reply: Any) -> Any:
+    """A proxy's page may come with the status 200, and would pass for an empty listing or a stored object."""
+    from botocore.exceptions import HTTPClientError
+
+    if key not in reply:
+        raise HTTPClientError(error=f"the reply has no {key}, so it is not from an S3 server")
+    return reply
 
 
 def _status(error: Any) -> int:

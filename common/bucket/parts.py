@@ -97,6 +97,7 @@ class PartReader(io.RawIOBase):
         return len(data)
 
     def _read(self, size: int | None) -> bytes:
+        attempts = self._client.attempts(self._key)
         while True:
             for offset, data in self._loaded.items():
                 if 0 <= (start := self._position - offset) < len(data):
@@ -107,6 +108,7 @@ class PartReader(io.RawIOBase):
             first = max(index for index, offset in enumerate(needed) if offset <= self._position)
             if needed[first] in self._loaded or (first and self._position >= self._file.size):
                 return b""
+            next(attempts)
             self._load(needed[first : first + _READ_AHEAD] if first else [0])  # many readers want only the header
 
     def _load(self, offsets: list[int]) -> None:
@@ -144,7 +146,9 @@ class PartWriter:
             self._find_end()
 
     def append(self, data: bytes) -> None:
+        attempts = self._client.attempts(self._key)
         while not (etag := self._client.put(part_key(self._key, self._end), data, self._empty_etag)):
+            next(attempts)
             self._find_end()  # another process has appended
         self._small.append(_Part(self._end, data, etag))
         self._end, self._empty_etag = self._end + len(data), None
@@ -171,7 +175,9 @@ class PartWriter:
 
     def _find_end(self) -> None:
         """Creates the file if it is absent. Parts after a gap can never be read, and would be in the way."""
+        attempts = self._client.attempts(self._key)
         while (file := find_file(self._client, self._key)) is None:
+            next(attempts)
             self._check_claim()
             self._client.put(self._key, b"", None)
         self._check_claim()

@@ -2,7 +2,8 @@
 
 A claim is an object, which a successor deletes. Nothing is atomic across two objects, so a writer first looks up what
 it will change, then checks its claim, and then writes on the condition that the object is still as it was. A writer
-that is frozen after the check therefore cannot replace or delete anything that its successor has written.
+that is frozen after the check therefore cannot replace what its successor has written. A deletion has no condition, but
+is only of names that were there before, and that a run does not use again.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import errno
 import io
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import IO, ClassVar, Literal, Self, TypeVar
 
 from volery.common.bucket.background import (
@@ -28,6 +30,7 @@ from volery.common.storage import ClaimLost, claim_name, claims_to_delete
 T = TypeVar("T")
 
 _COMMAND_TIMEOUT_SECONDS = 10.0
+_WRONG_ETAG = f'"{"0" * 32}"'
 _MAX_JOINED_BYTES = 64 << 20
 
 
@@ -105,7 +108,9 @@ class BucketStorage:
         return self._entries(set(self._client.list(self._prefix).folders))
 
     def write(self, data: bytes | IO[bytes], *, durable: bool = True, private: bool = False) -> None:
+        attempts = self._client.attempts(self.path.key)
         while not self._replace(self._find(), data):  # another writer was quicker
+            next(attempts)
             if not isinstance(data, bytes):
                 data.seek(0)
 
@@ -153,14 +158,14 @@ class BucketStorage:
 
     def claim(self, claims: str, number: int) -> Self:
         folder = self / claims
-        (file := folder / claim_name(number)).create(b"")
-        lost = [(folder / name).path.key for name in claims_to_delete([x.name for x in folder.iterdir()], file.name)]
-        if not self._claims and file.create(b""):
-            self._client.delete([file.path.key])
+        file = folder / claim_name(number)
+        if not self._claims and not (folder / f".{file.name}.probe")._obeys_conditions():
             raise UserError(
-                f"the server of {self} ignores conditional writes, so two supervisors could write to one run.\n"
+                f"the server of {self} does not obey conditional writes, so two supervisors could write to one run.\n"
                 "Use a store, or a later release of it, that supports If-None-Match and If-Match."
             )
+        file.create(b"")
+        lost = [(folder / name).path.key for name in claims_to_delete([x.name for x in folder.iterdir()], file.name)]
         self.check_claim()
         self._client.delete(lost)
         (claimed := replace(self, _claims=(*self._claims, _Claim(self.path, file.path.key)))).check_claim()
@@ -168,7 +173,7 @@ class BucketStorage:
 
     def check_claim(self) -> None:
         for claim in self._claims:
-            if not self._client.has(claim.key):
+            if self._client.get(claim.key) is None:
                 raise ClaimLost(f"{claim.folder} was taken over by another process, moved or deleted.")
 
     @property
@@ -181,6 +186,15 @@ class BucketStorage:
 
     def _find(self) -> StoredFile | None:
         return find_file(self._client, self.path.key)
+
+    def _obeys_conditions(self) -> bool:
+        """Tries each on this file, which does not exist before or afterwards."""
+        put = partial(self._client.put, self.path.key, b"")
+        put(None)
+        listed = file.objects[0].etag if (file := self._find()) else None
+        results = [put(etag) is not None for etag in (None, _WRONG_ETAG, listed)]
+        self._client.delete([self.path.key])
+        return results == [False, False, True]
 
     def _entries(self, keys: set[str]) -> list[Self]:
         """A key may be any text, but no name may lead out of its folder."""

@@ -12,8 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from botocore.awsrequest import AWSResponse
 from buckets import KEY, SECRET
 from processes import wait_until
+from urllib3 import HTTPResponse
 
 from volery.common.bucket import background, client, parts
 from volery.common.bucket.path import BucketPath
@@ -145,6 +147,7 @@ CHANGES = {
     "add": lambda root: (root / "a" / "new").write(b"stale"),
     "touch": lambda root: (root / "a" / "file").touch(),
     "delete": lambda root: (root / "b").delete(),
+    "start a segment": lambda root: (root / "a" / "new").appender(is_new=True).append(b"stale", durable=True),
     "append": lambda root: (root / "a" / "file").appender().append(b"stale", durable=True),
 }
 
@@ -192,13 +195,53 @@ def test_a_late_claim_loses_and_a_lost_one_writes_nothing(bucket, root, monkeypa
     assert bucket.contents() == before
 
 
-def test_a_store_that_ignores_conditions_is_refused(root):
-    def drop_conditions(request, **_):
-        del request.headers["If-None-Match"]
+@pytest.mark.parametrize(("header", "sent"), [("If-None-Match", None), ("If-Match", None), ("If-Match", '"other"')])
+def test_a_store_that_ignores_or_misreads_a_condition_is_refused(header, sent, bucket, root):
+    def change(request, **_):
+        if header in request.headers:
+            del request.headers[header]
+            if sent:
+                request.headers[header] = sent
 
-    root._client._connection.s3.meta.events.register("before-sign.s3", drop_conditions)
-    with pytest.raises(UserError, match="ignores conditional writes"):
+    root._client._connection.s3.meta.events.register("before-sign.s3", change)
+    with pytest.raises(UserError, match="does not obey conditional writes"):
         root.claim("claims", 1)
+    assert bucket.keys() == []
+    if sent:
+        bucket.put("run/file", b"")
+        with pytest.raises(StorageUnavailable, match="never as the bucket's listing says"):
+            (root / "file").write(b"x")
+
+
+@pytest.mark.parametrize("status", [200, 404, 412, 502])
+def test_a_proxys_page_is_never_taken_for_the_stores_answer(status, bucket, root):
+    file, count = root.claim("claims", 1) / "file", itertools.count()
+
+    def answer_every_other(request, **_):
+        page = HTTPResponse(io.BytesIO(b"<html><body>Away</body></html>"), preload_content=False)
+        return None if next(count) % 2 else AWSResponse(request.url, status, {}, page)
+
+    root._client._connection.s3.meta.events.register("before-send.s3", answer_every_other)
+    file.write(b"x")
+    assert (file.exists(), file.read_bytes(), bucket.contents()["run/file"]) == (True, b"x", b"x")
+
+
+def test_credentials_that_are_renewed_in_their_file_are_picked_up(root, monkeypatch, tmp_path):
+    def store_keys(secret):
+        (tmp_path / "keys").write_text(f"[default]\naws_access_key_id = {KEY}\naws_secret_access_key = {secret}\n")
+
+    for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    store_keys(SECRET)
+    claimed = root.with_timeout(600).claim("claims", 1)
+    store_keys("has-expired")
+    root._client._connection._open()
+    with ThreadPoolExecutor() as pool:
+        checked = pool.submit(claimed.check_claim)
+        assert "SignatureDoesNotMatch" in wait_until(lambda: root.outage, "it is refused")
+        store_keys(SECRET)
+        checked.result()
 
 
 def test_a_write_whose_answer_was_lost_counts_once(bucket, root, monkeypatch):
@@ -339,4 +382,4 @@ def test_a_new_segment_of_a_log_takes_two_requests(requests, root):
     requests.clear()
     with contextlib.closing((claimed / "segment").appender(is_new=True)) as appender:
         appender.append(b"x", durable=True)
-    assert requests == ["PutObject", "HeadObject"]
+    assert requests == ["PutObject", "GetObject"]

@@ -18,6 +18,7 @@ from volery.runs import lease
 from volery.runs.folder import RunFolder
 from volery.runs.manifest import Manifest
 from volery.runtime.shard_server import ShardHandle
+from volery.tools.report.records import ReportedRun
 
 pytestmark = pytest.mark.slow
 
@@ -78,7 +79,7 @@ def test_a_slow_checkpoint_holds_rollouts_back_so_that_a_restart_can_repeat_them
     env = "--env", "stalled_uploads:Counting", "--env-kwargs", json.dumps({"hold": str(hold)})
     rollouts = "--algo.round-steps", 16, "--replay.capacity", 192, "--actors.count", 1, "--actors.envs", 2
     hold.touch()
-    command = "train", "ppo", *env, *rollouts, *TINY, "--steps", 320, "--eval.every", 0, "--run-dir", address
+    command = "train", "appo", *env, *rollouts, *TINY, "--steps", 320, "--eval.every", 0, "--run-dir", address
     run = start(tmp_path / "run", *command, "--recovery.hang-seconds", 5, at=address)
     wait_until(lambda: "no progress at step 128." in run.output or run.process.poll() is not None, "it waits")
     assert run.wait_for(lambda status: status.updates == 8, "it has trained behind the upload").env_steps == 128
@@ -148,8 +149,13 @@ def test_a_run_can_be_copied_between_a_disk_and_a_bucket(bucket, tmp_path):
     for start, end in (10, 40), (20, 30), (40, None):  # as a run that is killed leaves them
         bucket.put(f"{last.path.key}.part-{start:015d}", whole[start:end])
 
+    rows, metrics = ReportedRun.read(RunFolder.at(bucket.path / "run"), "").rows, bucket.contents()["run/metrics.jsonl"]
+    bucket.put("run/metrics.jsonl", metrics[:40])
+    bucket.put(f"run/metrics.jsonl.part-{40:015d}", metrics[40:])
+
     bucket.download("run", copy := tmp_path / "copy")
-    (part := next(copy.rglob("*.part-000000000000010"))).rename(tmp_path / "aside")
+    assert ReportedRun.read(RunFolder.at(copy), "").rows == rows != []
+    (part := next(copy.rglob("*.log.part-000000000000010"))).rename(tmp_path / "aside")
     with pytest.raises(UserError, match="from byte 10 is missing"):
         api.resume(copy, steps=steps + 10, runtime="inline")
     (tmp_path / "aside").rename(part)

@@ -203,7 +203,7 @@ def mirror_bytes(experiment: Experiment) -> int:
 def mirrors_on_cpu(experiment: Experiment) -> bool:
     """Whether a learner on a CPU keeps a mirror of replay. Inline, the shards are as near as a mirror would be."""
     config = experiment.config
-    if experiment.regime.rollout_steps or not experiment.regime.collects_steps:
+    if not experiment.regime.samples_replay:
         return False
     if config.actors.colocate or config.replay.mirror is not None:
         return config.actors.colocate or bool(config.replay.mirror)

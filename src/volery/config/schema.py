@@ -188,6 +188,16 @@ class Config(Settings):
         return self.env if self.has_env else NO_ENV_LABELS[bool(self.listen)]
 
     @property
+    def is_deterministic(self) -> bool:
+        """Whether no result may depend on how long anything takes, as in an inline run."""
+        return self.runtime == "inline"
+
+    @property
+    def may_exceed_steps(self) -> bool:
+        """Outside clients never wait, so they may deliver more than `steps`."""
+        return bool(self.listen)
+
+    @property
     def may_have_interventions(self) -> bool:
         return bool(self.listen or self.intervention_key)
 

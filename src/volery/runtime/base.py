@@ -70,8 +70,8 @@ class ShardJob(Job):
 
 
 def saves_in_background(experiment: "Experiment", folder: RunFolder) -> bool:
-    """Whether training goes on while a checkpoint is written. Inline, no result may depend on how long that takes."""
-    return folder.storage.is_remote and experiment.config.runtime != "inline"
+    """Whether training goes on while a checkpoint is written."""
+    return folder.storage.is_remote and not experiment.config.is_deterministic
 
 
 @dataclass(frozen=True)

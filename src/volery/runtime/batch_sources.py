@@ -41,7 +41,7 @@ def mirror_device(experiment: Experiment, device: torch.device) -> torch.device 
     """The learner's device if replay is to be mirrored there. The other half of a GPU's memory is for updates."""
     if device.type == "cpu":
         return device if mirrors_on_cpu(experiment) else None
-    if experiment.regime.rollout_steps or not experiment.regime.collects_steps:
+    if not experiment.regime.samples_replay:
         return None
     if (wanted := experiment.config.replay.mirror) is None:
         wanted = 2 * mirror_bytes(experiment) <= torch.cuda.mem_get_info(device)[0]

@@ -77,7 +77,7 @@ class CallbackRunner:
     def __init__(self, callback: Callback, supervisor: Supervisor) -> None:
         self.requests: queue.SimpleQueue[Callable[[Supervisor], None]] = queue.SimpleQueue()
         self._callback, self._supervisor, config = callback, supervisor, supervisor.experiment.config
-        self._is_inline = config.runtime == "inline"
+        self._is_deterministic = config.is_deterministic
         self._every = config.steps_per_callback
         self._thread: threading.Thread | None = None
         self._is_paused, self._has_ended = threading.Event(), threading.Event()
@@ -90,10 +90,10 @@ class CallbackRunner:
         supervisor, now = self._supervisor, time.monotonic()
         if not (self._is_calling or supervisor.stopping) and supervisor.steps.is_known:
             seen = supervisor.position // self._every, supervisor.counters.evaluation
-            if seen != self._seen or (not self._is_inline and now - self._called_at >= _MAX_SECONDS_BETWEEN):
+            if seen != self._seen or (not self._is_deterministic and now - self._called_at >= _MAX_SECONDS_BETWEEN):
                 self._seen, self._called_at = seen, now
                 self._call(*snapshot())
-                if self._is_inline:
+                if self._is_deterministic:
                     allowed = _FREE_WAIT_SECONDS + _WAIT_SHARE * (now - self._started_at) - self._waited_seconds
                     began = time.monotonic()
                     self._is_paused.wait(allowed)

@@ -28,7 +28,6 @@ class _Pending:
     is_final: bool
     waiting: int
     """How many calls of `request_soon` it answers."""
-    requested_at_steps: int
     counts: dict[str, int] | None = None
     saving: ShardBroadcast[None] | None = None
     checksums: Future[dict[str, str]] | None = None
@@ -58,7 +57,7 @@ class Checkpointer:
             else math.inf
         )
         self._saved_steps, self._saved_updates = (last.env_steps, last.updates) if last else (0, 0)
-        self._committed_steps = self._saved_steps
+        self._committed_updates, self._experiment = self._saved_updates, experiment
         self._in_background = saves_in_background(experiment, manifest.folder)
         self._pending: _Pending | None = None
         self._waiting: list[Callable[[], None]] = []
@@ -71,10 +70,16 @@ class Checkpointer:
     def is_busy(self) -> bool:
         return self._pending is not None
 
-    def holds_back(self, env_steps: int) -> bool:
-        """Whether collection must wait for a slow upload, as a restart needs the steps since the last commit."""
-        is_behind = env_steps - self._committed_steps >= 2 * self._max_steps_between
-        return self._in_background and self.is_busy and is_behind
+    @property
+    def steps_allowed(self) -> float:
+        """Beyond this, collection waits for a checkpoint, or a restarted learner would not find its steps.
+
+        Inline, a checkpoint takes no time, and no result may depend on when one is due.
+        """
+        experiment, config = self._experiment, self._experiment.config
+        if config.is_deterministic or not experiment.has_replay:
+            return math.inf
+        return experiment.regime.steps_allowed_after_checkpoint(self._committed_updates, config.replay.capacity)
 
     def request_soon(self, when_committed: Callable[[], None]) -> None:
         if self.has_final:
@@ -88,9 +93,10 @@ class Checkpointer:
         is_due = time.monotonic() - self.committed_at >= self._config.every_seconds
         is_due |= env_steps - self._saved_steps >= self._max_steps_between
         is_due &= (env_steps, prepared + updates) != (self._saved_steps, self._saved_updates)
+        is_due |= env_steps >= self.steps_allowed and updates > self._committed_updates
         if is_final or is_due or self._waiting:
             self._saved_steps, self._saved_updates = env_steps, prepared + updates
-            self._pending = _Pending(next(self._names), is_final, len(self._waiting), env_steps)
+            self._pending = _Pending(next(self._names), is_final, len(self._waiting))
 
     def abandon(self) -> None:
         """The learner has died. Its successor starts from older weights, which must not be saved under this name."""
@@ -116,7 +122,7 @@ class Checkpointer:
             self._manifest.commit_checkpoint(
                 pending.name, pending.checksums.result(), pending.counts, self._config.keep
             )
-            self._committed_steps = pending.requested_at_steps
+            self._committed_updates = pending.counts["updates"]
             follow = partial(self._manifest.follow_commit, self._folder.policy("latest"))
             pending.cleanup = start_call(follow, self._in_background)
         if pending.cleanup and pending.cleanup.done():

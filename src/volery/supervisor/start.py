@@ -36,7 +36,8 @@ from volery.runs.trust import address_reference, code_references, remember_trust
 from volery.runtime.ray.releases import require_private_ray
 from volery.supervisor.callback import find_callback
 from volery.supervisor.demonstrations import checked_demos
-from volery.supervisor.training import log_end, run_training
+from volery.supervisor.summary import log_end
+from volery.supervisor.training import run_training
 from volery.telemetry.files import LogFileHandler, logging_to
 from volery.telemetry.prometheus import PrometheusExporter
 from volery.telemetry.terminal import ConsoleHandler
@@ -208,7 +209,7 @@ def _previous_status(config: Config, stored: Config, folder: RunFolder) -> Statu
         status = read_status(folder)
     except UserError:
         return None
-    if config.steps < status.position and not config.listen:  # clients may deliver more
+    if config.steps < status.position and not config.may_exceed_steps:
         raise UserError(f"{folder} has {status.position:,} steps already, so --steps cannot be fewer.")
     return (
         status.model_copy(update={"stop_reason": None}) if status.stop_rule and stored.stop != config.stop else status

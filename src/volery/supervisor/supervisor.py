@@ -33,15 +33,10 @@ from volery.supervisor.checkpointer import Checkpointer
 from volery.supervisor.counters import Counters, actor_report
 from volery.supervisor.curriculum import Curriculum, EnvChangeFailed
 from volery.supervisor.evaluations import EvaluationScheduler, latest_position, rules_met
-from volery.supervisor.quotas import (
-    ActorQuota,
-    CheckpointedStepCounter,
-    QuotaAllocator,
-    StepCounter,
-    StepRate,
-    quota_size,
-)
+from volery.supervisor.layouts import layout_for
+from volery.supervisor.quotas import ActorQuota, QuotaAllocator
 from volery.supervisor.shards import ShardMonitor
+from volery.supervisor.step_counter import CheckpointedStepCounter, StepCounter
 from volery.supervisor.workers import ROLES_WITH_ENVS, Worker, WorkerPool, job_for
 
 _HEARTBEATS: dict[str, type[Heartbeat[Any]]] = {
@@ -78,6 +73,7 @@ class Supervisor:
         self.store_down_seconds = 0.0
 
         config = self._config = experiment.config
+        self.layout = layout_for(config)
         self.pool = WorkerPool(
             config.recovery, epoch, lambda w: runtime.launch(job_for(w, experiment, manifest, epoch))
         )
@@ -92,7 +88,7 @@ class Supervisor:
         self.actor_count = config.actors.count
         self._scale_actors()
         self._learner = self.pool.add("learner")
-        self._learner.colocated = ("actor", "evaluator") if config.actors.colocate else ()
+        self._learner.colocated = self.layout.in_learner
         self._gateway = self.pool.add("gateway") if config.listen else None
         evaluated_at = latest_position(self.counters.scores, self.regime)
         has_first = manifest.folder.policy(FIRST_POLICY).exists() and not manifest.current.scores_since
@@ -106,9 +102,8 @@ class Supervisor:
         self._store = StoreClient(runtime.store, "supervisor")
         self._store_has_answered = False
         self._max_chunk_steps = max(1, _MAX_CHUNK_BYTES // experiment.row_bytes)
-        if config.callback and config.runtime == "inline":  # where no clock makes an actor send its steps
+        if config.callback and config.is_deterministic:  # where no clock makes an actor send its steps
             self._max_chunk_steps = min(self._max_chunk_steps, config.steps_per_callback)
-        self._recent_steps = StepRate(config.runtime == "ray")
         self._ticked_at = time.monotonic()
 
     def tick(self) -> bool:
@@ -209,10 +204,8 @@ class Supervisor:
                 self.pool.request_stop(gateway)
 
     def _scale_actors(self) -> None:
-        if self._config.actors.colocate:
-            return
-        wanted = 0 if self.stopping or self._has_all_steps else self.actor_count
-        present = {worker.index: worker for worker in self.pool.with_role("actor")}
+        wanted = 0 if self.stopping or self._has_all_steps else self.layout.actor_workers(self.actor_count)
+        present = {worker.index: worker for worker in self.pool.with_role("actor") if worker.role == "actor"}
         for index in set(range(wanted)) - set(present):
             self.pool.add("actor", index)
         for index, worker in present.items():
@@ -290,31 +283,21 @@ class Supervisor:
                 self.end_early(rule)
 
     def _allocate(self) -> bool:
-        regime, learner = self.regime, self.learner
-        allowed = regime.steps_allowed(learner.published if learner else None)
-        oldest = self.quotas.oldest_outstanding(self._required_weights.min_updates)
-        allowed = min(allowed, regime.steps_allowed_before_storing(oldest))
-        if learner and learner.starved_at is not None:  # no window is complete yet, and only more steps can change that
-            allowed = max(allowed, learner.starved_at + self.actor_count * self._config.actors.envs)
-        if self._learner.colocated:  # it keeps the pace itself
-            allowed = regime.total_steps
+        regime, oldest = self.regime, self.quotas.oldest_outstanding(self._required_weights.min_updates)
+        allowed = self.layout.steps_allowed(regime, self.learner, oldest, self.actor_count)
         placed = {
             w.incarnation
             for w in self.pool.with_role("actor")
             if w.process and w.location and w.stop_requested_at is None
             if w.heartbeat or regime.allocates_to_starting_actors
         }
-        if not self.steps.is_known or self.checkpointer.holds_back(self.quotas.env_steps):
-            return False
-        return self.quotas.allocate(placed, min(allowed, regime.total_steps), self._quota_size, self._random_steps)
+        return self.steps.is_known and self.quotas.allocate(
+            placed, int(min(allowed, self.checkpointer.steps_allowed)), self._quota_size, self._random_steps
+        )
 
     @property
     def _quota_size(self) -> int:
-        remaining = self.regime.total_steps - self.quotas.env_steps
-        if self._learner.colocated:
-            return remaining
-        wanted = self.regime.rollout_steps or self._recent_steps.per_second(self.quotas.env_steps)
-        return quota_size(self.regime.slack_steps, remaining, self.actor_count, self._config.actors.envs, wanted)
+        return self.layout.quota_size(self.regime, self.quotas.env_steps, self.actor_count)
 
     def _checkpoint(self) -> None:
         if self.learner and self.steps.is_known:

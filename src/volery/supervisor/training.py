@@ -1,4 +1,4 @@
-"""The main loop of a run: start the runtime, supervise until the end, and log the start and the result."""
+"""The main loop of a run: start the runtime, and supervise until the end."""
 
 import contextlib
 import logging
@@ -12,24 +12,20 @@ from volery.common.secrets import redact_text
 from volery.common.signals import StopSignals
 from volery.common.storage import ClaimLost
 from volery.common.store import MemoryStore
-from volery.config.checks import experiment_warnings
-from volery.config.experiment import Experiment, describe_preprocessing, learner_threads
-from volery.config.schema import NO_ENV_LABELS
+from volery.config.experiment import Experiment, learner_threads
 from volery.runs import commands
 from volery.runs.experiments import write_config
-from volery.runs.folder import RunFolder
 from volery.runs.history import read_rows, scores_in
 from volery.runs.lease import Lease
 from volery.runs.manifest import ManifestFile
 from volery.runs.status import RunState, Status
-from volery.runs.translators import describe_translation
 from volery.runtime.base import Backoff, Runtime, RuntimeDied
 from volery.supervisor.callback import Callback, CallbackRunner
 from volery.supervisor.publisher import StatusPublisher
 from volery.supervisor.replay_folder import prepare_replay
+from volery.supervisor.summary import log_end, log_start
 from volery.supervisor.supervisor import Supervisor
 from volery.telemetry.prometheus import PrometheusExporter
-from volery.telemetry.terminal import status_fields
 
 _MAX_POLL_SECONDS = 0.1
 _STOP_SECONDS = 30.0
@@ -135,7 +131,6 @@ def _supervise(
     signals: StopSignals,
 ) -> RunState:
     folder, backoff = supervisor.manifest.folder, Backoff(_MAX_POLL_SECONDS, supervisor.regime.takes_turns)
-    is_colocated = supervisor.experiment.config.actors.colocate  # then no step waits for a tick
     give_up_at, receive = float("inf"), commands.receiver(folder)
     while not supervisor.is_over:
         received = receive() or {}
@@ -159,7 +154,7 @@ def _supervise(
             publisher.update()
             if runner:
                 runner.poll(publisher.snapshot)
-            runtime.advance(_MAX_POLL_SECONDS if is_colocated else backoff.next_delay())
+            runtime.advance(backoff.next_delay() if supervisor.layout.steps_wait_for_ticks else _MAX_POLL_SECONDS)
         except RuntimeDied as error:
             if not signals.received:
                 raise
@@ -172,63 +167,9 @@ def _supervise(
 
 
 def _scale(supervisor: Supervisor, count: int) -> None:
-    if supervisor.experiment.config.actors.colocate:
-        logger.warning("a colocated run has one actor, so it cannot be scaled to %d", count)
-        return
-    if not supervisor.experiment.config.has_env:
-        logger.warning("a run without an environment has no actors, so it cannot be scaled to %d", count)
+    if refusal := supervisor.layout.refusal_to_scale():
+        logger.warning("%s, so it cannot be scaled to %d", refusal, count)
         return
     logger.info("scaling from %d actors to %d", supervisor.actor_count, count)
     supervisor.actor_count, scaled = count, supervisor.experiment.config.with_actors(count)
     write_config(supervisor.manifest.folder, scaled)
-
-
-def log_start(experiment: Experiment, status: Status) -> None:
-    config, replay = experiment.config, experiment.config.replay
-    logger.info(
-        "%s on %s for %s %s, seed %d", config.algorithm, status.env, f"{config.steps:,}", status.unit, config.seed
-    )
-    logger.info("  presets  %s", ", ".join(config.presets) or "none")
-    layout = ", colocated with the learner" * config.actors.colocate
-    has_actors = config.actors.count and experiment.regime.collects_steps
-    actors = f"{config.actors.count} x {config.actors.envs} envs{layout}" if has_actors else "none"
-    logger.info("  actors   %s, %s runtime", actors, config.runtime)
-    if config.listen:
-        logger.info("  clients  at %s, with the token in %s/token", config.listen, RunFolder(status.run_dir))
-    if not config.has_env:
-        logger.info("  actions  %s", experiment.spec.action_space)
-    if experiment.agents > 1:
-        logger.info("  agents   up to %d in each env, with one policy; each agent's step counts", experiment.agents)
-    if experiment.elsewhere:
-        kwargs = f", with its own {', '.join(config.eval.env_kwargs)}" * bool(config.eval.env_kwargs)
-        logger.info("  eval     in %s%s", experiment.elsewhere.config.env, kwargs)
-    for line in describe_preprocessing(experiment.spec, config.algo.normalize_observations):
-        logger.info("  input    %s", line)
-    if config.pixels.translator:
-        logger.info("  input    %s", describe_translation(config.pixels))
-    usual, largest = (math.ceil(size / 1e6) for size in (experiment.replay_bytes, experiment.max_replay_bytes))
-    size = f"{usual:,} MB" if usual == largest else f"about {usual:,} MB; with very short episodes {largest:,} MB"
-    if experiment.has_replay:
-        logger.info(
-            "  replay   %d x %s steps, %s at most", replay.shards, f"{replay.capacity // replay.shards:,}", size
-        )
-    logger.info("  folder   %s", RunFolder(status.run_dir))
-    logger.info("  metrics  %s", status.metrics_url)
-    for warning in experiment_warnings(experiment):
-        logger.warning("%s", warning)
-
-
-def log_end(status: Status) -> None:
-    folder, shown = RunFolder(status.run_dir), status_fields(status)
-    steps = f"{status.env_steps:,} steps and " if status.unit == "steps" else ""
-    logger.info("%s at %s%s updates", status.state, steps, shown["updates"])
-    if status.stop_reason:
-        logger.info("ended by %s", status.stop_reason)
-    if status.bad_steps:
-        logger.info("bad steps: %s", shown["bad steps"])
-    if status.eval_return is not None or status.eval_bad_episodes:
-        logger.info("%s evaluation: mean return %s", "final" if status.state == "finished" else "last", shown["eval"])
-    elif status.episode_return is not None:
-        logger.info("last training episodes: mean return %s", shown["return"])
-    command = "resume" if status.state != "finished" else "eval" if status.env not in NO_ENV_LABELS else "export"
-    logger.info("next: volery %s %s%s", command, folder, " --out policy.onnx" * (command == "export"))

@@ -27,6 +27,7 @@ from volery.config.stored import stored_config
 from volery.learner.backend.hardware import with_torch_defaults
 from volery.learner.networks.encoders import Moments
 from volery.learner.networks.exportable import ExportablePolicy
+from volery.runs.downloaded import WithParts
 from volery.runs.experiments import refuse_untrusted_config
 from volery.runs.export_format import (
     ACTION,
@@ -116,7 +117,7 @@ def _holds_description(file: Readable) -> bool:
 
 
 def _source(folder: RunFolder, config: Config, which: str, updates: int) -> ExportSource:
-    score = next((x for x in reversed(scores_in(read_rows(folder.metrics))) if x.updates == updates), None)
+    score = next((x for x in reversed(scores_in(read_rows(WithParts(folder.metrics)))) if x.updates == updates), None)
     saved = [each.env_steps for each in Manifest.read(folder).checkpoints if each.updates == updates]
     steps = int(which) if which.isdecimal() else saved[-1] if saved else score.env_steps if score else None
     mean, episodes = (score.mean, score.episodes) if score else (None, None)

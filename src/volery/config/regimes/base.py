@@ -79,6 +79,10 @@ class Regime(ABC):
         """The size of a rollout, whose steps are learned from once. 0 if steps are sampled from replay."""
         return 0
 
+    @property
+    def samples_replay(self) -> bool:
+        return self.collects_steps and not self.rollout_steps
+
     def actors_needed(self, step_seconds: float, update_seconds: float, envs_per_actor: int) -> int:
         """How many actors keep the learner busy, if each has a core."""
         steps_per_second = 1 / (float(self.updates_per_step) * update_seconds)
@@ -127,6 +131,10 @@ class Regime(ABC):
         return replace(self, warmup_steps=max(self.warmup_steps, env_steps + missing_steps - paid_for))
 
     def max_steps_between_checkpoints(self, capacity: int) -> float:
+        return math.inf
+
+    def steps_allowed_after_checkpoint(self, updates: int, capacity: int) -> float:
+        """The last step that may be taken while the newest checkpoint has these updates."""
         return math.inf
 
     def latest_evaluation_due(self, position: int, every: int) -> int:

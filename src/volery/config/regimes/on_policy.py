@@ -94,6 +94,10 @@ class OnPolicy(Regime):
         """A restarted learner repeats the rollouts since its checkpoint, so replay must still hold them."""
         return capacity // 3
 
+    def steps_allowed_after_checkpoint(self, updates: int, capacity: int) -> float:
+        """A third of replay is left spare, as shards fill unevenly."""
+        return (updates + max(1, 2 * capacity // 3 // self.rollout_steps)) * self.rollout_steps
+
     @property
     def max_measured_lag(self) -> int:
         """The learner may finish an update before it is heard that the rollout's last steps arrived."""

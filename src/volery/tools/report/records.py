@@ -18,6 +18,7 @@ from volery.common.python_objects import UNNAMED
 from volery.common.secrets import REDACTED, is_ambiguous, redact_text, redacted, register_secrets
 from volery.common.spec import Array
 from volery.config.keys import FlatSettings, flatten, read_toml
+from volery.runs.downloaded import WithParts
 from volery.runs.folder import RunFolder
 from volery.runs.history import Row, is_number, read_rows
 from volery.runs.status import read_status
@@ -54,12 +55,12 @@ class ReportedRun:
         if (status := read_status(folder)).kind != "policy":
             raise UserError(f"it trains a {status.kind}, which has no return.")
         settings = _settings(folder)
-        starts, rows = list(read_rows(folder.starts)), list(read_rows(folder.metrics))
+        starts, rows = list(read_rows(WithParts(folder.starts))), list(read_rows(WithParts(folder.metrics)))
         if settings["env"] == f"{UNNAMED}env" and starts and starts[-1].get("env_id"):
             settings["env"] = f"{starts[-1]['env_id']} (made in Python)"
         elif settings.get("spaces"):
             settings["env"] = status.env
-        log = SupervisorLog.read(folder.log("supervisor"))
+        log = SupervisorLog.read(WithParts(folder.log("supervisor")))
         warnings = log.bad_evaluations(starts[-1]["time"] if starts else 0, rows[-1]["time"]) if rows else []
         unmatched = _drop_invalid_scores(rows, warnings)
 
