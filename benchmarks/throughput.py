@@ -7,8 +7,8 @@ from figures import Comparison
 from updates import SPEC, random_batch, rate
 
 from volery.common import machine
-from volery.config.experiment import learner_threads
 from volery.config.resolve import resolve
+from volery.config.sizing import learner_threads
 from volery.learner.trainer import Trainer
 from volery.runtime.ray.private import private_environment
 

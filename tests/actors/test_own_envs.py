@@ -12,8 +12,8 @@ from users_envs import EVERYTHING, PER_KEY, Paid
 from volery.actors.env_factory import EnvFactory
 from volery.common import machine
 from volery.common.errors import UserError
-from volery.config.experiment import actor_count
 from volery.config.resolve import resolve
+from volery.config.sizing import actor_count
 from volery.config.stored import stored_config
 
 

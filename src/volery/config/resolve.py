@@ -19,7 +19,7 @@ from volery.common.registration import PATH_ARGUMENTS
 from volery.common.spec import Spec
 from volery.common.user_code import import_path_of
 from volery.config.checks import build_experiment
-from volery.config.experiment import Experiment, actor_count
+from volery.config.experiment import Experiment
 from volery.config.keys import FlatSettings, fields, flatten, section
 from volery.config.layers import (
     SettingLayers,
@@ -34,6 +34,7 @@ from volery.config.layers import (
 from volery.config.probing import PROBE, colocated_settings, settings_without_env
 from volery.config.regimes import regime_for
 from volery.config.schema import Config
+from volery.config.sizing import actor_count
 from volery.config.stored import kept_settings
 from volery.learner.algorithm_config import AlgorithmConfig
 from volery.learner.algorithms import config_type, find_algorithm

@@ -38,7 +38,7 @@ def stored_config(file: Readable, changes: Mapping[str, Any] | None = None) -> C
     return config
 
 
-def moved(config: Config, elsewhere: Mapping[str, Any]) -> Config:
+def for_playing(config: Config, play_settings: Mapping[str, Any]) -> Config:
     """The config for playing its policy: in the evaluation's environment, or with another `env`, `env_kwargs` or
     translator, which `none` removes.
 
@@ -46,11 +46,13 @@ def moved(config: Config, elsewhere: Mapping[str, Any]) -> Config:
     """
     config = config.for_evaluation
     values = flatten(config.model_dump(mode="json"), "") | {"runtime": "inline"}
-    if "pixels.translator" in elsewhere:
+    if "pixels.translator" in play_settings:
         values["pixels.reverse_translator"] = False
-        elsewhere = {key: None if (key, x) == ("pixels.translator", "none") else x for key, x in elsewhere.items()}
-    kept = config.env_kwargs if elsewhere.get("env", config.env) == config.env else {}
-    changed = validate([SettingsLayer(values | {"env_kwargs": {}}), SettingsLayer(dict(elsewhere))])
+        play_settings = {
+            key: None if (key, x) == ("pixels.translator", "none") else x for key, x in play_settings.items()
+        }
+    kept = config.env_kwargs if play_settings.get("env", config.env) == config.env else {}
+    changed = validate([SettingsLayer(values | {"env_kwargs": {}}), SettingsLayer(dict(play_settings))])
     return changed.model_copy(update={"env_kwargs": kept | changed.env_kwargs})
 
 

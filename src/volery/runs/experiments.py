@@ -23,7 +23,7 @@ from volery.config.probing import probe_here, settings_without_env
 from volery.config.regimes import regime_for
 from volery.config.resolve import experiment_for, resolve
 from volery.config.schema import NO_ENV_GIVEN, Config, is_changeable
-from volery.config.stored import moved, refuse_contradictions, stored_config
+from volery.config.stored import for_playing, refuse_contradictions, stored_config
 from volery.demos.spaces import spaces_of
 from volery.runs.fingerprint import fingerprint
 from volery.runs.folder import RunFolder
@@ -113,21 +113,21 @@ def stored_experiment(
     folder: RunFolder,
     changes: Mapping[str, Any] | None = None,
     trust_code: bool = False,
-    elsewhere: Mapping[str, Any] | None = None,
+    play_settings: Mapping[str, Any] | None = None,
 ) -> Experiment:
     """The experiment of the run in `folder`, with the `changes` that a resume allows.
 
-    With `elsewhere` it is for playing the policy, and those are settings of another environment or translator.
+    With `play_settings` it is for playing the policy, and those are settings of another environment or translator.
     """
     manifest = Manifest.read(folder)  # first, so that a newer format is reported before its config is misread
     if not trust_code:
-        refuse_untrusted_config(folder, flatten(changes or {}, "the command") | dict(elsewhere or {}))
+        refuse_untrusted_config(folder, flatten(changes or {}, "the command") | dict(play_settings or {}))
     config = stored_config(folder.config, changes)
-    if not (trust_code or elsewhere is not None or "track" in (changes or {})):
+    if not (trust_code or play_settings is not None or "track" in (changes or {})):
         refuse_unnamed_trackers(folder.path, config.track)
-    if config.listen and not (trust_code or elsewhere is not None or "listen" in (changes or {})):
+    if config.listen and not (trust_code or play_settings is not None or "listen" in (changes or {})):
         refuse_unnamed_address(folder.path, config.listen)
-    if elsewhere is not None and not (config := moved(config, elsewhere)).has_env:
+    if play_settings is not None and not (config := for_playing(config, play_settings)).has_env:
         raise UserError(f"{folder} has no environment to play in. Add --env ID.")
     return _with_stored_spaces(build_experiment(config), folder, manifest)
 

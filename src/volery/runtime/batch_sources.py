@@ -13,7 +13,8 @@ from volery.actors.goals import GoalEnv
 from volery.common.errors import RunFailed, UserError
 from volery.common.replay import BatchSource, ConnectToShard, ReplayBuffer
 from volery.common.roles import seeded_rng
-from volery.config.experiment import Experiment, mirror_bytes, mirrors_on_cpu
+from volery.config.experiment import Experiment
+from volery.config.sizing import mirror_bytes, mirrors_on_cpu
 from volery.learner.device_memory import TorchMemory
 from volery.learner.trainer import Trainer
 from volery.replay_server.config import ShardLayout

@@ -4,7 +4,8 @@ import logging
 import math
 
 from volery.config.checks import experiment_warnings
-from volery.config.experiment import Experiment, describe_preprocessing
+from volery.config.experiment import Experiment
+from volery.config.preprocessing import describe_preprocessing
 from volery.config.schema import NO_ENV_LABELS
 from volery.runs.folder import RunFolder
 from volery.runs.status import Status
@@ -30,9 +31,9 @@ def log_start(experiment: Experiment, status: Status) -> None:
         logger.info("  actions  %s", experiment.spec.action_space)
     if experiment.agents > 1:
         logger.info("  agents   up to %d in each env, with one policy; each agent's step counts", experiment.agents)
-    if experiment.elsewhere:
+    if experiment.eval_experiment:
         kwargs = f", with its own {', '.join(config.eval.env_kwargs)}" * bool(config.eval.env_kwargs)
-        logger.info("  eval     in %s%s", experiment.elsewhere.config.env, kwargs)
+        logger.info("  eval     in %s%s", experiment.eval_experiment.config.env, kwargs)
     for line in describe_preprocessing(experiment.spec, config.algo.normalize_observations):
         logger.info("  input    %s", line)
     if config.pixels.translator:

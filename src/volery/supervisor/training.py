@@ -12,7 +12,8 @@ from volery.common.secrets import redact_text
 from volery.common.signals import StopSignals
 from volery.common.storage import ClaimLost
 from volery.common.store import MemoryStore
-from volery.config.experiment import Experiment, learner_threads
+from volery.config.experiment import Experiment
+from volery.config.sizing import learner_threads
 from volery.runs import commands
 from volery.runs.experiments import write_config
 from volery.runs.history import read_rows, scores_in

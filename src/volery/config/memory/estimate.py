@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from volery.actors.measure import EnvFootprint, measure_footprint
-from volery.config.experiment import Experiment, mirror_bytes, mirrors_on_cpu
+from volery.config.experiment import Experiment
 from volery.config.memory.allocations import NetworkTooLarge
 from volery.config.memory.networks import (
     ActivationSizes,
@@ -18,6 +18,7 @@ from volery.config.memory.networks import (
     measure_networks,
     trace_update,
 )
+from volery.config.sizing import mirror_bytes, mirrors_on_cpu
 from volery.learner.backend.hardware import resolve_device
 from volery.learner.trainer import MAX_TAPED_SIZE, precision_for
 

@@ -126,7 +126,7 @@ def _send_output_to(descriptor: int) -> None:
 def _run(job: RoleJob, connections: Connections) -> None:
     import torch
 
-    from volery.config.experiment import learner_threads
+    from volery.config.sizing import learner_threads
     from volery.runtime.role_runner import RoleRunner
 
     register_secrets(job.experiment.config.model_dump(mode="json"))

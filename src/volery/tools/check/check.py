@@ -18,12 +18,14 @@ from volery.common.roles import seeded_rng
 from volery.common.spec import MASK_COLUMN, random_actions
 from volery.common.user_code import UserCodeExited
 from volery.config.checks import experiment_warnings
-from volery.config.experiment import Experiment, actor_count, actors_needed, describe_preprocessing
+from volery.config.experiment import Experiment
 from volery.config.keys import FlatSettings
 from volery.config.layers import given_layers, merged, validate, with_presets
 from volery.config.memory.limits import check_memory
+from volery.config.preprocessing import describe_preprocessing
 from volery.config.resolve import experiment_for
 from volery.config.schema import Config
+from volery.config.sizing import actor_count, actors_needed
 from volery.learner.algorithms import ALGORITHMS
 from volery.replay_server.config import row_bytes
 from volery.tools.check.autoreset import autoreset_findings
