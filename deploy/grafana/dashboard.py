@@ -187,7 +187,11 @@ ROWS = {
             "Weight staleness when acting",
             "Updates by which the oldest acting weights trail the learner, and the bound actors.max_lag.",
             "suffix: updates",
-            {"lag": "volery_weight_lag_updates", "bound": "volery_max_lag_updates"},
+            {
+                "lag": "volery_weight_lag_updates",
+                "in APPO's rollout": "volery_policy_lag_updates",
+                "bound": "volery_max_lag_updates",
+            },
             6,
         ),
         graph(

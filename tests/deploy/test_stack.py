@@ -189,7 +189,7 @@ def every_panel_has_data(stack, run):
     queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]
     assert len(queries) > 25
     of_other_runs = "success_rate", "env_info", "env_value", "approximate_kl", "explained_variance"
-    of_other_runs += "volery_client", "intervention_rate"
+    of_other_runs += "volery_client", "intervention_rate", "policy_lag"
     for query in (query for query in queries if not any(name in query for name in of_other_runs)):
         query = query.replace("$run", run.name).replace("$__rate_interval", "20s")
         found = wait_until(lambda query=query: stack.query(query), f"there is data for {query}", 60, pause=1)
