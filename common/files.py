@@ -58,6 +58,9 @@ class LocalStorage:
     def with_timeout(self, seconds: float) -> Self:
         return self
 
+    def stop_waiting(self) -> None:
+        pass
+
     def identity(self) -> int:
         return self.path.stat().st_ino
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
 
@@ -12,9 +13,9 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 class StopSignals:
     """A context manager that sets `received` at the first stop signal. A second Ctrl-C raises KeyboardInterrupt."""
 
-    def __init__(self, interrupting: bool = False) -> None:
-        """With `interrupting`, any signal raises KeyboardInterrupt at once."""
-        self._interrupting = interrupting
+    def __init__(self, interrupting: bool = False, on_interrupt: Callable[[], None] = lambda: None) -> None:
+        """With `interrupting`, any signal raises KeyboardInterrupt at once. `on_interrupt` is called before that."""
+        self._interrupting, self._on_interrupt = interrupting, on_interrupt
         self.received = False
         self.is_from_system = False
         """Whether it was SIGTERM or SIGHUP, which job systems send before they start a job again."""
@@ -46,6 +47,7 @@ class StopSignals:
         if number == signal.SIGHUP:
             leave_closed_terminal()
         if self._interrupting or (self.received and number == signal.SIGINT):
+            self._on_interrupt()
             raise KeyboardInterrupt
         self.received, self.is_from_system = True, number != signal.SIGINT
 

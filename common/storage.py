@@ -82,6 +82,9 @@ class Storage(Readable, Protocol):
     def with_timeout(self, seconds: float) -> Self:
         """Returns this with requests that are retried for so long, before they raise StorageUnavailable."""
 
+    def stop_waiting(self) -> None:
+        """For a run that must end now. This process retries no request, until it claims a run again."""
+
     def identity(self) -> int | str:
         """Differs between an existing folder and its copy."""
 

@@ -25,7 +25,8 @@ def _table(header: str, rows: Iterable[Iterable[str]]) -> str:
 
 
 def _default(field: FieldInfo) -> str:
-    return f"`{json.dumps(field.default)}`".replace('"', "") if isinstance(field.default, int | float | str) else ""
+    value = float(f"{field.default:.4g}") if isinstance(field.default, float) else field.default
+    return f"`{json.dumps(value)}`".replace('"', "") if isinstance(value, int | float | str) else ""
 
 
 def _meaning(field: FieldInfo) -> str:
@@ -43,7 +44,7 @@ def _algo_rows() -> Iterator[list[str]]:
     for (key, meaning), defaults in sorted(found.items()):
         names = [name for name in ALGORITHMS if any(name in each for each in defaults.values())]
         usual, *others = sorted(defaults, key=lambda value: -len(defaults[value]))
-        shown = "; ".join([usual, *(f"{', '.join(defaults[value])}: {value}" for value in others)])
+        shown = "; ".join(filter(None, [usual, *(f"{', '.join(defaults[value])}: {value}" for value in others)]))
         yield [f"`{key}`", "all" if len(names) == len(ALGORITHMS) else ", ".join(names), shown, meaning]
 
 

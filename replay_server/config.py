@@ -32,7 +32,7 @@ class ReplayConfig(ResourceConfig):
     """Replay buffer size, in steps, split evenly over the shards. By default a million, but no more than fit in 8 GB,
     and at most 64 rollouts for on-policy algorithms. Lower it to save memory."""
     log: bool = True
-    """Write every step to a log on disk before acknowledging it (a write-ahead log). Without it, a shard that dies
+    """Write every step to a durable log before acknowledging it (a write-ahead log). Without it, a shard that dies
     restarts empty."""
     compress: bool = False
     """Compress images in replay memory, losslessly. It saves much for drawn scenes such as Atari's, and little for

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from volery.common.bucket.parts import PartWriter
 from volery.common.errors import RunFailed, UserError
-from volery.common.storage import Appender
+from volery.common.storage import Appender, WriteFailed
 
 T = TypeVar("T")
 
@@ -110,8 +110,8 @@ class BufferedAppender:
                 self._check_claim()  # a successor claims first and reads second, so it will find these bytes
                 self._checked_at = time.monotonic()
                 self._writer.merge()
-            except Exception as error:
-                self._error = error
+            except BaseException as error:
+                self._error = error if isinstance(error, Exception) else WriteFailed("an upload was interrupted.")
                 raise
 
 

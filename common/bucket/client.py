@@ -9,6 +9,7 @@ import itertools
 import logging
 import math
 import os
+import re
 import secrets
 import socket
 import time
@@ -34,6 +35,11 @@ _WRITE_ID = "volery-write"
 _TEMPORARY_STATUSES = 408, 409, 429
 _UNMET = "PreconditionFailed", "NoSuchKey", "NoSuchUpload"
 """The errors of a write whose condition does not hold."""
+_HINTS = {
+    "WRONG_VERSION_NUMBER": "Try http:// in AWS_ENDPOINT_URL",
+    "SSL validation failed": "For your own certificate, AWS_CA_BUNDLE must name its file",
+    "Invalid endpoint": "AWS_ENDPOINT_URL must start with https:// or http://",
+}
 _MAX_CONFLICTS = 20
 
 logger = logging.getLogger(__name__)
@@ -64,6 +70,7 @@ class Connection:
     """This process's client for one bucket, and what it knows of an outage."""
 
     def __init__(self, bucket: str) -> None:
+        self.retries = True
         self._bucket = bucket
         self._open()
         self._name = f"s3://{bucket} at {redacted(self.s3.meta.endpoint_url)}"
@@ -85,25 +92,21 @@ class Connection:
         since, pause = self._failing_since, _FIRST_PAUSE_SECONDS
         if since is not None and time.monotonic() - self._failed_at < _GIVEN_UP_SECONDS:
             self._give_up_after(since, timeout_seconds)
-        try:
-            for attempt in itertools.count():
-                started = time.monotonic()
-                try:
-                    result = request()
-                    break
-                except (exceptions.BotoCoreError, exceptions.ClientError) as error:
-                    self._refuse_unless_temporary(error)
-                    if isinstance(error, exceptions.ClientError) and _status(error) in (400, 403):
-                        with contextlib.suppress(UserError):
-                            self._open()  # which reads the files again, in case they have newer credentials
-                    since = min(started if since is None else since, started)
-                    self._note_failure(since, _describe(error), is_repeated=attempt > 0)
-                self._give_up_after(since, timeout_seconds)
-                time.sleep(pause)
-                pause = min(2 * pause, _MAX_PAUSE_SECONDS)
-        except KeyboardInterrupt:  # the clean-up that follows must not wait again
-            self._failing_since = None if since is None else -math.inf
-            raise
+        for attempt in itertools.count():
+            started = time.monotonic()
+            try:
+                result = request()
+                break
+            except (exceptions.BotoCoreError, exceptions.ClientError) as error:
+                self._refuse_unless_temporary(error)
+                if isinstance(error, exceptions.ClientError) and _status(error) in (400, 403):
+                    with contextlib.suppress(UserError):
+                        self._open()  # which reads the files again, in case they have newer credentials
+                since = min(started if since is None else since, started)
+                self._note_failure(since, _describe(error), is_repeated=attempt > 0)
+            self._give_up_after(since, timeout_seconds)
+            time.sleep(pause)
+            pause = min(2 * pause, _MAX_PAUSE_SECONDS)
         if self._failing_since is not None and self._warned_at >= self._failing_since:
             self._failing_since = None  # first, as the message may be appended to a file in this bucket
             logger.info("%s answers again", self._name)
@@ -126,8 +129,8 @@ class Connection:
             logger.warning("waiting for %s: %s", self._name, cause)
 
     def _give_up_after(self, since: float, timeout_seconds: float) -> None:
-        if self._failed_at - since >= timeout_seconds:
-            raise StorageUnavailable(f"{socket.gethostname()} cannot use {self._name}: {self._cause}.")
+        if self._failed_at - since >= timeout_seconds or not self.retries:
+            raise StorageUnavailable(f"{_this_machine()} cannot use {self._name}: {self._cause}.")
 
     def _refuse_unless_temporary(self, error: Exception) -> None:
         """Only the store's own refusal is final, and only of what has never worked: credentials may be renewed."""
@@ -139,11 +142,12 @@ class Connection:
             is_temporary |= bool(self._allowed) and (_code(error).isdecimal() or "Token" in _code(error))
         else:
             is_temporary = not isinstance(error, exceptions.ParamValidationError)
+            is_temporary &= bool(self._allowed) or not isinstance(error, exceptions.SSLError)
         if not is_temporary:
-            raise UserError(
-                f"{self._name} refuses {socket.gethostname()}: {_describe(error)}.\n"
-                "Check that the bucket exists, and that the credentials may list, read, write and delete in it."
-            ) from None
+            cause = _describe(error)
+            fix = "Create the bucket, or correct its name" if "NoSuchBucket" in cause else "Check the AWS settings"
+            fix += ". The credentials must allow listing, reading, writing and deleting" * ("AccessDenied" in cause)
+            raise UserError(f"{_this_machine()} cannot use {self._name}: {cause}.\n{fix}.") from None
 
 
 @dataclass(frozen=True)
@@ -156,6 +160,10 @@ class BucketClient:
     @property
     def outage(self) -> str | None:
         return self._connection.outage
+
+    def set_retrying(self, retries: bool) -> None:
+        """For every thread of this process."""
+        self._connection.retries = retries
 
     def list(self, prefix: str, *, recursive: bool = False) -> Listing:
         listing, arguments = Listing(), dict[str, Any](Prefix=prefix)
@@ -288,14 +296,14 @@ def _new_client(bucket: str) -> Any:
             session.get_component("credential_provider").remove("iam-role")
         if (credentials := session.get_credentials()) is None:
             raise UserError(
-                f"{socket.gethostname()} has no credentials for s3://{bucket}.\n"
+                f"{_this_machine()} has no credentials for s3://{bucket}.\n"
                 "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or put them in ~/.aws/credentials. "
                 "To use an EC2 instance's role, set AWS_EC2_METADATA_DISABLED=false."
             )
         register_secrets({"credentials": list(filter(None, credentials.get_frozen_credentials()[:3]))})
         client = session.create_client("s3", config=config)
     except (BotoCoreError, ClientError, ValueError) as error:
-        raise UserError(f"the AWS settings of {socket.gethostname()} cannot be used: {_describe(error)}.") from None
+        raise UserError(f"the AWS settings of {_this_machine()} cannot be used: {_describe(error)}.") from None
     client.meta.events.unregister("before-call.s3", add_expect_header)  # which adds a round trip to each write
     for operation in "PutObject", "UploadPart", "DeleteObjects":
         client.meta.events.register(f"before-sign.s3.{operation}", _add_md5)
@@ -317,6 +325,11 @@ def _with(key: str, reply: Any) -> Any:
     return reply
 
 
+def _this_machine() -> str:
+    """On a cluster, the message may be shown on another."""
+    return f"the host {socket.gethostname()}"
+
+
 def _status(error: Any) -> int:
     return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500))
 
@@ -333,4 +346,5 @@ def _describe(error: Exception) -> str:
         text = f"{error.response.get('Error', {}).get('Message')} ({_code(error)})".replace(". (", " (")
     else:
         text = str(error).partition(': "http')[0].partition(' "http')[0]
-    return str(redacted(text.rstrip(".")))[:300]
+    text = str(redacted(re.sub(r" for https?://\S+", ":", text).rstrip(".")))[:300]
+    return text + next((f". {hint}" for sign, hint in _HINTS.items() if sign in text), "")

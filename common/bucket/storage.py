@@ -76,6 +76,9 @@ class BucketStorage:
     def with_timeout(self, seconds: float) -> Self:
         return replace(self, _timeout_seconds=seconds)
 
+    def stop_waiting(self) -> None:
+        self._client.set_retrying(False)
+
     def identity(self) -> str:
         return str(self.path)
 
@@ -158,6 +161,8 @@ class BucketStorage:
 
     def claim(self, claims: str, number: int) -> Self:
         folder = self / claims
+        if not self._claims:
+            self._client.set_retrying(True)
         file = folder / claim_name(number)
         if not self._claims and not (folder / f".{file.name}.probe")._obeys_conditions():
             raise UserError(

@@ -30,6 +30,8 @@ def normalize_algorithm_name(name: str) -> str:
 def find_algorithm(name: str) -> "type[Algorithm]":
     if ":" in name:
         return _import_algorithm(name)
+    if name == "impala":
+        raise UserError("IMPALA is a preset of appo. Give: appo --preset impala")
     if name not in ALGORITHMS:
         raise UserError(
             f"there is no algorithm {name}.{did_you_mean(name, ALGORITHMS)}\n"

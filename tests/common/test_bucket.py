@@ -373,7 +373,7 @@ def test_credentials_that_may_only_read_are_refused_at_the_first_write(bucket, r
         request.headers["x-amz-meta-volery-write"] = "other"  # so the signature is wrong, which gives a 403 too
 
     root._client._connection.s3.meta.events.register("before-send.s3.PutObject", tamper)
-    with pytest.raises(UserError, match="may list, read, write and delete"):
+    with pytest.raises(UserError, match="SignatureDoesNotMatch"):
         root.with_timeout(600).claim("claims", 1)
 
 

@@ -126,6 +126,22 @@ def test_a_bucket_that_stays_away_ends_the_run_with_the_cause(bucket, tmp_path, 
     assert sum(assert_each_step_once(all_samples(stored_shards(bucket.path / "run", tmp_path))).values()) == 200
 
 
+def test_a_second_ctrl_c_does_not_wait_for_the_bucket(bucket, start, tmp_path):
+    command = "train", "ddpg", *counting(delay=0.01), *TINY, "--runtime", "inline", "--eval.every", 0, "--steps", 10**6
+    run = start(tmp_path / "run", *command, "--run-dir", bucket.path / "run", at=bucket.path / "run")
+    run.wait_for(lambda status: status.state == "running", "it runs")
+    bucket.relay.close_links()
+    wait_until(lambda: "waiting for s3://" in run.output, "the bucket is named")
+
+    def interrupt():
+        if "Once it is back: volery resume" not in run.output:
+            run.process.send_signal(signal.SIGINT)
+        return run.process.poll() is not None
+
+    wait_until(interrupt, "it has ended", pause=3)
+    assert ("Once it is back" in run.output, "Traceback" in run.output) == (True, False)
+
+
 def test_another_hosts_lease_holds_for_as_long_as_it_is_renewed(bucket, monkeypatch):
     folder = RunFolder.at(bucket.path / "run")
     with lease.hold(folder) as first:

@@ -79,7 +79,10 @@ class StatusPublisher:
         self._display.close()
         self._watchdog.check_info_keys()
         self._watchdog.check_intervention_key()
-        with contextlib.suppress(RunFailed) if error else contextlib.nullcontext():  # the disk may be the error
+        is_unwritable = state != "finished" and self._supervisor.manifest.folder.storage.outage
+        with (
+            contextlib.suppress(RunFailed) if error or is_unwritable else contextlib.nullcontext()
+        ):  # such as a full disk
             self._refresh(state, error)
             self._record()
         return self.status

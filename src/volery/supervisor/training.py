@@ -48,7 +48,7 @@ def run_training(
     publisher: StatusPublisher | None = None
     state: RunState
     error: Exception | None = None
-    with StopSignals() as signals:
+    with StopSignals(on_interrupt=manifest.folder.storage.stop_waiting) as signals:
         try:
             prepare_replay(experiment, manifest, lease.epoch)
             with _runtime(experiment, run_id, signals) as runtime:
@@ -89,9 +89,12 @@ def run_training(
             logger.error("%s", error, exc_info=not isinstance(error, RunFailed))
 
         message = None if error is None else redact_text(str(error) or repr(error))
-        if lease.held and publisher:
+        is_held = lease.held
+        if manifest.folder.storage.outage:
+            logger.warning("the bucket has no last status. Once it is back: volery resume %s", manifest.folder)
+        if is_held and publisher:
             status = publisher.finish(state, message)
-        elif lease.held:
+        elif is_held:
             status = status.model_copy(update={"state": state, "error": message})
             with contextlib.suppress(RunFailed):
                 status.write(manifest.folder)
@@ -146,6 +149,7 @@ def _supervise(
             logger.warning(
                 "not every role answered within %.0f s; a resume starts from the last checkpoint", _STOP_SECONDS
             )
+            folder.storage.stop_waiting()
             break
         if (count := received.get(commands.SCALE)) and count <= MAX_ACTORS:
             _scale(supervisor, count)

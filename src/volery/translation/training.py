@@ -56,7 +56,7 @@ class TranslatorTraining:
     def run(self) -> Status:
         """Returns the last status, or raises what ended the run."""
         with contextlib.ExitStack() as stack:
-            signals = stack.enter_context(StopSignals())
+            signals = stack.enter_context(StopSignals(on_interrupt=self._folder.storage.stop_waiting))
             stack.enter_context(torch_threads(self._config.learner.threads))
             writer = MetricsWriter(self._folder.metrics, self._folder.tensorboard, self._lease.epoch)
             self._writer = stack.enter_context(contextlib.closing(writer))
