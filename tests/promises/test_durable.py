@@ -79,11 +79,16 @@ def test_a_shard_serves_during_a_sync_and_acknowledges_a_group_after_it(tmp_path
     replies = [shard.call("insert", chunk_of(0))]
     assert syncing.wait(60)
     replies += [shard.call("insert", chunk_of(slot)) for slot in (0, 1, 2, 3)]  # the first is a retry
-    replies += [shard.call("retire", 1, 1), shard.call("health")]
+    replies += [shard.call("retire", 1, 1)]
+    (_, earlier), (stats, later) = (shard.call("health").result(0) for _ in range(2))
+    assert (stats.inserted, stats.held, later.beat) == (0, 4, earlier.beat), "so a stuck log counts as a hang"
+    assert stats.backlog_bytes > 4 * len(chunk_of(0))
     assert shard.call("sample", SampleRequest(2, 0.0)).result(0).columns
     assert not any(reply.done() for reply in replies)
     done.set()
-    assert [reply.result(60) for reply in replies][:6] == [None] * 5 + [1]
+    assert [reply.result(60) for reply in replies] == [None] * 5 + [1]
+    stats, heartbeat = shard.call("health").result(0)
+    assert (stats.inserted, stats.backlog_bytes, heartbeat.beat) == (4, 0, later.beat + 1)
     assert len(syncs) == 2
 
 

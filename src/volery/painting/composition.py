@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from volery.common.pictures import resized
 from volery.painting.env import Observation, Picture, squared_error
 from volery.painting.strokes import WHOLE, Tile, lay_strokes, to_bytes, to_floats
 
@@ -25,7 +25,7 @@ class Stroke(NamedTuple):
 
 def compose(act: Act, picture: Picture, size: int, steps: int, grid: int) -> list[Stroke]:
     """`size` and `steps` are those of the policy's environment."""
-    strokes = list(_whole(act, resized(picture, (size, size)), steps))
+    strokes = list(_whole(act, _stretched(picture, size), steps))
     return strokes + list(_tiles(act, picture, strokes, size, steps, grid)) if grid > 1 else strokes
 
 
@@ -45,7 +45,7 @@ def _tiles(act: Act, picture: Picture, under: list[Stroke], size: int, steps: in
     """
     stride = 3 * size // 4
     side = stride * (grid - 1) + size
-    target, canvas = resized(picture, (side, side)), np.zeros((3, side, side), np.float32)
+    target, canvas = _stretched(picture, side), np.zeros((3, side, side), np.float32)
     for stroke in under:
         lay_strokes(canvas, stroke.numbers)
     starts = range(0, grid * stride, stride)
@@ -65,3 +65,7 @@ def _tiles(act: Act, picture: Picture, under: list[Stroke], size: int, steps: in
                         yield Stroke(numbers, tile)
                     else:
                         canvas[:, *area] = before
+
+
+def _stretched(picture: Picture, side: int) -> Picture:
+    return np.array(Image.fromarray(picture).resize((side, side), Image.Resampling.BILINEAR))
