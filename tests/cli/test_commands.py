@@ -219,10 +219,10 @@ def test_status_and_the_top_help_import_nothing_heavy(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("token", "words"), [("0" * 64, "no Ray dashboard answers at"), (None, "is wrong or missing")])
-def test_submit_says_why_it_cannot_reach_a_cluster(token, words, tmp_path):
+@pytest.mark.parametrize(("mode", "words"), [(None, "no Ray dashboard answers at"), ("token", "is wrong or missing")])
+def test_submit_says_why_it_cannot_reach_a_cluster(mode, words, tmp_path):
     command = [sys.executable, "-m", "volery", "submit", "--address", f"http://127.0.0.1:{free_port()}", "--", "sac"]
-    env = {"HOME": str(tmp_path), "RAY_ADDRESS": "http://127.0.0.1:1"} | ({"RAY_AUTH_TOKEN": token} if token else {})
+    env = {"HOME": str(tmp_path), "RAY_ADDRESS": "http://127.0.0.1:1"} | ({"RAY_AUTH_MODE": mode} if mode else {})
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (done.returncode, words in done.stderr, "127.0.0.1:1." in done.stderr) == (2, True, False), done.stderr
 

@@ -21,7 +21,7 @@ import volery
 from volery.runs.folder import RunFolder
 from volery.runs.status import read_status
 from volery.runtime.ray import releases
-from volery.runtime.ray.environment import COMMON_SETTINGS
+from volery.runtime.ray.environment import COMMON_SETTINGS, cluster_environment
 
 ROOT = Path(__file__).parents[2]
 PUBLIC_MODULES = {"ray", "ray.exceptions", "ray.job_submission", "ray.util.scheduling_strategies"}
@@ -129,3 +129,13 @@ def test_a_job_trains_on_a_cluster_of_another_release(tmp_path):
     samples = all_samples(stored_shards(folder, tmp_path))
     assert sum(assert_each_step_once(samples).values()) == steps
     assert_exact(samples)
+
+
+@pytest.mark.parametrize(
+    ("given", "mode"),
+    [({}, "disabled"), ({"RAY_AUTH_TOKEN": "x"}, "token"), ({"RAY_AUTH_MODE": "token"}, "token")],
+)
+def test_a_cluster_is_asked_with_a_token_only_if_the_user_has_one(given, mode, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)} | given)
+    with cluster_environment():
+        assert os.environ["RAY_AUTH_MODE"] == mode

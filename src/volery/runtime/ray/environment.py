@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 COMMON_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -18,10 +19,15 @@ WRONG_TOKEN = (
 
 
 def cluster_environment() -> contextlib.AbstractContextManager[None]:
-    """For joining a cluster or submitting to one. Before 2.61, Ray ignores a token unless RAY_AUTH_MODE is set too."""
-    has_token = "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ
-    mode = {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")} if has_token else {}
-    return environment(COMMON_SETTINGS | mode)
+    """For joining a cluster or submitting to one: with the user's token if there is one, and otherwise without.
+
+    Before 2.61, Ray ignores a token unless RAY_AUTH_MODE is set too. From then on, it insists on one.
+    """
+    if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
+        mode: str | None = "token"
+    else:  # Ray's own file may be left from another cluster, so Ray decides
+        mode = None if Path("~/.ray/auth_token").expanduser().exists() else "disabled"
+    return environment(COMMON_SETTINGS | ({"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", mode)} if mode else {}))
 
 
 @contextlib.contextmanager
