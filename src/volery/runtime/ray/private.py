@@ -32,6 +32,7 @@ _LOCAL = {
     "RAY_enable_metrics_collection": "0",  # nobody reads Ray's own metrics or task events here, and they cost CPU
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
+    "RAY_LOG_MONITOR_MAX_OPEN_FILES": "16",  # or it keeps the logs of up to 100 dead workers open
     "RAY_raylet_report_resources_period_milliseconds": "1000",
 }
 _TOKEN = secrets.token_hex(32)  # one for the process, however often it starts Ray
