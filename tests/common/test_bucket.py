@@ -298,7 +298,8 @@ def test_a_large_file_is_uploaded_in_pieces_under_the_same_conditions(requests, 
     monkeypatch.setattr(client, "_MAX_PUT_BYTES", 5 << 20)
     (root / "large").write(data := random.Random(0).randbytes(6 << 20))
     assert ((root / "large").create(bytes(6 << 20)), (root / "large").read_bytes() == data) == (False, True)
-    assert (requests.count("UploadPart"), requests.count("AbortMultipartUpload")) == (4, 1)
+    # The requests are not counted: MinIO may close its connection after a refusal, and the next is then sent twice.
+    assert ("UploadPart" in requests, "PutObject" in requests, bucket.unfinished_uploads()) == (True, False, [])
 
 
 def test_a_folder_is_downloaded_and_then_removed(bucket):

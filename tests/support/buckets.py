@@ -93,6 +93,9 @@ class Bucket:
     def contents(self):
         return {key: self._server.s3.get_object(Bucket=self.name, Key=key)["Body"].read() for key in self.keys()}
 
+    def unfinished_uploads(self):
+        return self._server.s3.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
+
     def put(self, key, data):
         self._server.s3.put_object(Bucket=self.name, Key=key, Body=data)
 
