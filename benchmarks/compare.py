@@ -121,7 +121,8 @@ def publish(results: dict[str, Any]) -> None:
     ]
     for name, comparisons in by_hardware.items():
         processor, versions = name.split("; ")
-        parts += [f"## On {processor}", f"With {versions}.", *map(table, comparisons)]
+        release, _, libraries = versions.partition(", ")
+        parts += [f"## {release.capitalize()} on {processor}", f"With {libraries}.", *map(table, comparisons)]
     PAGE.write_text("\n\n".join(parts) + "\n")
 
 

@@ -5,6 +5,7 @@ import struct
 from collections import deque
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,12 @@ _SEGMENTS_PER_RING = 8
 logger = logging.getLogger(__name__)
 
 
+class _Totals(NamedTuple):
+    rows: int
+    inserted: int
+    from_clients: int
+
+
 class ReplayShard:
     """One shard of the replay buffer. `volery.common.replay.Shard` describes its methods.
 
@@ -49,7 +56,7 @@ class ReplayShard:
         self._damaged = False
         self._segments: deque[tuple[Storage, int]] = deque()  # each with the serial of its first row
         self._segment_values = SegmentValues()
-        self._unsynced: deque[tuple[int, int]] = deque()  # for each chunk: its place in the log, and its first serial
+        self._unsynced: deque[tuple[int, _Totals]] = deque()  # each chunk's place in the log, and what came before
         if log:
             self._reload(log)
             self._start_segment(log)
@@ -86,13 +93,8 @@ class ReplayShard:
             data = (chunk := chunk.after(offset.sequence)).encode()
         if after is not None and (offset.incarnation, offset.sequence) < (chunk.incarnation, after):
             return TOO_EARLY
-        if self._log and (columns := self.ring.layout.deduplicated):
-            self._log.append(_DEDUPLICATED_CHUNK + self._segment_values.shorten(chunk, columns).encode())
-        elif self._log:
-            self._log.append(_CHUNK + data)
         if self._log:
-            self._unsynced.append((self._log.queued, self.ring.end))
-            self._forget_synced()
+            self._log_chunk(self._log, chunk, data)
         self._store(chunk)
         self._served += chunk.steps
         if self._log:
@@ -117,8 +119,7 @@ class ReplayShard:
 
     def list_steps(self, first_key: int) -> Columns:
         """A step that is not durable could be learned from, and then be lost together with its actor."""
-        self._forget_synced()
-        return list_steps(self.ring, first_key, self._unsynced[0][1] if self._unsynced else self.ring.end)
+        return list_steps(self.ring, first_key, self._durable_totals().rows)
 
     def read_rows(self, request: RowsRequest) -> RowsReply:
         ring = self.ring
@@ -182,6 +183,11 @@ class ReplayShard:
             self._log.backlog_bytes if self._log else 0,
         )
 
+    def durable_stats(self) -> ShardStats:
+        """Counts only the inserted steps that would survive a crash."""
+        totals = self._durable_totals()
+        return replace(self.stats(), inserted=totals.inserted, from_clients=totals.from_clients)
+
     def sync(self) -> None:
         if self._log:
             self._log.sync()
@@ -189,6 +195,21 @@ class ReplayShard:
     def close(self) -> None:
         if self._log:
             self._log.close()
+
+    def _log_chunk(self, log: WriteAheadLog, chunk: Chunk, data: bytes) -> None:
+        if columns := self.ring.layout.deduplicated:
+            log.append(_DEDUPLICATED_CHUNK + self._segment_values.shorten(chunk, columns).encode())
+        else:
+            log.append(_CHUNK + data)
+        self._forget_synced()
+        self._unsynced.append((log.queued, self._totals()))
+
+    def _totals(self) -> _Totals:
+        return _Totals(self.ring.end, self.ingest.inserted, self.ingest.from_clients)
+
+    def _durable_totals(self) -> _Totals:
+        self._forget_synced()
+        return self._unsynced[0][1] if self._unsynced else self._totals()
 
     def _forget_synced(self) -> None:
         while self._log and self._unsynced and self._unsynced[0][0] <= self._log.synced:

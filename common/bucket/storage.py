@@ -161,14 +161,10 @@ class BucketStorage:
 
     def claim(self, claims: str, number: int) -> Self:
         folder = self / claims
+        file = folder / claim_name(number)
         if not self._claims:
             self._client.set_retrying(True)
-        file = folder / claim_name(number)
-        if not self._claims and not (folder / f".{file.name}.probe")._obeys_conditions():
-            raise UserError(
-                f"the server of {self} does not obey conditional writes, so two supervisors could write to one run.\n"
-                "Use a store, or a later release of it, that supports If-None-Match and If-Match."
-            )
+            self._require_conditional_writes(folder / f".{file.name}.probe")
         file.create(b"")
         lost = [(folder / name).path.key for name in claims_to_delete([x.name for x in folder.iterdir()], file.name)]
         self.check_claim()
@@ -192,14 +188,18 @@ class BucketStorage:
     def _find(self) -> StoredFile | None:
         return find_file(self._client, self.path.key)
 
-    def _obeys_conditions(self) -> bool:
-        """Tries each on this file, which does not exist before or afterwards."""
-        put = partial(self._client.put, self.path.key, b"")
+    def _require_conditional_writes(self, probe: Self) -> None:
+        """Tries each condition on `probe`, which does not exist before or afterwards."""
+        put = partial(self._client.put, probe.path.key, b"")
         put(None)
-        listed = file.objects[0].etag if (file := self._find()) else None
+        listed = file.objects[0].etag if (file := probe._find()) else None
         results = [put(etag) is not None for etag in (None, _WRONG_ETAG, listed)]
-        self._client.delete([self.path.key])
-        return results == [False, False, True]
+        self._client.delete([probe.path.key])
+        if results != [False, False, True]:
+            raise UserError(
+                f"the server of {self} does not obey conditional writes, so two supervisors could write to one run.\n"
+                "Use a store, or a later release of it, that supports If-None-Match and If-Match."
+            )
 
     def _entries(self, keys: set[str]) -> list[Self]:
         """A key may be any text, but no name may lead out of its folder."""

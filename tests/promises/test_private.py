@@ -117,8 +117,12 @@ class Bomb:
         return Path.touch, (self.path,)
 
 
-def test_a_pickle_in_place_of_any_stored_file_is_never_run(tmp_path):
-    train_counting(tmp_path / "run", 60, algo={"prioritized": True})
+@pytest.mark.parametrize(
+    ("algorithm", "algo"), [("ddpg", {"prioritized": True, "warmup_steps": 20}), ("appo", {"round_steps": 8})]
+)
+def test_a_pickle_in_place_of_any_stored_file_is_never_run(algorithm, algo, tmp_path):
+    settings = {"runtime": "inline", "eval": {"every": 0}, "algo": {"width": 16, "batch_size": 8} | algo}
+    volery.train(algorithm, "toy_envs:Counting-v0", run_dir=tmp_path / "run", steps=64, **settings)
     files = [path for path in (tmp_path / "run").rglob("*") if path.suffix in (".safetensors", ".log", ".json")]
     refused = 0
     for number, path in enumerate(files):
@@ -126,7 +130,7 @@ def test_a_pickle_in_place_of_any_stored_file_is_never_run(tmp_path):
         (copy / path.relative_to(tmp_path / "run")).write_bytes(pickle.dumps(Bomb(tmp_path / "exploded")))
         try:
             volery.load_policy(copy)
-            volery.resume(copy, steps=70)
+            volery.resume(copy, steps=72)
         except (volery.UserError, volery.RunFailed):
             refused += 1
     assert 4 <= refused < len(files)

@@ -44,6 +44,6 @@ def test_another_host_holds_it_only_while_it_renews(folder, monkeypatch):
         assert host_is_dead.wait(60)  # a renewal may be under way
         monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.5)
         with lease.hold(folder) as successor:
-            successor.check()
+            assert (successor.held, remote.held) == (True, False)
             with pytest.raises(RunFailed, match="taken over"):
-                remote.check()
+                remote.folder.storage.check_claim()

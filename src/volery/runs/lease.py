@@ -100,15 +100,12 @@ class Lease:
     """The folder, claimed for this epoch."""
     epoch: int
 
-    def check(self) -> None:
-        self.folder.storage.check_claim()
-
     @property
     def held(self) -> bool:
         """True also if its bucket cannot say."""
         try:
             with contextlib.suppress(StorageUnavailable, UserError):
-                self.check()
+                self.folder.storage.check_claim()
         except ClaimLost:
             return False
         return True

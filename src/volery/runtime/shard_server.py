@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any
 
 from volery.common.messages import Heartbeat, ResourceUsage, RoleReport
@@ -74,8 +73,6 @@ class ShardServer:
         self._own_process = own_process
         self._commit = GroupCommit(log) if log and own_process else None
         self._log, self._beat, self._synced_at_beat = log, 0, -1
-        self._durable = self.shard.stats()
-        """The statistics at the latest change that is durable."""
         self._started_at, self._working_seconds = time.monotonic(), 0.0
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
@@ -89,7 +86,6 @@ class ShardServer:
         try:
             value = self._health() if method == "health" else getattr(self.shard, method)(*arguments)
             if self._commit and method not in _NEED_NO_SYNC:
-                self._commit.when_durable(self.shard.stats()).add_done_callback(self._note_durable)
                 reply = self._commit.when_durable(value)
             else:
                 if not self._commit:
@@ -105,15 +101,9 @@ class ShardServer:
         if isinstance(error := reply.exception(), Exception) and not self.exit_status:
             self.exit_status = ExitStatus.from_error(error)
 
-    def _note_durable(self, stats: Future[ShardStats]) -> None:
-        if not stats.exception():
-            self._durable = stats.result()
-
     def _health(self) -> tuple[ShardStats, Heartbeat[RoleReport]]:
         """Answers at once, with the counts that are durable. While the log is stuck, the heartbeat stands still."""
-        stats = self.shard.stats()
-        if self._commit:
-            stats = replace(stats, inserted=self._durable.inserted, from_clients=self._durable.from_clients)
+        stats = self.shard.durable_stats()
         synced, queued = (self._log.synced, self._log.queued) if self._log else (0, 0)
         if synced == queued or synced > self._synced_at_beat:
             self._beat, self._synced_at_beat = self._beat + 1, synced
