@@ -1,44 +1,52 @@
 """What a bucket costs with 50 ms added to each request, and at which rates it becomes the limit.
 
-python benchmarks/bucket_speed.py [--rounds 2]
+python benchmarks/bucket_speed.py [CASE ...] [--pairs 20]
 
-The S3 server and the delay run on this machine, so their CPU time counts against the bucket.
+A run on disk and a run in the bucket take turns of a few seconds, and each is paused during the other's. The S3 server
+and the delay run on this machine, so their CPU time counts against the bucket.
 """
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import os
+import re
+import statistics
 import tempfile
 import threading
 import time
+import urllib.request
+from collections import Counter
 from concurrent import futures
 from pathlib import Path
 
 import numpy as np
-from commands import volery
-from s3 import BUCKET, s3_server
+import psutil
+from commands import Service, service
+from s3 import BUCKET, S3Server, s3_server
+
+# isort: split
+from processes import free_port, wait_until
 
 from volery.common.locations import storage_at
 from volery.replay_server.log import WriteAheadLog
-from volery.runs.folder import RunFolder
-from volery.runs.history import read_rows
 from volery.runtime.shard_server import GroupCommit
 
-DELAY_SECONDS, CHUNKS_IN_FLIGHT = 0.05, 8
-SAC = "sac --env HalfCheetah-v5 --algo.warmup-steps 1000 --eval.every 0 --stop.seconds 110"
-CASES = {
-    "SAC on HalfCheetah": SAC,
-    "with a tiny network": f"{SAC} --algo.width 16 --algo.batch-size 16 --stop.seconds 55",
-}
+DELAY_SECONDS, CHUNKS_IN_FLIGHT, TURN_SECONDS = 0.05, 8, 6.0
+SAC = "sac --env HalfCheetah-v5 --steps 1e7 --replay.capacity 1e6 --algo.warmup-steps 1000 --eval.every 0"
+CASES = {"sac": SAC, "tiny": f"{SAC} --algo.width 16 --algo.batch-size 16"}
+REQUEST = re.compile(rb"(GET|PUT|POST|HEAD|DELETE) (\S+) HTTP/1.1\r\n")
 
 
-def start_delaying_relay(port: int) -> int:
-    """Every byte of a reply arrives 50 ms late. Returns the relay's port."""
+def start_delaying_relay(port: int, requests: Counter[str]) -> int:
+    """Every byte of a reply arrives 50 ms late. Counts the requests, and returns the relay's port."""
 
     async def copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, delay: float) -> None:
         try:
             while data := await reader.read(1 << 20):
+                if request := REQUEST.match(data):
+                    requests["LIST" if b"list-type=" in request[2] else request[1].decode()] += 1
                 loop.call_later(delay, writer.write, data) if delay else writer.write(data)
         except ConnectionError:
             pass
@@ -54,12 +62,45 @@ def start_delaying_relay(port: int) -> int:
     return server.sockets[0].getsockname()[1]
 
 
-def steps_per_second(flags: str, place: object) -> float:
-    """From 10 s after the first update, until the run begins to end. Checkpoints are taken as usual."""
-    volery("train", *flags.split(), "--run-dir", place)
-    rows = [row for row in read_rows(RunFolder.at(str(place)).metrics) if row.get("updates")]
-    first, last = rows[2], rows[-3]
-    return (last["env_steps"] - first["env_steps"]) / (last["time"] - first["time"])
+class Contender:
+    """A run that is paused, except during its turns. It is counted in updates, of which each step has one."""
+
+    def __init__(self, stack: contextlib.ExitStack, flags: str, folder: str) -> None:
+        self._port = free_port()
+        self._run: Service = stack.enter_context(
+            service(*flags.split(), "--metrics-port", self._port, run_dir=folder)
+        )
+        wait_until(lambda: self._read_updates() > 1_000, "it trains", 300, 1)
+        self._updates, self._pause = self._read_updates(), stack.enter_context(contextlib.ExitStack())
+        self._pause.enter_context(self._run.paused())
+
+    def take_turn(self) -> float:
+        """Returns its steps per second."""
+        self._pause.close()
+        started = time.monotonic()
+        time.sleep(TURN_SECONDS)
+        before, self._updates = self._updates, self._read_updates()
+        self._pause.enter_context(self._run.paused())
+        return (self._updates - before) / (time.monotonic() - started)
+
+    def _read_updates(self) -> float:
+        with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{self._port}/metrics") as reply:
+            return sum(map(float, re.findall(rb"(?m)^volery_updates_total\S* (\S+)$", reply.read())))
+        return 0
+
+
+def compare(case: str, places: list[str], pairs: int, server: S3Server, requests: Counter[str]) -> None:
+    with contextlib.ExitStack() as stack:
+        runs, process = [Contender(stack, CASES[case], place) for place in places], psutil.Process(server.process.pid)
+        requests.clear()
+        server_seconds = -sum(process.cpu_times()[:2])
+        rates = [[run.take_turn() for run in runs] for _ in range(pairs)]
+        server_seconds += sum(process.cpu_times()[:2])
+        per_second = {kind: round(count / pairs / TURN_SECONDS, 1) for kind, count in requests.items()}
+    disk, bucket = (statistics.fmean(column) for column in zip(*rates, strict=True))
+    error = statistics.stdev(first - second for first, second in rates) / pairs**0.5 / disk
+    print(f"{case}: {disk:,.0f} steps/s on disk, {bucket:,.0f} in the bucket: {1 - bucket / disk:.1%} ± {error:.1%} less")
+    print(f"  requests/s: {per_second}; the server took {server_seconds / pairs / TURN_SECONDS:.1%} of a core", flush=True)
 
 
 def megabytes_per_second(place: object, chunk_bytes: int, seconds: float = 5.0) -> float:
@@ -82,23 +123,20 @@ def megabytes_per_second(place: object, chunk_bytes: int, seconds: float = 5.0) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=2)
-    rounds, names = parser.parse_args().rounds, itertools.count()
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)}, log")
+    parser.add_argument("--pairs", type=int, default=20)
+    options, names, requests = parser.parse_args(), itertools.count(), Counter[str]()
     with s3_server() as server, tempfile.TemporaryDirectory() as scratch:
-        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{start_delaying_relay(server.port)}"
+        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{start_delaying_relay(server.port, requests)}"
         roots = {"disk": Path(scratch), "bucket": f"s3://{BUCKET}"}
-        for size in 64 << 10, 1 << 20, 4 << 20:
-            rates = (
-                f"{kind} {megabytes_per_second(f'{root}/{next(names)}', size):,.1f}" for kind, root in roots.items()
-            )
-            print(f"MB/s into one shard's log, in chunks of {size >> 10:,} kB:", ", ".join(rates), flush=True)
-        for case, flags in CASES.items():
-            found: dict[str, list[float]] = {kind: [] for kind in roots}
-            for number in range(rounds):
-                for kind in list(roots)[:: -1 if number % 2 else 1]:
-                    found[kind].append(steps_per_second(flags, f"{roots[kind]}/{next(names)}"))
-                    print(f"  {kind}: {found[kind][-1]:,.0f} steps/s", flush=True)
-            print(f"{case}: the bucket costs {1 - sum(found['bucket']) / sum(found['disk']):.1%}")
+        for case in options.cases or [*CASES, "log"]:
+            if case in CASES:
+                compare(case, [f"{root}/{next(names)}" for root in roots.values()], options.pairs, server, requests)
+                continue
+            for size in 64 << 10, 1 << 20, 4 << 20:
+                rates = {kind: megabytes_per_second(f"{root}/{next(names)}", size) for kind, root in roots.items()}
+                found = ", ".join(f"{kind} {rate:,.1f}" for kind, rate in rates.items())
+                print(f"MB/s into one shard's log, in chunks of {size >> 10:,} kB: {found}", flush=True)
 
 
 if __name__ == "__main__":

@@ -78,12 +78,12 @@ class Service:
 
 
 @contextlib.contextmanager
-def service(*arguments: object) -> Iterator[Service]:
+def service(*arguments: object, run_dir: str = "run") -> Iterator[Service]:
     """`volery train ARGUMENTS`, until the block ends."""
     with tempfile.TemporaryDirectory() as scratch:
-        command = [*VOLERY, "train", *map(str, arguments), "--run-dir", "run"]
+        command = [*VOLERY, "train", *map(str, arguments), "--run-dir", run_dir]
         with subprocess.Popen(command, cwd=scratch, env=with_benchmark_envs(), stdout=subprocess.DEVNULL) as process:
             try:
-                yield Service(process, Path(scratch, "run"))
+                yield Service(process, Path(scratch, run_dir))
             finally:
                 process.terminate()
