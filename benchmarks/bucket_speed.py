@@ -67,9 +67,7 @@ class Contender:
 
     def __init__(self, stack: contextlib.ExitStack, flags: str, folder: str) -> None:
         self._port = free_port()
-        self._run: Service = stack.enter_context(
-            service(*flags.split(), "--metrics-port", self._port, run_dir=folder)
-        )
+        self._run: Service = stack.enter_context(service(*flags.split(), "--metrics-port", self._port, run_dir=folder))
         wait_until(lambda: self._read_updates() > 1_000, "it trains", 300, 1)
         self._updates, self._pause = self._read_updates(), stack.enter_context(contextlib.ExitStack())
         self._pause.enter_context(self._run.paused())
@@ -99,8 +97,12 @@ def compare(case: str, places: list[str], pairs: int, server: S3Server, requests
         per_second = {kind: round(count / pairs / TURN_SECONDS, 1) for kind, count in requests.items()}
     disk, bucket = (statistics.fmean(column) for column in zip(*rates, strict=True))
     error = statistics.stdev(first - second for first, second in rates) / pairs**0.5 / disk
-    print(f"{case}: {disk:,.0f} steps/s on disk, {bucket:,.0f} in the bucket: {1 - bucket / disk:.1%} ± {error:.1%} less")
-    print(f"  requests/s: {per_second}; the server took {server_seconds / pairs / TURN_SECONDS:.1%} of a core", flush=True)
+    print(
+        f"{case}: {disk:,.0f} steps/s on disk, {bucket:,.0f} in the bucket: {1 - bucket / disk:.1%} ± {error:.1%} less"
+    )
+    print(
+        f"  requests/s: {per_second}; the server took {server_seconds / pairs / TURN_SECONDS:.1%} of a core", flush=True
+    )
 
 
 def megabytes_per_second(place: object, chunk_bytes: int, seconds: float = 5.0) -> float:

@@ -124,7 +124,7 @@ def test_a_pickle_in_place_of_any_stored_file_is_never_run(algorithm, algo, tmp_
     settings = {"runtime": "inline", "eval": {"every": 0}, "algo": {"width": 16, "batch_size": 8} | algo}
     volery.train(algorithm, "toy_envs:Counting-v0", run_dir=tmp_path / "run", steps=64, **settings)
     files = [path for path in (tmp_path / "run").rglob("*") if path.suffix in (".safetensors", ".log", ".json")]
-    refused = 0
+    refused = set()
     for number, path in enumerate(files):
         copy = shutil.copytree(tmp_path / "run", tmp_path / str(number))
         (copy / path.relative_to(tmp_path / "run")).write_bytes(pickle.dumps(Bomb(tmp_path / "exploded")))
@@ -132,8 +132,8 @@ def test_a_pickle_in_place_of_any_stored_file_is_never_run(algorithm, algo, tmp_
             volery.load_policy(copy)
             volery.resume(copy, steps=72)
         except (volery.UserError, volery.RunFailed):
-            refused += 1
-    assert 4 <= refused < len(files)
+            refused.add(path)
+    assert refused == {tmp_path / "run/manifest.json", *(tmp_path / "run").glob("checkpoints/*/*")}
     assert not (tmp_path / "exploded").exists()
 
 
