@@ -40,7 +40,6 @@ RESULTS, PAGE, PLOT = (
 )
 MEASURES = {
     "throughput": throughput.against_peers,
-    "fp32": partial(throughput.against_peers, only_sbx_in_fp32=True),
     "cheetah": partial(time_to_score.compare, "HalfCheetah-v5", 4_000, 480),
     "sbx-fast": partial(time_to_score.same_settings, "HalfCheetah-v5", 4_000, 240),
     "sbx-defaults": partial(time_to_score.sbx_defaults, "HalfCheetah-v5", 4_000, 480),

@@ -16,22 +16,19 @@ ENV, WARMUP, SECONDS = "HalfCheetah-v5", 1_000, 15
 FLAGS = ("sac", "--env", ENV, "--algo.warmup-steps", WARMUP, "--learner.device", "cpu")
 
 
-def against_peers(rounds: int, only_sbx_in_fp32: bool = False) -> list[Comparison]:
+def against_peers(rounds: int) -> list[Comparison]:
     """Volery is counted in updates, as a step is not done until its update is. Peers get every core, up to 4."""
-    title, flags = (", in fp32", ("--learner.precision", "fp32")) if only_sbx_in_fp32 else ("", ())
-    found, threads = Comparison(f"SAC from end to end{title}", "steps/s"), min(4, machine.cores())
+    found, threads = Comparison("SAC from end to end", "steps/s"), min(4, machine.cores())
     common = {"env": ENV, "threads": threads}
     libraries = [("SBX", "sbx", 1_600), ("Stable-Baselines3", "stable_baselines3", 800)]
     for _ in range(rounds):
-        with service(*FLAGS, *flags) as run:
+        with service(*FLAGS) as run:
             run.wait_for(lambda status: status["updates"] > 500)
             found.add("Volery, through Ray", run.rate("updates", SECONDS))
         settings = {"learning_starts": WARMUP, "train_freq": 32, "gradient_steps": 32}
-        for name, library, steps in libraries[: 1 if only_sbx_in_fp32 else None]:
+        for name, library, steps in libraries:
             result = peers.run("sbx", "run_baselines.py", library=library, settings=settings, steps=steps, **common)
             found.add(f"{name} {result['version']}, rounds of 32", result["rate"])
-        if only_sbx_in_fp32:
-            continue
         peers.python("rllib")
         with private_environment():
             result = peers.run("rllib", "run_rllib.py", warmup=WARMUP, seconds=SECONDS / 2, **common)
