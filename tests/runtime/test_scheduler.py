@@ -96,3 +96,25 @@ def test_on_a_later_release_a_role_leaves_the_node_that_another_job_has_filled(t
         wait_until(lambda: run.hold("shard"), "it is placed", 60)
         assert placement.node == cluster.head_node.node_id
         ray.cancel(other_job, force=True)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked_python")
+def test_the_embedded_store_is_always_on_the_supervisor_s_node():
+    with private_environment(), contextlib.ExitStack() as stack:
+        import ray
+        from ray.cluster_utils import Cluster
+
+        from volery.runtime.ray.runtime import RayRuntime
+
+        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+        stack.callback(cluster.shutdown)
+        cluster.add_node(num_cpus=1)
+        stack.enter_context(ray_session(cluster.address))
+        experiment = resolve({"algorithm": "sac", "env": "Pendulum-v1"})
+        runtimes = [stack.enter_context(contextlib.closing(RayRuntime(experiment, str(n), False))) for n in range(6)]
+
+        def node(_=None):
+            return ray.get_runtime_context().get_node_id()
+
+        assert set(ray.get([each.store._actor.__ray_call__.remote(node) for each in runtimes])) == {node()}

@@ -65,8 +65,11 @@ class RayRuntime:
             self._head.call(self.store.close)
 
     def _start_store(self) -> Any:
-        """Beside the supervisor, so that losing any other node does not take it away."""
-        here = NodeAffinitySchedulingStrategy(self._own_node, soft=True)
+        """Beside the supervisor, so that losing any other node does not take it away.
+
+        The affinity must be hard: Ray ignores a soft one for an actor that requests no resources.
+        """
+        here = NodeAffinitySchedulingStrategy(self._own_node, soft=False)
         return ray.remote(MemoryStoreActor).options(num_cpus=0, max_restarts=-1, scheduling_strategy=here).remote()
 
     def _start(self, process: RayProcess) -> None:
