@@ -32,7 +32,7 @@ def full_shard(capacity: int) -> ReplayShard:
     )
     first = np.arange(CHUNK) % 1_000 == 0
     rows |= {
-        "obs": rng.random((CHUNK, 17), np.float32),
+        "obs": rng.random(rows["obs"].shape, rows["obs"].dtype),
         "first": first,
         "counted": ~first,
         "truncated": np.roll(first, -1),
